@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PEERS := .venv-peers/bin
+
+.PHONY: setup test test-slow lint demo bench clean
+
+setup: .venv/.ready
+
+.venv/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+test: setup
+	$(BIN)/pytest
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: setup
+	$(BIN)/latentcache demo
+
+# TorchRL and stable-worldmodel need their own torch, so they get their own environment.
+.venv-peers/.ready: pyproject.toml benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	$(PEERS)/pip install --quiet --requirement benchmarks/peers.txt --editable .
+	touch $@
+
+bench: setup .venv-peers/.ready
+	$(PEERS)/python -m benchmarks.sampling
+	$(BIN)/python -m benchmarks.encoding
+	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.startup
+
+clean:
+	rm -rf .venv .venv-peers latentcache-demo

@@ -1,0 +1,81 @@
+"""Encode robot episodes once, then train on the cached latents at memory speed.
+
+The names in `__all__` are the public interface. Each is imported when it is first used, so
+importing latentcache, or opening a cache, loads neither torch nor a decoder.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from latentcache.errors import (
+    CacheError,
+    EncoderError,
+    LatentCacheError,
+    LatentCacheWarning,
+    MismatchError,
+    NotFoundError,
+    SourceError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from latentcache.cache import Cache, open
+    from latentcache.pipeline.encode import encode
+    from latentcache.pipeline.importing import import_latents
+    from latentcache.pipeline.status import status
+    from latentcache.pipeline.upkeep import drop, gc
+    from latentcache.pipeline.verify import verify
+    from latentcache.sampling.fields import Goal, Window
+    from latentcache.sampling.samples import Samples
+    from latentcache.sampling.stats import Stats
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Cache",
+    "CacheError",
+    "EncoderError",
+    "Goal",
+    "LatentCacheError",
+    "LatentCacheWarning",
+    "MismatchError",
+    "NotFoundError",
+    "Samples",
+    "SourceError",
+    "Stats",
+    "UsageError",
+    "Window",
+    "drop",
+    "encode",
+    "gc",
+    "import_latents",
+    "open",
+    "status",
+    "verify",
+]
+
+_HOMES = {
+    "Cache": "cache",
+    "open": "cache",
+    "encode": "pipeline.encode",
+    "import_latents": "pipeline.importing",
+    "status": "pipeline.status",
+    "drop": "pipeline.upkeep",
+    "gc": "pipeline.upkeep",
+    "verify": "pipeline.verify",
+    "Goal": "sampling.fields",
+    "Window": "sampling.fields",
+    "Samples": "sampling.samples",
+    "Stats": "sampling.stats",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from latentcache.cli import main
+
+main()

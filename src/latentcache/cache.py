@@ -1,0 +1,195 @@
+"""What `open` returns."""
+
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from latentcache import text
+from latentcache.errors import NotFoundError, UsageError, explain_disk_errors, require_whole
+from latentcache.sampling.fields import Field
+from latentcache.sampling.samples import Edges, Missing, Samples
+from latentcache.sampling.split import validation_mask
+from latentcache.sampling.stats import Stats, compute_stats
+from latentcache.store.folder import Folder
+from latentcache.store.snapshot import Snapshot
+from latentcache.store.tensorfile import Array
+
+if TYPE_CHECKING:
+    import torch
+
+    from latentcache.encoders.live import LiveEncoder
+    from latentcache.encoders.origin import EncoderLike
+
+
+def open(cache: str | os.PathLike[str], *, version: int | None = None) -> "Cache":
+    """Open the latest version of a cache, or an earlier one that `gc` has not collected."""
+    require_whole(1, version=version)
+    folder = Folder(cache)
+    with explain_disk_errors(folder.path):
+        manifest = folder.published()
+        snapshot = Snapshot(folder, folder.manifest(version) if version else manifest)
+    return Cache(snapshot, np.arange(len(snapshot.uids)), None)
+
+
+class Cache:
+    """One version of a cache, or some of its episodes. It can be sent to worker processes."""
+
+    def __init__(self, snapshot: Snapshot, positions: Array, training: Array | None) -> None:
+        self._snapshot, self._positions = snapshot, positions
+        self._numbers = snapshot.numbers[positions]
+        self._training = training
+        """The episodes that statistics come from, once there has been a split."""
+        self._stats: dict[str, Stats] = {}
+
+    def __repr__(self) -> str:
+        return (
+            f"<Cache {self.path}, version {self.version}: "
+            f"{text.count(len(self._positions), 'episode')} of {text.listing(self.keys())}>"
+        )
+
+    @property
+    def path(self) -> Path:
+        return self._snapshot.folder.path
+
+    @property
+    def version(self) -> int:
+        return self._snapshot.manifest.version
+
+    @property
+    def fps(self) -> float | None:
+        """The source's frame rate, if it states one."""
+        fps: float | None = self._snapshot.manifest.source["fps"]
+        return fps
+
+    @property
+    def episodes(self) -> list[int]:
+        """The source's numbers, ascending."""
+        return list(self._numbers.tolist())
+
+    def keys(self) -> list[str]:
+        return sorted(self._snapshot.keys)
+
+    def length(self, episode: int) -> int:
+        """In frames."""
+        return int(self._snapshot.lengths[self._position(episode)])
+
+    def task(self, episode: int, frame: int = 0) -> str | None:
+        """The task text at a frame, if the source has any."""
+        if not 0 <= frame < (length := self.length(episode)):
+            raise NotFoundError(f"Episode {episode} has frames 0 to {length - 1}, not {frame}.")
+        tasks = self._snapshot.tasks(self._position(episode))
+        return next((task for start, task in tasks[::-1] if start <= frame), None)
+
+    def read(self, key: str, episode: int) -> Array:
+        """A copy of one episode's rows, `[frames, ...]`, in the stored dtype."""
+        return self._snapshot.rows(key).episode(self._position(episode)).copy()
+
+    def select(self, episodes: "Iterable[int] | Cache") -> "Cache":
+        """Keep only these episodes."""
+        return Cache(self._snapshot, self._positions[self._mask(episodes)], self._training)
+
+    def split(
+        self, val: "float | Iterable[int] | Cache" = 0.05, *, seed: int = 0
+    ) -> tuple["Cache", "Cache"]:
+        """Divide the episodes into training and validation. Both use training's statistics.
+
+        `val` is a fraction, or the validation episodes themselves.
+        """
+        require_whole(0, seed=seed)
+        if isinstance(val, Real | float):
+            mask = validation_mask(self._snapshot.uids[self._positions], float(val), seed)
+        elif (mask := self._mask(val)).all():
+            raise UsageError("val names every episode. Leave at least one for training.")
+        training = self._positions[~mask]
+        train = Cache(self._snapshot, training, training)
+        validation = Cache(self._snapshot, self._positions[mask], training)
+        validation._stats = train._stats
+        return train, validation
+
+    def stats(self, key: str) -> Stats:
+        """A key's mean and deviation, which `normalize="zscore"` uses."""
+        rows = self._snapshot.rows(key)
+        if rows.key not in self._stats:
+            episodes = self._positions if self._training is None else self._training
+            if rows.stream.stats and len(episodes) == len(self._snapshot.uids):
+                self._stats[rows.key] = Stats(**rows.stream.stats)
+            else:
+                if not rows.present[episodes].any():
+                    rows.require(episodes)
+                self._stats[rows.key] = compute_stats(rows, episodes)
+        return self._stats[rows.key]
+
+    def samples(
+        self, fields: Mapping[str, Field], *, edges: Edges = "drop", missing: Missing = "raise"
+    ) -> Samples:
+        """Every frame around which all the fields can be filled.
+
+        With `edges="pad"`, fields that reach past an episode repeat its edge, and
+        `<field>_is_pad` marks where. With `missing="drop"`, episodes that a key lacks are left
+        out. Frames whose sample would hold NaN or infinity always are.
+        """
+        return Samples(
+            self._snapshot, self._positions, fields, self.stats, edges=edges, missing=missing
+        )
+
+    def encoder(
+        self,
+        name: str,
+        *,
+        encoder: "EncoderLike | None" = None,
+        args: Mapping[str, Any] | None = None,
+        device: "str | torch.device" = "auto",
+        trust_code: bool = False,
+    ) -> "LiveEncoder":
+        """Load an encoder for live frames, and prove by recipe and canary that it is the same.
+
+        `encoder` and `args` say where it is now. Code that only the cache names runs only with
+        `trust_code`.
+        """
+        from latentcache.encoders.live import LiveEncoder
+        from latentcache.pipeline.identity import restore_encoder
+
+        folder, manifest = self._snapshot.folder, self._snapshot.manifest
+        self._snapshot.require_current()
+        return LiveEncoder(
+            restore_encoder(
+                folder,
+                manifest,
+                text.resolve(name, manifest.encoders, "encoder"),
+                encoder=encoder,
+                args=dict(args or {}),
+                device=device,
+                trust_code=trust_code,
+            )
+        )
+
+    def _position(self, episode: int) -> int:
+        return int(self._positions[self._find([episode])[0]])
+
+    def _mask(self, episodes: "Iterable[int] | Cache") -> Array:
+        found = self._find(episodes.episodes if isinstance(episodes, Cache) else episodes)
+        if not len(found):
+            raise UsageError("The list of episodes is empty. Name at least one.")
+        mask = np.zeros(len(self._positions), bool)
+        mask[found] = True
+        return mask
+
+    def _find(self, episodes: Iterable[int]) -> Array:
+        try:
+            wanted = np.array([operator.index(episode) for episode in episodes], np.int64)
+        except TypeError:
+            raise UsageError(
+                f"{episodes!r} does not name episodes. Use the numbers in `cache.episodes`."
+            ) from None
+        found: Array = np.searchsorted(self._numbers, wanted).clip(max=len(self._numbers) - 1)
+        if len(unknown := wanted[self._numbers[found] != wanted]):
+            raise NotFoundError(
+                f"There is no {text.episode_list(unknown.tolist())} here. Use one of: "
+                f"{text.spans(self.episodes)}."
+            )
+        return found

@@ -1,0 +1,51 @@
+"""The `latentcache` command: parse, call the library, print."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+from cyclopts import CycloptsError
+
+from latentcache.cli.commands import app
+from latentcache.cli.output import say, show_json
+from latentcache.errors import LatentCacheError, LatentCacheWarning, UsageError
+
+REFUSED, WRONG_USAGE, INTERRUPTED = 1, 2, 130
+
+
+def main() -> NoReturn:
+    try:
+        code = run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = REFUSED
+    sys.exit(code)
+
+
+def run(words: Sequence[str]) -> int:
+    """Run one command, and return its exit status."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", LatentCacheWarning)
+        warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+        try:
+            command, bound, _ = app.parse_args(words, exit_on_error=False, print_error=False)
+            return int(command(*bound.args, **bound.kwargs) or 0)
+        except CycloptsError as error:
+            return _fail(words, f"{error} See `latentcache --help`.", WRONG_USAGE)
+        except LatentCacheError as error:
+            return _fail(
+                words, str(error), WRONG_USAGE if isinstance(error, UsageError) else REFUSED
+            )
+        except KeyboardInterrupt:
+            advice = "Interrupted. Finished work is kept: run the same command to go on."
+            return _fail(words, advice, INTERRUPTED)
+
+
+def _fail(words: Sequence[str], message: str, code: int) -> int:
+    say(f"error: {message}")
+    if "--json" in words:
+        show_json({"error": message})
+    return code

@@ -1,0 +1,300 @@
+"""The commands and their flags. Docstrings here are the `--help` text."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import App, Parameter
+
+import latentcache as lc
+from latentcache.cli import output
+from latentcache.encoders.settings import Fit, Interpolation, Precision
+
+app = App(
+    name="latentcache",
+    help="Encode robot episodes once, then train on the cached latents at memory speed.",
+    help_format="plaintext",
+    version=lc.__version__,
+    default_parameter=Parameter(negative=()),
+)
+
+Name = Annotated[str | None, Parameter(name="--as")]
+Json = Annotated[bool, Parameter(help="Print one JSON object to stdout.")]
+
+
+@app.command(sort_key=1)
+def demo(
+    dir: Path = Path("latentcache-demo"), /, *, device: str = "auto", json: Json = False
+) -> int:
+    """Record a small reach task, encode it with DINOv2, train on the cache, and drive the task.
+
+    Parameters
+    ----------
+    dir
+        Where the dataset, the cache and a picture of the rollouts go.
+    device
+        auto, cpu, cuda, cuda:1 or mps.
+    """
+    from latentcache.demo import run_demo
+
+    return output.finish(run_demo(dir, device=device, say=output.say), output.demo, json)
+
+
+@app.command(sort_key=2)
+def encode(
+    source: Path,
+    cache: Path,
+    /,
+    *,
+    encoder: str,
+    name: Name = None,
+    arg: list[str] | None = None,
+    cameras: str | None = None,
+    episodes: str | None = None,
+    size: str | None = None,
+    fit: Fit = "stretch",
+    interpolation: Interpolation | None = None,
+    pool: str | None = None,
+    precision: Precision = "float32",
+    dtype: Precision | None = None,
+    device: str = "auto",
+    batch_size: int | None = None,
+    threads: int | None = None,
+    dry_run: bool = False,
+    skip_bad: bool = False,
+    replace: bool = False,
+    prune: bool = False,
+    json: Json = False,
+) -> int:
+    """Encode a dataset into a cache. Run it again to resume, or to catch up with the dataset.
+
+    Parameters
+    ----------
+    source
+        A LeRobot dataset, a stable-worldmodel HDF5 file, a zarr replay buffer or frames.npy.
+    cache
+        The cache's folder.
+    encoder
+        A Hugging Face name or folder, file.py:factory, or package.module:factory.
+    name
+        The encoder's name in the cache's keys. Default: its last component.
+    arg
+        KEY=VALUE for the factory. May be repeated.
+    cameras
+        Comma-separated cameras. Default: all.
+    episodes
+        The source's numbers, such as 0:50 or 3,7,20:. Default: all.
+    size
+        Resize frames to 224 or HxW. Default: a Hugging Face model's own size, else no resize.
+    fit
+        Stretch the whole frame, crop its centre, or pad it with black.
+    interpolation
+        Default: a Hugging Face model's own, else bilinear.
+    pool
+        For Hugging Face models: cls, mean, patches, or a grid. Default: 4x4.
+    precision
+        What the model computes in.
+    dtype
+        What latents are stored in. Default: float16, and float32 for mu and logvar.
+    device
+        auto, cpu, cuda, cuda:1 or mps.
+    batch_size
+        Frames in a batch. Default: by device and frame size.
+    threads
+        Threads that decode and resize. Default: one for each core.
+    dry_run
+        Say what would be done and why, with disk and time, and write nothing.
+    skip_bad
+        Leave out bad episodes, and record them.
+    replace
+        Let a changed recipe, or another dataset, replace what the cache holds.
+    prune
+        Remove episodes that have left the source.
+    """
+    with redirect_stdout(sys.stderr):  # An encoder may print, and stdout is for the result.
+        result = lc.encode(
+            source,
+            cache,
+            encoder,
+            name=name,
+            args=_factory_args(arg),
+            cameras=cameras,
+            episodes=episodes,
+            size=size,
+            fit=fit,
+            interpolation=interpolation,
+            pool=pool,
+            precision=precision,
+            dtype=dtype,
+            device=device,
+            batch_size=batch_size,
+            threads=threads,
+            dry_run=dry_run,
+            skip_bad=skip_bad,
+            replace=replace,
+            prune=prune,
+        )
+    return output.finish(result, output.build, json)
+
+
+@app.command(sort_key=3)
+def status(
+    cache: Path,
+    /,
+    *,
+    source: Path | None = None,
+    encoder: str | None = None,
+    name: Name = None,
+    json: Json = False,
+) -> int:
+    """Show what a cache holds. Exits 1 if anything is partial or stale. Loads no model.
+
+    Parameters
+    ----------
+    cache
+        The cache's folder.
+    source
+        Where the dataset is now.
+    encoder
+        Where the encoder is now.
+    name
+        Check only this encoder.
+    """
+    report = lc.status(cache, source=source, encoder=encoder, name=name)
+    return output.finish(report, output.status, json)
+
+
+@app.command(sort_key=4)
+def verify(
+    cache: Path,
+    /,
+    *,
+    reencode: int = 0,
+    name: Name = None,
+    source: Path | None = None,
+    encoder: str | None = None,
+    arg: list[str] | None = None,
+    device: str = "auto",
+    trust_code: bool = False,
+    json: Json = False,
+) -> int:
+    """Check every checksum, and optionally encode some episodes again and compare.
+
+    Parameters
+    ----------
+    cache
+        The cache's folder.
+    reencode
+        Run each encoder's canary, and encode this many episodes again.
+    name
+        Run only this encoder.
+    source
+        Where the dataset is now.
+    encoder
+        Where the encoder is now.
+    arg
+        KEY=VALUE in place of a recorded argument, such as a file that has moved.
+    device
+        auto, cpu, cuda, cuda:1 or mps.
+    trust_code
+        Run the encoder code that the cache names.
+    """
+    with redirect_stdout(sys.stderr):
+        report = lc.verify(
+            cache,
+            reencode=reencode,
+            name=name,
+            source=source,
+            encoder=encoder,
+            args=_factory_args(arg),
+            device=device,
+            trust_code=trust_code,
+        )
+    return output.finish(report, output.verification, json)
+
+
+@app.command(name="import", sort_key=5)
+def import_(
+    path: Path,
+    cache: Path,
+    /,
+    *,
+    format: str,
+    skip_bad: bool = False,
+    replace: bool = False,
+    prune: bool = False,
+    json: Json = False,
+) -> int:
+    """Take latents that another script made into a cache.
+
+    Parameters
+    ----------
+    path
+        The folder of latent files.
+    cache
+        The cache's folder.
+    format
+        The files' layout: flat-npy.
+    skip_bad
+        Leave out bad episodes, and record them.
+    replace
+        Let another dataset replace what the cache holds.
+    prune
+        Remove episodes that have left the files.
+    """
+    result = lc.import_latents(
+        path, cache, format=format, skip_bad=skip_bad, replace=replace, prune=prune
+    )
+    return output.finish(result, output.imported, json)
+
+
+@app.command(sort_key=6)
+def drop(cache: Path, name: str, /, *, json: Json = False) -> int:
+    """Take an encoder's streams out of a cache. gc then frees their disk space.
+
+    Parameters
+    ----------
+    cache
+        The cache's folder.
+    name
+        An encoder's name, or one stream such as dino/top.
+    """
+    return output.finish({"dropped": lc.drop(cache, name)}, output.dropped, json)
+
+
+@app.command(sort_key=7)
+def gc(cache: Path, /, *, keep: str = "7d", dry_run: bool = False, json: Json = False) -> int:
+    """Delete superseded versions and abandoned work.
+
+    Parameters
+    ----------
+    cache
+        The cache's folder.
+    keep
+        How long a superseded version stays readable: days, or a number with s, m, h or d.
+    dry_run
+        Say what would be deleted, and delete nothing.
+    """
+    return output.finish(lc.gc(cache, keep=_days(keep), dry_run=dry_run), output.collected, json)
+
+
+def _factory_args(pairs: list[str] | None) -> dict[str, Any]:
+    from latentcache.encoders.origin import read_value
+
+    args = {}
+    for pair in pairs or ():
+        key, equals, value = pair.partition("=")
+        if not (key.isidentifier() and equals) or key in args:
+            raise lc.UsageError(f"--arg cannot be {pair!r}. Write KEY=VALUE, with each key once.")
+        args[key] = read_value(value)
+    return args
+
+
+def _days(written: str) -> float:
+    per_day = {"s": 86400, "m": 1440, "h": 24, "d": 1}
+    number, unit = (written[:-1], written[-1]) if written[-1:] in per_day else (written, "d")
+    try:
+        return float(number) / per_day[unit]
+    except ValueError:
+        raise lc.UsageError(f"--keep cannot be {written!r}. Write 7d, 12h, 30m or 0.") from None

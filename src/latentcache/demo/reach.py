@@ -1,0 +1,76 @@
+"""A small simulated task: steer a blue hand onto a red target, seeing only pixels."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+Points = NDArray[np.float64]
+Frames = NDArray[np.uint8]
+Policy = Callable[[Frames], Points]
+"""From `[N, H, W, 3]` frames to `[N, 2]` velocities, each within -1..1."""
+
+SIZE = 56
+TARGET_RADIUS = 0.08
+_HAND_RADIUS = 0.06
+_SPEED = 0.08
+_MARGIN = 0.1
+_NEAREST_START = 0.3
+_TABLE, _TARGET, _HAND = (236, 232, 222), (214, 52, 44), (30, 80, 200)
+
+
+class Reach:
+    """Many copies of the task, on a unit square."""
+
+    def __init__(self, copies: int, rng: np.random.Generator) -> None:
+        self.hand, self.target = rng.uniform(_MARGIN, 1 - _MARGIN, (2, copies, 2))
+        while (near := self.distance() < _NEAREST_START).any():
+            self.hand[near] = rng.uniform(_MARGIN, 1 - _MARGIN, (near.sum(), 2))
+
+    def distance(self) -> Points:
+        return np.asarray(np.linalg.norm(self.target - self.hand, axis=1))
+
+    def expert(self) -> Points:
+        return (self.target - self.hand) / np.maximum(self.distance(), _SPEED)[:, None]
+
+    def step(self, action: Points) -> None:
+        self.hand = (self.hand + _SPEED * action.clip(-1, 1)).clip(_HAND_RADIUS, 1 - _HAND_RADIUS)
+
+    def render(self, size: int = SIZE) -> Frames:
+        grid = (np.stack(np.meshgrid(np.arange(size), np.arange(size)), -1) + 0.5) / size
+        image = np.broadcast_to(np.array(_TABLE, float), (len(self.hand), size, size, 3))
+        discs = (self.target, TARGET_RADIUS, _TARGET), (self.hand, _HAND_RADIUS, _HAND)
+        for centres, radius, colour in discs:
+            inside = radius - np.linalg.norm(grid - centres[:, None, None], axis=-1)
+            image = image + (inside * size + 0.5).clip(0, 1)[..., None] * (colour - image)
+        return image.round().astype(np.uint8)
+
+
+def record(folder: Path, episodes: int, steps: int, rng: np.random.Generator) -> None:
+    """Write `frames.npy` and `actions.npy`.
+
+    The hand is jostled while the expert's clean action is recorded, so that the data shows how
+    to recover from a mistake.
+    """
+    task = Reach(episodes, rng)
+    frames, actions = [task.render()], []
+    for _ in range(steps):
+        actions.append(task.expert())
+        task.step(actions[-1] + rng.normal(0, 0.8, (episodes, 2)))
+        frames.append(task.render())
+    folder.mkdir(parents=True, exist_ok=True)
+    np.save(folder / "frames.npy", np.stack(frames, axis=1))
+    np.save(folder / "actions.npy", np.stack(actions, axis=1).astype(np.float32))
+
+
+def roll_out(task: Reach, policy: Policy, steps: int) -> tuple[Points, NDArray[np.bool_]]:
+    """Drive each copy until it arrives. Returns the paths, `[N, steps + 1, 2]`, and who did."""
+    paths = [task.hand]
+    for _ in range(steps):
+        action = np.zeros_like(task.hand)
+        if (moving := task.distance() > TARGET_RADIUS).any():
+            action[moving] = policy(task.render()[moving])
+        task.step(action)
+        paths.append(task.hand)
+    return np.stack(paths, axis=1), task.distance() <= TARGET_RADIUS

@@ -1,0 +1,15 @@
+"""Where something outside a cache was. Hints find things again, and identify nothing."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+
+def hint_of(path: Path, cache: Path) -> dict[str, str]:
+    return {"path": os.path.abspath(path), "relative": os.path.relpath(path, cache)}  # noqa: PTH100
+
+
+def follow(hint: Mapping[str, str], cache: Path) -> Path:
+    """Prefer the place beside the cache, which is right when both were moved or copied."""
+    beside = Path(os.path.normpath(cache / hint["relative"]))
+    return beside if beside.exists() else Path(hint["path"])

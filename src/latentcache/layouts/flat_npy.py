@@ -1,0 +1,60 @@
+"""`flat-npy`: the rows of all episodes in `latents.npy` and `actions.npy`."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from latentcache import text
+from latentcache.errors import SourceError, warn
+from latentcache.layouts import Imported
+from latentcache.sources.arrays import ArraySource, Flat
+from latentcache.sources.npy import flat_npy
+
+_COLUMNS = {"latents": "latents.npy", "action": "actions.npy"}
+_BOUNDS = ("ep_offset.npy", "ep_len.npy")
+
+
+def read(path: Path) -> Imported:
+    if missing := [name for name in (*_COLUMNS.values(), *_BOUNDS) if not (path / name).is_file()]:
+        raise SourceError(
+            f"{path} lacks {text.listing(missing)}. Name the folder that holds the flat-npy files."
+        )
+    arrays = {key: flat_npy(path / name, by_episode=False) for key, name in _COLUMNS.items()}
+    starts, lengths = (np.load(path / name).astype(int).ravel() for name in _BOUNDS)
+    if len(starts) != len(lengths):
+        raise SourceError(
+            f"In {path}, ep_offset.npy lists {len(starts):,} episodes and ep_len.npy "
+            f"{len(lengths):,}. Write both again."
+        )
+    source = ArraySource(
+        format="flat-npy",
+        path=path,
+        arrays=arrays,
+        starts=starts.tolist(),
+        lengths=lengths.tolist(),
+        images=False,
+    )
+    for key, reason in source.left_out.items():
+        raise SourceError(f"Cannot import {path / _COLUMNS[key]}: {reason}. Write it again.")
+    return Imported(source, ("latents",), _stats(path / "stats.json", arrays["action"]))
+
+
+def _stats(file: Path, actions: Flat) -> dict[str, dict[str, list[float]]]:
+    if not file.exists():
+        return {}
+    try:
+        given = json.loads(file.read_bytes())
+        stats = {
+            name: np.array(given[f"action_{name}"], float).reshape(actions.shape)
+            for name in ("mean", "std")
+        }
+    except (ValueError, KeyError, TypeError) as error:
+        raise SourceError(
+            f"{file} must give `action_mean` and `action_std`, each of shape "
+            f"{list(actions.shape)} ({error!r}). Correct it, or delete it to have them computed."
+        ) from error
+    if not all(np.isfinite(values).all() for values in stats.values()):
+        warn(f"{file} holds NaN or infinity. Statistics will be computed from the actions.")
+        return {}
+    return {"action": {name: values.tolist() for name, values in stats.items()}}

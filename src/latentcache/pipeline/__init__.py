@@ -1,0 +1,1 @@
+"""From a source to a published cache: survey, plan, work, publish. Also status and upkeep."""

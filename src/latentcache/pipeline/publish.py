@@ -1,0 +1,67 @@
+"""Turning a plan whose work is done into the cache's next version."""
+
+from collections.abc import Mapping, Sequence
+
+from latentcache.hints import hint_of
+from latentcache.pipeline.plan import Plan
+from latentcache.pipeline.survey import Problem
+from latentcache.store.manifest import Json, Manifest
+from latentcache.store.parts import Stock
+from latentcache.store.tables import episodes_to_table, pack_json
+
+
+def publish(plan: Plan, bad: Mapping[int, Sequence[Problem]]) -> Manifest | None:
+    """Return the new version, the base if nothing differs, or None if the race was lost."""
+    census, binding = plan.census, plan.binding
+    folder, base, source = census.folder, census.base, census.source
+    streams = {}
+    for name, stream in plan.streams.items():
+        inputs = plan.inputs[name]
+        if name not in plan.stocks and inputs == census.inputs[name]:
+            streams[name] = stream
+            continue
+        stock = plan.stocks.get(name) or Stock(folder, stream)
+        # Rows that cannot be made again, such as a departed episode's, may lie in a lost shard.
+        inputs = {uid: digest for uid, digest in inputs.items() if digest in stock}
+        if inputs or stream.encoder:
+            streams[name] = stock.publish(inputs)
+    encoders = dict(base.encoders) if base else {}
+    if binding:
+        encoders[binding.name] = binding.encoder
+    skipped = _skips(plan, bad)
+    accounted = {e.name for e in plan.episodes if not e.departed} | {s["name"] for s in skipped}
+    unselected = [episode.name for episode in source.episodes if episode.name not in accounted]
+    manifest = Manifest(
+        source={
+            "format": source.format,
+            "imported": binding is None,
+            "fps": source.fps,
+            **hint_of(source.path, folder.path),
+        },
+        episodes=folder.write_table(episodes_to_table(plan.episodes)),
+        encoders=encoders,
+        streams=streams,
+        skipped=skipped,
+        unselected=folder.write_table({"names": pack_json(unselected)}),
+    )
+    latest = base if manifest == base else folder.publish(manifest, base)
+    if latest:
+        for name, stock in plan.stocks.items():
+            stock.clear(plan.inputs[name].values())
+    return latest
+
+
+def _skips(plan: Plan, bad: Mapping[int, Sequence[Problem]]) -> list[Json]:
+    census = plan.census
+    encoder = plan.binding.name if plan.binding else None
+    numbers = {episode.name: episode.number for episode in census.source.episodes}
+    skips = [
+        {**skip, "episode": numbers[skip["name"]]}
+        for skip in (census.base.skipped if census.base else [])
+        if skip["name"] in numbers
+        and not (skip["encoder"] == encoder and numbers[skip["name"]] in census.selected)
+    ]
+    for number, problems in bad.items():
+        name, reason = census.survey.found[number].episode.name, "; ".join(map(str, problems))
+        skips.append({"episode": number, "name": name, "encoder": encoder, "reason": reason})
+    return sorted(skips, key=lambda skip: (skip["episode"], skip["encoder"] or ""))

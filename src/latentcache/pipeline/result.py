@@ -1,0 +1,56 @@
+"""What a build tells its caller."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from latentcache import text
+from latentcache.pipeline.plan import Plan
+from latentcache.pipeline.survey import Problem, describe_problems
+from latentcache.store.manifest import Json
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildResult:
+    """What `encode` or `import_latents` did, or in a dry run, would do."""
+
+    encoded: int
+    """Episodes that needed work."""
+    reused: int
+    """Episodes whose rows were there already, published or left by an interrupted run."""
+    skipped: list[Json]
+    """The `episode` and `reason` of each one that `skip_bad` left out."""
+    published: bool
+    """Whether the cache has a new version."""
+    version: int | None
+    keys: list[str]
+    reasons: dict[int, str]
+    """Why each episode needed work."""
+    recipe_changes: list[str]
+    """What `replace` replaced."""
+    frames: int
+    """Frames through the encoder, over all cameras."""
+    new_bytes: int
+    free_bytes: int
+    seconds: float
+    """Spent on making rows, or in a dry run, an estimate of it."""
+    dry_run: bool
+
+
+def losses(plan: Plan, bad: Mapping[int, Sequence[Problem]], *, dry_run: bool) -> list[str]:
+    """What a build leaves out or puts aside, as warnings."""
+    was = "would be" if dry_run else "were"
+    messages = [
+        f"The rows of {name} for {text.episode_list(numbers)} {was} withdrawn, as the source "
+        "has changed. Encode that stream again to bring them back."
+        for name, numbers in plan.withdrawn.items()
+        if plan.streams[name].encoder
+    ]
+    if bad:
+        lines = text.bullets(describe_problems(bad))
+        messages.append(f"Skipping {text.count(len(bad), 'bad episode')}:{lines}")
+    if staying := [episode.number for episode in plan.episodes if episode.departed]:
+        messages.append(
+            f"The source no longer has {text.episode_list(e.number for e in plan.departed)}. "
+            f"The rows stay in the cache, as {text.episode_list(staying)}, until --prune."
+        )
+    return messages

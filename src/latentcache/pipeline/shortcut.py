@@ -1,0 +1,34 @@
+"""Lets `status` skip the survey when no file of the source has been touched since the build."""
+
+import itertools
+from pathlib import Path
+
+from latentcache.hashing import digest, files_under, stamp
+from latentcache.store.folder import Folder
+from latentcache.store.manifest import Manifest
+
+_MOST_FILES = 200_000
+
+
+def source_state(path: Path) -> tuple[str, set[Path]] | None:
+    """A stamp of all files under a source, and those files. None if there are too many."""
+    files = list(itertools.islice(files_under(path), _MOST_FILES + 1))
+    if len(files) > _MOST_FILES:
+        return None
+    return digest([str(file) for file in files], stamp(files)), set(files)
+
+
+def remember(folder: Folder, manifest: Manifest, state: str) -> None:
+    folder.write_note("source", {"state": state, "manifest": _identify(manifest)})
+
+
+def is_untouched(folder: Folder, manifest: Manifest, source: Path) -> bool:
+    note = folder.read_note("source")
+    if note.get("manifest") != _identify(manifest):
+        return False
+    state = source_state(source)
+    return state is not None and state[0] == note.get("state")
+
+
+def _identify(manifest: Manifest) -> str:
+    return digest(sorted(manifest.tables()))

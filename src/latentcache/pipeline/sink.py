@@ -1,0 +1,106 @@
+"""Where finished rows go: checked, gathered into blocks, and written as parts."""
+
+import time
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack, closing
+
+from latentcache.errors import EncoderError, SourceError
+from latentcache.pipeline.plan import Plan, Task
+from latentcache.pipeline.survey import Problem, SourceChanged, column_digest
+from latentcache.sources.base import explain_read_errors
+from latentcache.store import parts
+from latentcache.store.shards import ROWS, BlockBuffer
+from latentcache.store.tensorfile import Array, nonfinite_rows
+
+PART_SECONDS = 3.0
+"""How much finished work a kill may cost, besides the episodes in progress."""
+
+
+class Sink:
+    """Used by one thread at a time. Closing it commits every finished block."""
+
+    def __init__(self, plan: Plan, *, finite: Collection[str], skip_bad: bool) -> None:
+        """`finite` names the columns that, like latents, must hold no NaN or infinity."""
+        self.failures: dict[int, list[Problem]] = {}
+        self._plan, self._finite, self._skip_bad = plan, finite, skip_bad
+        self._committed = time.monotonic()
+        self._buffers: dict[Task, BlockBuffer] = {}
+        self._writers: dict[str, parts.PartWriter] = {}
+        for name in dict.fromkeys(task.stream for task in plan.tasks):
+            parts.write_label(plan.census.folder, plan.streams[name])
+            self._writers[name] = parts.PartWriter(plan.census.folder, plan.streams[name])
+
+    def write(self, task: Task, tensors: Mapping[str, Array]) -> None:
+        """Add the next rows of a task's block."""
+        if task.episode.number in self.failures:
+            return
+        stream = self._plan.streams[task.stream]
+        found = {name: (rows.dtype.name, rows.shape[1:]) for name, rows in tensors.items()}
+        if found != {name: (spec.dtype, spec.shape) for name, spec in stream.tensors.items()}:
+            raise EncoderError(
+                f"In episode {task.episode.number}, the encoder's outputs for {stream.input} "
+                f"changed in name, type or shape, to {found}. Make them the same for every frame."
+            )
+        if task not in self._buffers:
+            self._buffers[task] = self._writers[task.stream].begin(task.input)
+        buffer = self._buffers[task]
+        bad = {row for rows in tensors.values() for row in nonfinite_rows(rows).tolist()}
+        if bad and (stream.encoder or task.stream in self._finite):
+            self._refuse_nonfinite(task, buffer.rows + min(bad))
+            return
+        buffer.append(tensors, len(bad))
+        if buffer.rows == task.rows:
+            self._writers[task.stream].add(self._buffers.pop(task))
+            if time.monotonic() - self._committed > PART_SECONDS:
+                self.commit()
+
+    def fail(self, task: Task, problem: Problem) -> None:
+        self.failures.setdefault(task.episode.number, []).append(problem)
+        for other in [t for t in self._buffers if t.episode == task.episode]:
+            self._buffers.pop(other).close()
+
+    def copy_columns(self, tasks: list[Task]) -> None:
+        """Copy one episode's columns."""
+        episode, source = tasks[0].episode, self._plan.census.source
+        try:
+            with explain_read_errors():
+                columns = source.rows(episode).columns
+        except SourceError as error:  # They could be read a moment ago.
+            raise SourceChanged(source.path) from error
+        for task in tasks:
+            values = columns.get(task.stream)
+            if values is None or column_digest(values) != task.input:
+                raise SourceChanged(source.path)
+            dtype = self._plan.streams[task.stream].tensors[ROWS].dtype
+            self.write(task, {ROWS: values.astype(dtype, copy=False)})
+
+    def commit(self) -> None:
+        with ExitStack() as stack:  # One stream's failure must not cost the others their work.
+            for writer in self._writers.values():
+                stack.callback(writer.commit)
+        self._committed = time.monotonic()
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for buffer in self._buffers.values():
+                stack.enter_context(closing(buffer))
+            self.commit()
+
+    def _refuse_nonfinite(self, task: Task, frame: int) -> None:
+        stream = self._plan.streams[task.stream]
+        stored = ", ".join(sorted({spec.dtype for spec in stream.tensors.values()}))
+        cause = f"frame {frame} of {task.stream} holds NaN or infinity as {stored}"
+        if self._skip_bad:
+            self.fail(task, Problem(None, cause))
+        elif stream.encoder:
+            # Stop at once: when one frame overflows, most of the dataset usually does.
+            raise EncoderError(
+                f"In episode {task.episode.number}, {cause}. If the values exceed float16's "
+                "65504, use --dtype float32 or bfloat16. Otherwise correct the encoder, or leave "
+                "out such episodes with --skip-bad. Finished work is kept."
+            )
+        else:
+            raise SourceError(
+                f"In episode {task.episode.number}, {cause}. Make those latents again, or leave "
+                "out such episodes with --skip-bad."
+            )

@@ -1,0 +1,170 @@
+"""What a source holds now: a digest of every input, or what is wrong with it."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from latentcache import progress, text
+from latentcache.errors import SourceError
+from latentcache.hashing import ABSENT, Hasher, Memo, digest, raw, stamp
+from latentcache.pipeline.feed import Feed
+from latentcache.sources import Episode, Footage, Rows, Source
+from latentcache.sources.base import Array, explain_read_errors
+from latentcache.store.manifest import Stream
+from latentcache.store.shards import RowSpec
+from latentcache.store.tables import Tasks
+
+_NUMBERING = {"index", "episode_index", "task_index", "ep_idx", "episode_idx"}
+_CLOCKS = {"timestamp", "frame_index", "step_idx"}
+
+
+class SourceChanged(Exception):
+    """A file was written to after its digest was taken."""
+
+
+class Problem(NamedTuple):
+    camera: str | None
+    cause: str
+    missing: str | None = None
+    """The absent file. An absent input is unknown, where any other problem makes it wrong."""
+
+    def __str__(self) -> str:
+        where = f"camera {self.camera}: " if self.camera else ""
+        return where + self.cause + (f" ({self.missing})" if self.missing else "")
+
+
+class Column(NamedTuple):
+    digest: str
+    spec: RowSpec
+    rows: int
+
+
+@dataclass(slots=True)
+class Findings:
+    """One episode."""
+
+    episode: Episode
+    content: str | None = None
+    """Digest of the length and the columns, less those that only number things."""
+    distinctive: bool = False
+    """Whether `content` covers more than a length and a clock."""
+    tasks: Tasks = ()
+    columns: dict[str, Column] = field(default_factory=dict)
+    cameras: dict[str, Footage] = field(default_factory=dict)
+    problems: dict[str | None, Problem] = field(default_factory=dict)
+    """By camera, with None for the rows."""
+
+    def input_digest(self, stream: Stream) -> str | None:
+        found = (self.cameras if stream.encoder else self.columns).get(stream.input)
+        return found.digest if found else None
+
+    def problem(self, stream: Stream) -> Problem | None:
+        return self.problems.get(stream.input if stream.encoder else None)
+
+
+class Survey:
+    def __init__(
+        self, source: Source, cameras: Iterable[str], memo: Memo, *, threads: int, show: bool
+    ) -> None:
+        self.source, self.threads = source, threads
+        self.cameras = sorted(set(cameras))
+        self.found: dict[int, Findings] = {}
+        self.stamps: dict[Path, str] = {}
+        """Taken at first sight, so that no digest is ever older than its stamp."""
+        self._memo, self._show = memo, show
+
+    def cover(self, episodes: Iterable[Episode]) -> None:
+        new = [episode for episode in episodes if episode.number not in self.found]
+        feed = Feed(new, self._examine, frames=lambda e: e.length, threads=self.threads)
+        with (
+            progress.track("Checking the source", len(new), "episodes", show=self._show) as advance,
+            closing(feed.pieces()) as pieces,
+        ):
+            for findings in pieces:
+                self.found[findings.episode.number] = findings
+                advance(1)
+        self.found = dict(sorted(self.found.items()))
+
+    def footage(self, episode: Episode, camera: str) -> Footage | Problem:
+        if camera not in self.source.cameras:
+            return Problem(camera, "the source no longer has it", "all its files")
+        facts = self._recall(episode, camera, lambda: tuple(self.source.probe(episode, camera)))
+        return facts if isinstance(facts, Problem) else Footage(*facts)
+
+    def require_unchanged(self, episode: Episode, camera: str | None) -> None:
+        for file in self.source.locate(episode, camera).files:
+            if stamp([file]) != self.stamps.get(file):
+                raise SourceChanged(file)
+
+    def _examine(self, episode: Episode) -> Iterator[Findings]:
+        findings = Findings(episode)
+        if not episode.length:
+            findings.problems = dict.fromkeys([None, *self.cameras], Problem(None, "it is empty"))
+            yield findings
+            return
+        facts = self._recall(episode, None, lambda: _describe(self.source.rows(episode)))
+        if isinstance(facts, Problem):
+            findings.problems[None] = facts
+        else:
+            tasks, columns = facts
+            findings.tasks = tuple((frame, task) for frame, task in tasks)
+            findings.columns = {
+                name: Column(values, RowSpec(dtype, tuple(shape[1:])), shape[0])
+                for name, (values, dtype, shape) in columns.items()
+            }
+            content = {name: columns[name][0] for name in columns.keys() - _NUMBERING}
+            findings.content = digest(episode.length, content)
+            findings.distinctive = bool(content.keys() - _CLOCKS)
+        for camera in self.cameras:
+            footage = self.footage(episode, camera)
+            if isinstance(footage, Problem):
+                findings.problems[camera] = footage
+            else:
+                findings.cameras[camera] = footage
+        yield findings
+
+    def _recall(self, episode: Episode, camera: str | None, compute: Callable[[], Any]) -> Any:
+        try:
+            with explain_read_errors():
+                files, selector = self.source.locate(episode, camera)
+                for file in files:
+                    if file not in self.stamps:
+                        self.stamps.setdefault(file, stamp([file]))
+                    if self.stamps[file] == ABSENT:
+                        where = os.path.relpath(file, self.source.path)
+                        kind = "a file" if camera else "a data file"
+                        return Problem(camera, f"{kind} is missing", where)
+                stamps = "".join(self.stamps[file] for file in files)
+                return self._memo.recall(stamps, (camera is None, selector), compute)
+        except SourceError as error:
+            return Problem(camera, str(error))
+
+
+def column_digest(values: Array) -> str:
+    return digest(values.dtype.str, values.shape, Hasher(raw(values)).hexdigest())
+
+
+def _describe(rows: Rows) -> tuple[object, object]:
+    columns = {
+        name: (column_digest(values), values.dtype.name, values.shape)
+        for name, values in rows.columns.items()
+    }
+    return list(rows.tasks), columns
+
+
+def describe_problems(problems: Mapping[int, Sequence[Problem]]) -> list[str]:
+    """One line for each distinct fault, naming all the episodes that have it."""
+    groups: dict[Problem, list[tuple[int, Problem]]] = {}
+    for number, found in sorted(problems.items()):
+        for problem in found:
+            groups.setdefault(problem._replace(missing=None), []).append((number, problem))
+    lines = []
+    for members in groups.values():
+        first = members[0][1]
+        if first.missing and first != members[-1][1]:
+            first = first._replace(missing=f"{first.missing} and others")
+        lines.append(f"{text.episode_list(number for number, _ in members)}: {first}")
+    return lines

@@ -1,0 +1,1 @@
+"""From cached rows to training batches: splits, statistics, fields, order and gather."""

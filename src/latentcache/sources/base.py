@@ -1,0 +1,106 @@
+"""What the pipeline asks of a dataset."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from latentcache.errors import LatentCacheError, SourceError
+
+Array = NDArray[Any]
+
+PIECE_BYTES = 2 << 20
+"""About how many bytes of pixels a source yields at a time."""
+
+
+@dataclass(frozen=True, slots=True)
+class Episode:
+    number: int
+    name: str
+    length: int
+    """In frames."""
+
+
+class Location(NamedTuple):
+    """Where an input lies. While files and selector stay the same, it is not read again."""
+
+    files: tuple[Path, ...]
+    selector: object
+    """JSON-like: all else that decides which values are read from the files."""
+
+
+class Footage(NamedTuple):
+    """One camera in one episode."""
+
+    digest: str
+    """Of all that decides the pixels, and of nothing else."""
+    height: int
+    width: int
+
+
+class Rows(NamedTuple):
+    """All of an episode but its frames."""
+
+    columns: Mapping[str, Array]
+    """Numeric arrays with a row for each frame, or one row fewer."""
+    tasks: Sequence[tuple[int, str]] = ()
+    """Each task text, with the frame at which it starts."""
+
+
+class Source(Protocol):
+    """A dataset. Methods are called from several threads, and raise for a bad episode."""
+
+    format: str
+    path: Path
+    fps: float | None
+    episodes: Sequence[Episode]
+    cameras: Sequence[str]
+    """The RGB cameras that have data."""
+    left_out: Mapping[str, str]
+    """Cameras and columns that are declared but not offered, each with the reason."""
+
+    def locate(self, episode: Episode, camera: str | None) -> Location:
+        """Say where a camera's frames lie, or with None, the episode's rows. Reads nothing."""
+
+    def rows(self, episode: Episode) -> Rows: ...
+
+    def probe(self, episode: Episode, camera: str) -> Footage:
+        """Digest the frames and check their count, decoding as little as possible."""
+
+    def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
+        """Yield all frames in order, a few at a time, as uint8 RGB `[n, H, W, 3]`."""
+
+    def close(self) -> None: ...
+
+
+def count_mismatch(frames: int, rows: int) -> SourceError:
+    return SourceError(f"it has {frames} frames for {rows} rows")
+
+
+def is_image(shape: Sequence[int]) -> bool:
+    """Depth maps and masks are as bulky as frames, so they are not copied as columns."""
+    return sum(side >= 32 for side in shape) >= 2
+
+
+def changes(texts: Sequence[str]) -> list[tuple[int, str]]:
+    """Reduce a text for every frame to the frames at which it changes."""
+    return [(at, task) for at, task in enumerate(texts) if at == 0 or task != texts[at - 1]]
+
+
+@contextmanager
+def explain_read_errors(path: Path | None = None) -> Iterator[None]:
+    """Decoders and file libraries raise every kind of error on a damaged file."""
+    try:
+        yield
+    except (LatentCacheError, MemoryError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        if path is None:
+            raise SourceError(f"it cannot be read ({cause})") from error
+        raise SourceError(
+            f"Cannot read {path} ({cause}). If it is damaged or half copied, fetch it again."
+        ) from error

@@ -1,0 +1,66 @@
+"""stable-worldmodel's HDF5: flat root datasets, with `ep_len` and `ep_offset`."""
+
+from pathlib import Path
+from typing import Any
+
+from latentcache import text
+from latentcache.errors import SourceError
+from latentcache.hashing import stamp
+from latentcache.sources.arrays import ArraySource, Flat
+from latentcache.sources.base import Source
+
+_SUFFIXES = (".h5", ".hdf5")
+_BOUNDS = ("ep_offset", "ep_len")
+
+
+def detect(path: Path) -> Source | None:
+    if path.is_dir():
+        found = sorted(file for file in path.iterdir() if file.suffix in _SUFFIXES)
+        if len(found) > 1:
+            names = text.listing(file.name for file in found[:5])
+            raise SourceError(f"{path} holds several HDF5 files ({names}). Name one of them.")
+        return detect(found[0]) if found else None
+
+    import h5py
+    import hdf5plugin  # noqa: F401  (registers Blosc and other filters)
+
+    if path.suffix not in _SUFFIXES and not h5py.is_hdf5(path):
+        return None
+    opened = stamp([path])
+    file = h5py.File(path, "r")
+    if not all(name in file for name in _BOUNDS):
+        names = text.listing(list(file)[:10])
+        file.close()
+        raise SourceError(
+            f"{path} is not in stable-worldmodel's layout: it needs `ep_len` and `ep_offset` at "
+            f"its root, and has {names}. Convert it, or name another dataset."
+        )
+    datasets: dict[str, Any] = {}
+    file.visititems(lambda name, node: datasets.update({name: node}))
+    return ArraySource(
+        format="swm-hdf5",
+        path=path,
+        arrays={
+            name: _flat(path, node)
+            for name, node in datasets.items()
+            if isinstance(node, h5py.Dataset) and node.shape and name not in _BOUNDS
+        },
+        starts=file["ep_offset"][:].astype(int).tolist(),
+        lengths=file["ep_len"][:].astype(int).tolist(),
+        opened=opened,
+        close=file.close,
+    )
+
+
+def _flat(path: Path, dataset: Any) -> Flat:
+    # A virtual dataset's bytes lie in other files, which can change while this one does not.
+    others = [piece.file_name for piece in dataset.virtual_sources()] if dataset.is_virtual else []
+    files = tuple(dict.fromkeys([path, *(path.parent / name for name in others if name != ".")]))
+    return Flat(
+        rows=len(dataset),
+        shape=dataset.shape[1:],
+        dtype=dataset.dtype,
+        fetch=lambda start, stop: dataset[start:stop],
+        files=lambda start, stop: files,
+        chunk=dataset.chunks[0] if dataset.chunks else 1,
+    )

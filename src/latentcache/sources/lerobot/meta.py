@@ -1,0 +1,198 @@
+"""The `meta/` folder: which episodes there are, and which files hold each."""
+
+import bisect
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow.parquet as pq
+
+from latentcache import text
+from latentcache.errors import SourceError
+
+Json = dict[str, Any]
+_VERSIONS = ("v2.0", "v2.1", "v3.0")
+_PLACEHOLDER = re.compile(r"\{([^{}:]*)(?::(0?\d{0,2}d))?\}")
+
+
+class Span(NamedTuple):
+    """An episode's place in a video that it shares with others, in seconds."""
+
+    start: float
+    end: float | None
+    next_start: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    number: int
+    length: int
+    tasks: tuple[str, ...]
+    fields: Json
+
+
+class Meta:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        file = root / "meta" / "info.json"
+        with _parsing(file):
+            self._info: Json = json.loads(file.read_bytes())
+            self.version = str(self._info["codebase_version"])
+            if self.version not in _VERSIONS:
+                raise SourceError(
+                    f"{root} is a LeRobot {self.version} dataset, and latentcache reads "
+                    f"{text.listing(_VERSIONS)}. Convert it, or upgrade latentcache."
+                )
+            self.fps = float(self._info["fps"])
+            if not 0 < self.fps < math.inf:
+                raise ValueError(f"fps is {self.fps}")
+            self.features = {name: dict(entry) for name, entry in self._info["features"].items()}
+        self._shared_files = self.version == "v3.0"
+        records = list(self._read_records())
+        self.records = {record.number: record for record in records}
+        if len(self.records) < len(records):
+            twice = (n for n, times in Counter(r.number for r in records).items() if times > 1)
+            raise SourceError(
+                f"The metadata of {root} lists {text.episode_list(twice)} more than once. "
+                "Give each episode one entry."
+            )
+        self.tasks_file = root / "meta" / ("tasks.parquet" if self._shared_files else "tasks.jsonl")
+        self._starts: dict[str, dict[Path, list[float]]] = {}
+
+    @cached_property
+    def tasks(self) -> Mapping[int, str]:
+        """The texts that the `task_index` column refers to."""
+        file = self.tasks_file
+        if not file.exists():
+            return {}
+        with _parsing(file):
+            rows = _read_parquet(file) if self._shared_files else (r for _, r in _read_lines(file))
+            return {
+                int(row["task_index"]): str(row["task" if "task" in row else "__index_level_0__"])
+                for row in rows
+            }
+
+    def data_file(self, record: Record) -> Path:
+        return self._fill("data_path", record, "data", {})
+
+    def video_file(self, record: Record, camera: str) -> Path:
+        return self._fill("video_path", record, f"videos/{camera}", {"video_key": camera})
+
+    def lists_video(self, camera: str) -> bool:
+        """False for a camera that the episode table leaves out while it lists others."""
+        fields = next(iter(self.records.values())).fields if self.records else {}
+        listed = [name for name in fields if name.startswith("videos/")]
+        return not listed or f"videos/{camera}/file_index" in listed
+
+    def span(self, record: Record, camera: str) -> Span | None:
+        """None where each episode has a video of its own."""
+        if not self._shared_files:
+            return None
+        field = f"videos/{camera}/from_timestamp"
+        if camera not in self._starts:
+            by_file: dict[Path, list[float]] = {}
+            for other in self.records.values():
+                start = self._field(other, field)
+                by_file.setdefault(self.video_file(other, camera), []).append(start)
+            self._starts[camera] = {file: sorted(starts) for file, starts in by_file.items()}
+        start = self._field(record, field)
+        starts = self._starts[camera][self.video_file(record, camera)]
+        after = bisect.bisect_right(starts, start)
+        if after > 1 and starts[after - 2] == start:
+            raise SourceError(f"another episode starts at the same {start:g} s of its video")
+        end = record.fields.get(f"videos/{camera}/to_timestamp")
+        return Span(start, end, starts[after] if after < len(starts) else None)
+
+    def _field(self, record: Record, name: str) -> float:
+        if record.fields.get(name) is None:
+            raise SourceError(
+                f"{self.root / 'meta' / 'episodes'} gives no `{name}` for episode "
+                f"{record.number}, so its data cannot be found. Convert the dataset again."
+            )
+        return float(record.fields[name])
+
+    def _fill(self, key: str, record: Record, prefix: str, extra: Json) -> Path:
+        """Fill a path template by name only: `str.format` would follow attributes too."""
+        values = {"episode_index": record.number, **extra}
+        if self._shared_files:
+            for name in ("chunk_index", "file_index"):
+                values[name] = int(self._field(record, f"{prefix}/{name}"))
+        else:
+            chunk = record.number // int(self._info.get("chunks_size") or 1000)
+            values.update(episode_chunk=chunk, chunk_index=chunk)
+
+        def value(match: re.Match[str]) -> str:
+            if match[1] not in values:
+                raise self._bad_template(key, f"has {match[0]}; use only {text.listing(values)}")
+            return format(values[match[1]], match[2] or "")
+
+        if not isinstance(self._info.get(key), str):
+            raise self._bad_template(key, "is missing")
+        relative = _PLACEHOLDER.sub(value, self._info[key]).replace("\\", "/")
+        if relative.startswith("/") or ".." in relative.split("/"):
+            raise self._bad_template(key, "leads outside the dataset")
+        return self.root / relative
+
+    def _bad_template(self, key: str, fault: str) -> SourceError:
+        return SourceError(f"`{key}` in {self.root / 'meta' / 'info.json'} {fault}. Correct it.")
+
+    def _read_records(self) -> Iterator[Record]:
+        rows: list[tuple[object, Json]] = []
+        if self._shared_files:
+            for file in sorted((self.root / "meta" / "episodes").glob("*/[!.]*.parquet")):
+                with _parsing(file):
+                    rows += [(file, row) for row in _read_parquet(file)]
+        else:
+            file = self.root / "meta" / "episodes.jsonl"
+            with _parsing(file):
+                rows += _read_lines(file)
+        for place, row in rows:
+            with _parsing(place):
+                tasks = row.get("tasks") or ()
+                yield Record(
+                    number=_whole(row, "episode_index"),
+                    length=_whole(row, "length"),
+                    tasks=(tasks,) if isinstance(tasks, str) else tuple(map(str, tasks)),
+                    fields=row if self._shared_files else {},
+                )
+
+
+def _whole(row: Json, name: str) -> int:
+    value = float(row[name])
+    if value < 0 or not value.is_integer():
+        raise ValueError(f"`{name}` is {row[name]}")
+    return int(value)
+
+
+def _read_parquet(file: Path) -> list[Json]:
+    with pq.ParquetFile(file) as parquet:
+        names = [name for name in parquet.schema_arrow.names if not name.startswith("stats/")]
+        return list(parquet.read(names).to_pylist())
+
+
+def _read_lines(file: Path) -> Iterator[tuple[str, Json]]:
+    content = file.read_bytes()
+    lines = content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
+    for number, line in enumerate(re.split("[\r\n]", lines), start=1):
+        if line.strip():
+            place = f"line {number} of {file}"
+            with _parsing(place):
+                yield place, dict(json.loads(line))
+
+
+@contextmanager
+def _parsing(place: object) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        fault = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise SourceError(
+            f"Cannot read {place}: {fault}. Correct it, or fetch it again."
+        ) from error

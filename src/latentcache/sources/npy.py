@@ -1,0 +1,97 @@
+"""A folder with `frames.npy`, `[episodes, frames, H, W, 3]`, and columns beside it."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from latentcache.errors import SourceError
+from latentcache.sources.arrays import ArraySource, Camera, Flat
+from latentcache.sources.base import Array, Source
+
+_FRAMES = "frames.npy"
+
+
+def detect(path: Path) -> Source | None:
+    folder = path.parent if path.name == _FRAMES else path
+    if not (folder / _FRAMES).is_file():
+        return None
+    shape = npy_shape(folder / _FRAMES)
+    if len(shape) != 5 or not Camera.fits(flat_npy(folder / _FRAMES, by_episode=True)):
+        raise SourceError(
+            f"{folder / _FRAMES} has shape {list(shape)}. Store it as [episodes, frames, height, "
+            "width, 3], in uint8."
+        )
+    episodes, length = shape[:2]
+    arrays, left_out = {}, {}
+    for file in sorted(folder.glob("*.npy")):
+        if file.name.startswith(".") or _is_latent(file):
+            continue
+        try:
+            found = npy_shape(file)
+        except SourceError:
+            left_out[file.stem] = "it is truncated, or holds pickled objects"
+            continue
+        if found[:2] in ((episodes, length), (episodes, length - 1)) and found[1]:
+            arrays[file.stem] = flat_npy(file, by_episode=True)
+        else:
+            left_out[file.stem] = (
+                f"its shape, {list(found)}, starts with neither [{episodes}, {length}] "
+                f"nor [{episodes}, {length - 1}]"
+            )
+    return ArraySource(
+        format="frames-npy",
+        path=folder,
+        arrays=arrays,
+        starts=[number * length for number in range(episodes)],
+        lengths=[length] * episodes,
+        left_out=left_out,
+    )
+
+
+def _is_latent(file: Path) -> bool:
+    """Posteriors that a trainer keeps beside its frames are an output, not a column."""
+    return any(
+        file.stem.startswith(kind)
+        and file.with_name(f"latent_meta{file.stem.removeprefix(kind)}.json").exists()
+        for kind in ("mu", "logvar")
+    )
+
+
+def _map(file: Path) -> "np.memmap[tuple[int, ...], np.dtype[np.generic]]":
+    try:
+        return np.lib.format.open_memmap(file, mode="r")
+    except (OSError, ValueError, EOFError) as error:
+        raise SourceError(
+            f"Cannot read {file} ({error}). It must be a whole .npy file of numbers: "
+            "copy or save it again."
+        ) from error
+
+
+def npy_shape(file: Path) -> tuple[int, ...]:
+    return _map(file).shape
+
+
+def flat_npy(file: Path, *, by_episode: bool) -> Flat:
+    """Read rows from a file of `[rows, ...]`, or with `by_episode`, `[episodes, rows, ...]`."""
+    mapped = _map(file)
+    leading = 2 if by_episode else 1
+    outer, shape, dtype = mapped.shape[:leading], mapped.shape[leading:], mapped.dtype
+
+    def fetch(start: int, stop: int) -> Array:
+        if not mapped.flags.c_contiguous:
+            return np.asarray(mapped[np.unravel_index(np.arange(start, stop), outer)])
+        # Plain reads, as pages read through the map would stay resident in this process.
+        width = math.prod(shape)
+        offset = mapped.offset + start * width * dtype.itemsize
+        values = np.fromfile(file, dtype, (stop - start) * width, offset=offset)
+        return values.reshape(stop - start, *shape)
+
+    return Flat(
+        rows=math.prod(outer),
+        shape=shape,
+        dtype=dtype,
+        fetch=fetch,
+        files=lambda start, stop: (file,),
+        period=outer[1] if by_episode else None,
+    )

@@ -1,0 +1,193 @@
+"""Video files: which packets make an episode, their digest, and their decoding.
+
+Frames are found by their rank in display order, and every decoded frame's timestamp is checked
+against that order. So a dropped or repeated frame is an error, never a shift.
+"""
+
+import threading
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from latentcache.errors import SourceError
+from latentcache.hashing import Hasher, digest, raw
+from latentcache.sources.base import PIECE_BYTES, Array, Footage
+
+_NO_PTS = np.iinfo(np.int64).min
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Video:
+    """A file's packets, listed without decoding any."""
+
+    path: Path
+    setup: str
+    """Digest of the codec, its configuration and the colour tags."""
+    height: int
+    width: int
+    time_base: float
+    pts: Array
+    """Of each packet, in decoding order."""
+    keyframes: Array
+    """The positions of the packets at which decoding can start."""
+    digests: Array
+    """Of each packet."""
+    shown: Array
+    """The position of each frame's packet, in display order."""
+
+    @classmethod
+    def scan(cls, path: Path) -> "Video":
+        pts, keyframes, hidden, digests = [], [], [], bytearray()
+        with _open(path) as container:
+            stream = container.streams.video[0]
+            for position, packet in enumerate(p for p in container.demux(stream) if p.size):
+                if packet.is_corrupt:
+                    break  # The file is cut short, which the count of frames will show.
+                pts.append(_NO_PTS if packet.pts is None else packet.pts)
+                digests += Hasher(memoryview(packet)).digest()
+                if packet.is_keyframe:
+                    keyframes.append(position)
+                if packet.is_discard:
+                    hidden.append(position)
+            codec = stream.codec_context
+            tags = codec.color_range, codec.colorspace, codec.color_primaries, codec.color_trc
+            setup = codec.codec.canonical_name, (codec.extradata or b"").hex(), codec.pix_fmt, tags
+            height, width, time_base = codec.height, codec.width, float(stream.time_base or 1)
+        if _NO_PTS in pts or len(set(pts)) < len(pts):
+            raise SourceError(f"{path.name} has missing or repeated timestamps; re-encode it")
+        order = np.argsort(pts)
+        return cls(
+            path=path,
+            setup=digest(setup, height, width),
+            height=height,
+            width=width,
+            time_base=time_base,
+            pts=np.array(pts, np.int64),
+            keyframes=np.array(keyframes or [0]),
+            digests=np.frombuffer(digests, np.uint8).reshape(-1, 16),
+            shown=order[~np.isin(order, hidden)],
+        )
+
+    def frames_before(self, seconds: float, fps: float) -> int:
+        """The rank of the frame at a time. Times are sums of floats, so this rounds."""
+        times = self.pts[self.shown]
+        if not len(times):
+            return 0
+        return int(np.searchsorted(times, times[0] + (seconds - 0.5 / fps) / self.time_base))
+
+    def entry(self, frame: int) -> int:
+        """The position of the keyframe from which `frame` can be decoded."""
+        packet = self.shown[frame]
+        earlier = self.keyframes[: np.searchsorted(self.keyframes, packet, side="right")]
+        # In an open group of pictures, frames shown before a keyframe lean on the previous one.
+        return next((int(key) for key in earlier[::-1] if self.pts[key] <= self.pts[packet]), 0)
+
+    def probe(self, first: int, count: int) -> Footage:
+        """Digest the packets that these frames need, wherever in the file they lie."""
+        packets, entry = self.shown[first : first + count], self.entry(first)
+        hasher = Hasher(raw(self.digests[entry : packets.max() + 1]))
+        hasher.update(raw((packets - entry).astype("<i8")))
+        return Footage(digest(self.setup, hasher.hexdigest()), self.height, self.width)
+
+    def decode(self, first: int) -> Generator[av.VideoFrame, None, None]:
+        """Yield frames from rank `first` to the end of the file."""
+        expected = self.pts[self.shown[first:]]
+        position = 0
+        for frame in self._decode_from(self.entry(first)):
+            if position == 0 and frame.pts is not None and frame.pts < expected[0]:
+                continue
+            if frame.pts != expected[position] or frame.is_corrupt:
+                break
+            if (frame.height, frame.width) != (self.height, self.width):
+                raise SourceError(f"the frame size changes within {self.path.name}; re-encode it")
+            yield frame
+            position += 1
+        raise SourceError(f"frame {first + position} of {self.path.name} does not decode")
+
+    def _decode_from(self, entry: int) -> Iterator[av.VideoFrame]:
+        with _open(self.path) as container:
+            stream = container.streams.video[0]
+            # Whole episodes run in parallel, which wastes less than threads within a decoder.
+            stream.codec_context.thread_count = 1
+            # Fail on damage. The default is to paint over it.
+            stream.codec_context.options = {"err_detect": "explode"}
+            if entry:
+                container.seek(int(self.pts[entry]), stream=stream)
+            started = not entry
+            for packet in container.demux(stream):
+                started = started or packet.pts == self.pts[entry]
+                if not started:
+                    continue
+                try:
+                    yield from packet.decode()
+                except av.FFmpegError:
+                    # The damage may lie in the next episode, so hand over what is whole.
+                    yield from stream.codec_context.decode(None)
+                    return
+
+
+class VideoReader:
+    """Reads episodes from video files. Each thread keeps its place in each camera's file."""
+
+    def __init__(self) -> None:
+        self._places: dict[tuple[int, str], _Place] = {}
+
+    def video(self, camera: str, path: Path) -> Video:
+        return self._place(camera, path).video
+
+    def frames(self, camera: str, path: Path, first: int, count: int) -> Iterator[Array]:
+        place = self._place(camera, path)
+        video = place.video
+        # Reading on is cheaper than seeking when the last episode ended where this one starts.
+        if place.frames is None or place.next != first:
+            place.close()
+            place.frames = video.decode(first)
+        place.next = None
+        few = max(1, PIECE_BYTES // (video.height * video.width * 3))
+        for left in range(count, 0, -few):
+            piece = np.empty((min(left, few), video.height, video.width, 3), np.uint8)
+            for slot in piece:
+                slot[:] = place.to_rgb.reformat(
+                    next(place.frames), format="rgb24", threads=1
+                ).to_ndarray()
+            yield piece
+        place.next = first + count
+
+    def close(self) -> None:
+        while self._places:
+            self._places.popitem()[1].close()
+
+    def _place(self, camera: str, path: Path) -> "_Place":
+        key = threading.get_ident(), camera
+        place = self._places.get(key)
+        if place is None or place.video.path != path:
+            if place:
+                place.close()
+            place = self._places[key] = _Place(Video.scan(path))
+        return place
+
+
+class _Place:
+    def __init__(self, video: Video) -> None:
+        self.video = video
+        self.to_rgb = VideoReformatter()
+        self.frames: Generator[av.VideoFrame, None, None] | None = None
+        self.next: int | None = None
+
+    def close(self) -> None:
+        if self.frames is not None:
+            self.frames.close()
+        self.frames = None
+
+
+def _open(path: Path) -> av.container.InputContainer:
+    # Only this file: a playlist under a video's name must not reach for others.
+    container = av.open(f"file:{path}", options={"protocol_whitelist": "file"})
+    if not container.streams.video:
+        container.close()
+        raise SourceError(f"{path.name} holds no video")
+    return container

@@ -1,0 +1,1 @@
+"""The cache on disk: shards, tables, manifests and mapped reads. See docs/format.md."""

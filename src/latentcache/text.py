@@ -1,0 +1,83 @@
+"""Names and numbers as people write and read them."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from latentcache.errors import NotFoundError
+
+
+def resolve(name: str, names: Collection[str], kind: str) -> str:
+    """Find `name` among `names`, where each `/` component may be cut to a dotted suffix."""
+    if name in names:
+        return name
+    found = [full for full in names if _abbreviates(name, full)]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise NotFoundError(f"The {kind} {name!r} is ambiguous. Use one of: {listing(found)}.")
+    raise NotFoundError(f"There is no {kind} {name!r}. Use one of: {listing(names)}.")
+
+
+def _abbreviates(short: str, full: str) -> bool:
+    shorts, fulls = str(short).split("/"), full.split("/")
+    return len(shorts) == len(fulls) and all(
+        f".{whole}".endswith(f".{part}") for part, whole in zip(shorts, fulls, strict=True)
+    )
+
+
+def listing(names: Iterable[str]) -> str:
+    return ", ".join(sorted(names)) or "(none)"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Write 0, 1, 2, 3, 7 as `0-3, 7`."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and number == runs[-1][1] + 1 and number > 0:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs) or "none"
+
+
+def episode_list(numbers: Iterable[int]) -> str:
+    distinct = set(numbers)
+    return f"episode{'' if len(distinct) == 1 else 's'} {spans(distinct)}"
+
+
+def by_reason(reasons: Mapping[int, str]) -> list[str]:
+    """One line for each distinct reason, with all the episodes that it applies to."""
+    groups: dict[str, list[int]] = {}
+    for number, reason in sorted(reasons.items()):
+        groups.setdefault(reason, []).append(number)
+    return [f"{episode_list(numbers)}: {reason}" for reason, numbers in groups.items()]
+
+
+def bullets(lines: Iterable[str]) -> str:
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:,.1f} TB"
+
+
+def rate(per_second: float) -> str:
+    return f"{per_second:,.{1 if per_second < 100 else 0}f}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.{1 if seconds < 10 else 0}f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def printable(message: str) -> str:
+    """Escape control characters, so that a dataset's text cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
