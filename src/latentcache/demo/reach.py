@@ -32,7 +32,8 @@ class Reach:
         return np.asarray(np.linalg.norm(self.target - self.hand, axis=1))
 
     def expert(self) -> Points:
-        return (self.target - self.hand) / np.maximum(self.distance(), _SPEED)[:, None]
+        pace = np.maximum(self.distance(), _SPEED)
+        return np.asarray((self.target - self.hand) / pace[:, None])
 
     def step(self, action: Points) -> None:
         self.hand = (self.hand + _SPEED * action.clip(-1, 1)).clip(_HAND_RADIUS, 1 - _HAND_RADIUS)

@@ -1,0 +1,143 @@
+"""Goal-conditioned samples at PushT's size: shuffled, normalised, float32, batches of 1024.
+
+A sample holds 3 context latents, 10 past and 5 future actions, and a goal latent up to 5 steps of
+5 frames ahead. Every contender runs in this process, on data that is already in memory.
+"""
+
+import itertools
+import json
+import tempfile
+from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+import latentcache as lc
+from benchmarks.compare import print_table, rate_of, take_turns
+from benchmarks.datasets import reference_latents
+
+BATCH = 1024
+FIELDS = {
+    "context": lc.Window("latents", [-10, -5, 0]),
+    "past_actions": lc.Window("action", range(-10, 0), normalize="zscore"),
+    "real_action": lc.Window("action", range(5), normalize="zscore"),
+    "goal": lc.Goal("latents", max_steps=5, stride=5),
+}
+
+
+class PerItem(Dataset):
+    """The dataset that a lab writes for itself: arrays in RAM, actions normalised up front."""
+
+    def __init__(self, root: Path) -> None:
+        self.latents = np.load(root / "latents.npy")
+        stats = json.loads((root / "stats.json").read_text())
+        actions = (np.load(root / "actions.npy") - stats["action_mean"]) / stats["action_std"]
+        self.actions = actions.astype(np.float32)
+        self.lengths, self.offsets = np.load(root / "ep_len.npy"), np.load(root / "ep_offset.npy")
+        ends = self.offsets + self.lengths
+        self.rows = np.concatenate(
+            [np.arange(a + 10, b - 5) for a, b in zip(self.offsets, ends, strict=True)]
+        )
+        self.last_rows = np.repeat(ends - 1, self.lengths - 15)
+        self.rng = np.random.default_rng(0)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        row = int(self.rows[index])
+        steps = int(self.rng.integers(1, min(5, (self.last_rows[index] - row) // 5) + 1))
+        return {
+            "context": torch.from_numpy(self.latents[row - 10 : row + 1 : 5].astype(np.float32)),
+            "past_actions": torch.from_numpy(self.actions[row - 10 : row].reshape(2, -1)),
+            "real_action": torch.from_numpy(self.actions[row : row + 5].reshape(-1)),
+            "goal": torch.from_numpy(self.latents[row + 5 * steps].astype(np.float32)),
+            "goal_offset": torch.tensor(steps),
+        }
+
+
+def sizes(loader: Iterable[dict[str, torch.Tensor]], key: str) -> Iterator[int]:
+    while True:
+        yield from (len(batch[key]) for batch in loader)
+
+
+def ours(cache: Path) -> Iterator[int]:
+    samples = lc.open(cache).samples(FIELDS)
+    for epoch in itertools.count():
+        yield from (len(batch["goal"]) for batch in samples.batches(BATCH, epoch=epoch))
+
+
+def bare_gather(data: PerItem) -> Iterator[int]:
+    """The limit: only the latent rows are copied and cast, and their indices are given."""
+    rows = data.rng.permutation(data.rows)[: 1000 * BATCH].reshape(-1, BATCH, 1)
+    latents = torch.from_numpy(data.latents)
+    for indices in itertools.cycle(torch.from_numpy(rows + np.array([-10, -5, 0, 5])).flatten(1)):
+        yield len(latents.index_select(0, indices).float()) // 4
+
+
+def torchrl(data: PerItem, scratch: Path) -> Iterator[int]:
+    """Slices of 4 neighbouring rows: as many latents as our sample, in fewer cache lines."""
+    from tensordict import TensorDict
+    from torchrl.data import LazyMemmapStorage, ReplayBuffer, SliceSampler
+
+    rows = len(data.latents)
+    columns = {
+        "latents": data.latents,
+        "action": data.actions,
+        "episode": np.repeat(np.arange(len(data.lengths)), data.lengths),
+    }
+    buffer = ReplayBuffer(
+        storage=LazyMemmapStorage(rows, scratch_dir=scratch),
+        sampler=SliceSampler(slice_len=4, traj_key="episode", cache_values=True),
+        batch_size=4 * BATCH,
+    )
+    buffer.extend(TensorDict({k: torch.from_numpy(v) for k, v in columns.items()}, [rows]))
+    while True:
+        yield len(buffer.sample()["latents"].float()) // 4
+
+
+def stable_worldmodel(data: PerItem, file: Path) -> Iterator[int]:
+    """Its HDF5 reader with both columns cached in RAM: 4 latents 5 frames apart, 20 actions."""
+    import h5py
+    from stable_worldmodel.data.formats.hdf5 import HDF5Dataset
+
+    with h5py.File(file, "w") as root:
+        root["ep_len"], root["ep_offset"] = data.lengths, data.offsets
+        root["latents"], root["action"] = data.latents, data.actions
+    clips = HDF5Dataset(path=file, frameskip=5, num_steps=4, keys_to_cache=["latents", "action"])
+    while True:
+        yield from (len(b["latents"].float()) for b in DataLoader(clips, BATCH, shuffle=True))
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch)
+        files = reference_latents(root / "flat")
+        lc.import_latents(files, root / "cache", format="flat-npy")
+        data = PerItem(files)
+        streams = {
+            "latentcache": ours(root / "cache"),
+            "per-item `Dataset`": sizes(DataLoader(data, BATCH, shuffle=True), "goal"),
+            "limit: bare gather and cast": bare_gather(data),
+        }
+        peers = {
+            "torchrl": ("TorchRL `SliceSampler`", torchrl(data, root / "torchrl")),
+            "stable_worldmodel": (
+                "stable-worldmodel, in RAM",
+                stable_worldmodel(data, root / "swm.h5"),
+            ),
+        }
+        for module, (name, stream) in peers.items():
+            if find_spec(module):
+                streams[name] = stream
+            else:
+                print(f"Leaving out {module}, which is not installed. `make bench` installs it.")
+        results = take_turns({name: rate_of(stream) for name, stream in streams.items()}, rounds=9)
+        print_table(results, "latentcache", "samples/s")
+
+
+if __name__ == "__main__":
+    main()
