@@ -7,7 +7,7 @@ A sample holds 3 context latents, 10 past and 5 future actions, and a goal laten
 import itertools
 import json
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -34,8 +34,8 @@ class PerItem(Dataset):
     def __init__(self, root: Path) -> None:
         self.latents = np.load(root / "latents.npy")
         stats = json.loads((root / "stats.json").read_text())
-        actions = (np.load(root / "actions.npy") - stats["action_mean"]) / stats["action_std"]
-        self.actions = actions.astype(np.float32)
+        self.mean, self.std = (np.float32(stats[f"action_{name}"]) for name in ("mean", "std"))
+        self.actions = (np.load(root / "actions.npy") - self.mean) / self.std
         self.lengths, self.offsets = np.load(root / "ep_len.npy"), np.load(root / "ep_offset.npy")
         ends = self.offsets + self.lengths
         self.rows = np.concatenate(
@@ -47,21 +47,36 @@ class PerItem(Dataset):
     def __len__(self) -> int:
         return len(self.rows)
 
+    def read_actions(self, start: int, stop: int) -> np.ndarray:
+        return self.actions[start:stop]
+
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         row = int(self.rows[index])
         steps = int(self.rng.integers(1, min(5, (self.last_rows[index] - row) // 5) + 1))
         return {
             "context": torch.from_numpy(self.latents[row - 10 : row + 1 : 5].astype(np.float32)),
-            "past_actions": torch.from_numpy(self.actions[row - 10 : row].reshape(2, -1)),
-            "real_action": torch.from_numpy(self.actions[row : row + 5].reshape(-1)),
+            "past_actions": torch.from_numpy(self.read_actions(row - 10, row).reshape(2, -1)),
+            "real_action": torch.from_numpy(self.read_actions(row, row + 5).reshape(-1)),
             "goal": torch.from_numpy(self.latents[row + 5 * steps].astype(np.float32)),
             "goal_offset": torch.tensor(steps),
         }
 
 
-def sizes(loader: Iterable[dict[str, torch.Tensor]], key: str) -> Iterator[int]:
+class PerItemMapped(PerItem):
+    """The same for a set that need not fit in RAM: mapped files, normalised as they are read."""
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        self.latents = np.load(root / "latents.npy", mmap_mode="r")
+        self.actions = np.load(root / "actions.npy", mmap_mode="r")
+
+    def read_actions(self, start: int, stop: int) -> np.ndarray:
+        return (self.actions[start:stop] - self.mean) / self.std
+
+
+def per_item(data: PerItem) -> Iterator[int]:
     while True:
-        yield from (len(batch[key]) for batch in loader)
+        yield from (len(batch["goal"]) for batch in DataLoader(data, BATCH, shuffle=True))
 
 
 def ours(cache: Path) -> Iterator[int]:
@@ -120,7 +135,8 @@ def main() -> None:
         data = PerItem(files)
         streams = {
             "latentcache": ours(root / "cache"),
-            "per-item `Dataset`": sizes(DataLoader(data, BATCH, shuffle=True), "goal"),
+            "per-item `Dataset`, mapped": per_item(PerItemMapped(files)),
+            "per-item `Dataset`, in RAM and normalised beforehand": per_item(data),
             "limit: bare gather and cast": bare_gather(data),
         }
         peers = {

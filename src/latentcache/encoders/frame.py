@@ -15,7 +15,7 @@ from latentcache.encoders.checkpoint import Json
 from latentcache.encoders.devices import pick_device, without_tf32
 from latentcache.encoders.factories import call_factory, explain_failure
 from latentcache.encoders.origin import Origin
-from latentcache.encoders.preprocess import Frames, resize
+from latentcache.encoders.preprocess import Frames, resize, to_unit_range
 from latentcache.encoders.settings import Settings
 from latentcache.errors import EncoderError, UsageError
 from latentcache.hashing import Hasher, Memo, digest
@@ -82,10 +82,8 @@ class FrameEncoder:
             _eval_mode(self._module),
             explain_failure(f"Encoding a batch of shape [{count}, 3, {height}, {width}]"),
         ):
-            pixels = prepared.to(self.device, non_blocking=prepared.is_pinned())
-            pixels = pixels.permute(0, 3, 1, 2)
-            pixels = pixels.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
-            outputs = _named(self._model(pixels.to(self._input_dtype)), count)
+            pixels = to_unit_range(prepared, self.device).to(self._input_dtype)
+            outputs = _named(self._model(pixels), count)
             # Copied, since a model may hand out a buffer that its next call overwrites.
             return {
                 name: output.detach().to(

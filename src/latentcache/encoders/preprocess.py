@@ -1,4 +1,4 @@
-"""Resizing, in uint8. Training and live frames both pass through here."""
+"""Resizing in uint8, then scaling to 0..1. Cached and live frames both pass through here."""
 
 import numpy as np
 import torch
@@ -30,3 +30,13 @@ def resize(frames: Frames, settings: Settings) -> Frames:
         padded[:, top : top + target[0], left : left + target[1]] = scaled
         return padded
     return scaled[:, top : top + rows, left : left + columns]
+
+
+def to_unit_range(frames: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From uint8 `[N, H, W, 3]` on the CPU to contiguous float32 `[N, 3, H, W]` on the device."""
+    if device.type == "cpu":
+        # NumPy is quicker at this, and wakes no thread pool to spin on the decoders' cores.
+        planes = np.ascontiguousarray(frames.numpy().transpose(0, 3, 1, 2))
+        return torch.from_numpy(np.divide(planes, np.float32(255), dtype=np.float32))
+    moved = frames.to(device, non_blocking=frames.is_pinned()).permute(0, 3, 1, 2)
+    return moved.to(torch.float32, memory_format=torch.contiguous_format).div_(255)

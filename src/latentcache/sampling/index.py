@@ -39,18 +39,18 @@ class SampleIndex:
         self._ends = np.cumsum(sizes)
         self._to_frame = starts - begins[owner] + first[owner] - (self._ends - sizes)
         # A coarse table finds nearly every run in a step or two, where a search takes twenty.
-        self._shift = max(0, (self.size // max(1, len(sizes))).bit_length() - 2)
+        self._shift = max(0, (self.size // max(1, len(sizes))).bit_length() - 1)
         self._guess = np.searchsorted(
             self._ends, np.arange(0, self.size, 1 << self._shift), "right"
         )
 
     def find(self, samples: Array) -> tuple[Array, Array]:
         """Each sample's position in the episode table, and its frame."""
-        run = self._guess[samples >> self._shift]
-        run += samples >= self._ends[run]
-        if len(further := np.flatnonzero(samples >= self._ends[run])):
+        run = self._guess.take(samples >> self._shift)
+        run += samples >= self._ends.take(run)
+        if len(further := np.flatnonzero(samples >= self._ends.take(run))):
             run[further] = np.searchsorted(self._ends, samples[further], side="right")
-        return self._episodes[run], samples + self._to_frame[run]
+        return self._episodes.take(run), samples + self._to_frame.take(run)
 
 
 def _spoiled(

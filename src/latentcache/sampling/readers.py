@@ -1,33 +1,51 @@
 """A field bound to a cache: which frames can serve it, and which rows it takes."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from latentcache.errors import UsageError
 from latentcache.sampling.fields import Field, Goal, Window
-from latentcache.sampling.gather import take
+from latentcache.sampling.gather import Kernel, take
 from latentcache.sampling.stats import Stats
 from latentcache.store.snapshot import Rows
-from latentcache.store.tensorfile import Array, numpy_dtype
+from latentcache.store.tensorfile import Array
+
+_NARROW_BYTES = 256
+
+Outputs = dict[str, Callable[[slice], Array]]
+"""For each name in a batch, how to make its array for a slice of the picks."""
 
 
-class Picks(NamedTuple):
+def ready(values: Array) -> Callable[[slice], Array]:
+    return lambda these: values[these].copy()
+
+
+class Picks:
     """Samples, as arrays of one length."""
 
-    episodes: Array
-    """Positions in the episode table."""
-    frames: Array
-    draws: Array
-    """32 random bits each."""
+    def __init__(self, episodes: Array, frames: Array, draws: Array) -> None:
+        self.episodes = episodes
+        """Positions in the episode table."""
+        self.frames = frames
+        self.draws = draws
+        """32 random bits each."""
+        self._located: dict[Rows, tuple[Array, Array]] = {}
+
+    def locate(self, rows: Rows) -> tuple[Array, Array]:
+        """Each sample's shard, and the place of its own frame there."""
+        if rows not in self._located:
+            many = len(rows.stream.shards) > 1
+            shards = rows.shard.take(self.episodes) if many else np.zeros(len(self.frames), bool)
+            self._located[rows] = shards, rows.start.take(self.episodes) + self.frames
+        return self._located[rows]
 
 
 class Reader(ABC):
     def __init__(self, name: str, rows: Rows, stats: Stats | None, *, pad: bool) -> None:
         self.name, self.rows, self.stats, self.pad = name, rows, stats, pad
-        self._scaling: tuple[Array, Array] | None = None
 
     @property
     @abstractmethod
@@ -35,33 +53,41 @@ class Reader(ABC):
         """The lowest and highest offset that must lie inside the episode."""
 
     @abstractmethod
-    def _frames(self, picks: Picks) -> tuple[Array, dict[str, Array]]:
-        """The frames to take, which may lie outside the episode, and any further outputs."""
+    def plan(self, picks: Picks, kernel: Kernel) -> Outputs:
+        """Do the arithmetic for many batches at once, and leave the bulky copying for each."""
 
     @abstractmethod
     def _offsets(self) -> Iterator[tuple[int, bool]]:
         """Every offset that may be taken, and whether it may overshoot and be padded."""
 
-    def locate(self, picks: Picks) -> tuple[Array, Array, dict[str, Array]]:
-        """Each sample's shard, its rows there, and the outputs that need no rows."""
-        frames, extras = self._frames(picks)
-        column = (slice(None), *[None] * (frames.ndim - 1))
+    def _fetch(self, picks: Picks, offsets: Array, kernel: Kernel) -> Outputs:
+        """Plan to take rows at `offsets`: `[T, 1]` for a window, `[B]` or `[]` for one row."""
+        outputs: Outputs = {}
+        shards, own = picks.locate(self.rows)
         if self.pad:
-            inside = frames.clip(0, self.rows.counts[picks.episodes][column] - 1)
-            extras[f"{self.name}_is_pad"], frames = inside != frames, inside
-        places = frames + self.rows.start[picks.episodes][column]
-        return self.rows.shard[picks.episodes], places, extras
+            ahead = self.rows.counts[picks.episodes] - 1 - picks.frames
+            wanted, offsets = offsets, np.minimum(np.maximum(offsets, -picks.frames), ahead)
+            outputs[f"{self.name}_is_pad"] = ready((offsets != wanted).T)
+        places = np.empty((len(own), *offsets.shape[:-1]), np.int64)
+        for column, offset in zip(np.atleast_2d(places.T), np.atleast_2d(offsets), strict=True):
+            np.add(own, offset, out=column)
 
-    def read(self, shards: Array, places: Array) -> Array:
-        values = take(self.rows, shards, places)
+        def read(these: slice) -> Array:
+            values = self._normalize(take(self.rows, shards[these], places[these], kernel))
+            return values if places.ndim > 1 else values[:, 0]
+
+        return {self.name: read} | outputs
+
+    def _normalize(self, values: Array) -> Array:
         if self.stats is None:
             return values
-        if self._scaling is None:
-            self._scaling = self._spread(self.stats, values.shape[1:])
-        mean, std = self._scaling
-        scaled = values.astype(mean.dtype, copy=False).reshape(len(values), -1)
-        scaled -= mean
-        scaled /= std
+        dtype = np.result_type(values.dtype, np.float32)
+        # Short samples go several to a row, since NumPy broadcasts along a short axis slowly.
+        together = math.gcd(len(values), 64) if values[0].size < 64 else 1
+        scaled = values.astype(dtype, copy=False).reshape(len(values) // together, -1)
+        for operate, by in ((np.subtract, self.stats.mean), (np.divide, self.stats.std)):
+            spread = np.broadcast_to(by.astype(dtype), (together, *values.shape[1:]))
+            operate(scaled, spread.ravel(), out=scaled)
         return scaled.reshape(values.shape)
 
     def users(self, episodes: Array, frames: Array) -> Iterator[tuple[Array, Array]]:
@@ -75,14 +101,6 @@ class Reader(ABC):
                 np.where(padded & at_end, far, exact),
             )
 
-    def _spread(self, stats: Stats, shape: tuple[int, ...]) -> tuple[Array, Array]:
-        """Repeat the statistics over a whole sample, as NumPy broadcasts short axes slowly."""
-        dtype = np.result_type(numpy_dtype(self.rows.spec.dtype), np.float32)
-        mean, std = (
-            np.broadcast_to(v, shape).astype(dtype).ravel() for v in (stats.mean, stats.std)
-        )
-        return mean, std
-
 
 class WindowReader(Reader):
     def __init__(
@@ -95,8 +113,16 @@ class WindowReader(Reader):
     def reach(self) -> tuple[int, int]:
         return int(self._window.min()), int(self._window.max())
 
-    def _frames(self, picks: Picks) -> tuple[Array, dict[str, Array]]:
-        return np.add.outer(picks.frames, self._window), {}
+    def plan(self, picks: Picks, kernel: Kernel) -> Outputs:
+        window = self._window
+        is_run = window.ndim == 1 and not self.pad and (np.diff(window) == 1).all()
+        if not is_run or window.size * self.rows.spec.nbytes > _NARROW_BYTES:
+            return self._fetch(picks, window[:, None] if window.ndim else window, kernel)
+        # An action chunk is so small that calls would cost more than copies. So each window is
+        # copied as one item, and all the batches' windows in one call.
+        shards, own = picks.locate(self.rows)
+        values = take(self.rows, shards, own + window[0], kernel, run=len(window))
+        return {self.name: ready(self._normalize(values))}
 
     def _offsets(self) -> Iterator[tuple[int, bool]]:
         return ((offset, True) for offset in self._window.ravel().tolist())
@@ -113,10 +139,11 @@ class GoalReader(Reader):
     def reach(self) -> tuple[int, int]:
         return self._stride, self._stride
 
-    def _frames(self, picks: Picks) -> tuple[Array, dict[str, Array]]:
-        left = (self.rows.counts[picks.episodes] - 1 - picks.frames) // self._stride
+    def plan(self, picks: Picks, kernel: Kernel) -> Outputs:
+        left = (self.rows.counts.take(picks.episodes) - 1 - picks.frames) // self._stride
         steps = (picks.draws.view(np.int64) * left.clip(1, self._most) >> 32) + 1
-        return picks.frames + steps * self._stride, {f"{self.name}_offset": steps}
+        outputs = self._fetch(picks, steps * self._stride, kernel)
+        return outputs | {f"{self.name}_offset": ready(steps)}
 
     def _offsets(self) -> Iterator[tuple[int, bool]]:
         return ((steps * self._stride, steps == 1) for steps in range(1, self._most + 1))

@@ -10,8 +10,9 @@ from latentcache import text
 from latentcache.errors import UsageError, require_choice, require_whole
 from latentcache.sampling import order
 from latentcache.sampling.fields import Field, Goal, Window
+from latentcache.sampling.gather import Kernel
 from latentcache.sampling.index import SampleIndex
-from latentcache.sampling.readers import Picks, bind
+from latentcache.sampling.readers import Outputs, Picks, bind, ready
 from latentcache.sampling.stats import Stats
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.tensorfile import Array
@@ -114,30 +115,27 @@ class Samples:
             raise UsageError(
                 f"start is {start:,}. Give a position up to the epoch's {len(self):,}."
             )
-        convert = tensors.converter(dtype, device)
+        convert, kernel = tensors.converter(dtype, device), tensors.ParallelCopy()
         self._snapshot.require_current()
         chunks = _positions(len(self), start, batch_size, rank, world_size, drop_last=drop_last)
-        arrays = (
-            b for chunk in chunks for b in self._gather(chunk, batch_size, seed, epoch, shuffle)
-        )
-        return ({name: convert(values) for name, values in batch.items()} for batch in arrays)
 
-    def _gather(
-        self, positions: Array, batch_size: int, seed: int, epoch: int, shuffle: bool
-    ) -> Iterator[dict[str, Array]]:
-        samples = order.shuffle(positions, len(self), seed, epoch) if shuffle else positions
-        draws = order.draw(order.keys("goal", seed, epoch)[0], positions)
-        picks = Picks(*self._index.find(samples), draws)
-        located, extras = [], {}
+        def serve() -> Iterator[dict[str, "torch.Tensor"]]:
+            for positions in chunks:
+                samples = order.shuffle(positions, len(self), seed, epoch) if shuffle else positions
+                draws = order.draw(order.keys("goal", seed, epoch)[0], positions)
+                outputs = self._plan(Picks(*self._index.find(samples), draws), kernel)
+                for at in range(0, len(positions), batch_size):
+                    these = slice(at, at + batch_size)
+                    yield {name: convert(read(these)) for name, read in outputs.items()}
+
+        return serve()
+
+    def _plan(self, picks: Picks, kernel: Kernel) -> Outputs:
+        outputs: Outputs = {}
         for reader in self._readers:
-            shards, places, more = reader.locate(picks)
-            located.append((reader, shards, places))
-            extras.update(more)
-        extras.update(episode=self._snapshot.numbers[picks.episodes], frame=picks.frames)
-        for at in range(0, len(positions), batch_size):
-            these = slice(at, at + batch_size)
-            batch = {r.name: r.read(shards[these], places[these]) for r, shards, places in located}
-            yield batch | {name: values[these].copy() for name, values in extras.items()}
+            outputs |= reader.plan(picks, kernel)
+        numbers = self._snapshot.numbers.take(picks.episodes)
+        return outputs | {"episode": ready(numbers), "frame": ready(picks.frames)}
 
     def _why_empty(self, episodes: Array) -> str:
         if self._index.with_nan:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from latentcache.errors import UsageError
-from latentcache.sampling.gather import ranges, take
+from latentcache.sampling.gather import copy_rows, ranges, take
 from latentcache.store.snapshot import Rows
 from latentcache.store.tensorfile import Array
 
@@ -87,4 +87,4 @@ def _pieces(rows: Rows, positions: Array) -> Iterator[Array]:
         owner, places = ranges(rows.start[episodes], rows.counts[episodes])
         shards = rows.shard[episodes][owner]
         for at in range(0, len(places), step):
-            yield take(rows, shards[at : at + step], places[at : at + step])
+            yield take(rows, shards[at : at + step], places[at : at + step], copy_rows)

@@ -1,11 +1,44 @@
-"""The last step of a batch, and the only one that needs torch."""
+"""The parts of sampling that need torch."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 from latentcache.errors import UsageError
 from latentcache.store.tensorfile import Array
+
+_WIDEST_PREFETCHED_ROW = 1024
+
+
+class ParallelCopy:
+    """A gather kernel on torch's threads. Random rows wait on memory, and cores wait together."""
+
+    def __init__(self) -> None:
+        self._tables: dict[int, torch.Tensor] = {}
+
+    def __call__(self, array: Array, starts: Array, run: int) -> Array:
+        if (table := self._tables.get(id(array))) is None:
+            table = self._tables[id(array)] = _as_table(array)
+        indices, (rows, width) = torch.from_numpy(starts), table.shape
+        if run == 1 and table.is_floating_point() and width <= _WIDEST_PREFETCHED_ROW:
+            # Summing bags of one row each is a copy, by a kernel that prefetches the next rows.
+            copied = torch.embedding_bag(table, indices, torch.arange(len(indices)))[0]
+        else:
+            overlapping = table.as_strided((rows - run + 1, run * width), (width, 1))
+            copied = overlapping.index_select(0, indices)
+        return copied.numpy().view(array.dtype)
+
+
+def _as_table(array: Array) -> torch.Tensor:
+    """A mapped array as `[rows, width]`: float16 and float32 as they are, others as bytes."""
+    table = array.reshape(len(array), -1)
+    if array.dtype not in (np.float16, np.float32):
+        table = table.view(np.uint8)
+    # torch has no read-only tensors, and warns about such arrays. This one is only ever read.
+    interface = {**table.__array_interface__, "data": (table.ctypes.data, False)}
+    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)))
 
 
 def converter(

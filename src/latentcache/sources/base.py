@@ -12,7 +12,7 @@ from latentcache.errors import LatentCacheError, SourceError
 
 Array = NDArray[Any]
 
-PIECE_BYTES = 2 << 20
+PIECE_BYTES = 1 << 20
 """About how many bytes of pixels a source yields at a time."""
 
 

@@ -149,12 +149,8 @@ class VideoReader:
         place.next = None
         few = max(1, PIECE_BYTES // (video.height * video.width * 3))
         for left in range(count, 0, -few):
-            piece = np.empty((min(left, few), video.height, video.width, 3), np.uint8)
-            for slot in piece:
-                slot[:] = place.to_rgb.reformat(
-                    next(place.frames), format="rgb24", threads=1
-                ).to_ndarray()
-            yield piece
+            piece = [place.to_rgb(next(place.frames)) for _ in range(min(left, few))]
+            yield np.stack(piece) if len(piece) > 1 else piece[0][None]
         place.next = first + count
 
     def close(self) -> None:
@@ -174,9 +170,13 @@ class VideoReader:
 class _Place:
     def __init__(self, video: Video) -> None:
         self.video = video
-        self.to_rgb = VideoReformatter()
+        self._converter = VideoReformatter()
         self.frames: Generator[av.VideoFrame, None, None] | None = None
         self.next: int | None = None
+
+    def to_rgb(self, frame: av.VideoFrame) -> Array:
+        """Convert by the frame's own colour range and matrix."""
+        return self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
 
     def close(self) -> None:
         if self.frames is not None:
