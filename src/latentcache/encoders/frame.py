@@ -15,7 +15,7 @@ from latentcache.encoders.checkpoint import Json
 from latentcache.encoders.devices import pick_device, without_tf32
 from latentcache.encoders.factories import call_factory, explain_failure
 from latentcache.encoders.origin import Origin
-from latentcache.encoders.preprocess import Frames, resize, to_unit_range
+from latentcache.encoders.preprocess import Frames, prepare, to_unit_range
 from latentcache.encoders.settings import Settings
 from latentcache.errors import EncoderError, UsageError
 from latentcache.hashing import Hasher, Memo, digest
@@ -60,10 +60,10 @@ class FrameEncoder:
 
     def prepare(self, frames: Frames) -> Frames:
         """The part of the work that runs on the CPU. Any thread may call it."""
-        return resize(frames, self.settings)
+        return prepare(frames, self.settings)
 
     def encode(self, prepared: Tensor) -> Outputs:
-        """Map uint8 `[N, H, W, 3]` to outputs in their storage type, on the device."""
+        """Map prepared frames to outputs in their storage type, on the device."""
         stored = getattr(torch, self.settings.dtype or "float32")
         return self._run(prepared, getattr(torch, self.settings.precision), stored)
 
@@ -72,7 +72,6 @@ class FrameEncoder:
         return self._run(prepared, torch.float32, torch.float32)
 
     def _run(self, prepared: Tensor, precision: torch.dtype, stored: torch.dtype) -> Outputs:
-        count, height, width = prepared.shape[:3]
         with (
             torch.no_grad(),
             without_tf32(self.device),
@@ -80,10 +79,10 @@ class FrameEncoder:
             if precision == torch.float32
             else torch.autocast(self.device.type, precision),
             _eval_mode(self._module),
-            explain_failure(f"Encoding a batch of shape [{count}, 3, {height}, {width}]"),
+            explain_failure(f"Encoding a batch of shape {list(prepared.shape)}"),
         ):
             pixels = to_unit_range(prepared, self.device).to(self._input_dtype)
-            outputs = _named(self._model(pixels), count)
+            outputs = _named(self._model(pixels), len(prepared))
             # Copied, since a model may hand out a buffer that its next call overwrites.
             return {
                 name: output.detach().to(

@@ -26,7 +26,7 @@ class LiveEncoder:
                 "of shape [H, W, 3] or [N, H, W, 3], as the camera delivers them."
             )
         prepared = self._encoder.prepare(pixels.reshape(-1, *pixels.shape[-3:]))
-        batch = torch.from_numpy(np.require(prepared, requirements=["C", "W"]))
+        batch = torch.from_numpy(prepared)
         outputs = {
             name: (rows.float() if rows.is_floating_point() else rows).reshape(
                 (*pixels.shape[:-3], *rows.shape[1:])

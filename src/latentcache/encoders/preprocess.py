@@ -10,33 +10,38 @@ from latentcache.encoders.settings import Settings
 Frames = NDArray[np.uint8]
 
 
-def resize(frames: Frames, settings: Settings) -> Frames:
-    """Bring RGB `[N, H, W, 3]` to the settings' size, antialiased as Pillow does it."""
+def prepare(frames: Frames, settings: Settings) -> Frames:
+    """From RGB `[N, H, W, 3]` to contiguous `[N, 3, H, W]` at the settings' size, still uint8."""
+    planes = frames.transpose(0, 3, 1, 2)
+    if settings.size not in (None, frames.shape[1:3]):
+        planes = _resize(frames, settings)
+    return np.require(planes, requirements=["C", "W"])
+
+
+def to_unit_range(prepared: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From uint8 on the CPU to float32 in 0..1 on the device."""
+    if device.type == "cpu":
+        # NumPy wakes no thread pool, which would spin on the cores that the decoders need.
+        return torch.from_numpy(np.divide(prepared.numpy(), np.float32(255), dtype=np.float32))
+    return prepared.to(device, non_blocking=prepared.is_pinned()).float().div_(255)
+
+
+def _resize(frames: Frames, settings: Settings) -> Frames:
+    """Antialiased, as Pillow does it."""
+    assert settings.size
     height, width = frames.shape[1:3]
-    if settings.size is None or settings.size == (height, width):
-        return frames
     rows, columns = target = settings.size
     if settings.fit != "stretch":
         scale = (max if settings.fit == "crop" else min)(rows / height, columns / width)
         target = max(1, round(height * scale)), max(1, round(width * scale))
-    # torch's vectorised uint8 kernel wants exactly this layout: channels last in memory.
-    pixels = torch.from_numpy(np.require(frames, requirements=["C", "W"])).permute(0, 3, 1, 2)
+    # torch's vectorised uint8 kernel wants exactly these strides: channels last in memory.
+    flat = torch.from_numpy(np.require(frames, requirements=["C", "W"]).ravel())
+    pixels = flat.view(frames.shape).permute(0, 3, 1, 2)
     mode = settings.interpolation or "bilinear"
     scaled: Frames = F.interpolate(pixels, target, mode=mode, antialias=True).numpy()
-    scaled = scaled.transpose(0, 2, 3, 1)
     top, left = abs(target[0] - rows) // 2, abs(target[1] - columns) // 2
     if settings.fit == "pad":
-        padded = np.zeros((len(frames), rows, columns, 3), np.uint8)
-        padded[:, top : top + target[0], left : left + target[1]] = scaled
+        padded = np.zeros((len(frames), 3, rows, columns), np.uint8)
+        padded[..., top : top + target[0], left : left + target[1]] = scaled
         return padded
-    return scaled[:, top : top + rows, left : left + columns]
-
-
-def to_unit_range(frames: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From uint8 `[N, H, W, 3]` on the CPU to contiguous float32 `[N, 3, H, W]` on the device."""
-    if device.type == "cpu":
-        # NumPy is quicker at this, and wakes no thread pool to spin on the decoders' cores.
-        planes = np.ascontiguousarray(frames.numpy().transpose(0, 3, 1, 2))
-        return torch.from_numpy(np.divide(planes, np.float32(255), dtype=np.float32))
-    moved = frames.to(device, non_blocking=frames.is_pinned()).permute(0, 3, 1, 2)
-    return moved.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+    return scaled[..., top : top + rows, left : left + columns]

@@ -42,7 +42,7 @@ class Runner:
 
     def batch_size(self, frames: Array) -> int:
         kind = "cpu" if self.encoder.device.type == "cpu" else "accelerator"
-        fitting = _PIXELS_PER_BATCH[kind] // (frames.shape[1] * frames.shape[2])
+        fitting = _PIXELS_PER_BATCH[kind] // (frames.shape[2] * frames.shape[3])
         return self._limit or max(1, min(fitting, _MOST_FRAMES_PER_BATCH[kind]))
 
     def launch(self, pieces: Sequence[Array]) -> Callable[[], dict[str, Array]]:
