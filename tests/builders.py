@@ -90,13 +90,12 @@ def join_videos(file, clips, codec):
             with av.open(str(piece)) as container:
                 original = container.streams.video[0]
                 stream = stream or joined.add_stream_from_template(original, opaque=True)
-                offset = round(shown / FPS / original.time_base)
-                for packet in container.demux(original):
-                    if packet.size:
-                        packet.pts += offset
-                        packet.dts += offset
-                        packet.stream = stream
-                        joined.mux(packet)
+                tick = round(1 / FPS / original.time_base)
+                for index, packet in enumerate(p for p in container.demux(original) if p.size):
+                    packet.pts += shown * tick
+                    packet.dts = (shown + index - 2) * tick  # Room for reordered frames.
+                    packet.stream = stream
+                    joined.mux(packet)
             shown += len(clip)
     piece.unlink()
 

@@ -27,7 +27,7 @@ def to_unit_range(prepared: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def _resize(frames: Frames, settings: Settings) -> Frames:
-    """Antialiased, as Pillow does it."""
+    """Antialiased, and within one level of Pillow at a fraction of its time."""
     assert settings.size
     height, width = frames.shape[1:3]
     rows, columns = target = settings.size

@@ -180,7 +180,7 @@ class ArraySource:
         else:
             arrays, what = [self._cameras[camera].array], (camera, self._cameras[camera].white)
         files = (file for array in arrays for file in array.files(*self._span(episode, array)))
-        selector = (what, self._starts[episode.number], episode.length, self._opened)
+        selector = (what, self._starts[episode.number], episode.length, self._total, self._opened)
         return Location(tuple(dict.fromkeys(files)), selector)
 
     def rows(self, episode: Episode) -> Rows:
@@ -203,11 +203,10 @@ class ArraySource:
 
     def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
         array = self._cameras[camera].array
-        start, stop = self._span(episode, array)
-        # Surplus frames mean that the episode boundaries are not this array's.
-        if array.rows < stop or array.rows > stop == self._total:
-            raise count_mismatch(max(0, array.rows - start), episode.length)
-        return self._cameras[camera].frames(start, stop)
+        # No one can tell where a frame was lost or added, so every episode may be shifted.
+        if array.rows != self._total:
+            raise count_mismatch(array.rows, self._total, "the whole dataset")
+        return self._cameras[camera].frames(*self._span(episode, array))
 
     def close(self) -> None:
         self._close()

@@ -76,8 +76,8 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
-def count_mismatch(frames: int, rows: int) -> SourceError:
-    return SourceError(f"it has {frames} frames for {rows} rows")
+def count_mismatch(frames: int, rows: int, where: str = "it") -> SourceError:
+    return SourceError(f"{where} has {frames} frames for {rows} rows")
 
 
 def is_image(shape: Sequence[int]) -> bool:

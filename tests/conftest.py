@@ -1,0 +1,70 @@
+import json
+import os
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+import builders
+import latentcache as lc
+from latentcache.cli import run
+
+os.environ.setdefault("SVT_LOG", "1")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    """LeRobot v2.1, with episodes of 5, 8, 6 and 7 frames."""
+    return builders.write_lerobot(tmp_path / "dataset", builders.episodes(5, 8, 6, 7))
+
+
+@pytest.fixture
+def factory(tmp_path):
+    """The block-mean encoder as a file that imports a sibling."""
+    folder = tmp_path / "code"
+    folder.mkdir()
+    (folder / "helper.py").write_text("WHITE = 255\n")
+    (folder / "encoder.py").write_text(
+        "import torch.nn.functional as F\n"
+        "from helper import WHITE\n\n"
+        "def blocks(cells=8, **unused):\n"
+        "    return lambda x: F.adaptive_avg_pool2d(x * WHITE, cells).permute(0, 2, 3, 1)\n"
+    )
+    return f"{folder / 'encoder.py'}:blocks"
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*words):
+        capsys.readouterr()
+        code = run([str(word) for word in words])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err, json=lambda: json.loads(out))
+
+    return call
+
+
+@pytest.fixture
+def flat_cache(tmp_path):
+    """Import episodes whose every latent and action is `1000 * episode + frame`."""
+
+    def make(*lengths, edit=lambda latents, actions: None, stats=None):
+        rows = np.concatenate([1000 * e + np.arange(n) for e, n in enumerate(lengths)])
+        latents = np.repeat(rows[:, None], 3, axis=1).astype(np.float32)
+        actions = np.stack([rows, np.full_like(rows, 7)], axis=1).astype(np.float32)
+        edit(latents, actions)
+        files = builders.write_flat_npy(
+            tmp_path / "flat", latents, actions, np.array(lengths), stats
+        )
+        lc.import_latents(files, tmp_path / "imported", format="flat-npy", progress=False)
+        return lc.open(tmp_path / "imported")
+
+    return make

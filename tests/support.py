@@ -1,0 +1,63 @@
+"""The encoder that most tests use, and ways to look at what it left in a cache."""
+
+from pathlib import Path
+
+import torch.nn.functional as F
+
+import builders
+import latentcache as lc
+
+DATA = Path(__file__).parent / "data"
+
+
+def blocks(pixels):
+    """8x8 block means in 0..255."""
+    return F.adaptive_avg_pool2d(pixels * 255, 8).permute(0, 2, 3, 1)
+
+
+class Counting:
+    """Block means that count the frames and batches they are given."""
+
+    def __init__(self):
+        self.batches = []
+
+    def __call__(self, pixels):
+        self.batches.append(len(pixels))
+        return blocks(pixels)
+
+    @property
+    def frames(self):
+        return sum(self.batches)
+
+
+def encode(source, cache, encoder=blocks, **options):
+    return lc.encode(source, cache, encoder, **{"name": "blocks", "progress": False} | options)
+
+
+def stamps(cache, key="blocks/top"):
+    """The stamps of each episode's cached frames."""
+    opened = cache if isinstance(cache, lc.Cache) else lc.open(cache)
+    return {e: builders.read_stamps(opened.read(key, episode=e)) for e in opened.episodes}
+
+
+def expected_stamps(episodes):
+    return {number: episode.stamps for number, episode in enumerate(episodes)}
+
+
+def contents(cache):
+    opened = lc.open(cache)
+    return {(k, e): opened.read(k, e).tobytes() for k in opened.keys() for e in opened.episodes}  # noqa: SIM118
+
+
+def tree(folder):
+    return {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+
+
+def largest_shard(cache):
+    return max(cache.glob("shards/*/*"), key=lambda shard: shard.stat().st_size)
+
+
+def flip_byte(file, offset):
+    content = bytearray(file.read_bytes())
+    content[offset] ^= 0x01
+    file.write_bytes(content)
