@@ -2,12 +2,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 import builders
-import latentcache as lc
+import pytest
 from builders import TOP, episode, episodes
 from support import encode, flip_byte, largest_shard
+
+import latentcache as lc
 
 
 def test_encode_prints_one_json_object_whatever_the_encoder_prints(cli, dataset, cache, factory):
@@ -100,6 +100,7 @@ def test_bad_input_gets_a_message_and_no_cache(words, code, message, cli, datase
         ("{file}:absent", "name one of: blocks"),
         ("{file}", "file.py:factory"),
         ("no_such_module:make", "ModuleNotFoundError"),
+        ("~nobody/" + "x" * 5000 + ".py:make", "no file"),
         ("./no/such/folder", "Hugging Face name or folder"),
     ],
 )

@@ -1,12 +1,14 @@
+import sys
+
+import builders
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
-
-import builders
-import latentcache as lc
 from support import Counting, blocks, encode, expected_stamps, stamps
+
+import latentcache as lc
 
 NOISE = np.random.default_rng(0).integers(0, 256, (1, 3, 40, 80, 3), np.uint8)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -107,7 +109,7 @@ def test_the_compute_precision_is_used_but_not_for_the_canary(noise, cache):
 
     encode(noise, cache, layer, precision="bfloat16", device="cpu")
 
-    assert seen == [torch.float32, torch.float32, torch.bfloat16]
+    assert seen == [torch.float32] * 3 + [torch.bfloat16]
 
 
 def test_batches_span_episodes(dataset, cache):
@@ -115,7 +117,7 @@ def test_batches_span_episodes(dataset, cache):
 
     encode(dataset, cache, model, batch_size=10)
 
-    assert model.batches[2:] == [10, 10, 6]
+    assert model.batches[3:] == [10, 10, 6]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
@@ -169,6 +171,10 @@ def test_overflow_in_the_storage_type_names_episode_and_frame(dataset, cache):
         (lambda x: {"a/b": x}, "without /"),
         (lambda x: x + torch.randn_like(x), "alone and in a batch"),
         (lambda x: x - x.mean(0), "alone and in a batch"),
+        (lambda x: x / x.max(), "alone and in a batch"),
+        (lambda x: x.roll(-1, 0).maximum(x[-1:]), "alone and in a batch"),
+        (lambda x: x.to_sparse(), "dense"),
+        (lambda x: sys.exit(0), "SystemExit"),
         (lambda x: 1 / 0, r"test_encoders.py:\d+ with ZeroDivisionError"),
         (lambda x: x[:, :, 0, : 1 + (len(x) > 2)], "changed in name, type or shape"),
     ],
@@ -194,3 +200,13 @@ def test_frames_of_mixed_sizes_need_a_size(tmp_path, cache):
     encode(source, cache, size=32)
 
     assert stamps(cache) == expected_stamps(made)
+
+
+def test_identical_bad_episodes_are_all_skipped(tmp_path, cache):
+    made = [builders.episode(0), *[builders.episode(2)] * 7]
+    source = builders.write_hdf5(tmp_path / "data.h5", made)
+
+    with pytest.warns(lc.LatentCacheWarning, match="episodes 1-7: frame 3"):
+        result = encode(source, cache, overflowing, skip_bad=True)
+
+    assert (result.encoded, result.frames) == (1, 6)

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import blocks, encode, stamps
 
 import latentcache as lc
-from support import blocks, encode, stamps
 
 
 def network(seed):
@@ -98,7 +98,7 @@ def test_an_interrupted_runs_work_is_not_reused_by_edited_code(dataset, cache):
 
     def interrupted(pixels):
         calls.append(None)
-        if len(calls) == 7:
+        if len(calls) == 8:
             raise KeyboardInterrupt
         return blocks(pixels) + 1
 
@@ -128,3 +128,19 @@ def test_a_live_encoder_must_be_the_original(dataset, cache):
         opened.encoder("blocks")
     with pytest.raises(lc.MismatchError, match="weights"):
         opened.encoder("blocks", encoder=network(1))
+
+
+def test_a_word_is_not_taken_for_the_folder_of_that_name(dataset, cache, factory, monkeypatch):
+    monkeypatch.chdir(cache.parent)
+
+    encode(dataset, cache, factory, args={"mode": "code", "folder": "./code"})
+
+    args = lc.status(cache).encoders["blocks"]["args"]
+    assert args["mode"] == "code" and args["folder"].startswith("<content ")
+
+
+def test_replacing_with_fewer_episodes_says_what_is_lost(dataset, cache):
+    encode(dataset, cache)
+
+    with pytest.warns(lc.LatentCacheWarning, match="episodes 1-3 would be withdrawn, as --replace"):
+        encode(dataset, cache, size=16, episodes=0, replace=True, dry_run=True)

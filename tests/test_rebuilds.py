@@ -1,15 +1,17 @@
 """Rows are reused exactly when their input is unchanged."""
 
+import errno
 import shutil
 
+import builders
 import numpy as np
 import pytest
-
-import builders
-import latentcache as lc
+import zarr
 from builders import TOP, WRIST, episode, episodes
+from support import Counting, blocks, contents, encode, expected_stamps, stamps, tree
+
+import latentcache as lc
 from latentcache.sources.lerobot.dataset import LeRobotSource
-from support import Counting, blocks, encode, expected_stamps, stamps, tree
 
 WRITERS = {
     "v2.1": builders.write_lerobot,
@@ -67,7 +69,7 @@ def test_edited_actions_and_texts_are_copied_without_encoding(tmp_path, cache):
 
     result = encode(builders.write_lerobot(tmp_path / "data", made), cache)
 
-    assert (result.encoded, result.published) == (0, True)
+    assert (result.encoded, result.copied, result.published) == (0, 1, True)
     assert lc.open(cache).read("action", 1)[0].tolist() == [200, -200]
     assert lc.open(cache).task(0) == "pull"
 
@@ -187,8 +189,7 @@ def test_identical_episodes_are_both_kept(tmp_path, cache):
 @pytest.mark.parametrize("same_actions", [False, True])
 def test_the_split_is_the_same_whichever_camera_is_cached(same_actions, tmp_path):
     made = episodes(*[4] * 12)
-    for each in made if same_actions else ():
-        each.action = np.zeros_like(each.action)
+    made = without_actions(made) if same_actions else made
     source = builders.write_hdf5(tmp_path / "data.h5", made, cameras=("front", "side"))
     splits = []
     for camera in ("front", "side"):
@@ -215,7 +216,7 @@ def test_a_source_edited_during_the_work_is_not_published_stale(dataset, cache):
 
     def editing(pixels):
         calls.append(len(pixels))
-        if len(calls) == 4:
+        if len(calls) == 5:
             builders.write_video(builders.video_file(dataset, 0), episode(9, 5).frames)
         return blocks(pixels)
 
@@ -255,3 +256,59 @@ def test_episodes_are_chosen_by_number(chosen, expected, dataset, cache):
 def test_a_selection_of_nothing_is_refused(chosen, dataset, cache):
     with pytest.raises(lc.LatentCacheError, match="episode"):
         encode(dataset, cache, episodes=chosen)
+
+
+def without_actions(made):
+    for each in made:
+        each.action = np.zeros_like(each.action)
+    return made
+
+
+def test_constant_columns_do_not_pass_for_the_same_dataset(tmp_path, cache):
+    encode(builders.write_hdf5(tmp_path / "a.h5", without_actions(episodes(6, 6))), cache)
+    other = builders.write_hdf5(tmp_path / "b.h5", without_actions([episode(7), episode(8)]))
+
+    with pytest.raises(lc.MismatchError, match="shares no episode"):
+        encode(other, cache)
+
+
+def test_a_name_alone_does_not_keep_the_rows_of_a_missing_camera(tmp_path, cache):
+    made, source = without_actions(episodes(5, 5, 5)), tmp_path / "data"
+    encode(builders.write_lerobot(source, made, cameras=(TOP, WRIST)), cache, cameras="wrist")
+    shutil.rmtree(source)
+    builders.write_lerobot(source, made[1:])
+
+    with pytest.warns(lc.LatentCacheWarning, match="withdrawn"):
+        encode(source, cache, prune=True)
+
+    with pytest.raises(lc.NotFoundError):
+        lc.open(cache).read("blocks/wrist", 0)
+
+
+def test_a_file_that_cannot_be_opened_now_costs_no_rows(dataset, cache, monkeypatch):
+    encode(dataset, cache)
+    before, original = contents(cache), LeRobotSource.probe
+    builders.video_file(dataset, 2).touch()
+
+    def locked(source, chosen, camera):
+        if chosen.number == 2:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return original(source, chosen, camera)
+
+    monkeypatch.setattr(LeRobotSource, "probe", locked)
+    encode(dataset, cache, episodes=0)
+
+    assert contents(cache) == before
+    assert "Permission denied" in lc.status(cache).problems[0]
+
+
+def test_a_half_appended_column_costs_no_rows(tmp_path, cache):
+    source = builders.write_zarr(tmp_path / "data.zarr", episodes(5, 5))
+    encode(source, cache)
+    before = contents(cache)
+    zarr.open_array(source / "data/action").append(np.ones((2, 2)))
+
+    with pytest.warns(lc.LatentCacheWarning, match="action is left out: it has 12 rows"):
+        encode(source, cache)
+
+    assert contents(cache) == before

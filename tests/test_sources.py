@@ -1,18 +1,18 @@
 import json
 import shutil
 
+import builders
 import h5py
 import hdf5plugin
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-
-import builders
-import latentcache as lc
 from builders import TOP, WRIST, episodes
-from latentcache.sources.video import Video
 from support import DATA, encode, expected_stamps, stamps, tree
+
+import latentcache as lc
+from latentcache.sources.video import Video
 
 WRITERS = {
     "v2.0 h264": lambda path, made: builders.write_lerobot(path, made, "v2.0"),
@@ -320,3 +320,36 @@ def test_what_is_no_dataset_is_explained(tmp_path, cache):
     for name, message in cases.items():
         with pytest.raises(lc.SourceError, match=message):
             encode(tmp_path / name, cache)
+
+
+@pytest.mark.parametrize("codec", ["libx264", "libsvtav1"])
+def test_a_frame_lost_inside_a_shared_video_spoils_all_that_it_shifts(codec, tmp_path, cache):
+    made = episodes(10, 12, 10, 14, size=(64, 64))
+    source = builders.write_lerobot(tmp_path / "data", made, "v3.0", codec=codec)
+    clips = [e.frames[1:] if number == 1 else e.frames for number, e in enumerate(made)]
+    builders.join_videos(next(source.rglob("*.mp4")), clips, codec)
+
+    with pytest.warns(lc.LatentCacheWarning, match="episodes 1-2: .*45 frames for 46 rows"):
+        encode(source, cache, skip_bad=True)
+
+    assert stamps(cache) == {0: made[0].stamps}
+
+
+def test_absent_chunks_of_a_zarr_column_are_a_warning(tmp_path, cache):
+    source = builders.write_zarr(tmp_path / "data.zarr", episodes(7, 7))
+    (source / "data/action/0.0").unlink()
+
+    with pytest.warns(lc.LatentCacheWarning, match="action lacks 1 of its 1 chunks"):
+        encode(source, cache)
+
+
+def test_frames_behind_an_hdf5_link_are_found_and_watched(tmp_path, cache):
+    source = builders.write_hdf5(tmp_path / "data.h5", episodes(3, 3), cameras=())
+    builders.write_hdf5(tmp_path / "frames.h5", episodes(3, 3))
+    with h5py.File(source, "a") as file:
+        file["pixels"] = h5py.ExternalLink("frames.h5", "pixels")
+    encode(source, cache)
+    builders.write_hdf5(tmp_path / "frames.h5", [builders.episode(0, 3), builders.episode(5, 3)])
+
+    assert not lc.status(cache).ok
+    assert encode(source, cache).reasons == {1: "pixels changed"}

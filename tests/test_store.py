@@ -5,15 +5,15 @@ import pickle
 import time
 from datetime import timedelta
 
+import builders
 import numpy as np
 import pytest
-
-import builders
-import latentcache as lc
 from builders import episode, episodes
+from support import blocks, encode, expected_stamps, flip_byte, largest_shard, stamps, tree
+
+import latentcache as lc
 from latentcache.pipeline import build
 from latentcache.store import parts
-from support import blocks, encode, expected_stamps, flip_byte, largest_shard, stamps, tree
 
 MADE = episodes(5, 8, 6, 7)
 
@@ -170,7 +170,7 @@ def test_a_damaged_part_is_made_again(dataset, cache, monkeypatch):
 
 def test_reencoding_finds_what_the_canary_cannot(dataset, cache):
     def only_on_real_frames(pixels):
-        return blocks(pixels) + 3 * (pixels[:, 0, -1, -1] == pixels[:, 0, -1, -9]).view(-1, 1, 1, 1)
+        return blocks(pixels) + 3 * (pixels[:, 0, -4:].std((1, 2)) < 0.01).view(-1, 1, 1, 1)
 
     encode(dataset, cache, only_on_real_frames)
 
@@ -221,3 +221,24 @@ def test_changing_what_was_read_does_not_change_the_cache(dataset, cache):
     opened.read("action", 1)[:] = 0
 
     np.testing.assert_array_equal(opened.read("action", 1), MADE[1].action)
+
+
+def test_a_collection_while_the_model_loads_loses_no_publish(dataset, cache):
+    for name in "ab":
+        encode(dataset, cache, name=name)
+
+    def meddling(pixels):
+        if "a/observation.images.top" in lc.status(cache).streams:
+            lc.drop(cache, "a"), lc.drop(cache, "b"), lc.gc(cache, keep=0)
+        return blocks(pixels)
+
+    assert encode(dataset, cache, meddling).version == lc.open(cache).version == 5
+    assert stamps(cache) == expected_stamps(MADE) and lc.verify(cache).ok
+
+
+def test_a_damaged_old_version_can_be_collected(dataset, cache):
+    encode(dataset, cache, episodes=0)
+    encode(dataset, cache)
+    (cache / "versions/00000001.json").write_text("{")
+
+    assert lc.gc(cache, keep=0).versions == [1]

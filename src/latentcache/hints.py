@@ -5,8 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 
+def absolute(path: str | os.PathLike[str]) -> Path:
+    """A path as the user gave it, made to hold from any working folder."""
+    return Path(os.path.expanduser(path)).absolute()
+
+
 def hint_of(path: Path, cache: Path) -> dict[str, str]:
-    return {"path": os.path.abspath(path), "relative": os.path.relpath(path, cache)}  # noqa: PTH100
+    return {"path": os.path.abspath(path), "relative": os.path.relpath(path, cache)}
 
 
 def follow(hint: Mapping[str, str], cache: Path) -> Path:

@@ -44,11 +44,13 @@ def finish(result: Result, describe: Callable[[Result], Iterable[str]], as_json:
 def build(result: "BuildResult", verb: str = "Encoded") -> Iterator[str]:
     episodes = text.count(result.encoded, "episode")
     frames = f"{text.count(result.frames, 'frame')}, " if result.frames else ""
+    copied = [f"Columns changed in {text.count(result.copied, 'episode')}."] * bool(result.copied)
     skipped = f", skipped {len(result.skipped):,}" if result.skipped else ""
     if result.dry_run:
         yield f"Would encode {episodes}, reuse {result.reused:,} and skip {len(result.skipped):,}."
         yield from (f"  {line}" for line in text.by_reason(result.reasons))
         yield from (f"  recipe: {line}" for line in result.recipe_changes)
+        yield from copied
         yield f"Disk: {text.size(result.new_bytes)}, of {text.size(result.free_bytes)} free."
         yield f"Time: about {text.duration(result.seconds)}, for {result.frames:,} frames."
         yield f"Keys: {text.listing(result.keys)}"
@@ -57,6 +59,7 @@ def build(result: "BuildResult", verb: str = "Encoded") -> Iterator[str]:
     rate = f", {text.rate(result.frames / result.seconds)} frames/s" if result.frames else ""
     done = f"{verb} {episodes}{work}{rate}" if result.encoded else f"{verb} no episodes"
     yield f"{done}; reused {result.reused:,}{skipped}."
+    yield from copied
     state = "Published" if result.published else "Nothing new to publish. Still"
     yield f"{state} version {result.version}: {text.listing(result.keys)}"
 

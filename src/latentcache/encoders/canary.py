@@ -25,12 +25,12 @@ _HALF_PRECISION_TOLERANCE = 0.1
 
 
 def canary_frames(height: int, width: int) -> Frames:
-    """Colour ramps under fine noise, then coarse blocks that reach black and white."""
+    """Dim colour ramps under fine noise, then coarse blocks that reach black and white."""
     noise = np.frombuffer(hashlib.shake_128(b"canary").digest(height * width * 3), np.uint8)
     noise = noise.reshape(height, width, 3).astype(np.int64)
     y, x = np.mgrid[:height, :width]
-    down, across = y * 192 // height, x * 192 // width
-    ramps = np.stack([across, down, 191 - (across + down) // 2], axis=-1) + noise // 4
+    down, across = y * 128 // height, x * 128 // width
+    ramps = np.stack([across, down, 127 - (across + down) // 2], axis=-1) + noise // 4 + 24
     blocks = noise[y * 7 // height, x * 5 // width] * 2 - 128 + noise // 8
     return np.stack([ramps, blocks]).clip(0, 255).astype(np.uint8)
 
@@ -47,8 +47,11 @@ def ask(encoder: FrameEncoder, frame_size: Size, frames: slice = slice(None)) ->
 
 def require_repeatable(encoder: FrameEncoder, frame_size: Size, answer: Answer) -> None:
     """A latent must depend on its frame alone: not on chance, its batch or earlier calls."""
-    alone = ask(encoder, frame_size, slice(1, 2))
-    error = relative_error(alone, {name: rows[1:] for name, rows in answer.items()})
+    singles = [ask(encoder, frame_size, slice(at, at + 1)) for at in range(2)]
+    error = max(
+        relative_error(single, {name: rows[at : at + 1] for name, rows in answer.items()})
+        for at, single in enumerate(singles)
+    )
     if error > (10 * TOLERANCE if encoder.exact else _HALF_PRECISION_TOLERANCE):
         raise EncoderError(
             f"The encoder gives one frame different results alone and in a batch (relative error "

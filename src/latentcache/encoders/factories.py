@@ -74,7 +74,7 @@ def explain_failure(doing: str) -> Iterator[None]:
         yield
     except LatentCacheError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parent), "<")
         place = next((f for f in frames[::-1] if not f.filename.startswith(libraries)), frames[-1])

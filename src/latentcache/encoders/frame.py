@@ -121,10 +121,10 @@ def _named(result: Any, count: int) -> Outputs:
             raise EncoderError(f"The encoder has an output {name!r}. Name it with text, without /.")
         what = f"output {name!r}" if is_named else "output"
         output = torch.tensor(value) if isinstance(value, np.ndarray) else value
-        if not isinstance(output, Tensor) or output.is_complex():
+        if not isinstance(output, Tensor) or output.is_complex() or output.layout != torch.strided:
             raise EncoderError(
-                f"The encoder's {what} is a {type(value).__name__}. Return a real tensor, or a "
-                "dict of them."
+                f"The encoder's {what} is a {type(value).__name__}. Return a dense, real "
+                "tensor, or a dict of them."
             )
         if output.shape[:1] != (count,) or not output.numel():
             raise EncoderError(

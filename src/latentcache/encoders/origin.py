@@ -12,7 +12,7 @@ from typing import Any
 from latentcache.encoders.checkpoint import Checkpoint, Json, download, is_hub_name
 from latentcache.errors import EncoderError, UsageError
 from latentcache.hashing import Memo, digest, files_under
-from latentcache.hints import follow, hint_of
+from latentcache.hints import absolute, follow, hint_of
 
 EncoderLike = str | os.PathLike[str] | Callable[..., Any]
 
@@ -50,18 +50,18 @@ class Origin:
 
     @classmethod
     def _parse_text(cls, written: str) -> "Origin":
-        path = Path(written).expanduser()
-        if written and path.is_dir():
-            return cls(checkpoint=Checkpoint(path.absolute()))
+        path = absolute(written)
+        if written and os.path.isdir(path):
+            return cls(checkpoint=Checkpoint(path))
         where, _, factory = written.rpartition(":")
         if where.endswith(".py") and factory:
-            file = Path(where).expanduser().absolute()
-            if not file.is_file():
+            file = absolute(where)
+            if not os.path.isfile(file):
                 raise EncoderError(f"There is no file {file}. Check the path before the colon.")
             return cls(module=file, factory=factory)
         if re.fullmatch(r"\w+(\.\w+)*", where) and factory:
             return cls(module=where, factory=factory)
-        if is_hub_name(written) and not path.exists() and path.suffix != ".py":
+        if is_hub_name(written) and not os.path.exists(path) and path.suffix != ".py":
             return cls(checkpoint=download(written), hub_name=written)
         raise EncoderError(
             f"Cannot use {written!r} as an encoder. Give a Hugging Face name or folder, "
@@ -113,7 +113,7 @@ class Origin:
     def portable_args(self) -> Json:
         """The arguments as JSON, with paths that hold from any working folder."""
         return {
-            key: str(path.absolute()) if (path := _as_path(value)) else _as_json(key, value)
+            key: str(path) if (path := _as_path(value)) else _as_json(key, value)
             for key, value in self.args.items()
         }
 
@@ -158,11 +158,13 @@ def _hinted_args(hint: Json, cache: Path) -> Json:
 
 
 def _as_path(value: object) -> Path | None:
-    # A value such as "/" or "." is far more likely a separator than a checkpoint.
-    if not isinstance(value, str | os.PathLike) or not re.search(r"\w", str(value)):
+    """The file or folder that an argument names, if it does."""
+    if not isinstance(value, str | os.PathLike):
         return None
-    path = os.path.expanduser(value)  # noqa: PTH111  (any text may come, not only paths)
-    return Path(path) if os.path.isfile(path) or os.path.isdir(path) else None  # noqa: PTH112, PTH113
+    path = absolute(value)
+    # "train" or "/" is far more likely a mode or a separator than the folder of that name.
+    is_folder_like = not isinstance(value, str) or bool("/" in value and re.search(r"\w", value))
+    return path if os.path.isfile(path) or (is_folder_like and os.path.isdir(path)) else None
 
 
 def _as_json(key: str, value: object) -> Any:

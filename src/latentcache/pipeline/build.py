@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -68,7 +69,8 @@ class Build:
 
     _failures: dict[int, list[Problem]] = field(default_factory=dict)
     _reasons: dict[int, str] = field(default_factory=dict)
-    _frames: int = 0
+    _frames: dict[int, int] = field(default_factory=dict)
+    _copied: set[int] = field(default_factory=set)
     _bytes: int = 0
     _seconds: float = 0.0
     _work_rounds: int = 0
@@ -105,6 +107,10 @@ class Build:
             self.folder.create()
             name = self.producer.name if self.producer else ""
             job.enter_context(jobs.running(self.folder.path, name, self.command, self.remark))
+            # Until the job was on record, `gc` was free to collect what the plan builds on.
+            base = plan.census.base
+            if self.folder.version_numbers()[-1:] != ([base.version] if base else []):
+                return None
         if memo.used != memo.known:
             self.folder.write_note("digests", memo.used)
             memo.known = dict(memo.used)
@@ -226,7 +232,11 @@ class Build:
     def _count(self, plan: Plan) -> None:
         """Later rounds only finish what the first one set out to do, or add to it."""
         self._reasons = plan.reasons | self._reasons
-        self._frames = max(self._frames, sum(task.rows for task in plan.encoder_tasks()))
+        self._copied |= plan.copied
+        frames: Counter[int] = Counter()
+        for task in plan.encoder_tasks():
+            frames[task.episode.number] += task.rows
+        self._frames = {**frames, **self._frames}
         self._bytes = max(self._bytes, plan.new_bytes())
 
     def _result(
@@ -239,13 +249,14 @@ class Build:
         return BuildResult(
             encoded=len(reasons),
             reused=len(plan.active) - len(reasons),
+            copied=len(self._copied),
             skipped=[{"episode": n, "reason": "; ".join(map(str, p))} for n, p in bad.items()],
             published=manifest is not plan.census.base,
             version=manifest.version if manifest else None,
             keys=[key for name, stream in streams.items() for key in stream.keys(name)],
             reasons=reasons,
             recipe_changes=plan.binding.differences if plan.binding else [],
-            frames=self._frames,
+            frames=sum(self._frames.get(number, 0) for number in reasons),
             new_bytes=self._bytes,
             free_bytes=self._free_bytes(),
             seconds=self._seconds,

@@ -1,10 +1,11 @@
 """A source and a cache's version, side by side."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from latentcache.hashing import Memo
 from latentcache.pipeline.matching import match
-from latentcache.pipeline.survey import Findings, Problem, Survey
+from latentcache.pipeline.survey import NUMBERING, Findings, Problem, Survey
 from latentcache.sources import Episode, Source
 from latentcache.store.folder import Folder
 from latentcache.store.manifest import Manifest
@@ -69,12 +70,24 @@ class Census:
         return [episode for episode in self.cached if episode.uid not in matched]
 
     def is_intact(self, found: Findings) -> bool:
-        """Whether all that can still be read of a cached episode is as it was."""
+        """Whether an episode's rows still hold for an input that cannot be read now."""
         cached = self.matches.cached.get(found.episode.number)
         if cached is None or cached.length != found.episode.length:
             return False
-        known = self._camera_digests.get(cached.uid, {})
-        return found.content in (None, cached.content) and all(
-            known.get(camera, footage.digest) == footage.digest
-            for camera, footage in found.cameras.items()
+        cameras: list[bool] = []
+        columns: list[bool] = []
+        for name, stream in self.streams.items():
+            old, new = self.inputs[name].get(cached.uid), found.input_digest(stream)
+            if old and new and stream.input not in NUMBERING:
+                (cameras if stream.encoder else columns).append(old == new)
+        if cameras:
+            return all(cameras)
+        return all(columns) and (cached.uid in self.matches.by_content or self._names_hold)
+
+    @cached_property
+    def _names_hold(self) -> bool:
+        """Whether nothing suggests that names have passed from one episode to another."""
+        return all(episode.departed for episode in self.departed()) and all(
+            cached.name == self.survey.found[number].episode.name
+            for number, cached in self.matches.cached.items()
         )

@@ -44,7 +44,7 @@ def source_drift(
     reasons = {n: f"{', '.join(dict.fromkeys(inputs))} changed" for n, inputs in changed.items()}
     stale = [f"The source differs in {line}." for line in text.by_reason(reasons)]
     broken = {n: [p for p in found if not p.missing] for n, found in problems.items()}
-    stale += [f"The source is damaged in {line}." for line in describe_problems(broken)]
+    stale += [f"The source is faulty in {line}." for line in describe_problems(broken)]
 
     on_purpose = {*folder.unselected_names(manifest), *(skip["name"] for skip in manifest.skipped)}
     others = (episode for episode in source.episodes if episode.number not in problems)
@@ -52,6 +52,8 @@ def source_drift(
         stale.append(f"The source has gained {text.episode_list(new)}.")
     if gone := [episode.number for episode in census.departed() if not episode.departed]:
         stale.append(f"The source no longer has {text.episode_list(gone)}.")
+    if source.fps != manifest.source["fps"]:
+        stale.append(f"The source's frame rate changed to {source.fps}.")
     for name, stream in manifest.streams.items():
         if opened.stats.get(name) != stream.stats:
             stale.append(f"The source's statistics of {name} changed.")

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from latentcache import text
@@ -12,6 +11,7 @@ from latentcache.encoders.origin import EncoderLike, Origin, write_value
 from latentcache.encoders.settings import Fit, Interpolation, Precision, Settings, Size, parse_size
 from latentcache.errors import SourceError, UsageError, require_whole, warn
 from latentcache.hashing import Memo
+from latentcache.hints import absolute
 from latentcache.layouts import Imported
 from latentcache.pipeline.build import Build, flags
 from latentcache.pipeline.census import Census
@@ -75,7 +75,7 @@ def encode(
     )
     require_whole(1, batch_size=batch_size, threads=threads)
     folder, selection = Folder(cache), Selection.parse(episodes)
-    path = Path(source).expanduser().absolute()
+    path = absolute(source)
     origin = Origin.parse(encoder, args)
     name = origin.default_name if name is None else name
     if not re.fullmatch(r"\w[\w.+-]*", name):
@@ -152,6 +152,8 @@ class _Encoding:
             self._warned = True
             for name, reason in source.left_out.items():
                 warn(f"{name} is left out: {reason}.")
+            for doubt in source.doubts:
+                warn(doubt)
         return sorted(set(chosen))
 
     def bind(self, census: Census, episodes: Sequence[int], memo: Memo) -> Binding:

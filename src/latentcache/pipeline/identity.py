@@ -93,6 +93,7 @@ class Candidate:
                 with suppress(CacheError):
                     if self._canary_error(size, label.canary) <= canary.TOLERANCE:
                         table = label.canary
+                        self._unsaved[table] = self.folder.read_table(table)
                         break
         if table is None:
             table = Hasher(tensorfile.serialize(answer)).hexdigest()

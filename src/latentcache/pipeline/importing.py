@@ -1,8 +1,8 @@
 """`import`: take latents that another script made into a cache."""
 
 import os
-from pathlib import Path
 
+from latentcache.hints import absolute
 from latentcache.layouts import read_layout
 from latentcache.pipeline.build import Build, flags
 from latentcache.pipeline.result import BuildResult
@@ -21,7 +21,7 @@ def import_latents(
     progress: bool = True,
 ) -> BuildResult:
     """Copy latent files into a cache, or bring the copy up to date. Values keep their type."""
-    source = Path(path).expanduser().absolute()
+    source = absolute(path)
     options = flags({"format": format, "skip_bad": skip_bad, "replace": replace, "prune": prune})
     return Build(
         folder=Folder(cache),

@@ -72,7 +72,6 @@ def match(survey: Survey, cached: Sequence[CachedEpisode], cameras: CameraDigest
     for number, traits in new.items():
         if not survey.found[number].distinctive:
             new[number] = traits._replace(content=None)
-    pair(lambda t: (t.content, t.name))
     pair(lambda t: (t.content,), unique=True)
     by_content = {episode.uid for episode in matched.values()}
     pair(lambda t: (t.name,))

@@ -12,7 +12,7 @@ from latentcache import text
 from latentcache.hashing import digest
 from latentcache.pipeline.census import Census
 from latentcache.pipeline.matching import new_uids
-from latentcache.pipeline.survey import Findings
+from latentcache.pipeline.survey import NUMBERING, Findings
 from latentcache.sources import Episode
 from latentcache.store.manifest import Encoder, Json, Stream
 from latentcache.store.parts import SHARD_BYTES, Stock
@@ -58,15 +58,16 @@ class Plan:
         self.tasks: list[Task] = []
         self.reasons: dict[int, str] = {}
         """Why an episode needs work, by number."""
-        self.withdrawn: dict[str, list[int]] = {}
-        """The episodes whose rows no longer hold, and are not being made again, by stream."""
+        self.copied: set[int] = set()
+        """The cached episodes whose columns have changed, beside an encoder."""
+        self.users: dict[tuple[str, str], list[int]] = {}
+        """The episodes that wait for a block, by stream and input. Identical inputs share one."""
         self.warnings: list[str] = []
         self.active = census.selected - set(bad)
         self.stocks: dict[str, Stock] = {}
         """Of the streams that this plan fills."""
         self.inputs: dict[str, dict[int, str]] = {name: {} for name in self.streams}
         """By stream, then by uid."""
-        self._queued: set[tuple[str, str]] = set()
         self._held = {name: set(inputs.values()) for name, inputs in census.inputs.items()}
 
         for name in binding.streams if binding else ():
@@ -92,6 +93,18 @@ class Plan:
         if not prune:
             self._keep_departed()
         self.episodes.sort(key=lambda episode: episode.number)
+
+    def losses(self) -> dict[str, list[int]]:
+        """The episodes that have rows now and will have none, pruned ones aside, by stream."""
+        numbers = {episode.uid: number for number, episode in self.census.matches.cached.items()}
+        staying = {episode.uid: episode.number for episode in self.episodes}
+        lost = {}
+        for name, stream in self.census.streams.items():
+            # An episode that leaves altogether is reported for its latents alone.
+            known = numbers | staying if stream.encoder else staying
+            uids = self.census.inputs[name].keys() - self.inputs.get(name, {}).keys()
+            lost[name] = sorted(known[uid] for uid in uids if uid in known)
+        return {name: episodes for name, episodes in lost.items() if episodes}
 
     def encoder_tasks(self) -> list[Task]:
         return [task for task in self.tasks if self.streams[task.stream].encoder]
@@ -154,19 +167,24 @@ class Plan:
         stream, number = self.streams[name], found.episode.number
         old = self._old_input(name, uid)
         new = found.input_digest(stream) if stream.encoder or _has_column(found, stream) else None
-        problem = found.problem(stream)
         if new and name in self.stocks and (number in self.active or not stream.encoder):
             if new not in self.stocks[name]:
                 self._queue(name, found, new, old)
-        elif problem and problem.missing and self.census.is_intact(found):
-            new = old
-        elif not (old and new in self._held[name]):
-            new = None
-        if new:
             self.inputs[name][uid] = new
-        elif old:
-            self.withdrawn.setdefault(name, []).append(number)
-        return new is not None
+        elif old and new in self._held[name]:
+            self._keep(name, uid, new)
+        elif old and self._is_unknown(found, stream) and self.census.is_intact(found):
+            self._keep(name, uid, old)
+        return uid in self.inputs[name]
+
+    def _is_unknown(self, found: Findings, stream: Stream) -> bool:
+        problem = found.problem(stream)
+        return problem.inconclusive if problem else stream.input in self.census.source.left_out
+
+    def _keep(self, name: str, uid: int, input_digest: str | None) -> None:
+        """Keep rows that this build cannot make again, unless their shard is lost."""
+        if input_digest and (name not in self.stocks or input_digest in self.stocks[name]):
+            self.inputs[name][uid] = input_digest
 
     def _old_input(self, name: str, uid: int) -> str | None:
         published = self.census.streams.get(name)
@@ -176,12 +194,14 @@ class Plan:
 
     def _queue(self, name: str, found: Findings, new: str, old: str | None) -> None:
         stream, episode = self.streams[name], found.episode
-        if (name, new) not in self._queued:  # Identical inputs share one block.
-            self._queued.add((name, new))
+        self.users.setdefault((name, new), []).append(episode.number)
+        if len(self.users[name, new]) == 1:
             rows = episode.length if stream.encoder else found.columns[name].rows
             self.tasks.append(Task(name, episode, new, rows))
         if self.binding and not stream.encoder:
-            return  # Beside an encoder, copying a column is not worth a mention.
+            if old and name not in NUMBERING:
+                self.copied.add(episode.number)
+            return
         if old:
             reason = "its stored rows are damaged" if old == new else f"{stream.input} changed"
         else:
@@ -213,9 +233,8 @@ class Plan:
         for episode in self.departed:
             number = next(spare) if episode.number in in_source else episode.number
             self.episodes.append(replace(episode, number=number, departed=True))
-            for name, inputs in self.inputs.items():
-                if old := self._old_input(name, episode.uid):
-                    inputs[episode.uid] = old
+            for name in self.streams:
+                self._keep(name, episode.uid, self._old_input(name, episode.uid))
 
 
 def _has_column(found: Findings, stream: Stream) -> bool:

@@ -21,7 +21,7 @@ def publish(plan: Plan, bad: Mapping[int, Sequence[Problem]]) -> Manifest | None
             streams[name] = stream
             continue
         stock = plan.stocks.get(name) or Stock(folder, stream)
-        # Rows that cannot be made again, such as a departed episode's, may lie in a lost shard.
+        # Another encoder's rows may lie in a lost shard. Its own next build makes them again.
         inputs = {uid: digest for uid, digest in inputs.items() if digest in stock}
         if inputs or stream.encoder:
             streams[name] = stock.publish(inputs)

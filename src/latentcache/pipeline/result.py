@@ -17,6 +17,8 @@ class BuildResult:
     """Episodes that needed work."""
     reused: int
     """Episodes whose rows were there already, published or left by an interrupted run."""
+    copied: int
+    """Episodes whose columns had changed, and were copied again beside the latents."""
     skipped: list[Json]
     """The `episode` and `reason` of each one that `skip_bad` left out."""
     published: bool
@@ -39,11 +41,15 @@ class BuildResult:
 def losses(plan: Plan, bad: Mapping[int, Sequence[Problem]], *, dry_run: bool) -> list[str]:
     """What a build leaves out or puts aside, as warnings."""
     was = "would be" if dry_run else "were"
+    replaced = plan.binding.name if plan.binding and plan.binding.differences else ""
     messages = [
-        f"The rows of {name} for {text.episode_list(numbers)} {was} withdrawn, as the source "
-        "has changed. Encode that stream again to bring them back."
-        for name, numbers in plan.withdrawn.items()
-        if plan.streams[name].encoder
+        f"The rows of {name} for {text.episode_list(numbers)} {was} withdrawn, as "
+        + (
+            "--replace changes the recipe, and this command does not encode them."
+            if plan.census.streams[name].encoder == replaced
+            else "the source no longer gives what they were made from."
+        )
+        for name, numbers in plan.losses().items()
     ]
     if bad:
         lines = text.bullets(describe_problems(bad))
@@ -51,6 +57,6 @@ def losses(plan: Plan, bad: Mapping[int, Sequence[Problem]], *, dry_run: bool) -
     if staying := [episode.number for episode in plan.episodes if episode.departed]:
         messages.append(
             f"The source no longer has {text.episode_list(e.number for e in plan.departed)}. "
-            f"The rows stay in the cache, as {text.episode_list(staying)}, until --prune."
+            f"What the cache holds stays, as {text.episode_list(staying)}, until --prune."
         )
     return messages

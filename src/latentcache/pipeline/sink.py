@@ -55,7 +55,8 @@ class Sink:
                 self.commit()
 
     def fail(self, task: Task, problem: Problem) -> None:
-        self.failures.setdefault(task.episode.number, []).append(problem)
+        for number in self._plan.users[task.stream, task.input]:
+            self.failures.setdefault(number, []).append(problem)
         for other in [t for t in self._buffers if t.episode == task.episode]:
             self._buffers.pop(other).close()
 

@@ -10,7 +10,7 @@ from latentcache import text
 from latentcache.encoders.origin import Origin
 from latentcache.errors import CacheError, LatentCacheError, UsageError, explain_disk_errors
 from latentcache.hashing import Memo
-from latentcache.hints import follow
+from latentcache.hints import absolute, follow
 from latentcache.pipeline import shortcut
 from latentcache.pipeline.recipes import recipe_differences
 from latentcache.store import jobs
@@ -60,8 +60,11 @@ def status(
     with explain_disk_errors(folder.path):
         folder.require()
         for job in jobs.unfinished(folder.path):
-            state = "is running" if job.is_running() else "is unfinished. Finish it with"
-            report.problems.append(f"A build {state}: {job.command}")
+            if job.is_running():
+                report.problems.append(f"A build is running: {job.command}")
+            else:
+                way_out = f" (`latentcache drop CACHE {job.name}` abandons it)" if job.name else ""
+                report.problems.append(f"A build is unfinished{way_out}. Run: {job.command}")
         if (manifest := folder.latest()) is None:
             report.problems.append("Nothing is published yet, so the cache cannot be opened.")
             return report
@@ -82,7 +85,7 @@ def status(
 def source_path(folder: Folder, manifest: Manifest, given: str | os.PathLike[str] | None) -> Path:
     if given is None:
         return follow(manifest.source, folder.path)
-    path = Path(given).expanduser().absolute()
+    path = absolute(given)
     if not path.exists():
         raise UsageError(f"There is no dataset at {path}. Check the path given as the source.")
     return path
@@ -118,12 +121,12 @@ def _describe(report: Status, snapshot: Snapshot) -> None:
                 "rows": int(rows.counts.sum()),
                 "bytes": int(rows.counts.sum()) * rows.spec.nbytes,
             }
-        if not rows.present.all():
-            lacking = text.episode_list(snapshot.numbers[~rows.present].tolist())
+        if len(lacking := np.flatnonzero(~rows.present)):
             if stream.encoder:
-                report.problems.append(f"{name} is partial: it lacks {lacking}.")
+                report.problems.append(rows.describe_lack(lacking) + ".")
             else:
-                report.notes.append(f"The column {name} has no rows for {lacking}.")
+                numbers = text.episode_list(snapshot.numbers[lacking].tolist())
+                report.notes.append(f"The column {name} has no rows for {numbers}.")
         for shard in stream.shards:
             try:
                 folder.open_shard(stream, shard)
@@ -184,6 +187,6 @@ def _check_source(
     except CacheError:
         raise
     except LatentCacheError as error:
-        stale, unchecked = [], [f"The source: {error}"]
+        stale, unchecked = [f"The source cannot be read. {error}"], []
     report.problems += stale
     report.unchecked += unchecked

@@ -12,12 +12,12 @@ from latentcache.errors import SourceError
 from latentcache.hashing import ABSENT, Hasher, Memo, digest, raw, stamp
 from latentcache.pipeline.feed import Feed
 from latentcache.sources import Episode, Footage, Rows, Source
-from latentcache.sources.base import Array, explain_read_errors
+from latentcache.sources.base import Array, Unverifiable, explain_read_errors
 from latentcache.store.manifest import Stream
 from latentcache.store.shards import RowSpec
 from latentcache.store.tables import Tasks
 
-_NUMBERING = {"index", "episode_index", "task_index", "ep_idx", "episode_idx"}
+NUMBERING = {"index", "episode_index", "task_index", "ep_idx", "episode_idx"}
 _CLOCKS = {"timestamp", "frame_index", "step_idx"}
 
 
@@ -29,7 +29,9 @@ class Problem(NamedTuple):
     camera: str | None
     cause: str
     missing: str | None = None
-    """The absent file. An absent input is unknown, where any other problem makes it wrong."""
+    """The absent file."""
+    inconclusive: bool = False
+    """Whether the input may well be what it was, as when its file is absent or locked."""
 
     def __str__(self) -> str:
         where = f"camera {self.camera}: " if self.camera else ""
@@ -50,7 +52,7 @@ class Findings:
     content: str | None = None
     """Digest of the length and the columns, less those that only number things."""
     distinctive: bool = False
-    """Whether `content` covers more than a length and a clock."""
+    """Whether `content` covers a column that varies, other than a clock."""
     tasks: Tasks = ()
     columns: dict[str, Column] = field(default_factory=dict)
     cameras: dict[str, Footage] = field(default_factory=dict)
@@ -90,7 +92,9 @@ class Survey:
 
     def footage(self, episode: Episode, camera: str) -> Footage | Problem:
         if camera not in self.source.cameras:
-            return Problem(camera, "the source no longer has it", "all its files")
+            return Problem(
+                camera, "the source no longer has it", "all its files", inconclusive=True
+            )
         facts = self._recall(episode, camera, lambda: tuple(self.source.probe(episode, camera)))
         return facts if isinstance(facts, Problem) else Footage(*facts)
 
@@ -109,15 +113,14 @@ class Survey:
         if isinstance(facts, Problem):
             findings.problems[None] = facts
         else:
-            tasks, columns = facts
+            tasks, columns, findings.distinctive = facts
             findings.tasks = tuple((frame, task) for frame, task in tasks)
             findings.columns = {
                 name: Column(values, RowSpec(dtype, tuple(shape[1:])), shape[0])
                 for name, (values, dtype, shape) in columns.items()
             }
-            content = {name: columns[name][0] for name in columns.keys() - _NUMBERING}
+            content = {name: columns[name][0] for name in columns.keys() - NUMBERING}
             findings.content = digest(episode.length, content)
-            findings.distinctive = bool(content.keys() - _CLOCKS)
         for camera in self.cameras:
             footage = self.footage(episode, camera)
             if isinstance(footage, Problem):
@@ -136,23 +139,24 @@ class Survey:
                     if self.stamps[file] == ABSENT:
                         where = os.path.relpath(file, self.source.path)
                         kind = "a file" if camera else "a data file"
-                        return Problem(camera, f"{kind} is missing", where)
+                        return Problem(camera, f"{kind} is missing", where, inconclusive=True)
                 stamps = "".join(self.stamps[file] for file in files)
                 return self._memo.recall(stamps, (camera is None, selector), compute)
         except SourceError as error:
-            return Problem(camera, str(error))
+            return Problem(camera, str(error), inconclusive=isinstance(error, Unverifiable))
 
 
 def column_digest(values: Array) -> str:
     return digest(values.dtype.str, values.shape, Hasher(raw(values)).hexdigest())
 
 
-def _describe(rows: Rows) -> tuple[object, object]:
+def _describe(rows: Rows) -> tuple[object, object, bool]:
     columns = {
         name: (column_digest(values), values.dtype.name, values.shape)
         for name, values in rows.columns.items()
     }
-    return list(rows.tasks), columns
+    own = (rows.columns[name] for name in rows.columns.keys() - NUMBERING - _CLOCKS)
+    return list(rows.tasks), columns, any(raw(v[1:]) != raw(v[:-1]) for v in own)
 
 
 def describe_problems(problems: Mapping[int, Sequence[Problem]]) -> list[str]:

@@ -82,12 +82,12 @@ def gc(
         folder.require()
         with jobs.no_new_jobs(folder.path):
             running = [job.command for job in jobs.unfinished(folder.path) if job.is_running()]
-            manifests = [folder.manifest(version) for version in folder.version_numbers()]
+            versions = folder.version_numbers()
             # With no time to keep anything, another machine's clock must not matter.
             cutoff = time.time() - seconds if seconds else float("inf")
-            pairs = [] if running else itertools.pairwise(manifests)
-            old = [manifest.version for manifest, after in pairs if after.created <= cutoff]
-            kept = [manifest for manifest in manifests if manifest.version not in old]
+            pairs = [] if running else itertools.pairwise(versions)
+            old = [version for version, after in pairs if _created(folder, after) <= cutoff]
+            kept = [folder.manifest(version) for version in versions if version not in old]
             # Manifests go first, so that a kill leaves no version without its files.
             doomed = [folder.version_path(version) for version in old]
             doomed += [] if running else _garbage(folder, kept, cutoff)
@@ -107,6 +107,13 @@ def gc(
         running=running,
         dry_run=dry_run,
     )
+
+
+def _created(folder: Folder, version: int) -> float:
+    try:
+        return folder.manifest(version).created
+    except CacheError:  # A damaged version must not stand in the way of its own removal.
+        return folder.version_path(version).stat().st_mtime
 
 
 def _garbage(folder: Folder, kept: list[Manifest], cutoff: float) -> Iterator[Path]:

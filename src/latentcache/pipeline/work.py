@@ -15,7 +15,7 @@ from latentcache.errors import EncoderError, SourceError, warn
 from latentcache.pipeline.feed import Feed
 from latentcache.pipeline.plan import Plan, Task
 from latentcache.pipeline.sink import Sink
-from latentcache.pipeline.survey import Problem, Survey
+from latentcache.pipeline.survey import Problem, SourceChanged, Survey
 from latentcache.progress import Advance
 from latentcache.sources import Episode
 from latentcache.sources.base import count_mismatch, explain_read_errors
@@ -156,14 +156,11 @@ def estimate_seconds(plan: Plan, tasks: Sequence[Task], runner: Runner) -> float
     per_frame: dict[tuple[int, ...], float] = {}
     for name in dict.fromkeys(task.stream for task in tasks):
         own = [task for task in tasks if task.stream == name]
-        pieces = read_prepared(survey, own[0].episode, plan.streams[name].input, runner.encoder)
-        first = next(pieces)
-        started, count = time.perf_counter(), 0
-        for frames in pieces:
-            count += len(frames)
-            if time.perf_counter() - started > 0.5:
-                break
-        decoding = (time.perf_counter() - started) / max(count, 1)
+        camera = plan.streams[name].input
+        timings = (_time_decoding(survey, task, camera, runner.encoder) for task in own)
+        if (timing := next(filter(None, timings), None)) is None:
+            continue
+        first, decoding = timing
         if first.shape[1:] not in per_frame:
             # A few frames keep a CPU busy. An accelerator needs a whole batch, and warming up.
             batch = np.repeat(first[:1], 4 if on_cpu else runner.batch_size(first), axis=0)
@@ -174,6 +171,23 @@ def estimate_seconds(plan: Plan, tasks: Sequence[Task], runner: Runner) -> float
         stages = decoding / survey.threads, per_frame[first.shape[1:]]
         seconds += sum(task.rows for task in own) * (sum(stages) if on_cpu else max(stages))
     return seconds
+
+
+def _time_decoding(
+    survey: Survey, task: Task, camera: str, encoder: FrameEncoder
+) -> tuple[Array, float] | None:
+    """An episode's first frames and the seconds for each further one, unless it is bad."""
+    try:
+        pieces = read_prepared(survey, task.episode, camera, encoder)
+        first = next(pieces)
+        started, count = time.perf_counter(), 0
+        for frames in pieces:
+            count += len(frames)
+            if time.perf_counter() - started > 0.5:
+                break
+    except (SourceError, SourceChanged):
+        return None
+    return first, (time.perf_counter() - started) / max(count, 1)
 
 
 def _batches(pieces: Iterator[Piece], size: Callable[[Array], int]) -> Iterator[list[Piece]]:

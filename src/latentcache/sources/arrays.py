@@ -18,8 +18,8 @@ from latentcache.sources.base import (
     Footage,
     Location,
     Rows,
+    Unverifiable,
     changes,
-    count_mismatch,
     is_image,
 )
 
@@ -125,9 +125,10 @@ class ArraySource:
         images: bool = True,
         opened: str = "",
         left_out: Mapping[str, str] | None = None,
+        doubts: Sequence[str] = (),
         close: Callable[[], None] = lambda: None,
     ) -> None:
-        self.format, self.path, self._close = format, path, close
+        self.format, self.path, self.doubts, self._close = format, path, doubts, close
         self.fps: float | None = None
         self.episodes: Sequence[Episode] = [
             Episode(number, f"episode_{number:06d}", length)
@@ -180,7 +181,9 @@ class ArraySource:
         else:
             arrays, what = [self._cameras[camera].array], (camera, self._cameras[camera].white)
         files = (file for array in arrays for file in array.files(*self._span(episode, array)))
-        selector = (what, self._starts[episode.number], episode.length, self._total, self._opened)
+        layout = [(array.rows, array.shape, str(array.dtype)) for array in arrays]
+        span = self._starts[episode.number], episode.length, self._total
+        selector = (what, layout, span, self._opened)
         return Location(tuple(dict.fromkeys(files)), selector)
 
     def rows(self, episode: Episode) -> Rows:
@@ -205,7 +208,7 @@ class ArraySource:
         array = self._cameras[camera].array
         # No one can tell where a frame was lost or added, so every episode may be shifted.
         if array.rows != self._total:
-            raise count_mismatch(array.rows, self._total, "the whole dataset")
+            raise Unverifiable(f"the whole dataset has {array.rows} frames for {self._total} rows")
         return self._cameras[camera].frames(*self._span(episode, array))
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """What the pipeline asks of a dataset."""
 
+import errno
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,15 @@ Array = NDArray[Any]
 
 PIECE_BYTES = 1 << 20
 """About how many bytes of pixels a source yields at a time."""
+
+_NOT_THE_FILES_FAULT = (
+    errno.EACCES,
+    errno.EPERM,
+    errno.EIO,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ESTALE,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +71,8 @@ class Source(Protocol):
     """The RGB cameras that have data."""
     left_out: Mapping[str, str]
     """Cameras and columns that are declared but not offered, each with the reason."""
+    doubts: Sequence[str]
+    """What is allowed, but may not be what the user meant."""
 
     def locate(self, episode: Episode, camera: str | None) -> Location:
         """Say where a camera's frames lie, or with None, the episode's rows. Reads nothing."""
@@ -76,8 +88,12 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
-def count_mismatch(frames: int, rows: int, where: str = "it") -> SourceError:
-    return SourceError(f"{where} has {frames} frames for {rows} rows")
+class Unverifiable(SourceError):
+    """An input cannot be judged now, which says nothing against rows already made from it."""
+
+
+def count_mismatch(frames: int, rows: int) -> SourceError:
+    return SourceError(f"it has {frames} frames for {rows} rows")
 
 
 def is_image(shape: Sequence[int]) -> bool:
@@ -100,7 +116,10 @@ def explain_read_errors(path: Path | None = None) -> Iterator[None]:
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         if path is None:
-            raise SourceError(f"it cannot be read ({cause})") from error
+            passing = isinstance(error, OSError) and error.errno in _NOT_THE_FILES_FAULT
+            raise (Unverifiable if passing else SourceError)(
+                f"it cannot be read ({cause})"
+            ) from error
         raise SourceError(
             f"Cannot read {path} ({cause}). If it is damaged or half copied, fetch it again."
         ) from error

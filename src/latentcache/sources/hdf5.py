@@ -1,5 +1,6 @@
 """stable-worldmodel's HDF5: flat root datasets, with `ep_len` and `ep_offset`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from latentcache.sources.base import Source
 
 _SUFFIXES = (".h5", ".hdf5")
 _BOUNDS = ("ep_offset", "ep_len")
+_DEEPEST = 4
 
 
 def detect(path: Path) -> Source | None:
@@ -35,15 +37,20 @@ def detect(path: Path) -> Source | None:
             f"{path} is not in stable-worldmodel's layout: it needs `ep_len` and `ep_offset` at "
             f"its root, and has {names}. Convert it, or name another dataset."
         )
-    datasets: dict[str, Any] = {}
-    file.visititems(lambda name, node: datasets.update({name: node}))
+
+    def datasets(group: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+        """Follows links to datasets, which h5py's own walk leaves out."""
+        for name, node in group.items():
+            if isinstance(node, h5py.Dataset) and node.shape:
+                yield prefix + name, node
+            elif isinstance(node, h5py.Group) and prefix.count("/") < _DEEPEST:
+                yield from datasets(node, f"{prefix}{name}/")
+
     return ArraySource(
         format="swm-hdf5",
         path=path,
         arrays={
-            name: _flat(path, node)
-            for name, node in datasets.items()
-            if isinstance(node, h5py.Dataset) and node.shape and name not in _BOUNDS
+            name: _flat(path, node) for name, node in datasets(file, "") if name not in _BOUNDS
         },
         starts=file["ep_offset"][:].astype(int).tolist(),
         lengths=file["ep_len"][:].astype(int).tolist(),
@@ -53,9 +60,11 @@ def detect(path: Path) -> Source | None:
 
 
 def _flat(path: Path, dataset: Any) -> Flat:
-    # A virtual dataset's bytes lie in other files, which can change while this one does not.
-    others = [piece.file_name for piece in dataset.virtual_sources()] if dataset.is_virtual else []
-    files = tuple(dict.fromkeys([path, *(path.parent / name for name in others if name != ".")]))
+    # The bytes may lie in other files, which can change while this one does not.
+    pieces = dataset.virtual_sources() if dataset.is_virtual else []
+    others = [path.parent / piece.file_name for piece in pieces if piece.file_name != "."]
+    others += [Path(name).absolute() for name, _, _ in dataset.external or ()]
+    files = tuple(dict.fromkeys([path, Path(dataset.file.filename), *others]))
     return Flat(
         rows=len(dataset),
         shape=dataset.shape[1:],

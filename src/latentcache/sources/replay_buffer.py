@@ -28,14 +28,19 @@ def detect(path: Path) -> Source | None:
     ends = np.asarray(zarr.open_array(path / "meta" / "episode_ends", mode="r")[:], int).tolist()
     starts = [0, *ends][:-1]
     members = zarr.open_group(path / "data", mode="r").members(max_depth=None)
+    nodes = {name: node for name, node in members if isinstance(node, zarr.Array) and node.shape}
+    arrays = {name: _flat(path / "data" / name, node) for name, node in nodes.items()}
+    doubts = [
+        f"{name} lacks {absent:,} of its {node.nchunks:,} chunks, which zarr reads as "
+        f"{node.fill_value}. If the copy is incomplete, fetch it again."
+        for name, node in sorted(nodes.items())
+        if not Camera.fits(arrays[name]) and (absent := node.nchunks - node.nchunks_initialized)
+    ]
     return ArraySource(
         format="zarr",
         path=path,
-        arrays={
-            name: _flat(path / "data" / name, node)
-            for name, node in members
-            if isinstance(node, zarr.Array) and node.shape
-        },
+        arrays=arrays,
+        doubts=doubts,
         starts=starts,
         lengths=[end - start for start, end in zip(starts, ends, strict=True)],
     )

@@ -7,6 +7,7 @@ against that order. So a dropped or repeated frame is an error, never a shift.
 import threading
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import av
@@ -72,12 +73,10 @@ class Video:
             shown=order[~np.isin(order, hidden)],
         )
 
-    def frames_before(self, seconds: float, fps: float) -> int:
-        """The rank of the frame at a time. Times are sums of floats, so this rounds."""
-        times = self.pts[self.shown]
-        if not len(times):
-            return 0
-        return int(np.searchsorted(times, times[0] + (seconds - 0.5 / fps) / self.time_base))
+    @cached_property
+    def times(self) -> Array:
+        """Of each frame, in seconds."""
+        return self.pts[self.shown] * self.time_base
 
     def entry(self, frame: int) -> int:
         """The position of the keyframe from which `frame` can be decoded."""

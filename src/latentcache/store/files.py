@@ -5,9 +5,12 @@ import os
 import shutil
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from latentcache.hashing import file_digest
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 DRAFT_SUFFIX = ".tmp"
 DATA_SUFFIX = ".safetensors"
@@ -45,16 +48,11 @@ class Draft:
         """Become `target`, or raise `FileExistsError`. Of two racing drafts, one wins."""
         self._sync()
         if not _link(self.path, target):
-            # Without hard links the name is claimed through a folder, whose creation is
-            # just as exclusive.
-            claim = target.with_name(f".{target.name}.claim")
-            claim.mkdir()
-            try:
+            # Without hard links, a lock makes the look and the rename one step.
+            with lock(target.with_name(".lock")):
                 if target.exists():
                     raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(target))
                 self.path.replace(target)
-            finally:
-                claim.rmdir()
         _sync_folder(target.parent)
 
     def place_by_digest(self) -> Path:
@@ -111,6 +109,13 @@ def make_folder(folder: Path) -> None:
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
         _sync_folder(folder.parent)
+
+
+def lock(path: Path) -> "BaseFileLock":
+    """The system releases it however its process ends."""
+    from filelock import FileLock
+
+    return FileLock(path)
 
 
 def _link(source: Path, target: Path) -> bool:

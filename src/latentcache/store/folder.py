@@ -9,6 +9,7 @@ from pathlib import Path
 from latentcache import text
 from latentcache.errors import CacheError, UsageError
 from latentcache.hashing import CACHE_MARKER
+from latentcache.hints import absolute
 from latentcache.store import files, jobs, tensorfile
 from latentcache.store.files import DATA_SUFFIX, DRAFT_SUFFIX
 from latentcache.store.manifest import FORMAT, Json, Manifest, Shard, Stream
@@ -24,7 +25,7 @@ class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not os.fspath(path):
             raise UsageError("The cache's path is empty. Name a folder.")
-        self.path = Path(path).expanduser().absolute()
+        self.path = absolute(path)
         self.versions = self.path / "versions"
         self.tables = self.path / "tables"
         self.shards = self.path / "shards"

@@ -33,7 +33,7 @@ class Job:
         lock = self.path.with_suffix(".lock")
         try:
             if lock.exists():
-                _lock(lock).acquire(timeout=0).lock.release()
+                files.lock(lock).acquire(timeout=0).lock.release()
         except Timeout:
             return True
         except OSError:
@@ -68,7 +68,7 @@ def forget_dead(cache: Path, name: str) -> None:
 def running(cache: Path, name: str, command: list[str | None], remark: str = "") -> Iterator[None]:
     """Record a job until it ends without an error. None in `command` stands for the cache."""
     path = cache / "jobs" / f"{os.urandom(8).hex()}.json"
-    lock = _lock(path.with_suffix(".lock"))
+    lock = files.lock(path.with_suffix(".lock"))
     try:
         with no_new_jobs(cache):
             files.make_folder(path.parent)
@@ -85,10 +85,4 @@ def running(cache: Path, name: str, command: list[str | None], remark: str = "")
 
 def no_new_jobs(cache: Path) -> "BaseFileLock":
     """While this lock is held no job starts, so whoever finds none running may delete."""
-    return _lock(cache / "latentcache.lock")
-
-
-def _lock(path: Path) -> "BaseFileLock":
-    from filelock import FileLock
-
-    return FileLock(path)
+    return files.lock(cache / "latentcache.lock")

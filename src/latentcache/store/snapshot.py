@@ -121,10 +121,14 @@ class Rows:
         return self.array(int(self.shard[position]))[start : start + self.counts[position]]
 
     def require(self, positions: Array, alternative: str = "") -> None:
-        lacking = positions[~self.present[positions]]
-        if len(lacking):
-            numbers = text.episode_list(self.snapshot.numbers[lacking].tolist())
-            raise NotFoundError(
-                f"{self.key} has no rows for {numbers}: they were never encoded, or were withdrawn "
-                f"when the source changed. Run `latentcache encode` for it again{alternative}."
-            )
+        if len(lacking := positions[~self.present[positions]]):
+            raise NotFoundError(f"{self.describe_lack(lacking)}{alternative}.")
+
+    def describe_lack(self, positions: Array) -> str:
+        numbers = text.episode_list(self.snapshot.numbers[positions].tolist())
+        departed = self.snapshot.table["departed"][positions].any()
+        return (
+            f"{self.key} is partial: its rows for {numbers} were never made, or were withdrawn. "
+            f"Run `latentcache encode` for it again"
+            + (", with --prune, as the source has lost episodes" if departed else "")
+        )

@@ -20,6 +20,7 @@ from latentcache.sources.base import (
 )
 from latentcache.sources.lerobot.meta import Json, Meta
 from latentcache.sources.lerobot.parquet import DataFile, open_image
+from latentcache.sources.lerobot.spans import first_frame
 from latentcache.sources.video import Video, VideoReader
 
 
@@ -51,6 +52,7 @@ class LeRobotSource:
                 self._visual.add(feature)
         self.cameras: Sequence[str] = list(self._features)
         self.left_out: Mapping[str, str] = left_out
+        self.doubts: Sequence[str] = ()
         self._videos = VideoReader()
         self._data: dict[int, DataFile] = {}
 
@@ -106,21 +108,11 @@ class LeRobotSource:
         meta, feature = self._meta, self._features[camera]
         record = meta.records[episode.number]
         video = self._videos.video(camera, meta.video_file(record, feature))
-        first, frames = 0, len(video.shown)
         if span := meta.span(record, feature):
-            first = video.frames_before(span.start, meta.fps)
-            if span.next_start is not None:
-                frames = video.frames_before(span.next_start, meta.fps)
-            frames -= first
-            # Frames before the next episode may be those of one that was deleted from the
-            # metadata. Only then is the end time consulted, as LeRobot itself ignores it.
-            if frames > episode.length:
-                has_end = span.end is not None and span.end > span.start
-                end = video.frames_before(span.end or 0, meta.fps)
-                frames = min(frames, end - first) if has_end else episode.length
-        if frames != episode.length:
-            raise count_mismatch(frames, episode.length)
-        return video, first
+            return video, first_frame(video, span, episode.length, meta.fps)
+        if len(video.shown) != episode.length:
+            raise count_mismatch(len(video.shown), episode.length)
+        return video, 0
 
     def _images(self, episode: Episode, camera: str) -> Iterator[bytes]:
         data = self._data_file(episode)

@@ -10,24 +10,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow.parquet as pq
 
 from latentcache import text
 from latentcache.errors import SourceError
+from latentcache.sources.lerobot.spans import Span
 
 Json = dict[str, Any]
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
 _PLACEHOLDER = re.compile(r"\{([^{}:]*)(?::(0?\d{0,2}d))?\}")
-
-
-class Span(NamedTuple):
-    """An episode's place in a video that it shares with others, in seconds."""
-
-    start: float
-    end: float | None
-    next_start: float | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +57,7 @@ class Meta:
                 "Give each episode one entry."
             )
         self.tasks_file = root / "meta" / ("tasks.parquet" if self._shared_files else "tasks.jsonl")
-        self._starts: dict[str, dict[Path, list[float]]] = {}
+        self._files: dict[str, dict[Path, list[tuple[float, int]]]] = {}
 
     @cached_property
     def tasks(self) -> Mapping[int, str]:
@@ -96,19 +89,23 @@ class Meta:
         if not self._shared_files:
             return None
         field = f"videos/{camera}/from_timestamp"
-        if camera not in self._starts:
-            by_file: dict[Path, list[float]] = {}
+        if camera not in self._files:
+            by_file: dict[Path, list[tuple[float, int]]] = {}
             for other in self.records.values():
-                start = self._field(other, field)
-                by_file.setdefault(self.video_file(other, camera), []).append(start)
-            self._starts[camera] = {file: sorted(starts) for file, starts in by_file.items()}
+                entry = self._field(other, field), other.length
+                by_file.setdefault(self.video_file(other, camera), []).append(entry)
+            self._files[camera] = {file: sorted(entries) for file, entries in by_file.items()}
         start = self._field(record, field)
-        starts = self._starts[camera][self.video_file(record, camera)]
-        after = bisect.bisect_right(starts, start)
-        if after > 1 and starts[after - 2] == start:
+        entries = self._files[camera][self.video_file(record, camera)]
+        after = bisect.bisect_right(entries, (start, math.inf))
+        if after > 1 and entries[after - 2][0] == start and entries[after - 2][1]:
             raise SourceError(f"another episode starts at the same {start:g} s of its video")
-        end = record.fields.get(f"videos/{camera}/to_timestamp")
-        return Span(start, end, starts[after] if after < len(starts) else None)
+        return Span(
+            start=start,
+            end=record.fields.get(f"videos/{camera}/to_timestamp"),
+            next_start=entries[after][0] if after < len(entries) else None,
+            file_end=entries[-1][0] + entries[-1][1] / self.fps,
+        )
 
     def _field(self, record: Record, name: str) -> float:
         if record.fields.get(name) is None:

@@ -1,0 +1,58 @@
+"""Finding an episode's frames in a video that it shares with others."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from latentcache.errors import SourceError
+from latentcache.sources.base import count_mismatch
+from latentcache.sources.video import Video
+
+
+class Span(NamedTuple):
+    """An episode's place in its video, in seconds, by the metadata."""
+
+    start: float
+    end: float | None
+    next_start: float | None
+    file_end: float
+    """Where the file's last episode ends."""
+
+
+def first_frame(video: Video, span: Span, length: int, fps: float) -> int:
+    """The rank of an episode's first frame, if the video has as many for it as it has rows."""
+    times = video.times
+    if len(times) == round(span.file_end * fps):
+        times = times - times[0]  # All frames are there, whatever the muxer calls the first.
+
+    def rank(seconds: float) -> int:
+        # The metadata's times are sums of floats, so they are rounded to a frame.
+        return int(np.searchsorted(times, seconds - 0.5 / fps))
+
+    first = rank(span.start)
+    stop = len(times) if span.next_start is None else rank(span.next_start)
+    if stop - first > length:
+        # The surplus may belong to an episode that was deleted from the metadata. Only then is
+        # the end time consulted, as LeRobot itself ignores it.
+        stop = rank(span.end) if span.end and span.end > span.start else first + length
+        stop = min(stop, len(times) if span.next_start is None else rank(span.next_start))
+    if stop - first != length:
+        raise count_mismatch(stop - first, length)
+    lost = round((span.file_end - times[-1]) * fps) - 1
+    if lost and any(_is_displaced(video, cut, lost) for cut in (first, stop)):
+        raise SourceError(
+            f"{video.path.name} has {len(times)} frames for {len(times) + lost} rows, and its "
+            "keyframes show that this episode's frames are shifted"
+        )
+    return first
+
+
+def _is_displaced(video: Video, cut: int, lost: int) -> bool:
+    """Episodes are encoded one by one and joined, so each starts at a keyframe.
+
+    When frames were lost before a cut, that keyframe comes early by as many. Evenly spaced
+    keyframes are those of a single encode, and tell nothing.
+    """
+    keyframes = np.flatnonzero(np.isin(video.shown, video.keyframes))
+    is_joined = len(keyframes) == 2 or len(set(np.diff(keyframes))) > 1
+    return is_joined and cut not in keyframes and cut - lost in keyframes
