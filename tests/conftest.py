@@ -2,11 +2,11 @@ import json
 import os
 from types import SimpleNamespace
 
-import builders
 import numpy as np
 import pytest
 from hypothesis import settings
 
+import builders
 import latentcache as lc
 from latentcache.cli import run
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-import builders
 import torch.nn.functional as F
 
+import builders
 import latentcache as lc
 
 DATA = Path(__file__).parent / "data"

@@ -12,9 +12,9 @@ import pytest
 import torch
 import transformers as hf
 from safetensors.torch import load_file, save_file
-from support import DATA, encode
 
 import latentcache as lc
+from support import DATA, encode
 
 TINY = {
     "hidden_size": 16,

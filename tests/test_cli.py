@@ -2,12 +2,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import builders
 import pytest
+
+import builders
+import latentcache as lc
 from builders import TOP, episode, episodes
 from support import encode, flip_byte, largest_shard
-
-import latentcache as lc
 
 
 def test_encode_prints_one_json_object_whatever_the_encoder_prints(cli, dataset, cache, factory):

@@ -12,14 +12,14 @@ import signal
 import time
 from types import SimpleNamespace
 
-import builders
 import pytest
-from builders import episode, episodes
-from support import blocks, contents, encode, expected_stamps, stamps
 
+import builders
 import latentcache as lc
+from builders import episode, episodes
 from latentcache.pipeline import sink
 from latentcache.store import parts
+from support import blocks, contents, encode, expected_stamps, stamps
 
 # Children fork from a server that has imported torch, so each costs milliseconds.
 PROCESSES = multiprocessing.get_context("forkserver")

@@ -1,14 +1,14 @@
 import sys
 
-import builders
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
-from support import Counting, blocks, encode, expected_stamps, stamps
 
+import builders
 import latentcache as lc
+from support import Counting, blocks, encode, expected_stamps, stamps
 
 NOISE = np.random.default_rng(0).integers(0, 256, (1, 3, 40, 80, 3), np.uint8)
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import blocks, encode, stamps
 
 import latentcache as lc
+from support import blocks, encode, stamps
 
 
 def network(seed):

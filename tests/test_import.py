@@ -1,7 +1,7 @@
-import builders
 import numpy as np
 import pytest
 
+import builders
 import latentcache as lc
 
 STATS = {"action_mean": [10, 7], "action_std": [2, 0]}

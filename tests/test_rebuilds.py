@@ -3,15 +3,15 @@
 import errno
 import shutil
 
-import builders
 import numpy as np
 import pytest
 import zarr
-from builders import TOP, WRIST, episode, episodes
-from support import Counting, blocks, contents, encode, expected_stamps, stamps, tree
 
+import builders
 import latentcache as lc
+from builders import TOP, WRIST, episode, episodes
 from latentcache.sources.lerobot.dataset import LeRobotSource
+from support import Counting, blocks, contents, encode, expected_stamps, stamps, tree
 
 WRITERS = {
     "v2.1": builders.write_lerobot,

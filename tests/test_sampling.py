@@ -3,13 +3,13 @@
 import pickle
 from collections import Counter
 
-import builders
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import builders
 import latentcache as lc
 from latentcache.store import parts
 

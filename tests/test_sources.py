@@ -1,18 +1,18 @@
 import json
 import shutil
 
-import builders
 import h5py
 import hdf5plugin
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from builders import TOP, WRIST, episodes
-from support import DATA, encode, expected_stamps, stamps, tree
 
+import builders
 import latentcache as lc
+from builders import TOP, WRIST, episodes
 from latentcache.sources.video import Video
+from support import DATA, encode, expected_stamps, stamps, tree
 
 WRITERS = {
     "v2.0 h264": lambda path, made: builders.write_lerobot(path, made, "v2.0"),

@@ -5,15 +5,15 @@ import pickle
 import time
 from datetime import timedelta
 
-import builders
 import numpy as np
 import pytest
-from builders import episode, episodes
-from support import blocks, encode, expected_stamps, flip_byte, largest_shard, stamps, tree
 
+import builders
 import latentcache as lc
+from builders import episode, episodes
 from latentcache.pipeline import build
 from latentcache.store import parts
+from support import blocks, encode, expected_stamps, flip_byte, largest_shard, stamps, tree
 
 MADE = episodes(5, 8, 6, 7)
 

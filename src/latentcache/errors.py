@@ -1,6 +1,9 @@
 """Everything latentcache raises or warns about. Each message names a cause and a remedy."""
 
 import errno
+import itertools
+import sys
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -40,7 +43,12 @@ class LatentCacheWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, LatentCacheWarning, stacklevel=3)
+    """Warn at the line of the user's program that led here."""
+    callers = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    ours = itertools.takewhile(lambda module: module.startswith("latentcache."), callers)
+    warnings.warn(message, LatentCacheWarning, stacklevel=1 + len(list(ours)))
 
 
 def require_whole(least: int, **values: object) -> None:

@@ -16,7 +16,7 @@ app = App(
     help="Encode robot episodes once, then train on the cached latents at memory speed.",
     help_format="plaintext",
     version=lc.__version__,
-    default_parameter=Parameter(negative=()),
+    default_parameter=Parameter(negative=(), show_default=False),
 )
 
 Name = Annotated[str | None, Parameter(name="--as")]
@@ -32,9 +32,9 @@ def demo(
     Parameters
     ----------
     dir
-        Where the dataset, the cache and a picture of the rollouts go.
+        Where the dataset, the cache and a picture of the rollouts go. Default: latentcache-demo.
     device
-        auto, cpu, cuda, cuda:1 or mps.
+        cpu, cuda, cuda:1 or mps. Default: the fastest there is.
     """
     from latentcache.demo import run_demo
 
@@ -88,17 +88,17 @@ def encode(
     size
         Resize frames to 224 or HxW. Default: a Hugging Face model's own size, else no resize.
     fit
-        Stretch the whole frame, crop its centre, or pad it with black.
+        Stretch the whole frame, crop its centre, or pad it with black. Default: stretch.
     interpolation
         Default: a Hugging Face model's own, else bilinear.
     pool
         For Hugging Face models: cls, mean, patches, or a grid. Default: 4x4.
     precision
-        What the model computes in.
+        What the model computes in. Default: float32.
     dtype
         What latents are stored in. Default: float16, and float32 for mu and logvar.
     device
-        auto, cpu, cuda, cuda:1 or mps.
+        cpu, cuda, cuda:1 or mps. Default: the fastest there is.
     batch_size
         Frames in a batch. Default: by device and frame size.
     threads
@@ -196,7 +196,7 @@ def verify(
     arg
         KEY=VALUE in place of a recorded argument, such as a file that has moved.
     device
-        auto, cpu, cuda, cuda:1 or mps.
+        cpu, cuda, cuda:1 or mps. Default: the fastest there is.
     trust_code
         Run the encoder code that the cache names.
     """
@@ -272,7 +272,7 @@ def gc(cache: Path, /, *, keep: str = "7d", dry_run: bool = False, json: Json = 
     cache
         The cache's folder.
     keep
-        How long a superseded version stays readable: days, or a number with s, m, h or d.
+        How long a superseded version stays readable, such as 12h, 30m or 0. Default: 7d.
     dry_run
         Say what would be deleted, and delete nothing.
     """

@@ -1,0 +1,131 @@
+"""What every release must reproduce: format-1 caches, and the split and shuffle sequences.
+
+A failure here means that a change breaks users' caches or runs. Correct the change, not the test.
+"""
+
+import hashlib
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+
+import builders
+import latentcache as lc
+from latentcache.sampling.order import shuffle
+from support import DATA, encode, tree
+
+KEYS = {"video": "vae/top", "images": "vae/top", "array": "vae/frames"}
+
+
+@pytest.fixture
+def pinned(tmp_path):
+    return Path(shutil.copytree(DATA / "format-1", tmp_path / "format-1"))
+
+
+@pytest.mark.parametrize("kind", KEYS)
+def test_a_format_1_cache_opens_whole(kind, pinned):
+    before = tree(pinned)
+
+    cache = lc.open(pinned / kind / "cache")
+
+    assert cache.episodes == list(range(6))
+    for number in cache.episodes:
+        made = builders.episode(number, 4)
+        assert builders.read_stamps(cache.read(f"{KEYS[kind]}/mu", number)) == made.stamps
+        logvar = cache.read(f"{KEYS[kind]}/logvar", number)
+        np.testing.assert_allclose(logvar, -made.frames.mean((1, 2)) / 255, atol=0.02)
+        if kind == "array":
+            np.testing.assert_array_equal(cache.read("actions", number), made.action[:-1])
+        else:
+            np.testing.assert_array_equal(cache.read("action", number), made.action)
+            assert (cache.task(number), cache.fps) == (["push", "pull"][number % 2], 30)
+    assert lc.status(cache.path).ok
+    assert lc.verify(cache.path, reencode=6, trust_code=True).ok
+    assert tree(pinned) == before
+
+
+@pytest.mark.parametrize("kind", KEYS)
+def test_a_format_1_cache_is_still_current(kind, pinned):
+    source, cache = pinned / kind / "dataset", pinned / kind / "cache"
+    factory = f"{pinned / 'encoder.py'}:posterior"
+
+    results = [encode(source, cache, factory, name="vae", args={"cells": 8})]
+    if kind == "array":
+        results += [
+            encode(source, cache, pinned / "model", name="dino", dtype="bfloat16", fit="pad")
+        ]
+
+    assert {(result.reused, result.new_bytes) for result in results} == {(6, 0)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [("video", [[2, 3, 4, 5], [0, 1, 5]]), ("array", [[3], [0, 3, 4, 5]])],
+)
+def test_splits_are_pinned_for_old_caches_and_new(kind, expected, pinned, cache):
+    encode(pinned / kind / "dataset", cache)
+
+    for opened in (lc.open(pinned / kind / "cache"), lc.open(cache)):
+        assert [opened.split(0.4, seed=seed)[1].episodes for seed in (0, 1)] == expected
+
+
+@pytest.mark.parametrize(
+    ("seed", "epoch", "samples", "goals"),
+    [
+        (0, 0, [41, 20, 30, 10, 21, 1, 11, 50, 51, 0, 40, 31], "112211121111"),
+        (0, 1, [10, 0, 30, 31, 40, 51, 21, 20, 1, 41, 11, 50], "121121111112"),
+        (7, 0, [20, 11, 51, 50, 21, 10, 0, 30, 31, 1, 41, 40], "211111221112"),
+    ],
+)
+def test_order_and_goals_are_pinned(seed, epoch, samples, goals):
+    cache = lc.open(DATA / "format-1/array/cache")
+
+    (batch,) = cache.samples({"goal": lc.Goal("actions")}).batches(99, seed=seed, epoch=epoch)
+
+    assert (batch["episode"] * 10 + batch["frame"]).tolist() == samples
+    assert "".join(map(str, batch["goal_offset"].tolist())) == goals
+
+
+def plain_shuffle(position, size, seed, epoch):
+    """The order as docs/format.md specifies it, in Python's unbounded integers."""
+    words = hashlib.blake2b(f"order:{seed}:{epoch}".encode()).digest()
+    bits = max(8, (size - 1).bit_length())
+    widths = [bits - bits // 2, bits // 2]
+    while True:
+        halves = list(divmod(position, 2 ** widths[1]))
+        for step in range(8):
+            key = int.from_bytes(words[8 * step : 8 * step + 4], "little")
+            x = (halves[1 - step % 2] + key) * 0x85EBCA6B % 2**32
+            x = (x ^ x >> 15) * 0xC2B2AE35 % 2**32
+            halves[step % 2] ^= x >> 32 - widths[step % 2]
+        position = halves[0] * 2 ** widths[1] + halves[1]
+        if position < size:
+            return position
+
+
+@pytest.mark.parametrize("size", [1, 12, 257, 2_054_165, 5 * 10**9])
+def test_the_order_follows_its_specification_at_any_size(size):
+    positions = np.unique(np.linspace(0, size - 1, 50).astype(np.int64))
+
+    found = shuffle(positions, size, 3, 2)
+
+    assert found.tolist() == [
+        plain_shuffle(position, size, 3, 2) for position in positions.tolist()
+    ]
+
+
+def test_a_cache_is_read_without_latentcache_as_the_specification_shows(dataset, cache):
+    encode(dataset, cache)
+    specification = (Path(__file__).parent.parent / "docs/format.md").read_text()
+    scope = {}
+    exec(re.search(r"```python\n(.*?)```", specification, re.DOTALL)[1], scope)
+
+    rows = scope["read"](cache, "blocks/observation.images.top", 2)
+
+    assert builders.read_stamps(rows) == builders.episode(2, 6).stamps
+    for file in cache.rglob("*.safetensors"):
+        with safe_open(file, "np") as opened:
+            assert opened.keys()
