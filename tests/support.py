@@ -1,6 +1,9 @@
 """The encoder that most tests use, and ways to look at what it left in a cache."""
 
+import runpy
+import sys
 from pathlib import Path
+from unittest import mock
 
 import torch.nn.functional as F
 
@@ -32,6 +35,12 @@ class Counting:
 
 def encode(source, cache, encoder=blocks, **options):
     return lc.encode(source, cache, encoder, **{"name": "blocks", "progress": False} | options)
+
+
+def run_example(name, *words):
+    script = Path(__file__).parent.parent / "examples" / f"{name}.py"
+    with mock.patch.object(sys, "argv", [str(script), *map(str, words)]):
+        return runpy.run_path(str(script), run_name="__main__")
 
 
 def stamps(cache, key="blocks/top"):

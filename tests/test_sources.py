@@ -211,6 +211,8 @@ def test_a_frame_that_does_not_decode_is_never_painted_over(tmp_path, cache):
     [
         ({"dtype": "video"}, "has no video files"),
         ({"dtype": "video", "info": {"is_depth_map": True}}, "depth map"),
+        ({"dtype": "Video", "shape": [32, 48, 3]}, "dtype in meta/info.json is 'Video'"),
+        ({}, "dtype in meta/info.json is None"),
     ],
 )
 def test_an_unusable_camera_is_a_warning_unless_asked_for(feature, reason, dataset, cache):
@@ -269,7 +271,7 @@ def test_the_task_follows_the_frame(tmp_path, cache):
     ("changes", "message"),
     [
         ({"codebase_version": "v4.0"}, "LeRobot v4.0"),
-        ({"fps": None}, "info.json"),
+        ({"fps": None}, "info.json: `fps` is null"),
         ({"video_path": "../{episode_index}.mp4"}, "leads outside"),
         ({"video_path": "{video_key.__class__}"}, "use only"),
     ],
@@ -278,6 +280,14 @@ def test_bad_metadata_is_named(changes, message, dataset, cache):
     edit_json(dataset / "meta/info.json", lambda info: info.update(changes))
 
     with pytest.raises(lc.SourceError, match=message):
+        encode(dataset, cache)
+
+
+@pytest.mark.parametrize("line", ['{"task_index": 0, "task": null}', '{"task_index": 0}'])
+def test_a_task_without_text_is_never_read_as_the_word_none(line, dataset, cache):
+    (dataset / "meta/tasks.jsonl").write_text(line)
+
+    with pytest.raises(lc.SourceError, match="`task` is null"):
         encode(dataset, cache)
 
 

@@ -1,5 +1,6 @@
 """The `latentcache` command: parse, call the library, print."""
 
+import io
 import os
 import sys
 import warnings
@@ -16,6 +17,8 @@ REFUSED, WRONG_USAGE, INTERRUPTED = 1, 2, 130
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names may not fit the locale.
     try:
         code = run(sys.argv[1:])
         sys.stdout.flush()

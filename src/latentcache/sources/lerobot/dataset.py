@@ -47,8 +47,14 @@ class LeRobotSource:
             else:
                 self._features[camera] = feature
         for feature, entry in meta.features.items():
-            if feature not in self._visual and is_image(entry.get("shape") or ()):
-                left_out[feature] = "its rows are images, but it is not declared as a camera"
+            looks_visual = is_image(entry.get("shape") or ()) or (
+                "shape" not in entry and ".images." in feature
+            )
+            if feature not in self._visual and looks_visual:
+                left_out[feature] = (
+                    f"it looks like a camera, but its dtype in meta/info.json is "
+                    f"{entry.get('dtype')!r}, not 'video' or 'image'"
+                )
                 self._visual.add(feature)
         self.cameras: Sequence[str] = list(self._features)
         self.left_out: Mapping[str, str] = left_out

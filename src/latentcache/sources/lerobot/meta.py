@@ -43,7 +43,7 @@ class Meta:
                     f"{root} is a LeRobot {self.version} dataset, and latentcache reads "
                     f"{text.listing(_VERSIONS)}. Convert it, or upgrade latentcache."
                 )
-            self.fps = float(self._info["fps"])
+            self.fps = _number(self._info, "fps")
             if not 0 < self.fps < math.inf:
                 raise ValueError(f"fps is {self.fps}")
             self.features = {name: dict(entry) for name, entry in self._info["features"].items()}
@@ -67,10 +67,9 @@ class Meta:
             return {}
         with _parsing(file):
             rows = _read_parquet(file) if self._shared_files else (r for _, r in _read_lines(file))
-            return {
-                int(row["task_index"]): str(row["task" if "task" in row else "__index_level_0__"])
-                for row in rows
-            }
+            # pandas stores the text as the frame's index, which older releases left unnamed.
+            named = ({"task": row.get("__index_level_0__"), **row} for row in rows)
+            return {_whole(row, "task_index"): _text(row["task"], "task") for row in named}
 
     def data_file(self, record: Record) -> Path:
         return self._fill("data_path", record, "data", {})
@@ -153,16 +152,30 @@ class Meta:
         for place, row in rows:
             with _parsing(place):
                 tasks = row.get("tasks") or ()
+                tasks = [tasks] if isinstance(tasks, str) else tasks
                 yield Record(
                     number=_whole(row, "episode_index"),
                     length=_whole(row, "length"),
-                    tasks=(tasks,) if isinstance(tasks, str) else tuple(map(str, tasks)),
+                    tasks=tuple(_text(task, "tasks") for task in tasks),
                     fields=row if self._shared_files else {},
                 )
 
 
+def _text(value: object, name: str) -> str:
+    if not isinstance(value, str | int):
+        raise ValueError(f"`{name}` is {json.dumps(value, default=str)}, which is no text")
+    return str(value)
+
+
+def _number(row: Json, name: str) -> float:
+    try:
+        return float(row[name])
+    except (TypeError, ValueError):
+        raise ValueError(f"`{name}` is {json.dumps(row[name], default=str)}") from None
+
+
 def _whole(row: Json, name: str) -> int:
-    value = float(row[name])
+    value = _number(row, name)
     if value < 0 or not value.is_integer():
         raise ValueError(f"`{name}` is {row[name]}")
     return int(value)
