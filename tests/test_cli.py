@@ -77,7 +77,7 @@ def test_a_failed_check_exits_1(cli, dataset, cache):
         (["--size", "big"], 2, "240x320"),
         (["--dtype", "int8"], 2, "float16"),
         (["--batch-size", "0"], 2, "1 or more"),
-        (["--pool", "cls"], 2, "Hugging Face"),
+        (["--pool", "cls"], 2, "does not apply to your own encoder"),
         (["--arg", "cells"], 2, "KEY=VALUE"),
         (["--as", "../x"], 2, "cannot be named"),
         (["--device", "cuda:99"], 2, "not available"),

@@ -147,10 +147,10 @@ def test_ctrl_c_keeps_finished_work_and_the_printed_command_finishes(tmp_path, c
     with pytest.MonkeyPatch.context() as patch:
         original = sink.Sink.write
 
-        def interrupting(self, task, tensors):
+        def interrupting(self, task, *rows):
             if "blocks" in task.stream and next(calls) == 12:
                 os.kill(os.getpid(), signal.SIGINT)
-            original(self, task, tensors)
+            original(self, task, *rows)
 
         patch.setattr(sink.Sink, "write", interrupting)
         words = "--encoder", factory, "--arg", "cells=8", "--arg", 'tag="1"', "--size", "32x48"

@@ -166,7 +166,7 @@ def test_overflow_in_the_storage_type_names_episode_and_frame(dataset, cache):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (lambda x: x.mean(), "one row for each frame"),
+        (lambda x: x.mean(), "one row for each of the 2 frames"),
         (lambda x: (x, x), "is a tuple"),
         (lambda x: {"a/b": x}, "without /"),
         (lambda x: x + torch.randn_like(x), "alone and in a batch"),

@@ -15,9 +15,11 @@ from latentcache.sampling.fields import Field
 from latentcache.sampling.samples import Edges, Missing, Samples
 from latentcache.sampling.split import validation_mask
 from latentcache.sampling.stats import Stats, compute_stats
+from latentcache.store.clips import Clip
 from latentcache.store.folder import Folder
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.tensorfile import Array
+from latentcache.store.texts import task_at
 
 if TYPE_CHECKING:
     import torch
@@ -82,12 +84,32 @@ class Cache:
         """The task text at a frame, if the source has any."""
         if not 0 <= frame < (length := self.length(episode)):
             raise NotFoundError(f"Episode {episode} has frames 0 to {length - 1}, not {frame}.")
-        tasks = self._snapshot.tasks(self._position(episode))
-        return next((task for start, task in tasks[::-1] if start <= frame), None)
+        return task_at(self._snapshot.tasks(self._position(episode)), frame)
 
-    def read(self, key: str, episode: int) -> Array:
-        """A copy of one episode's rows, `[frames, ...]`, in the stored dtype."""
-        return self._snapshot.rows(key).episode(self._position(episode)).copy()
+    def labels(self, episode: int) -> dict[str, Any]:
+        """A labelled sample's fields, its metadata among them. Empty for an episode."""
+        return self._snapshot.labels(self._position(episode))
+
+    def clips(self, key: str, episode: int) -> list[Clip]:
+        """The clips that a clip stream holds of an episode."""
+        return self._snapshot.rows(key).clips(self._position(episode))
+
+    def read(self, key: str, episode: int, *, clip: int | None = None) -> Array:
+        """A copy of one episode's rows, `[frames, ...]`, in the stored dtype.
+
+        A clip stream gives its clips' latents one after another, or those of one `clip`. A text
+        stream gives the rows of the episode's first task.
+        """
+        rows, position = self._snapshot.rows(key), self._position(episode)
+        if clip is None:
+            return rows.episode(position).copy()
+        if clip not in range(len(clips := rows.clips(position))):
+            raise NotFoundError(f"Episode {episode} has clips 0 to {len(clips) - 1}, not {clip}.")
+        return rows.episode(position)[clips[clip].rows].copy()
+
+    def read_text(self, key: str, text: str) -> Array:
+        """A copy of one text's rows, `[tokens, ...]`, from a text stream."""
+        return self._snapshot.rows(key).text(text).copy()
 
     def select(self, episodes: "Iterable[int] | Cache") -> "Cache":
         """Keep only these episodes."""
@@ -146,27 +168,28 @@ class Cache:
         device: "str | torch.device" = "auto",
         trust_code: bool = False,
     ) -> "LiveEncoder":
-        """Load an encoder for live frames, and prove by recipe and canary that it is the same.
+        """Load an encoder for live input, and prove by recipe and canary that it is the same.
 
         `encoder` and `args` say where it is now. Code that only the cache names runs only with
         `trust_code`.
         """
         from latentcache.encoders.live import LiveEncoder
-        from latentcache.pipeline.identity import restore_encoder
+        from latentcache.pipeline.identity import restore_kit
 
         folder, manifest = self._snapshot.folder, self._snapshot.manifest
         self._snapshot.require_current()
-        return LiveEncoder(
-            restore_encoder(
-                folder,
-                manifest,
-                text.resolve(name, manifest.encoders, "encoder"),
-                encoder=encoder,
-                args=dict(args or {}),
-                device=device,
-                trust_code=trust_code,
-            )
+        name = text.resolve(name, manifest.encoders, "encoder")
+        kit = restore_kit(
+            folder,
+            manifest,
+            name,
+            encoder=encoder,
+            args=dict(args or {}),
+            device=device,
+            trust_code=trust_code,
         )
+        streams = [stream for stream in manifest.streams.values() if stream.encoder == name]
+        return LiveEncoder(kit, {s.input: s.reads for s in streams if s.camera})
 
     def _position(self, episode: int) -> int:
         return int(self._positions[self._find([episode])[0]])

@@ -7,11 +7,11 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 
-def plugins(group: str, built_in: Mapping[str, str]) -> dict[str, "EntryPoint"]:
+def plugins(group: str | None, built_in: Mapping[str, str]) -> dict[str, "EntryPoint"]:
     """The built-in `module:attribute` targets, then those of the entry point group."""
     from importlib.metadata import EntryPoint, entry_points
 
-    found = {name: EntryPoint(name, target, group) for name, target in built_in.items()}
-    for point in entry_points(group=group):
+    found = {name: EntryPoint(name, target, group or "") for name, target in built_in.items()}
+    for point in entry_points(group=group) if group else ():
         found.setdefault(point.name, point)
     return found

@@ -43,17 +43,22 @@ def spans(numbers: Iterable[int]) -> str:
     return ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs) or "none"
 
 
-def episode_list(numbers: Iterable[int]) -> str:
+def episode_list(numbers: Iterable[int], unit: str = "episode") -> str:
     distinct = set(numbers)
-    return f"episode{'' if len(distinct) == 1 else 's'} {spans(distinct)}"
+    return f"{unit}{'' if len(distinct) == 1 else 's'} {spans(distinct)}"
 
 
-def by_reason(reasons: Mapping[int, str]) -> list[str]:
+def by_reason(reasons: Mapping[int, str], unit: str) -> list[str]:
     """One line for each distinct reason, with all the episodes that it applies to."""
     groups: dict[str, list[int]] = {}
     for number, reason in sorted(reasons.items()):
         groups.setdefault(reason, []).append(number)
-    return [f"{episode_list(numbers)}: {reason}" for reason, numbers in groups.items()]
+    return [f"{episode_list(numbers, unit)}: {reason}" for reason, numbers in groups.items()]
+
+
+def quote(words: str) -> str:
+    """A user's text, cut to fit in a message."""
+    return repr(words if len(words) <= 60 else f"{words[:57]}...")
 
 
 def bullets(lines: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ from cyclopts import App, Parameter
 
 import latentcache as lc
 from latentcache.cli import output
-from latentcache.encoders.settings import Fit, Interpolation, Precision
+from latentcache.encoders.settings import Fit, Interpolation, Kind, Padding, Precision
 
 app = App(
     name="latentcache",
@@ -50,12 +50,21 @@ def encode(
     encoder: str,
     name: Name = None,
     arg: list[str] | None = None,
+    kind: Kind | None = None,
+    source_arg: list[str] | None = None,
     cameras: str | None = None,
     episodes: str | None = None,
     size: str | None = None,
     fit: Fit = "stretch",
     interpolation: Interpolation | None = None,
     pool: str | None = None,
+    stride: int | None = None,
+    fps: float | None = None,
+    clip_frames: int | None = None,
+    max_tokens: int | None = None,
+    text_padding: Padding | None = None,
+    prompt: str | None = None,
+    parent: str | None = None,
     precision: Precision = "float32",
     dtype: Precision | None = None,
     device: str = "auto",
@@ -72,7 +81,8 @@ def encode(
     Parameters
     ----------
     source
-        A LeRobot dataset, a stable-worldmodel HDF5 file, a zarr replay buffer or frames.npy.
+        A LeRobot dataset, a stable-worldmodel HDF5 file, a zarr replay buffer, frames.npy, or
+        a JSON file of labelled samples.
     cache
         The cache's folder.
     encoder
@@ -81,26 +91,49 @@ def encode(
         The encoder's name in the cache's keys. Default: its last component.
     arg
         KEY=VALUE for the factory. May be repeated.
+    kind
+        What the encoder is given. Default: a Hugging Face model's own, else frames, or samples
+        from a label file.
+    source_arg
+        KEY=VALUE for the source's reader, such as images=frame_paths. May be repeated.
     cameras
         Comma-separated cameras. Default: all.
     episodes
         The source's numbers, such as 0:50 or 3,7,20:. Default: all.
     size
-        Resize frames to 224 or HxW. Default: a Hugging Face model's own size, else no resize.
+        Resize frames to 224 or HxW, and for clips also by camera: 256x320,wrist=128x160.
+        Default: a vision backbone's own size, else no resize.
     fit
         Stretch the whole frame, crop its centre, or pad it with black. Default: stretch.
     interpolation
         Default: a Hugging Face model's own, else bilinear.
     pool
-        For Hugging Face models: cls, mean, patches, or a grid. Default: 4x4.
+        For a vision backbone: 4x4 or another grid, cls, mean or patches. For a text model: tokens,
+        cls or mean. For a vision-language model: last or mean. Default: the first of each.
+    stride
+        For clips: take every Nth frame. Default: 1.
+    fps
+        For clips: take the stride that comes nearest to this rate.
+    clip_frames
+        Cut segments into clips of this many frames. Default: each segment is one clip.
+    max_tokens
+        Where texts are cut. Default: the model's positions, and 512 for T5.
+    text_padding
+        Whether the rows past a text's tokens are zero, and not stored, or the model's own.
+        Default: zero.
+    prompt
+        For a vision-language model: a template over each sample's labels, such as "Goal: {goal}".
+    parent
+        Run the encoder as a head, on the cached rows of this key.
     precision
         What the model computes in. Default: float32.
     dtype
-        What latents are stored in. Default: float16, and float32 for mu and logvar.
+        What latents are stored in. Default: float16 for features, bfloat16 for Wan and text,
+        float32 for posteriors, beliefs and heads.
     device
         cpu, cuda, cuda:1 or mps. Default: the fastest there is.
     batch_size
-        Frames in a batch. Default: by device and frame size.
+        Frames, texts or samples in a batch. Default: by device and frame size.
     threads
         Threads that decode and resize. Default: one for each core.
     dry_run
@@ -118,13 +151,22 @@ def encode(
             cache,
             encoder,
             name=name,
-            args=_factory_args(arg),
+            args=_pairs("--arg", arg),
+            kind=kind,
+            source_args=_pairs("--source-arg", source_arg) or None,
             cameras=cameras,
             episodes=episodes,
             size=size,
             fit=fit,
             interpolation=interpolation,
             pool=pool,
+            stride=stride,
+            fps=fps,
+            clip_frames=clip_frames,
+            max_tokens=max_tokens,
+            text_padding=text_padding,
+            prompt=prompt,
+            parent=parent,
             precision=precision,
             dtype=dtype,
             device=device,
@@ -207,7 +249,7 @@ def verify(
             name=name,
             source=source,
             encoder=encoder,
-            args=_factory_args(arg),
+            args=_pairs("--arg", arg),
             device=device,
             trust_code=trust_code,
         )
@@ -279,14 +321,14 @@ def gc(cache: Path, /, *, keep: str = "7d", dry_run: bool = False, json: Json = 
     return output.finish(lc.gc(cache, keep=_days(keep), dry_run=dry_run), output.collected, json)
 
 
-def _factory_args(pairs: list[str] | None) -> dict[str, Any]:
+def _pairs(flag: str, pairs: list[str] | None) -> dict[str, Any]:
     from latentcache.encoders.origin import read_value
 
     args = {}
     for pair in pairs or ():
         key, equals, value = pair.partition("=")
         if not (key.isidentifier() and equals) or key in args:
-            raise lc.UsageError(f"--arg cannot be {pair!r}. Write KEY=VALUE, with each key once.")
+            raise lc.UsageError(f"{flag} cannot be {pair!r}. Write KEY=VALUE, with each key once.")
         args[key] = read_value(value)
     return args
 

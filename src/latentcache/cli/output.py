@@ -42,24 +42,31 @@ def finish(result: Result, describe: Callable[[Result], Iterable[str]], as_json:
 
 
 def build(result: "BuildResult", verb: str = "Encoded") -> Iterator[str]:
-    episodes = text.count(result.encoded, "episode")
-    frames = f"{text.count(result.frames, 'frame')}, " if result.frames else ""
-    copied = [f"Columns changed in {text.count(result.copied, 'episode')}."] * bool(result.copied)
+    unit, seconds = result.unit, text.duration(result.seconds)
+    episodes, item = text.count(result.encoded, unit), "frame" if unit == "episode" else unit
+    counts = [(result.frames if unit == "episode" else 0, item), (result.texts, "text")]
+    amounts = [text.count(*count) for count in counts if count[0]]
+    notes = [f"Columns changed in {text.count(result.copied, unit)}."] * bool(result.copied)
+    if result.trimmed:
+        notes.append(
+            f"Trimmed {text.count(sum(result.trimmed.values()), 'frame')} that fill no whole clip "
+            f"or latent, from the ends of segments in {text.episode_list(result.trimmed)}."
+        )
     skipped = f", skipped {len(result.skipped):,}" if result.skipped else ""
     if result.dry_run:
         yield f"Would encode {episodes}, reuse {result.reused:,} and skip {len(result.skipped):,}."
-        yield from (f"  {line}" for line in text.by_reason(result.reasons))
+        yield from (f"  {line}" for line in text.by_reason(result.reasons, unit))
         yield from (f"  recipe: {line}" for line in result.recipe_changes)
-        yield from copied
+        yield from notes
         yield f"Disk: {text.size(result.new_bytes)}, of {text.size(result.free_bytes)} free."
-        yield f"Time: about {text.duration(result.seconds)}, for {result.frames:,} frames."
+        yield f"Time: about {seconds}, for {' and '.join(amounts) or episodes}."
         yield f"Keys: {text.listing(result.keys)}"
         return
-    work = f" ({frames}{text.size(result.new_bytes)}) in {text.duration(result.seconds)}"
-    rate = f", {text.rate(result.frames / result.seconds)} frames/s" if result.frames else ""
-    done = f"{verb} {episodes}{work}{rate}" if result.encoded else f"{verb} no episodes"
+    work = f" ({', '.join([*amounts, text.size(result.new_bytes)])}) in {seconds}"
+    rate = f", {text.rate(result.frames / result.seconds)} {item}s/s" if result.frames else ""
+    done = f"{verb} {episodes}{work}{rate}" if result.encoded else f"{verb} no {unit}s"
     yield f"{done}; reused {result.reused:,}{skipped}."
-    yield from copied
+    yield from notes
     state = "Published" if result.published else "Nothing new to publish. Still"
     yield f"{state} version {result.version}: {text.listing(result.keys)}"
 
@@ -73,29 +80,36 @@ def status(report: "Status") -> Iterator[str]:
         yield report.path
     else:
         fps = f", {report.source['fps']:g} fps" if report.source["fps"] else ""
-        yield (
-            f"{report.path}: version {report.version}, {text.count(report.episodes, 'episode')}, "
-            f"{text.count(report.frames, 'frame')}"
-        )
+        unit = report.source.get("unit", "episode")
+        frames = f", {text.count(report.frames, 'frame')}" if unit == "episode" else ""
+        episodes = text.count(report.episodes, unit)
+        yield f"{report.path}: version {report.version}, {episodes}{frames}"
         yield f"Source: {report.source['path']} ({report.source['format']}{fps})"
-        for name, recipe in report.encoders.items():
-            size = "x".join(map(str, recipe["size"] or ()))
-            pool = f"pool {recipe['pool']}" if recipe["pool"] else ""
-            kind = recipe.get("config", {}).get("model_type")
-            resize = f"{recipe['fit']} to {size}" if size else "no resize"
-            parts = kind, resize, pool, f"computed in {recipe['precision']}"
-            yield f"Encoder {name}: {', '.join(filter(None, parts))}"
+        yield from (f"Encoder {name}: {_recipe(each)}" for name, each in report.encoders.items())
         yield ""
         rows = [
             (key, f"{s['dtype']} {s['shape']}", f"{s['episodes']:,}", text.size(s["bytes"]))
             for key, s in report.streams.items()
         ]
-        yield from _table(("key", "row", "episodes", "size"), rows, left=2)
+        yield from _table(("key", "row", f"{unit}s", "size"), rows, left=2)
     yield from _section("Notes", report.notes)
     yield from _section("Not checked", report.unchecked)
     yield from _section("Problems", report.problems)
     if report.ok:
         yield "\nNothing partial or stale was found."
+
+
+def _recipe(recipe: dict[str, Any]) -> str:
+    config, size = recipe.get("config", {}), "x".join(map(str, recipe["size"] or ()))
+    options = ("pool", "stride", "clip_frames", "max_tokens", "parent")
+    parts = [
+        config.get("model_type") or config.get("_class_name"),
+        recipe.get("kind"),
+        size and f"{recipe['fit']} to {size}",
+        *(f"{name.replace('_', ' ')} {recipe[name]}" for name in options if recipe.get(name)),
+        f"computed in {recipe['precision']}",
+    ]
+    return ", ".join(filter(None, parts))
 
 
 def verification(report: "Verification") -> Iterator[str]:

@@ -1,5 +1,5 @@
-"""Frames to named tensors. This package holds the only pixel preprocessing.
+"""Frames, clips, texts and samples to named tensors. This holds the only pixel preprocessing.
 
-`origin`, `checkpoint` and `settings` describe an encoder without importing torch. The other
-modules load and run one.
+`origin`, `checkpoint`, `families`, `settings` and `prompts` describe an encoder without importing
+torch. The other modules load and run one.
 """

@@ -1,7 +1,6 @@
 """Hugging Face vision backbones, as modules from pixels in 0..1 to pooled features."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,9 @@ import transformers
 from torch import Tensor, nn
 
 from latentcache.encoders.checkpoint import Checkpoint
+from latentcache.encoders.pretrained import load_weights
 from latentcache.encoders.settings import Size, parse_grid
-from latentcache.errors import EncoderError, UsageError
+from latentcache.errors import UsageError
 
 Features = Callable[[Any, Tensor], tuple[Tensor, Tensor]]
 """From a model and normalised pixels to a summary `[N, D]` and patches `[N, rows, columns, D]`."""
@@ -48,16 +48,7 @@ class Backbone(nn.Module):
         self, folder: Path, kind: Any, features: Features, size: Size, pool: str, **options: Any
     ) -> None:
         super().__init__()
-        with _quiet():
-            self.model, report = kind.from_pretrained(
-                folder, dtype=torch.float32, output_loading_info=True, **options
-            )
-        # transformers fills a missing weight with random numbers, and only logs it.
-        if missing := sorted(key for key in report["missing_keys"] if "mask_token" not in key):
-            raise EncoderError(
-                f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}. "
-                "Fetch or save it again."
-            )
+        self.model = load_weights(transformers, kind, folder, dtype=torch.float32, **options)
         _require_whole_patches(self.model.config, size)
         self._features, self._pool = features, pool
         for name, values in zip(("mean", "std"), Checkpoint(folder).normalization(), strict=True):
@@ -115,18 +106,3 @@ def _require_whole_patches(config: Any, size: Size) -> None:
                 f"This model cuts frames into patches of {patch} pixels, so at a side of {side} it "
                 f"would drop the border. Use a multiple, such as --size {below or patch}."
             )
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Loading half of CLIP, or a classifier's trunk, prints pages about the unused weights."""
-    logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()

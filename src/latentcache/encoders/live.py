@@ -1,36 +1,88 @@
-"""A cache's encoder, for frames that are not in the cache."""
+"""A cache's encoder, for input that is not in the cache."""
+
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 
-from latentcache.encoders.frame import FrameEncoder
-from latentcache.errors import UsageError
+from latentcache import text
+from latentcache.encoders.base import COUNTS, Outputs
+from latentcache.encoders.checkpoint import Json
+from latentcache.encoders.kinds import Sample, SampleEncoder
+from latentcache.encoders.kit import Kit
+from latentcache.encoders.preprocess import Frames
+from latentcache.encoders.prompts import visible_labels
+from latentcache.errors import SourceError, UsageError
 
 
 class LiveEncoder:
-    """Gives a frame the latent that the cache would hold for it, rounding included."""
+    """Gives an input the rows that the cache would hold for it, rounding included."""
 
-    def __init__(self, encoder: FrameEncoder) -> None:
-        self._encoder = encoder
+    def __init__(self, kit: Kit, cameras: Mapping[str, Json]) -> None:
+        """`cameras` says what the encoder reads of each."""
+        self._kit, self._cameras = kit, cameras
 
-    def __call__(self, frames: ArrayLike | torch.Tensor) -> torch.Tensor | dict[str, torch.Tensor]:
-        """Map uint8 RGB `[..., H, W, 3]` to float32 `[..., *row]` on the encoder's device.
+    def __call__(
+        self, value: Any, labels: Mapping[str, Any] | None = None, *, camera: str | None = None
+    ) -> torch.Tensor | dict[str, torch.Tensor]:
+        """Encode one input to float32 on the encoder's device, or to a dict of named outputs.
 
-        An encoder with named outputs gives a dict of those.
+        Frames are uint8 RGB `[..., H, W, 3]`. A clip is `[T, H, W, 3]`, already at its stride, and
+        needs its `camera` if their sizes differ. A text is a str. A sample is its images and its
+        `labels`. A head takes `[N, ...]` rows.
         """
-        pixels = frames.cpu().numpy() if isinstance(frames, torch.Tensor) else np.asarray(frames)
-        if pixels.dtype != np.uint8 or pixels.ndim < 3 or pixels.shape[-1] != 3 or not pixels.size:
-            raise UsageError(
-                f"These frames are {pixels.dtype} {list(pixels.shape)}. Give uint8 RGB in 0..255, "
-                "of shape [H, W, 3] or [N, H, W, 3], as the camera delivers them."
-            )
-        prepared = self._encoder.prepare(pixels.reshape(-1, *pixels.shape[-3:]))
-        batch = torch.from_numpy(prepared)
         outputs = {
-            name: (rows.float() if rows.is_floating_point() else rows).reshape(
-                (*pixels.shape[:-3], *rows.shape[1:])
-            )
-            for name, rows in self._encoder.encode(batch).items()
+            name: rows.float() if rows.is_floating_point() else rows
+            for name, rows in self._encode(value, dict(labels or {}), camera).items()
+            if name != COUNTS
         }
         return outputs.get("", outputs)
+
+    def _encode(self, value: Any, labels: Json, camera: str | None) -> Outputs:
+        kind = self._kit.settings.kind
+        if isinstance(value, str) and (kind == "texts" or self._kit.settings.max_tokens):
+            return self._kit.text_encoder().encode([value])
+        if kind == "texts":
+            raise UsageError(f"This encoder takes a text, not a {type(value).__name__}.")
+        encoder, reads = self._kit.encoder(kind), self._reads(camera)
+        if kind == "rows":
+            return encoder.encode(torch.as_tensor(value))
+        if isinstance(encoder, SampleEncoder):
+            outputs = encoder.encode([_sample(encoder, value, labels, reads)])
+            return {name: rows[0] for name, rows in outputs.items()}
+        pixels = _pixels(value)
+        batch = torch.from_numpy(encoder.prepare(pixels.reshape(-1, *pixels.shape[-3:]), reads))
+        if kind == "clips":
+            return encoder.encode([batch])
+        outputs = encoder.encode(batch)
+        return {
+            n: rows.reshape((*pixels.shape[:-3], *rows.shape[1:])) for n, rows in outputs.items()
+        }
+
+    def _reads(self, camera: str | None) -> Json:
+        if camera is not None:
+            return self._cameras[text.resolve(camera, self._cameras, "camera")]
+        if len({str(reads.get("size")) for reads in self._cameras.values()}) > 1:
+            raise UsageError(
+                f"The cameras have sizes of their own. Pass camera=: {text.listing(self._cameras)}."
+            )
+        return next(iter(self._cameras.values()), {})
+
+
+def _sample(encoder: SampleEncoder, images: Any, labels: Json, reads: Json) -> Sample:
+    prepared = [encoder.prepare(_pixels(image)[None], reads)[0] for image in images]
+    try:
+        return encoder.sample(prepared, visible_labels(labels, list(labels), reads))
+    except SourceError as error:
+        raise UsageError(f"This sample cannot be encoded: {error}.") from None
+
+
+def _pixels(frames: Any) -> Frames:
+    pixels = frames.cpu().numpy() if isinstance(frames, torch.Tensor) else np.asarray(frames)
+    if pixels.dtype != np.uint8 or pixels.ndim < 3 or pixels.shape[-1] != 3 or not pixels.size:
+        raise UsageError(
+            f"These frames are {pixels.dtype} {list(pixels.shape)}. Give uint8 RGB in 0..255, "
+            "of shape [H, W, 3] or [N, H, W, 3], as the camera delivers them."
+        )
+    return pixels

@@ -9,7 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from latentcache.encoders.checkpoint import Checkpoint, Json, download, is_hub_name
+from latentcache.encoders.checkpoint import Checkpoint, Json
+from latentcache.encoders.hub import download, is_hub_name
+from latentcache.encoders.settings import Kind
 from latentcache.errors import EncoderError, UsageError
 from latentcache.hashing import Memo, digest, files_under
 from latentcache.hints import absolute, follow, hint_of
@@ -117,10 +119,10 @@ class Origin:
             for key, value in self.args.items()
         }
 
-    def identity(self, memo: Memo) -> Json:
+    def identity(self, kind: Kind, memo: Memo) -> Json:
         """The entries of the recipe that files and arguments decide."""
         if self.checkpoint:
-            return self.checkpoint.identity(memo)
+            return self.checkpoint.identity(kind, memo)
         args = {key: _argument_identity(key, value, memo) for key, value in self.args.items()}
         return {"args": args}
 

@@ -1,47 +1,54 @@
-"""Resizing in uint8, then scaling to 0..1. Cached and live frames both pass through here."""
+"""Resizing, then scaling to 0..1. Cached and live frames both pass through here."""
+
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from latentcache.encoders.settings import Settings
+from latentcache.encoders.settings import Settings, Size
 
-Frames = NDArray[np.uint8]
+Frames = NDArray[Any]
 
 
-def prepare(frames: Frames, settings: Settings) -> Frames:
-    """From RGB `[N, H, W, 3]` to contiguous `[N, 3, H, W]` at the settings' size, still uint8."""
+def prepare(frames: Frames, size: Size | None, settings: Settings) -> Frames:
+    """From uint8 RGB `[N, H, W, 3]` to contiguous `[N, 3, H, W]` at `size`, still in 0..255."""
     planes = frames.transpose(0, 3, 1, 2)
-    if settings.size not in (None, frames.shape[1:3]):
-        planes = _resize(frames, settings)
+    if size and size != frames.shape[1:3]:
+        planes = _resize(frames, size, settings)
     return np.require(planes, requirements=["C", "W"])
 
 
 def to_unit_range(prepared: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From uint8 on the CPU to float32 in 0..1 on the device."""
+    """From 0..255 on the CPU to float32 in 0..1 on the device."""
     if device.type == "cpu":
         # NumPy wakes no thread pool, which would spin on the cores that the decoders need.
         return torch.from_numpy(np.divide(prepared.numpy(), np.float32(255), dtype=np.float32))
-    return prepared.to(device, non_blocking=prepared.is_pinned()).float().div_(255)
+    return prepared.to(device, non_blocking=prepared.is_pinned()).float().div(255)
 
 
-def _resize(frames: Frames, settings: Settings) -> Frames:
-    """Antialiased, and within one level of Pillow at a fraction of its time."""
-    assert settings.size
+def _resize(frames: Frames, size: Size, settings: Settings) -> Frames:
     height, width = frames.shape[1:3]
-    rows, columns = target = settings.size
+    rows, columns = target = size
     if settings.fit != "stretch":
         scale = (max if settings.fit == "crop" else min)(rows / height, columns / width)
         target = max(1, round(height * scale)), max(1, round(width * scale))
     # torch's vectorised uint8 kernel wants exactly these strides: channels last in memory.
     flat = torch.from_numpy(np.require(frames, requirements=["C", "W"]).ravel())
     pixels = flat.view(frames.shape).permute(0, 3, 1, 2)
-    mode = settings.interpolation or "bilinear"
-    scaled: Frames = F.interpolate(pixels, target, mode=mode, antialias=True).numpy()
+    scaled: Frames
+    if settings.interpolation in ("aliased", "area"):
+        # As world-model servers resize: in floats, which are not rounded afterwards.
+        mode = "area" if settings.interpolation == "area" else "bilinear"
+        scaled = F.interpolate(pixels.float(), target, mode=mode).numpy()
+    else:
+        # Within one level of Pillow, at a fraction of its time.
+        mode = settings.interpolation or "bilinear"
+        scaled = F.interpolate(pixels, target, mode=mode, antialias=True).numpy()
     top, left = abs(target[0] - rows) // 2, abs(target[1] - columns) // 2
     if settings.fit == "pad":
-        padded = np.zeros((len(frames), 3, rows, columns), np.uint8)
+        padded = np.zeros((len(frames), 3, rows, columns), scaled.dtype)
         padded[..., top : top + target[0], left : left + target[1]] = scaled
         return padded
     return scaled[..., top : top + rows, left : left + columns]

@@ -2,21 +2,28 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal, get_args
 
-from latentcache.errors import UsageError, require_choice
+from latentcache.errors import UsageError, require_choice, require_whole
 
+Kind = Literal["frames", "clips", "texts", "samples", "rows"]
 Fit = Literal["stretch", "crop", "pad"]
-Interpolation = Literal["bilinear", "bicubic"]
+Interpolation = Literal["bilinear", "bicubic", "aliased", "area"]
 Precision = Literal["float16", "bfloat16", "float32"]
+Padding = Literal["zero", "model"]
 Size = tuple[int, int]
+SizeLike = int | str | tuple[int, int]
+
+_IN_EVERY_RECIPE = ("size", "fit", "interpolation", "pool", "precision", "dtype")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """None leaves a choice to the encoder."""
 
+    kind: Kind = "frames"
+    """What the encoder is given. A head is given the rows of another stream."""
     size: Size | None = None
     """Height and width."""
     fit: Fit = "stretch"
@@ -26,16 +33,26 @@ class Settings:
     """What the model computes in."""
     dtype: Precision | None = None
     """What floating-point outputs are stored in."""
+    stride: int | None = None
+    """Source frames from one frame of a clip to the next."""
+    clip_frames: int | None = None
+    """Cut segments into clips of this many frames."""
+    max_tokens: int | None = None
+    text_padding: Padding | None = None
+    """Whether a text's rows past its tokens are zero, and not stored, or the model's own."""
+    prompt: str | None = None
+    parent: str | None = None
+    """The key whose rows a head is given."""
 
     def __post_init__(self) -> None:
+        require_choice("kind", self.kind, get_args(Kind))
         require_choice("fit", self.fit, get_args(Fit))
         require_choice("interpolation", self.interpolation or "bilinear", get_args(Interpolation))
         require_choice("precision", self.precision, get_args(Precision))
         require_choice("dtype", self.dtype or "float16", get_args(Precision))
-        if self.pool not in (None, "cls", "mean", "patches") and not parse_grid(str(self.pool)):
-            raise UsageError(
-                f"pool cannot be {self.pool!r}. Use cls, mean, patches, or a grid such as 4x4."
-            )
+        require_choice("text_padding", self.text_padding or "zero", get_args(Padding))
+        require_whole(1, stride=self.stride, clip_frames=self.clip_frames)
+        require_whole(2, max_tokens=self.max_tokens)
 
     @classmethod
     def from_recipe(cls, recipe: Mapping[str, Any]) -> "Settings":
@@ -43,13 +60,21 @@ class Settings:
         chosen["size"] = parse_size(recipe["size"])
         return cls(**chosen)
 
+    def chosen(self) -> dict[str, Any]:
+        """The settings that are not at their defaults."""
+        defaults = asdict(Settings())
+        return {name: value for name, value in asdict(self).items() if value != defaults[name]}
+
+    def recipe(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _IN_EVERY_RECIPE} | self.chosen()
+
 
 def parse_grid(value: str) -> Size | None:
     match = re.fullmatch(r"([1-9][0-9]{0,3})x([1-9][0-9]{0,3})", value)
     return (int(match[1]), int(match[2])) if match else None
 
 
-def parse_size(value: int | str | tuple[int, int] | None) -> Size | None:
+def parse_size(value: SizeLike | None) -> Size | None:
     if value is None:
         return None
     written = "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value).lower()
@@ -59,3 +84,16 @@ def parse_size(value: int | str | tuple[int, int] | None) -> Size | None:
         f"size cannot be {value!r}. Give one side, such as 224, or height and width, such as "
         "240x320."
     )
+
+
+def parse_sizes(value: SizeLike | Mapping[str, SizeLike] | None) -> dict[str, Size]:
+    """Read `256,wrist=128x160` by camera. The size for all other cameras is under ""."""
+    if isinstance(value, str):
+        terms = (term.replace(" ", "").rpartition("=") for term in value.split(","))
+        value = {camera: size for camera, _, size in terms}
+    given = value if isinstance(value, Mapping) else {"": value}
+    return {camera: size for camera in given if (size := parse_size(given[camera]))}
+
+
+def write_sizes(sizes: Mapping[str, Size]) -> str:
+    return ",".join(f"{camera}={h}x{w}".removeprefix("=") for camera, (h, w) in sizes.items())

@@ -4,11 +4,10 @@ import itertools
 import shutil
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 from latentcache import progress, text
 from latentcache.errors import CacheError, MismatchError, SourceError, explain_disk_errors, warn
@@ -17,37 +16,21 @@ from latentcache.hints import follow
 from latentcache.layouts import Imported
 from latentcache.pipeline import shortcut
 from latentcache.pipeline.census import Census
-from latentcache.pipeline.plan import Binding, Plan, Task
+from latentcache.pipeline.cuts import count_trimmed
+from latentcache.pipeline.plan import Plan
+from latentcache.pipeline.producer import Producer
 from latentcache.pipeline.publish import publish
 from latentcache.pipeline.result import BuildResult, losses
 from latentcache.pipeline.selection import Selection
 from latentcache.pipeline.sink import Sink
 from latentcache.pipeline.survey import Problem, SourceChanged, describe_problems
-from latentcache.sources import Source
 from latentcache.store import jobs, parts
 from latentcache.store.folder import Folder
-from latentcache.store.manifest import Manifest
+from latentcache.store.manifest import Json, Manifest
 
 _MOST_ROUNDS = 100
 _MOST_WORK_ROUNDS = 5
 _DISK_RESERVE = 1 << 20
-
-
-class Producer(Protocol):
-    """The encoder's side of a build."""
-
-    name: str
-
-    def cameras(self, source: Source) -> Sequence[str]: ...
-
-    def bind(self, census: Census, episodes: Sequence[int], memo: Memo) -> Binding: ...
-
-    def run(self, plan: Plan, tasks: Sequence[Task], sink: Sink) -> None: ...
-
-    def prepare(self) -> None:
-        """Write what must be in the cache before any rows are."""
-
-    def estimate(self, plan: Plan, tasks: Sequence[Task]) -> float: ...
 
 
 @dataclass(kw_only=True)
@@ -55,6 +38,7 @@ class Build:
     folder: Folder
     path: Path
     open: Callable[[Path], Imported]
+    source_args: Json = field(default_factory=dict)
     producer: Producer | None
     selection: Selection
     command: list[str | None]
@@ -70,6 +54,8 @@ class Build:
     _failures: dict[int, list[Problem]] = field(default_factory=dict)
     _reasons: dict[int, str] = field(default_factory=dict)
     _frames: dict[int, int] = field(default_factory=dict)
+    _trimmed: dict[int, int] = field(default_factory=dict)
+    _texts: set[str] = field(default_factory=set)
     _copied: set[int] = field(default_factory=set)
     _bytes: int = 0
     _seconds: float = 0.0
@@ -100,12 +86,12 @@ class Build:
         if self.dry_run:
             self._count(plan)
             if self.producer:
-                self._seconds = self.producer.estimate(plan, plan.encoder_tasks())
+                self._seconds = self.producer.estimate(plan)
             return self._result(plan, bad, plan.census.base)
         if not self._started:
             self._started = True
             self.folder.create()
-            name = self.producer.name if self.producer else ""
+            name = self.producer.request.name if self.producer else ""
             job.enter_context(jobs.running(self.folder.path, name, self.command, self.remark))
             # Until the job was on record, `gc` was free to collect what the plan builds on.
             base = plan.census.base
@@ -120,7 +106,7 @@ class Build:
             self._work(plan, opened)
             return None
         try:
-            manifest = publish(plan, bad)
+            manifest = publish(plan, bad, self.source_args)
         except FileNotFoundError:  # A rival has packed the same parts.
             return None
         if manifest is None:
@@ -129,16 +115,18 @@ class Build:
         return self._result(plan, bad, manifest)
 
     def _plan(self, opened: Imported, memo: Memo) -> tuple[Plan, dict[int, list[Problem]]]:
-        source = opened.source
+        source, base = opened.source, self.folder.latest()
         if not source.episodes:
-            raise SourceError(f"{source.path} lists no episodes. Name a dataset that has some.")
+            raise SourceError(
+                f"{source.path} lists no {source.unit}s. Name a dataset that has some."
+            )
         census = Census(
             self.folder,
-            self.folder.latest(),
+            base,
             source,
             memo,
             selected=self.selection.pick(source.episodes),
-            cameras=self.producer.cameras(source) if self.producer else (),
+            drafts=self.producer.drafts(source, base) if self.producer else {},
             threads=self.threads,
             show=self.show,
         )
@@ -151,8 +139,8 @@ class Build:
             if good:
                 remedy += f", or pass --skip-bad to go on with the other {len(good):,}"
             raise SourceError(
-                f"{source.path} has {text.count(len(bad), 'bad episode')}:"
-                f"{text.bullets(describe_problems(bad))}\n{remedy}."
+                f"{source.path} has {text.count(len(bad), f'bad {source.unit}')}:"
+                f"{text.bullets(describe_problems(bad, source.unit))}\n{remedy}."
             )
         binding = self.producer.bind(census, good, memo) if self.producer else None
         if not (self.dry_run or self._started):
@@ -181,8 +169,8 @@ class Build:
         if not self.replace:
             raise MismatchError(
                 f"{self.folder.path} was made from {known}, and {census.source.path} shares no "
-                "episode with it. A cache holds one dataset: name a new folder, or pass --replace "
-                "to withdraw all its rows."
+                f"{census.source.unit} with it. A cache holds one dataset: name a new folder, or "
+                "pass --replace to withdraw all its rows."
             )
         return True
 
@@ -208,7 +196,7 @@ class Build:
             )
         self._count(plan)
         columns = sorted(
-            (task for task in plan.tasks if not plan.streams[task.stream].encoder),
+            (task for task in plan.tasks if not task.stream.encoder),
             key=lambda task: task.episode.number,
         )
         episodes = [list(tasks) for _, tasks in itertools.groupby(columns, lambda t: t.episode)]
@@ -223,7 +211,7 @@ class Build:
                         sink.copy_columns(tasks)
                         advance(1)
                 if self.producer:
-                    self.producer.run(plan, plan.encoder_tasks(), sink)
+                    self.producer.run(plan, sink)
         except SourceChanged as changed:
             warn(f"{changed} changed while it was read. Checking the source again.")
         self._seconds += time.perf_counter() - started
@@ -235,7 +223,15 @@ class Build:
         self._copied |= plan.copied
         frames: Counter[int] = Counter()
         for task in plan.encoder_tasks():
-            frames[task.episode.number] += task.rows
+            episode = task.episode
+            if task.stream.kind == "texts":
+                self._texts.add(task.text)
+            else:
+                frames[episode.number] += task.items
+            if task.cuts:
+                segments = plan.census.survey.found[episode.number].segments
+                trimmed = count_trimmed(episode.length, segments, task.cuts)
+                self._trimmed |= dict.fromkeys(plan.users[task.name, task.input], trimmed)
         self._frames = {**frames, **self._frames}
         self._bytes = max(self._bytes, plan.new_bytes())
 
@@ -257,6 +253,9 @@ class Build:
             reasons=reasons,
             recipe_changes=plan.binding.differences if plan.binding else [],
             frames=sum(self._frames.get(number, 0) for number in reasons),
+            trimmed={n: self._trimmed[n] for n in reasons if self._trimmed.get(n)},
+            texts=len(self._texts),
+            unit=plan.census.source.unit,
             new_bytes=self._bytes,
             free_bytes=self._free_bytes(),
             seconds=self._seconds,
@@ -268,8 +267,9 @@ def flags(options: Mapping[str, object]) -> list[str]:
     """Write options as they are typed on the command line."""
     words = []
     for name, value in options.items():
-        if value:
-            words.append(f"--{name.replace('_', '-')}")
-        if value and value is not True:
-            words.append("x".join(map(str, value)) if isinstance(value, tuple) else str(value))
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            words.append(flag)
+        elif value:
+            words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
     return words

@@ -1,6 +1,6 @@
 """A source and a cache's version, side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from latentcache.hashing import Memo
@@ -8,12 +8,14 @@ from latentcache.pipeline.matching import match
 from latentcache.pipeline.survey import NUMBERING, Findings, Problem, Survey
 from latentcache.sources import Episode, Source
 from latentcache.store.folder import Folder
-from latentcache.store.manifest import Manifest
+from latentcache.store.manifest import Manifest, Stream
+from latentcache.store.snapshot import Rows, Snapshot
 from latentcache.store.tables import CachedEpisode, table_to_episodes
+from latentcache.store.tensorfile import Array
 
 
 class Census:
-    """Surveys the episodes and cameras that were asked for, and all that the cache holds."""
+    """Surveys the episodes and streams that were asked for, and all that the cache holds."""
 
     def __init__(
         self,
@@ -23,11 +25,11 @@ class Census:
         memo: Memo,
         *,
         selected: Sequence[Episode] = (),
-        cameras: Sequence[str] = (),
+        drafts: Mapping[str, Stream] | None = None,
         threads: int,
         show: bool,
     ) -> None:
-        self.folder, self.base, self.source, self.cameras = folder, base, source, cameras
+        self.folder, self.base, self.source, self.drafts = folder, base, source, drafts or {}
         self.selected = {episode.number for episode in selected}
         self.cached = table_to_episodes(folder.read_table(base.episodes)) if base else []
         self.streams = base.streams if base else {}
@@ -36,43 +38,69 @@ class Census:
             for name, stream in self.streams.items()
         }
         """For each published stream, the input digest behind each episode's rows."""
-        self._camera_digests: dict[int, dict[str, str]] = {}
-        for name, stream in self.streams.items():
-            for uid, input_digest in self.inputs[name].items() if stream.encoder else ():
-                self._camera_digests.setdefault(uid, {})[stream.input] = input_digest
+        self._parents: dict[str, tuple[Rows, dict[str, int]]] = {}
 
-        in_use = [stream.input for stream in self.streams.values() if stream.encoder]
-        self.survey = Survey(source, [*cameras, *in_use], memo, threads=threads, show=show)
+        cameras = (stream.camera for stream in (*self.drafts.values(), *self.streams.values()))
+        self.survey = Survey(source, filter(None, cameras), memo, threads=threads, show=show)
         present = [episode for episode in self.cached if not episode.departed]
         names = {episode.name for episode in present}
         self.survey.cover(
             e for e in source.episodes if e.number in self.selected or e.name in names
         )
-        self.matches = match(self.survey, self.cached, self._camera_digests)
+        self.matches = match(self.survey, self.cached, self.streams, self.inputs)
         recognised = all(episode.uid in self.matches.by_content for episode in present)
         if not recognised and len(self.survey.found) < len(source.episodes):
             # The others may have been renumbered out of the selection.
             self.survey.cover(source.episodes)
-            self.matches = match(self.survey, self.cached, self._camera_digests)
+            self.matches = match(self.survey, self.cached, self.streams, self.inputs)
 
     def obstacles(self) -> dict[int, list[Problem]]:
         """The selected episodes that cannot be encoded, by number."""
-        found = {}
+        bad = {}
         for number in sorted(self.selected):
-            problems = self.survey.found[number].problems
-            if needed := [problems[key] for key in (None, *self.cameras) if key in problems]:
-                found[number] = list(dict.fromkeys(needed))
-        return found
+            found = self.survey.found[number]
+            problems = (self.obstacle(found, draft) for draft in self.drafts.values())
+            if needed := [problem for problem in (found.problems.get(None), *problems) if problem]:
+                bad[number] = list(dict.fromkeys(needed))
+        return bad
+
+    def obstacle(self, found: Findings, stream: Stream) -> Problem | None:
+        if (problem := found.problem(stream)) or not stream.parent:
+            return problem
+        name = stream.parent["stream"]
+        if name not in self.streams or found.input_digest(stream) not in self._parent(name)[1]:
+            return Problem(
+                None, f"its rows in {name} are missing or out of date; encode that first"
+            )
+        return None
+
+    def parent_rows(self, stream: Stream, input_digest: str) -> Array:
+        """What a head is given."""
+        assert stream.parent
+        rows, lines = self._parent(stream.parent["stream"])
+        return rows.line(lines[input_digest], stream.parent["tensor"])
+
+    def _parent(self, name: str) -> tuple[Rows, dict[str, int]]:
+        """A stream's rows, and the line of its index for each input digest."""
+        if name not in self._parents:
+            assert self.base
+            rows = Snapshot(self.folder, self.base).rows(next(iter(self.streams[name].keys(name))))
+            lines = {digest: line for line, digest in enumerate(self.inputs[name].values())}
+            self._parents[name] = rows, lines
+        return self._parents[name]
 
     def departed(self) -> list[CachedEpisode]:
         """The cached episodes that the source does not have."""
         matched = {episode.uid for episode in self.matches.cached.values()}
         return [episode for episode in self.cached if episode.uid not in matched]
 
-    def is_intact(self, found: Findings) -> bool:
+    def is_intact(self, found: Findings, kind: str) -> bool:
         """Whether an episode's rows still hold for an input that cannot be read now."""
         cached = self.matches.cached.get(found.episode.number)
         if cached is None or cached.length != found.episode.length:
+            return False
+        recut = [each[:2] for each in found.segments] != [each[:2] for each in cached.segments]
+        if found.content and kind != "frames" and (recut or found.labels != cached.labels):
             return False
         cameras: list[bool] = []
         columns: list[bool] = []

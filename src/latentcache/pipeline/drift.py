@@ -8,7 +8,7 @@ from latentcache.hashing import Memo
 from latentcache.layouts import Imported, read_layout
 from latentcache.pipeline.census import Census
 from latentcache.pipeline.feed import default_threads
-from latentcache.pipeline.survey import describe_problems
+from latentcache.pipeline.survey import describe_input, describe_problems
 from latentcache.sources import open_source
 from latentcache.store.folder import Folder
 from latentcache.store.manifest import Manifest
@@ -17,7 +17,7 @@ from latentcache.store.manifest import Manifest
 def reopen(manifest: Manifest, path: Path) -> Imported:
     if manifest.source["imported"]:
         return read_layout(manifest.source["format"], path)
-    return Imported(open_source(path), (), {})
+    return Imported(open_source(path, manifest.source.get("args")), (), {})
 
 
 def source_drift(
@@ -29,33 +29,38 @@ def source_drift(
         census = Census(folder, manifest, source, memo, threads=default_threads(), show=show)
 
     changed: dict[int, list[str]] = {}
-    problems = {}
+    problems, unit = {}, source.unit
     for number, cached in census.matches.cached.items():
         found = census.survey.found[number]
         for name, stream in manifest.streams.items():
             old = census.inputs[name].get(cached.uid)
             if old and found.input_digest(stream) != old and not found.problem(stream):
-                changed.setdefault(number, []).append(stream.input)
-        if found.content and found.tasks != cached.tasks:
-            changed.setdefault(number, []).append("the task text")
+                changed.setdefault(number, []).append(describe_input(stream))
+        for what, old_value, new_value in (
+            ("the task text", cached.tasks, found.tasks),
+            ("the segments", cached.segments, found.segments),
+            ("the labels", cached.labels, found.labels),
+        ):
+            if found.content and old_value != new_value:
+                changed.setdefault(number, []).append(what)
         if cached.number != number or cached.departed:
-            changed.setdefault(number, []).append("the episode's number")
+            changed.setdefault(number, []).append(f"the {unit}'s number")
         problems[number] = list(dict.fromkeys(found.problems.values()))
     reasons = {n: f"{', '.join(dict.fromkeys(inputs))} changed" for n, inputs in changed.items()}
-    stale = [f"The source differs in {line}." for line in text.by_reason(reasons)]
+    stale = [f"The source differs in {line}." for line in text.by_reason(reasons, unit)]
     broken = {n: [p for p in found if not p.missing] for n, found in problems.items()}
-    stale += [f"The source is faulty in {line}." for line in describe_problems(broken)]
+    stale += [f"The source is faulty in {line}." for line in describe_problems(broken, unit)]
 
     on_purpose = {*folder.unselected_names(manifest), *(skip["name"] for skip in manifest.skipped)}
     others = (episode for episode in source.episodes if episode.number not in problems)
     if new := [episode.number for episode in others if episode.name not in on_purpose]:
-        stale.append(f"The source has gained {text.episode_list(new)}.")
+        stale.append(f"The source has gained {text.episode_list(new, unit)}.")
     if gone := [episode.number for episode in census.departed() if not episode.departed]:
-        stale.append(f"The source no longer has {text.episode_list(gone)}.")
+        stale.append(f"The source no longer has {text.episode_list(gone, unit)}.")
     if source.fps != manifest.source["fps"]:
         stale.append(f"The source's frame rate changed to {source.fps}.")
     for name, stream in manifest.streams.items():
         if opened.stats.get(name) != stream.stats:
             stale.append(f"The source's statistics of {name} changed.")
     absent = {n: [p for p in found if p.missing] for n, found in problems.items()}
-    return stale, [f"The source's {line}." for line in describe_problems(absent)]
+    return stale, [f"The source's {line}." for line in describe_problems(absent, unit)]

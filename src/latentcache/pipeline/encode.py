@@ -3,33 +3,36 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from latentcache import text
 from latentcache.encoders.origin import EncoderLike, Origin, write_value
-from latentcache.encoders.settings import Fit, Interpolation, Precision, Settings, Size, parse_size
-from latentcache.errors import SourceError, UsageError, require_whole, warn
-from latentcache.hashing import Memo
+from latentcache.encoders.settings import (
+    Fit,
+    Interpolation,
+    Kind,
+    Padding,
+    Precision,
+    Settings,
+    SizeLike,
+    parse_sizes,
+    write_sizes,
+)
+from latentcache.errors import UsageError, explain_disk_errors, require_whole
 from latentcache.hints import absolute
 from latentcache.layouts import Imported
 from latentcache.pipeline.build import Build, flags
-from latentcache.pipeline.census import Census
 from latentcache.pipeline.feed import default_threads
-from latentcache.pipeline.plan import Binding, Plan, Task
+from latentcache.pipeline.producer import Producer
+from latentcache.pipeline.request import Request
 from latentcache.pipeline.result import BuildResult
 from latentcache.pipeline.selection import EpisodesLike, Selection
-from latentcache.pipeline.sink import Sink
-from latentcache.progress import track
-from latentcache.sources import Source, open_source
+from latentcache.sources import open_source
 from latentcache.store.folder import Folder
 from latentcache.store.manifest import Json
 
 if TYPE_CHECKING:
     import torch
-
-    from latentcache.pipeline.identity import Candidate
-    from latentcache.pipeline.work import Runner
 
 
 def encode(
@@ -39,12 +42,21 @@ def encode(
     *,
     name: str | None = None,
     args: Mapping[str, Any] | None = None,
+    kind: Kind | None = None,
+    source_args: Mapping[str, Any] | None = None,
     cameras: str | Sequence[str] | None = None,
     episodes: EpisodesLike | None = None,
-    size: int | str | tuple[int, int] | None = None,
+    size: SizeLike | Mapping[str, SizeLike] | None = None,
     fit: Fit = "stretch",
     interpolation: Interpolation | None = None,
     pool: str | None = None,
+    stride: int | None = None,
+    fps: float | None = None,
+    clip_frames: int | None = None,
+    max_tokens: int | None = None,
+    text_padding: Padding | None = None,
+    prompt: str | None = None,
+    parent: str | None = None,
     precision: Precision = "float32",
     dtype: Precision | None = None,
     device: "str | torch.device" = "auto",
@@ -59,19 +71,33 @@ def encode(
     """Encode whatever the cache lacks of a dataset, and publish it as a new version.
 
     Calling it again resumes, or brings the cache up to date. The options are those of
-    `latentcache encode`, with `name` for `--as` and `args` for the `--arg` values.
+    `latentcache encode`, with `name` for `--as`, and dicts for `--arg` and `--source-arg`.
 
     `encoder` is a Hugging Face name or folder, `"file.py:factory"`, `"package.module:factory"`,
-    or a module or callable. The user's own gets float RGB `[N, 3, H, W]` in 0..1, and returns a
-    tensor or a dict of tensors, each `[N, ...]`.
+    or a module or callable. The user's own returns a tensor or a dict of tensors. By `kind`, it is
+    called with, all pixels being float RGB in 0..1:
+
+    - "frames": `[N, 3, H, W]`, for `[N, ...]`
+    - "clips": one clip's `[T, 3, H, W]`, for `[latents, ...]`
+    - "texts": a list of N texts, for `[N, ...]` or a list of each text's `[tokens, ...]`
+    - "samples": a list of N `[images, 3, H, W]` and a list of N metadata dicts, for `[N, ...]`
+    - "rows", with `parent`: that key's `[N, ...]` in float32, for `[N, ...]`
     """
+    sizes = parse_sizes(size)
     settings = Settings(
-        size=parse_size(size),
+        kind=kind or "frames",
+        size=sizes.get(""),
         fit=fit,
         interpolation=interpolation,
         pool=pool,
         precision=precision,
         dtype=dtype,
+        stride=stride,
+        clip_frames=clip_frames,
+        max_tokens=max_tokens,
+        text_padding=text_padding,
+        prompt=prompt,
+        parent=parent,
     )
     require_whole(1, batch_size=batch_size, threads=threads)
     folder, selection = Folder(cache), Selection.parse(episodes)
@@ -89,20 +115,34 @@ def encode(
         )
     command: list[str | None] = ["latentcache", "encode", str(path), None]
     command += flags({"encoder": origin.label, "as": name, "cameras": ",".join(cameras or ())})
-    for key, value in origin.portable_args().items():
-        command += ["--arg", f"{key}={write_value(value)}"]
-    defaults = asdict(Settings())
+    options = _source_options(folder, path, source_args)
+    for flag, pairs in (("--arg", origin.portable_args()), ("--source-arg", options)):
+        for key, value in pairs.items():
+            command += [flag, f"{key}={write_value(value)}"]
     command += flags(
-        {key: value for key, value in asdict(settings).items() if value != defaults[key]}
+        settings.chosen()
+        | {"kind": kind, "size": write_sizes(sizes), "fps": fps}
         | {"episodes": None if episodes is None else selection, "batch_size": batch_size}
         | {"device": None if device == "auto" else device, "threads": threads}
         | {"skip_bad": skip_bad, "replace": replace, "prune": prune}
     )
+    request = Request(
+        name=name,
+        origin=origin,
+        given=settings,
+        kind=kind,
+        cameras=cameras,
+        sizes={camera: own for camera, own in sizes.items() if camera},
+        fps=fps,
+    )
     return Build(
         folder=folder,
         path=path,
-        open=lambda path: Imported(open_source(path), (), {}),
-        producer=_Encoding(name, origin, settings, cameras, device, batch_size, replace, progress),
+        open=lambda path: Imported(open_source(path, options), (), {}),
+        source_args=options,
+        producer=Producer(
+            request=request, device=device, batch_size=batch_size, replace=replace, show=progress
+        ),
         selection=selection,
         command=command,
         remark="the encoder was an object: repeat the lc.encode call" if origin.model else "",
@@ -115,87 +155,11 @@ def encode(
     ).run()
 
 
-@dataclass
-class _Encoding:
-    """The encoder's side of a build. Nothing imports torch until the source has proved sound."""
-
-    name: str
-    origin: Origin
-    settings: Settings
-    wanted: Sequence[str] | None
-    device: "str | torch.device"
-    batch_size: int | None
-    replace: bool
-    show: bool
-    _candidate: "Candidate" = field(init=False)
-    _hint: Json = field(init=False)
-    _runner: "Runner | None" = None
-    _warned: bool = False
-
-    def cameras(self, source: Source) -> Sequence[str]:
-        if self.wanted:
-            known = [*source.cameras, *source.left_out]
-            chosen = [text.resolve(name.replace("/", "."), known, "camera") for name in self.wanted]
-        else:
-            chosen = list(source.cameras)
-        refused = (
-            [name for name in chosen if name in source.left_out] if chosen else source.left_out
-        )
-        if refused or not chosen:
-            reasons = text.bullets(f"{name}: {source.left_out[name]}" for name in refused)
-            others = f", or choose among: {text.listing(source.cameras)}" if source.cameras else ""
-            raise SourceError(
-                f"{source.path} has no frames to encode{' for' if refused else '.'}{reasons}\n"
-                f"Fetch the dataset's RGB frames{others}."
-            )
-        if not self._warned:
-            self._warned = True
-            for name, reason in source.left_out.items():
-                warn(f"{name} is left out: {reason}.")
-            for doubt in source.doubts:
-                warn(doubt)
-        return sorted(set(chosen))
-
-    def bind(self, census: Census, episodes: Sequence[int], memo: Memo) -> Binding:
-        sizes = {camera: self._frame_size(census, episodes, camera) for camera in census.cameras}
-        if self._runner is None:
-            from latentcache.encoders.frame import FrameEncoder
-            from latentcache.pipeline.identity import Candidate
-            from latentcache.pipeline.work import Runner
-
-            # Before the load, so that an edit to the code during it cannot pass for the original.
-            self._hint = self.origin.hint(census.folder.path, memo)
-            encoder = FrameEncoder(self.origin, self.settings, self.device, memo)
-            self._candidate = Candidate(census.folder, self.name, encoder)
-            self._runner = Runner(encoder, self.batch_size)
-        return self._candidate.bind(census.base, sizes, self._hint, may_replace=self.replace)
-
-    def prepare(self) -> None:
-        self._candidate.save_canaries()
-
-    def run(self, plan: Plan, tasks: Sequence[Task], sink: Sink) -> None:
-        from latentcache.pipeline.work import encode_tasks
-
-        assert self._runner
-        label = f"Encoding {self.name} on {self._runner.encoder.device}"
-        with track(label, sum(task.rows for task in tasks), "frames", show=self.show) as advance:
-            encode_tasks(plan, tasks, self._runner, sink, advance)
-
-    def estimate(self, plan: Plan, tasks: Sequence[Task]) -> float:
-        from latentcache.pipeline.work import estimate_seconds
-
-        assert self._runner
-        return estimate_seconds(plan, tasks, self._runner)
-
-    def _frame_size(self, census: Census, episodes: Sequence[int], camera: str) -> Size:
-        sizes: dict[Size, list[int]] = {}
-        for number in episodes:
-            _, height, width = census.survey.found[number].cameras[camera]
-            sizes.setdefault((height, width), []).append(number)
-        if len(sizes) > 1 and not (self.settings.size or self.origin.checkpoint):
-            lines = (f"{h}x{w} in {text.episode_list(found)}" for (h, w), found in sizes.items())
-            raise SourceError(
-                f"The frames of {camera} differ in size:{text.bullets(lines)}\n"
-                "Pass --size to bring them to one."
-            )
-        return max(sizes, key=lambda size: len(sizes[size]))
+def _source_options(folder: Folder, path: Path, given: Mapping[str, Any] | None) -> Json:
+    """Those given, or else those with which the cache last read such a file."""
+    if given is not None:
+        return {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in given.items()}
+    with explain_disk_errors(folder.path):
+        base = folder.latest() if folder.exists() else None
+    is_alike = base is not None and Path(base.source["path"]).suffix == path.suffix
+    return dict(base.source.get("args", {})) if base and is_alike else {}

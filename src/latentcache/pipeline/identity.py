@@ -1,5 +1,6 @@
 """Whether an encoder is the one that made a cache's streams."""
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -7,14 +8,18 @@ from typing import TYPE_CHECKING
 
 from latentcache import text
 from latentcache.encoders import canary
-from latentcache.encoders.frame import FrameEncoder
+from latentcache.encoders.base import COUNTS
+from latentcache.encoders.kinds import ClipEncoder
+from latentcache.encoders.kit import Kit
 from latentcache.encoders.origin import EncoderLike, Origin
-from latentcache.encoders.settings import Settings, Size
+from latentcache.encoders.settings import Settings
 from latentcache.errors import CacheError, EncoderError, MismatchError
 from latentcache.hashing import Hasher, Memo, digest
 from latentcache.pipeline.plan import Binding
 from latentcache.pipeline.recipes import recipe_differences
+from latentcache.pipeline.tasks import Task
 from latentcache.store import parts, tensorfile
+from latentcache.store.clips import RECORD, RECORD_SPEC
 from latentcache.store.folder import Folder
 from latentcache.store.manifest import Encoder, Json, Manifest, Stream
 from latentcache.store.shards import RowSpec, tensor_name
@@ -26,38 +31,45 @@ if TYPE_CHECKING:
 class Candidate:
     """A loaded encoder that asks for a name in a cache."""
 
-    def __init__(self, folder: Folder, name: str, encoder: FrameEncoder) -> None:
-        self.folder, self.name, self.encoder = folder, name, encoder
-        self._answers: dict[Size | None, canary.Answer] = {}
-        self._repeatable = False
+    def __init__(self, folder: Folder, name: str, kit: Kit) -> None:
+        self.folder, self.name, self.kit = folder, name, kit
+        self._answers: dict[str, canary.Answer] = {}
+        self._repeatable: set[str] = set()
         self._unsaved: dict[str, canary.Answer] = {}
 
-    def differences(self, manifest: Manifest | None, sizes: Mapping[str, Size]) -> list[str]:
+    def differences(self, manifest: Manifest | None, drafts: Mapping[str, Stream]) -> list[str]:
         """How this encoder differs from the one that has the name. Empty if it is the same."""
         if manifest is None or self.name not in manifest.encoders:
             return []
-        if found := recipe_differences(manifest.encoders[self.name].recipe, self.encoder.recipe()):
+        if found := recipe_differences(manifest.encoders[self.name].recipe, self.kit.recipe()):
             return found
-        for stream in manifest.streams.values():
-            if stream.encoder != self.name or not (stream.canary and stream.frame_size):
-                continue
-            size = sizes.get(stream.input, stream.frame_size)
-            if self.encoder.settings.size is None and size != stream.frame_size:
-                return [f"the frames of {stream.input}: {stream.frame_size} -> {size}"]
-            if (error := self._canary_error(size, stream.canary)) > canary.TOLERANCE:
+        own = {n: stream for n, stream in manifest.streams.items() if stream.encoder == self.name}
+        for name, stream in sorted(own.items(), key=lambda item: item[1].kind == "texts"):
+            asked = _as_asked(stream, drafts.get(name))
+            if found := recipe_differences(self._intake(stream), self._intake(asked)):
+                return found
+            try:
+                error = self._error(asked, stream.canary) if stream.canary else 0.0
+            except EncoderError:
+                if name not in drafts or drafts[name].reads == asked.reads:
+                    raise
+                self._answer(drafts[name])
+                return ["the canary: the model no longer takes the labels that it took then"]
+            if error > canary.TOLERANCE:
                 how = "in shape" if error == float("inf") else f"by a relative error of {error:.2g}"
                 return [
-                    f"the canary: its output for fixed frames differs {how}, so the encoder's "
+                    f"the canary: its output for fixed input differs {how}, so the encoder's "
                     "code, a file that it reads or a library has changed"
                 ]
         return []
 
     def bind(
-        self, base: Manifest | None, sizes: Mapping[str, Size], hint: Json, *, may_replace: bool
+        self, base: Manifest | None, drafts: Mapping[str, Stream], hint: Json, *, may_replace: bool
     ) -> Binding:
-        """Find or make a stream for each camera, given the size of its frames."""
-        self.encoder.choose_dtype(self._answer(next(iter(sizes.values()))))
-        differences = self.differences(base, sizes)
+        """Find or make a stream for each draft."""
+        if self.kit.settings.dtype is None:
+            self.kit.choose_dtype(self._answer(next(iter(drafts.values()))))
+        differences = self.differences(base, drafts)
         if differences and not may_replace:
             raise MismatchError(
                 f"{self.folder.path} already holds {self.name!r}, made by another recipe. "
@@ -65,60 +77,96 @@ class Candidate:
                 "Keep both with --as ANOTHER_NAME, or encode everything again with --replace."
             )
         published = base.streams if base and not differences else {}
-        streams = {}
-        for camera, size in sizes.items():
-            name = f"{self.name}/{camera}"
-            stream = published.get(name) or self._new_stream(name, camera, size)
-            streams[name] = replace(stream, frame_size=size)
-        entry = Encoder(recipe=self.encoder.recipe(), hint=hint)
-        return Binding(name=self.name, encoder=entry, streams=streams, differences=differences)
+        streams = {
+            name: _as_asked(published[name], draft) if name in published else self._new(name, draft)
+            for name, draft in drafts.items()
+        }
+        return Binding(
+            name=self.name,
+            encoder=Encoder(recipe=self.kit.recipe(), hint=hint),
+            streams=streams,
+            differences=differences,
+            count_rows=self._count_rows,
+        )
 
     def save_canaries(self) -> None:
         while self._unsaved:
             self.folder.write_table(self._unsaved.popitem()[1])
 
-    def _new_stream(self, name: str, camera: str, size: Size) -> Stream:
-        answer, settings = self._answer(size), self.encoder.settings
-        if not self._repeatable:
-            canary.require_repeatable(self.encoder, size, answer)
-            self._repeatable = True
+    def _intake(self, stream: Stream) -> Json:
+        """What shapes one stream's rows, besides the recipe that all share."""
+        size = self.kit.encoder(stream.kind).size(stream.reads) or stream.frame_size
+        return {
+            f"the frames of {stream.input}": size and "x".join(map(str, size)),
+            "the parent": stream.parent and stream.parent["lineage"],
+        }
+
+    def _new(self, name: str, draft: Stream) -> Stream:
+        answer, encoder = self._answer(draft), self.kit.encoder(draft.kind)
+        if draft.kind not in self._repeatable:
+            canary.require_repeatable(
+                encoder, encoder.canary(draft.frame_size, draft.reads), answer
+            )
+            self._repeatable.add(draft.kind)
 
         def lineage(table: str) -> str:
-            return digest(name, self.encoder.recipe(), settings.size or size, table)
+            size = encoder.size(draft.reads) or draft.frame_size
+            return digest(name, self.kit.recipe(), size, table, *filter(None, [draft.parent]))
 
         # An interrupted run's parts are ours if it had this recipe and its canary agrees.
         table = None
         for found, label in parts.read_labels(self.folder).items():
             if label.canary and found == lineage(label.canary):
                 with suppress(CacheError):
-                    if self._canary_error(size, label.canary) <= canary.TOLERANCE:
+                    if self._error(draft, label.canary) <= canary.TOLERANCE:
                         table = label.canary
                         self._unsaved[table] = self.folder.read_table(table)
                         break
         if table is None:
             table = Hasher(tensorfile.serialize(answer)).hexdigest()
             self._unsaved[table] = answer
+        stored = str(self.kit.settings.dtype)
         tensors = {
             tensor_name(output): RowSpec(
-                str(settings.dtype) if rows.dtype.kind == "f" else rows.dtype.name, rows.shape[1:]
+                stored if rows.dtype.kind == "f" else rows.dtype.name, rows.shape[1:]
             )
             for output, rows in answer.items()
+            if output != COUNTS
         }
-        return Stream(
-            encoder=self.name, input=camera, lineage=lineage(table), tensors=tensors, canary=table
-        )
+        tensors |= {RECORD: RECORD_SPEC} if draft.kind == "clips" else {}
+        return replace(draft, lineage=lineage(table), tensors=tensors, canary=table)
 
-    def _answer(self, frame_size: Size) -> canary.Answer:
-        key = None if self.encoder.settings.size else frame_size
+    def _count_rows(self, task: Task) -> int:
+        """Exact for the built-in models. For the user's own clips, a guess from the canary's."""
+        if task.stream.kind == "texts":
+            return self.kit.text_encoder().count_rows(task.text)
+        if not isinstance(encoder := self.kit.encoder(task.stream.kind), ClipEncoder):
+            return task.items
+        rows, frames = len(next(iter(self._answer(task.stream).values()))), encoder.canary_frames
+        if frames == 1:
+            return rows * len(task.cuts)
+        return sum(1 + (len(cut.frames) - 1) * (rows - 1) // (frames - 1) for cut in task.cuts)
+
+    def _answer(self, stream: Stream) -> canary.Answer:
+        encoder = self.kit.encoder(stream.kind)
+        native = None if encoder.size(stream.reads) else stream.frame_size
+        key = json.dumps([stream.kind, native, stream.reads], sort_keys=True)
         if key not in self._answers:
-            self._answers[key] = canary.ask(self.encoder, frame_size)
+            self._answers[key] = canary.ask(encoder, encoder.canary(native, stream.reads))
         return self._answers[key]
 
-    def _canary_error(self, frame_size: Size, table: str) -> float:
-        return canary.relative_error(self._answer(frame_size), self.folder.read_table(table))
+    def _error(self, stream: Stream, table: str) -> float:
+        return canary.relative_error(self._answer(stream), self.folder.read_table(table))
 
 
-def restore_encoder(
+def _as_asked(published: Stream, draft: Stream | None) -> Stream:
+    """A stream as a command sees it now. Samples keep the example that their canary imitates."""
+    if draft is None or "example" in draft.reads:
+        return published
+    return replace(published, frame_size=draft.frame_size, reads=draft.reads, parent=draft.parent)
+
+
+def restore_kit(
     folder: Folder,
     manifest: Manifest,
     name: str,
@@ -127,7 +175,7 @@ def restore_encoder(
     args: Json | None,
     device: "str | torch.device",
     trust_code: bool,
-) -> FrameEncoder:
+) -> Kit:
     """Load the encoder that made a name's streams, and prove that it is the same."""
     entry = manifest.encoders[name]
     if encoder is not None:
@@ -146,11 +194,11 @@ def restore_encoder(
         )
     origin = replace(origin, args={**origin.args, **(args or {})})
     memo = Memo(folder.read_note("digests"))
-    loaded = FrameEncoder(origin, Settings.from_recipe(entry.recipe), device, memo)
-    if differences := Candidate(folder, name, loaded).differences(manifest, {}):
+    kit = Kit(origin, Settings.from_recipe(entry.recipe), device, memo)
+    if differences := Candidate(folder, name, kit).differences(manifest, {}):
         raise MismatchError(
             f"{origin.label} is not the encoder that made {name!r}. What changed:"
             f"{text.bullets(differences)}\nGive the original with --encoder, or encode again "
             "with --replace."
         )
-    return loaded
+    return kit

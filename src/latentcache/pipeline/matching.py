@@ -11,10 +11,8 @@ from typing import NamedTuple
 from latentcache.hashing import digest
 from latentcache.pipeline.survey import Findings, Survey
 from latentcache.sources import Footage
+from latentcache.store.manifest import Stream
 from latentcache.store.tables import CachedEpisode
-
-CameraDigests = Mapping[int, Mapping[str, str]]
-"""By uid, then by camera."""
 
 
 class Matches(NamedTuple):
@@ -27,16 +25,23 @@ class Matches(NamedTuple):
 class _Traits(NamedTuple):
     name: str | None
     content: str | None
-    cameras: Mapping[str, str]
+    inputs: Mapping[str, str | None]
+    """By stream."""
 
 
-def match(survey: Survey, cached: Sequence[CachedEpisode], cameras: CameraDigests) -> Matches:
-    """Match by content, then by name."""
+def match(
+    survey: Survey,
+    cached: Sequence[CachedEpisode],
+    streams: Mapping[str, Stream],
+    inputs: Mapping[str, Mapping[int, str]],
+) -> Matches:
+    """Match by content, then by name. `inputs` has each stream's input digests, by uid."""
+    filmed = sorted(name for name, stream in streams.items() if stream.camera)
     old = {
         episode: _Traits(
             None if episode.departed else episode.name,
             episode.content,
-            cameras.get(episode.uid, {}),
+            {name: inputs[name].get(episode.uid) for name in filmed},
         )
         for episode in cached
     }
@@ -44,7 +49,7 @@ def match(survey: Survey, cached: Sequence[CachedEpisode], cameras: CameraDigest
         number: _Traits(
             found.episode.name,
             found.content,
-            {camera: footage.digest for camera, footage in found.cameras.items()},
+            {name: found.input_digest(streams[name]) for name in filmed},
         )
         for number, found in survey.found.items()
     }
@@ -62,13 +67,13 @@ def match(survey: Survey, cached: Sequence[CachedEpisode], cameras: CameraDigest
                 matched[number] = candidates.pop(0)
                 del old[matched[number]], new[number]
 
-    def pair_by_camera(camera: str) -> None:
-        pair(lambda t: (t.content, t.cameras.get(camera), t.name))
-        pair(lambda t: (t.content, t.cameras.get(camera)))
-        pair(lambda t: (t.cameras.get(camera),), unique=True)
+    def pair_by_input(name: str) -> None:
+        pair(lambda t: (t.content, t.inputs[name], t.name))
+        pair(lambda t: (t.content, t.inputs[name]))
+        pair(lambda t: (t.inputs[name],), unique=True)
 
-    for camera in survey.cameras:
-        pair_by_camera(camera)
+    for name in filmed:
+        pair_by_input(name)
     for number, traits in new.items():
         if not survey.found[number].distinctive:
             new[number] = traits._replace(content=None)

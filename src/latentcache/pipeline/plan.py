@@ -2,9 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,12 +11,13 @@ from latentcache import text
 from latentcache.hashing import digest
 from latentcache.pipeline.census import Census
 from latentcache.pipeline.matching import new_uids
-from latentcache.pipeline.survey import NUMBERING, Findings
-from latentcache.sources import Episode
+from latentcache.pipeline.survey import NUMBERING, Findings, describe_input
+from latentcache.pipeline.tasks import Task
 from latentcache.store.manifest import Encoder, Json, Stream
 from latentcache.store.parts import SHARD_BYTES, Stock
 from latentcache.store.shards import ROWS, RowSpec, row_bytes
 from latentcache.store.tables import CachedEpisode
+from latentcache.store.texts import text_digest, text_uid, texts_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,17 +27,9 @@ class Binding:
     name: str
     encoder: Encoder
     streams: dict[str, Stream]
-    differences: list[str] = field(default_factory=list)
+    differences: list[str]
     """How it differs from the encoder that it replaces."""
-
-
-class Task(NamedTuple):
-    """One block to make."""
-
-    stream: str
-    episode: Episode
-    input: str
-    rows: int
+    count_rows: Callable[[Task], int]
 
 
 class Plan:
@@ -54,6 +46,7 @@ class Plan:
     ) -> None:
         self.census, self.binding = census, binding
         self.episodes: list[CachedEpisode] = []
+        self.warnings: list[str] = []
         self.streams = self._encoder_streams()
         self.tasks: list[Task] = []
         self.reasons: dict[int, str] = {}
@@ -62,7 +55,6 @@ class Plan:
         """The cached episodes whose columns have changed, beside an encoder."""
         self.users: dict[tuple[str, str], list[int]] = {}
         """The episodes that wait for a block, by stream and input. Identical inputs share one."""
-        self.warnings: list[str] = []
         self.active = census.selected - set(bad)
         self.stocks: dict[str, Stock] = {}
         """Of the streams that this plan fills."""
@@ -77,10 +69,10 @@ class Plan:
         newcomers = [found for found in kept if found.episode.number not in cached]
         uids = {number: episode.uid for number, episode in cached.items()}
         uids |= new_uids(census.survey, newcomers, census.cached)
-        staying = []
+        staying, filmed = [], [name for name, stream in self.streams.items() if stream.camera]
         for found in kept:
             number = found.episode.number
-            has_latents = [self._place(name, found, uids[number]) for name in self.streams]
+            has_latents = [self._place(name, found, uids[number]) for name in filmed]
             if any(has_latents) or number in self.active or not (found.problems or number in bad):
                 staying.append(found)
         for name, stream in self._column_streams(staying, stats).items():
@@ -93,6 +85,9 @@ class Plan:
         if not prune:
             self._keep_departed()
         self.episodes.sort(key=lambda episode: episode.number)
+        for name, stream in self.streams.items():
+            if stream.kind == "texts":
+                self._place_texts(name)
 
     def losses(self) -> dict[str, list[int]]:
         """The episodes that have rows now and will have none, pruned ones aside, by stream."""
@@ -100,14 +95,20 @@ class Plan:
         staying = {episode.uid: episode.number for episode in self.episodes}
         lost = {}
         for name, stream in self.census.streams.items():
+            if stream.parent and name not in self.streams:
+                continue
             # An episode that leaves altogether is reported for its latents alone.
             known = numbers | staying if stream.encoder else staying
-            uids = self.census.inputs[name].keys() - self.inputs.get(name, {}).keys()
+            had, has = self.census.inputs[name].keys(), self.inputs.get(name, {}).keys()
+            if stream.kind == "texts":
+                uids = _with_texts(self.census.cached, had) - _with_texts(self.episodes, has)
+            else:
+                uids = had - has
             lost[name] = sorted(known[uid] for uid in uids if uid in known)
         return {name: episodes for name, episodes in lost.items() if episodes}
 
     def encoder_tasks(self) -> list[Task]:
-        return [task for task in self.tasks if self.streams[task.stream].encoder]
+        return [task for task in self.tasks if task.stream.encoder]
 
     def new_bytes(self) -> int:
         return sum(self._bytes_by_stream().values())
@@ -121,7 +122,7 @@ class Plan:
     def _bytes_by_stream(self) -> dict[str, int]:
         rows: Counter[str] = Counter()
         for task in self.tasks:
-            rows[task.stream] += task.rows
+            rows[task.name] += self.binding.count_rows(task) if self.binding else task.items
         return {name: count * row_bytes(self.streams[name].tensors) for name, count in rows.items()}
 
     def _encoder_streams(self) -> dict[str, Stream]:
@@ -132,7 +133,21 @@ class Plan:
             for name, stream in self.census.streams.items()
             if stream.encoder not in (None, replaced)
         }
-        return streams | (binding.streams if binding else {})
+        streams |= binding.streams if binding else {}
+        for name, stream in list(streams.items()):  # A parent comes before its heads.
+            if stream.parent and self._is_outdated(stream.parent, streams):
+                del streams[name]
+                self.warnings.append(
+                    f"{name} is withdrawn, as its parent {stream.parent['stream']} has another "
+                    "recipe. Encode it again."
+                )
+        return streams
+
+    def _is_outdated(self, link: Json, streams: Mapping[str, Stream]) -> bool:
+        """A head outlives a parent that was dropped, but never stands beside another."""
+        if parent := streams.get(link["stream"]):
+            return bool(parent.lineage != link["lineage"])
+        return link["stream"] in self.census.streams
 
     def _column_streams(
         self, found: list[Findings], stats: Mapping[str, Json]
@@ -157,8 +172,8 @@ class Plan:
             readable = (f for f in found if f.content)
             if odd := [f.episode.number for f in readable if not _has_column(f, streams[name])]:
                 self.warnings.append(
-                    f"{name} is left out of {text.episode_list(odd)}, where it is absent or its "
-                    f"rows are not of shape {list(usual)}."
+                    f"{name} is left out of {text.episode_list(odd, self.census.source.unit)}, "
+                    f"where it is absent or its rows are not of shape {list(usual)}."
                 )
         return streams
 
@@ -173,9 +188,34 @@ class Plan:
             self.inputs[name][uid] = new
         elif old and new in self._held[name]:
             self._keep(name, uid, new)
-        elif old and self._is_unknown(found, stream) and self.census.is_intact(found):
+        elif old and self._is_unknown(found, stream) and self.census.is_intact(found, stream.kind):
             self._keep(name, uid, old)
         return uid in self.inputs[name]
+
+    def _place_texts(self, name: str) -> None:
+        """A text stream holds each text that any episode has, and the empty one."""
+        if name in self.stocks:
+            self._place_text(name, "", min(self.active))
+        else:
+            self._keep(name, text_uid(""), self._old_input(name, text_uid("")))
+        for episode in self.episodes:
+            for words in texts_of(episode.tasks, episode.segments):
+                if name not in self.stocks or episode.number not in self.active:
+                    self._keep(name, text_uid(words), self._old_input(name, text_uid(words)))
+                elif self._place_text(name, words, episode.number):
+                    known = (
+                        self.streams[name].index and episode.number in self.census.matches.cached
+                    )
+                    self._give_reason(episode.number, "its text changed" if known else None)
+
+    def _place_text(self, name: str, words: str, number: int) -> bool:
+        """True if it must be encoded."""
+        new = self.inputs[name][text_uid(words)] = text_digest(words)
+        if new in self.stocks[name]:
+            return False
+        episode = self.census.survey.found[number].episode
+        self._add(Task.for_text(name, self.streams[name], episode, words))
+        return True
 
     def _is_unknown(self, found: Findings, stream: Stream) -> bool:
         problem = found.problem(stream)
@@ -194,34 +234,36 @@ class Plan:
 
     def _queue(self, name: str, found: Findings, new: str, old: str | None) -> None:
         stream, episode = self.streams[name], found.episode
-        self.users.setdefault((name, new), []).append(episode.number)
-        if len(self.users[name, new]) == 1:
-            rows = episode.length if stream.encoder else found.columns[name].rows
-            self.tasks.append(Task(name, episode, new, rows))
+        self._add(Task.for_episode(name, stream, found, new))
         if self.binding and not stream.encoder:
             if old and name not in NUMBERING:
                 self.copied.add(episode.number)
-            return
-        if old:
-            reason = "its stored rows are damaged" if old == new else f"{stream.input} changed"
+        elif old == new:
+            self._give_reason(episode.number, "its stored rows are damaged")
         else:
-            reason = "the recipe changed" if self.binding and self.binding.differences else "new"
-        self.reasons.setdefault(episode.number, reason)
+            self._give_reason(episode.number, old and f"{describe_input(stream)} changed")
+
+    def _add(self, task: Task) -> None:
+        users = self.users.setdefault((task.name, task.input), [])
+        self.tasks += [] if users else [task]
+        users.append(task.episode.number)
+
+    def _give_reason(self, number: int, change: str | None) -> None:
+        replaces = self.binding and self.binding.differences
+        self.reasons.setdefault(number, change or ("the recipe changed" if replaces else "new"))
 
     def _entry(self, found: Findings, uid: int) -> CachedEpisode:
         episode = found.episode
-        if found.content is None:
-            cached = self.census.matches.cached[episode.number]
-            content, tasks = cached.content, cached.tasks
-        else:
-            content, tasks = found.content, found.tasks
+        known = found if found.content else self.census.matches.cached[episode.number]
         return CachedEpisode(
             uid=uid,
             number=episode.number,
             name=episode.name,
             length=episode.length,
-            content=content,
-            tasks=tasks,
+            content=str(known.content),
+            tasks=known.tasks,
+            segments=known.segments,
+            labels=known.labels,
         )
 
     def _keep_departed(self) -> None:
@@ -235,6 +277,12 @@ class Plan:
             self.episodes.append(replace(episode, number=number, departed=True))
             for name in self.streams:
                 self._keep(name, episode.uid, self._old_input(name, episode.uid))
+
+
+def _with_texts(episodes: Iterable[CachedEpisode], held: Collection[int]) -> set[int]:
+    """The uids of the episodes whose texts are all held."""
+    texts = {episode.uid: texts_of(episode.tasks, episode.segments) for episode in episodes}
+    return {uid for uid, own in texts.items() if all(text_uid(each) in held for each in own)}
 
 
 def _has_column(found: Findings, stream: Stream) -> bool:

@@ -10,7 +10,7 @@ from latentcache.store.parts import Stock
 from latentcache.store.tables import episodes_to_table, pack_json
 
 
-def publish(plan: Plan, bad: Mapping[int, Sequence[Problem]]) -> Manifest | None:
+def publish(plan: Plan, bad: Mapping[int, Sequence[Problem]], source_args: Json) -> Manifest | None:
     """Return the new version, the base if nothing differs, or None if the race was lost."""
     census, binding = plan.census, plan.binding
     folder, base, source = census.folder, census.base, census.source
@@ -25,7 +25,8 @@ def publish(plan: Plan, bad: Mapping[int, Sequence[Problem]]) -> Manifest | None
         inputs = {uid: digest for uid, digest in inputs.items() if digest in stock}
         if inputs or stream.encoder:
             streams[name] = stock.publish(inputs)
-    encoders = dict(base.encoders) if base else {}
+    in_use = {stream.encoder for stream in streams.values()}
+    encoders = {n: entry for n, entry in (base.encoders if base else {}).items() if n in in_use}
     if binding:
         encoders[binding.name] = binding.encoder
     skipped = _skips(plan, bad)
@@ -37,6 +38,8 @@ def publish(plan: Plan, bad: Mapping[int, Sequence[Problem]]) -> Manifest | None
             "imported": binding is None,
             "fps": source.fps,
             **hint_of(source.path, folder.path),
+            **({"args": source_args} if source_args else {}),
+            **({"unit": source.unit} if source.unit != "episode" else {}),
         },
         episodes=folder.write_table(episodes_to_table(plan.episodes)),
         encoders=encoders,

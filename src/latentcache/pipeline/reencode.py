@@ -3,117 +3,149 @@
 import math
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from latentcache.encoders.frame import FrameEncoder
+from latentcache import text
+from latentcache.encoders.kit import Kit
 from latentcache.errors import SourceError
 from latentcache.hashing import Memo
 from latentcache.pipeline.census import Census
+from latentcache.pipeline.drift import reopen
 from latentcache.pipeline.feed import default_threads
-from latentcache.pipeline.survey import SourceChanged, Survey
-from latentcache.pipeline.work import Runner, read_prepared
-from latentcache.progress import Advance, track
-from latentcache.sources import Episode, open_source
+from latentcache.pipeline.survey import Findings, Problem, SourceChanged
+from latentcache.pipeline.tasks import Task
+from latentcache.pipeline.work import Worker
 from latentcache.store.manifest import Json, Stream
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.tensorfile import Array
+from latentcache.store.texts import text_uid, texts_of
 
-# The relative error that rounding alone can give one frame's latent, by storage type and by
-# compute type. Another batch or device changes the order of the sums.
+# The relative error that rounding alone can give one row, by storage type and by compute type.
+# Another batch or device changes the order of the sums.
 _STORAGE_ERROR = {"float32": 1e-4, "float16": 1e-3, "bfloat16": 8e-3}
 _COMPUTE_ERROR = {"float32": 0.0, "float16": 0.02, "bfloat16": 0.15}
 
 
 def compare(
-    snapshot: Snapshot, name: str, encoder: FrameEncoder, path: Path, count: int, *, show: bool
+    snapshot: Snapshot, name: str, kit: Kit, path: Path, count: int, *, show: bool
 ) -> tuple[list[Json], list[str]]:
     """Compare `count` evenly spread episodes. Returns the comparisons, and the problems."""
-    folder, manifest, settings = snapshot.folder, snapshot.manifest, encoder.settings
+    folder, manifest, settings = snapshot.folder, snapshot.manifest, kit.settings
     if not path.exists():
         raise SourceError(f"The source is no longer at {path}. Say where it is with --source.")
-    precision = settings.precision if encoder.exact else "bfloat16"
+    precision = settings.precision if kit.exact else "bfloat16"
     tolerance = _STORAGE_ERROR[str(settings.dtype)] + _COMPUTE_ERROR[precision]
-    positions = {uid: position for position, uid in enumerate(snapshot.uids.tolist())}
-    compared, problems = [], []
-    with closing(open_source(path)) as source:
+    tally = _Tally(snapshot)
+    with closing(reopen(manifest, path).source) as source:
         memo = Memo(folder.read_note("digests"))
         census = Census(folder, manifest, source, memo, threads=default_threads(), show=show)
-        work = []
         for stream_name, stream in manifest.streams.items():
-            if stream.encoder != name:
-                continue
-            held = [
-                (census.survey.found[number], positions[cached.uid])
-                for number, cached in sorted(census.matches.cached.items())
-                if cached.uid in census.inputs[stream_name]
-            ]
-            if not held:
-                problems.append(f"{stream_name}: none of its episodes is in {path}.")
-            spread = np.linspace(0, len(held) - 1, min(count, len(held))).round().astype(int)
-            work += [(stream_name, stream, *held[at]) for at in spread]
-        total = sum(found.episode.length for _, _, found, _ in work)
-        with track(f"Encoding {name} again", total, "frames", show=show) as advance:
-            for stream_name, stream, found, position in work:
-                where = f"{stream_name}, episode {found.episode.number}"
-                keys = stream.keys(stream_name)
-                stored = {
-                    tensor: snapshot.rows(key).episode(position) for key, tensor in keys.items()
-                }
-                try:
-                    if problem := found.problem(stream):
-                        raise SourceError(problem)
-                    if found.episode.length != snapshot.lengths[position]:
-                        raise SourceError("its length has changed")
-                    fresh = _encode(census.survey, found.episode, stream, encoder, advance)
-                    errors = _errors(fresh, stored)
-                except (SourceError, SourceChanged) as error:
-                    problems.append(f"{where} cannot be encoded again: {error}.")
-                    continue
-                for key, tensor in keys.items():
-                    absolute, relative = errors[tensor]
-                    ok = relative <= tolerance
-                    compared.append(
-                        {"key": key, "episode": found.episode.number, "ok": ok}
-                        | {"absolute_error": absolute, "relative_error": relative}
-                    )
-                    if not ok:
-                        problems.append(
-                            f"{where} differs from the source's frames encoded now: absolute "
-                            f"error {absolute:.2g}, relative {relative:.2g} (rounding allows "
-                            f"{tolerance:.2g}). If `status` shows a changed source, encode again. "
-                            f"Otherwise drop {name} first."
-                        )
-    return compared, problems
+            if stream.encoder == name:
+                tally.choose(census, stream_name, stream, count)
+        try:
+            Worker(kit, None, show=show).run(census, list(tally.gaps), tally)
+        except SourceChanged as changed:
+            raise SourceError(f"{changed} changed while it was read. Verify again.") from None
+    compared = list(tally.results(tolerance))
+    for entry in compared:
+        if not entry["ok"]:
+            tally.problems.append(
+                f"{entry['key']}, {manifest.unit} {entry['episode']} differs from the source "
+                f"encoded now: absolute error {entry['absolute_error']:.2g}, relative "
+                f"{entry['relative_error']:.2g} (rounding allows {tolerance:.2g}). If `status` "
+                f"shows a changed source, encode again. Otherwise drop {name} first."
+            )
+    return compared, tally.problems
 
 
-def _encode(
-    survey: Survey, episode: Episode, stream: Stream, encoder: FrameEncoder, advance: Advance
-) -> Iterator[dict[str, Array]]:
-    runner = Runner(encoder, None)
-    for frames in read_prepared(survey, episode, stream.input, encoder):
-        for start in range(0, len(frames), step := runner.batch_size(frames)):
-            yield runner.launch([frames[start : start + step]])()
-        advance(len(frames))
+@dataclass
+class _Gap:
+    """How far fresh rows are from one key's stored ones."""
 
+    stored: Array
+    rows: int = 0
+    absolute: float = 0.0
+    worst: float = 0.0
+    squares: float = 0.0
 
-def _errors(
-    fresh: Iterator[dict[str, Array]], stored: dict[str, Array]
-) -> dict[str, tuple[float, float]]:
-    """By tensor: the largest absolute error, and the worst frame's error over the usual norm."""
-    absolute, worst, squares = (dict.fromkeys(stored, 0.0) for _ in range(3))
-    start = 0
-    for outputs in fresh:
-        for name, rows in outputs.items():
-            expected = stored[name][start : start + len(rows)].astype(np.float64)
-            gap = np.abs(rows.astype(np.float64) - expected).reshape(len(rows), -1)
+    def add(self, fresh: Array) -> None:
+        expected = self.stored[self.rows : self.rows + len(fresh)].astype(np.float64)
+        self.rows += len(fresh)
+        if expected.shape == fresh.shape:
+            gap = np.abs(fresh.astype(np.float64) - expected).reshape(len(fresh), -1)
             gap = np.nan_to_num(gap, nan=1e30, posinf=1e30)
-            absolute[name] = max(absolute[name], float(gap.max()))
-            worst[name] = max(worst[name], float(np.square(gap).sum(1).max()))
-            squares[name] += float(np.square(expected).sum())
-        start += len(rows)
-    return {
-        name: (absolute[name], math.sqrt(worst[name] / max(squares[name] / start, 1e-30)))
-        for name in stored
-    }
+            self.absolute = max(self.absolute, float(gap.max()))
+            self.worst = max(self.worst, float(np.square(gap).sum(1).max()))
+            self.squares += float(np.square(expected).sum())
+
+    @property
+    def relative(self) -> float:
+        """The worst row's error over the usual norm."""
+        return math.sqrt(self.worst / max(self.squares / self.rows, 1e-30))
+
+
+class _Tally:
+    """Stands where a build has its sink."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.gaps: dict[Task, dict[str, _Gap]] = {}
+        self.problems: list[str] = []
+        self._snapshot = snapshot
+        self._positions = {uid: position for position, uid in enumerate(snapshot.uids.tolist())}
+
+    def choose(self, census: Census, name: str, stream: Stream, count: int) -> None:
+        keys = {tensor: self._snapshot.rows(key) for key, tensor in stream.keys(name).items()}
+        present = next(iter(keys.values())).present
+        held = [
+            (census.survey.found[number], position)
+            for number, cached in sorted(census.matches.cached.items())
+            if present[position := self._positions[cached.uid]]
+        ]
+        if not held:
+            self.problems.append(f"{name}: none of its episodes is in {census.source.path}.")
+        texts: set[str] = set()
+        for at in np.linspace(0, len(held) - 1, min(count, len(held))).round().astype(int):
+            found, position = held[at]
+            if stream.kind == "texts":
+                own = texts_of(self._snapshot.tasks(position), self._snapshot.segments(position))
+                for words in (
+                    w for w in own if w not in texts and text_uid(w) in census.inputs[name]
+                ):
+                    task = Task.for_text(name, stream, found.episode, words)
+                    self.gaps[task] = {t: _Gap(rows.text(words)) for t, rows in keys.items()}
+                texts.update(own)
+            elif problem := self._obstacle(census, stream, found, position):
+                self._refuse(name, found.episode.number, problem)
+            else:
+                task = Task.for_episode(name, stream, found, str(found.input_digest(stream)))
+                self.gaps[task] = {t: _Gap(rows.episode(position)) for t, rows in keys.items()}
+
+    def write(self, task: Task, tensors: dict[str, Array], items: int) -> None:
+        for tensor, gap in self.gaps.get(task, {}).items():
+            gap.add(tensors[tensor])
+
+    def fail(self, task: Task, problem: Problem) -> None:
+        self.gaps.pop(task)
+        self._refuse(task.name, task.episode.number, problem)
+
+    def results(self, tolerance: float) -> Iterator[Json]:
+        for task, gaps in self.gaps.items():
+            for key, tensor in task.stream.keys(task.name).items():
+                if (gap := gaps[tensor]).rows != len(gap.stored):
+                    cause = f"it now gives {text.count(gap.rows, 'row')}, not {len(gap.stored):,}"
+                    self._refuse(key, task.episode.number, cause)
+                    continue
+                errors = {"absolute_error": gap.absolute, "relative_error": gap.relative}
+                ok = gap.relative <= tolerance
+                yield {"key": key, "episode": task.episode.number, "ok": ok} | errors
+
+    def _obstacle(self, census: Census, stream: Stream, found: Findings, position: int) -> object:
+        resized = found.episode.length != self._snapshot.lengths[position]
+        return census.obstacle(found, stream) or (resized and "its length has changed")
+
+    def _refuse(self, name: str, number: int, cause: object) -> None:
+        unit = self._snapshot.manifest.unit
+        self.problems.append(f"{name}, {unit} {number} cannot be encoded again: {cause}.")

@@ -30,7 +30,13 @@ class BuildResult:
     recipe_changes: list[str]
     """What `replace` replaced."""
     frames: int
-    """Frames through the encoder, over all cameras."""
+    """Frames or samples through the encoder, over all cameras."""
+    trimmed: dict[int, int]
+    """By episode, the frames on the stride that fill no clip, as Wan's take 4k+1."""
+    texts: int
+    """Distinct texts through the encoder."""
+    unit: str
+    """What the source has: "episode" or "sample"."""
     new_bytes: int
     free_bytes: int
     seconds: float
@@ -40,10 +46,10 @@ class BuildResult:
 
 def losses(plan: Plan, bad: Mapping[int, Sequence[Problem]], *, dry_run: bool) -> list[str]:
     """What a build leaves out or puts aside, as warnings."""
-    was = "would be" if dry_run else "were"
+    was, unit = "would be" if dry_run else "were", plan.census.source.unit
     replaced = plan.binding.name if plan.binding and plan.binding.differences else ""
     messages = [
-        f"The rows of {name} for {text.episode_list(numbers)} {was} withdrawn, as "
+        f"The rows of {name} for {text.episode_list(numbers, unit)} {was} withdrawn, as "
         + (
             "--replace changes the recipe, and this command does not encode them."
             if plan.census.streams[name].encoder == replaced
@@ -52,11 +58,12 @@ def losses(plan: Plan, bad: Mapping[int, Sequence[Problem]], *, dry_run: bool) -
         for name, numbers in plan.losses().items()
     ]
     if bad:
-        lines = text.bullets(describe_problems(bad))
-        messages.append(f"Skipping {text.count(len(bad), 'bad episode')}:{lines}")
+        lines = text.bullets(describe_problems(bad, unit))
+        messages.append(f"Skipping {text.count(len(bad), f'bad {unit}')}:{lines}")
     if staying := [episode.number for episode in plan.episodes if episode.departed]:
+        gone = text.episode_list((episode.number for episode in plan.departed), unit)
         messages.append(
-            f"The source no longer has {text.episode_list(e.number for e in plan.departed)}. "
-            f"What the cache holds stays, as {text.episode_list(staying)}, until --prune."
+            f"The source no longer has {gone}. What the cache holds stays, as "
+            f"{text.episode_list(staying, unit)}, until --prune."
         )
     return messages

@@ -1,14 +1,18 @@
 """Where finished rows go: checked, gathered into blocks, and written as parts."""
 
 import time
+from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import ExitStack, closing
 
+from latentcache import text
 from latentcache.errors import EncoderError, SourceError
-from latentcache.pipeline.plan import Plan, Task
+from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.survey import Problem, SourceChanged, column_digest
+from latentcache.pipeline.tasks import Task
 from latentcache.sources.base import explain_read_errors
 from latentcache.store import parts
+from latentcache.store.clips import RECORD
 from latentcache.store.shards import ROWS, BlockBuffer
 from latentcache.store.tensorfile import Array, nonfinite_rows
 
@@ -23,39 +27,43 @@ class Sink:
         """`finite` names the columns that, like latents, must hold no NaN or infinity."""
         self.failures: dict[int, list[Problem]] = {}
         self._plan, self._finite, self._skip_bad = plan, finite, skip_bad
+        self._unit = plan.census.source.unit
         self._committed = time.monotonic()
         self._buffers: dict[Task, BlockBuffer] = {}
+        self._items: Counter[Task] = Counter()
         self._writers: dict[str, parts.PartWriter] = {}
-        for name in dict.fromkeys(task.stream for task in plan.tasks):
+        for name in dict.fromkeys(task.name for task in plan.tasks):
             parts.write_label(plan.census.folder, plan.streams[name])
             self._writers[name] = parts.PartWriter(plan.census.folder, plan.streams[name])
 
-    def write(self, task: Task, tensors: Mapping[str, Array]) -> None:
-        """Add the next rows of a task's block."""
+    def write(self, task: Task, tensors: Mapping[str, Array], items: int) -> None:
+        """Add the rows that the next `items` of a task gave."""
         if task.episode.number in self.failures:
             return
-        stream = self._plan.streams[task.stream]
+        stream = task.stream
         found = {name: (rows.dtype.name, rows.shape[1:]) for name, rows in tensors.items()}
         if found != {name: (spec.dtype, spec.shape) for name, spec in stream.tensors.items()}:
             raise EncoderError(
-                f"In episode {task.episode.number}, the encoder's outputs for {stream.input} "
-                f"changed in name, type or shape, to {found}. Make them the same for every frame."
+                f"In {self._unit} {task.episode.number}, the encoder's outputs for {stream.input} "
+                f"changed in name, type or shape, to {found}. Make all rows alike."
             )
         if task not in self._buffers:
-            self._buffers[task] = self._writers[task.stream].begin(task.input)
+            self._buffers[task] = self._writers[task.name].begin(task.input)
         buffer = self._buffers[task]
         bad = {row for rows in tensors.values() for row in nonfinite_rows(rows).tolist()}
-        if bad and (stream.encoder or task.stream in self._finite):
-            self._refuse_nonfinite(task, buffer.rows + min(bad))
+        if bad and (stream.encoder or task.name in self._finite):
+            frame = tensors[RECORD][min(bad), -1] if task.cuts else buffer.rows + min(bad)
+            self._refuse_nonfinite(task, frame)
             return
         buffer.append(tensors, len(bad))
-        if buffer.rows == task.rows:
-            self._writers[task.stream].add(self._buffers.pop(task))
+        self._items[task] += items
+        if self._items[task] == task.items:
+            self._writers[task.name].add(self._buffers.pop(task))
             if time.monotonic() - self._committed > PART_SECONDS:
                 self.commit()
 
     def fail(self, task: Task, problem: Problem) -> None:
-        for number in self._plan.users[task.stream, task.input]:
+        for number in self._plan.users[task.name, task.input]:
             self.failures.setdefault(number, []).append(problem)
         for other in [t for t in self._buffers if t.episode == task.episode]:
             self._buffers.pop(other).close()
@@ -69,11 +77,11 @@ class Sink:
         except SourceError as error:  # They could be read a moment ago.
             raise SourceChanged(source.path) from error
         for task in tasks:
-            values = columns.get(task.stream)
+            values = columns.get(task.name)
             if values is None or column_digest(values) != task.input:
                 raise SourceChanged(source.path)
-            dtype = self._plan.streams[task.stream].tensors[ROWS].dtype
-            self.write(task, {ROWS: values.astype(dtype, copy=False)})
+            dtype = task.stream.tensors[ROWS].dtype
+            self.write(task, {ROWS: values.astype(dtype, copy=False)}, len(values))
 
     def commit(self) -> None:
         with ExitStack() as stack:  # One stream's failure must not cost the others their work.
@@ -88,20 +96,23 @@ class Sink:
             self.commit()
 
     def _refuse_nonfinite(self, task: Task, frame: int) -> None:
-        stream = self._plan.streams[task.stream]
-        stored = ", ".join(sorted({spec.dtype for spec in stream.tensors.values()}))
-        cause = f"frame {frame} of {task.stream} holds NaN or infinity as {stored}"
-        if self._skip_bad:
+        stream = task.stream
+        types = {stream.tensors[tensor].dtype for tensor in stream.keys("").values()}
+        row = {"texts": f"the text {text.quote(task.text)} in", "samples": "its row of"}
+        where = row.get(stream.kind, f"frame {frame} of")
+        cause = f"{where} {task.name} holds NaN or infinity as {text.listing(types)}"
+        # Every episode needs the empty text, so none can be skipped in its place.
+        if self._skip_bad and (task.text or stream.kind != "texts"):
             self.fail(task, Problem(None, cause))
         elif stream.encoder:
             # Stop at once: when one frame overflows, most of the dataset usually does.
             raise EncoderError(
-                f"In episode {task.episode.number}, {cause}. If the values exceed float16's "
+                f"In {self._unit} {task.episode.number}, {cause}. If the values exceed float16's "
                 "65504, use --dtype float32 or bfloat16. Otherwise correct the encoder, or leave "
-                "out such episodes with --skip-bad. Finished work is kept."
+                f"out such {self._unit}s with --skip-bad. Finished work is kept."
             )
         else:
             raise SourceError(
-                f"In episode {task.episode.number}, {cause}. Make those latents again, or leave "
-                "out such episodes with --skip-bad."
+                f"In {self._unit} {task.episode.number}, {cause}. Make those latents again, or "
+                f"leave out such {self._unit}s with --skip-bad."
             )

@@ -28,7 +28,7 @@ class Status:
     episodes: int = 0
     frames: int = 0
     streams: dict[str, Json] = field(default_factory=dict)
-    """By key: `dtype`, `shape`, `episodes`, `rows`, `bytes` and `encoder`."""
+    """By key: `kind`, `dtype`, `shape`, `episodes`, `rows`, `bytes` and `encoder`."""
     encoders: dict[str, Json] = field(default_factory=dict)
     """Each recipe, by name."""
     skipped: list[Json] = field(default_factory=list)
@@ -113,20 +113,21 @@ def _describe(report: Status, snapshot: Snapshot) -> None:
     for name, stream in manifest.streams.items():
         for key in stream.keys(name):
             rows = snapshot.rows(key)
+            count = int((rows.index["rows"] if stream.kind == "texts" else rows.counts).sum())
             report.streams[key] = {
                 "encoder": stream.encoder,
+                "kind": stream.kind,
                 "dtype": rows.spec.dtype,
                 "shape": list(rows.spec.shape),
                 "episodes": int(rows.present.sum()),
-                "rows": int(rows.counts.sum()),
-                "bytes": int(rows.counts.sum()) * rows.spec.nbytes,
+                "rows": count,
+                "bytes": count * rows.spec.nbytes,
             }
         if len(lacking := np.flatnonzero(~rows.present)):
             if stream.encoder:
                 report.problems.append(rows.describe_lack(lacking) + ".")
             else:
-                numbers = text.episode_list(snapshot.numbers[lacking].tolist())
-                report.notes.append(f"The column {name} has no rows for {numbers}.")
+                report.notes.append(f"The column {name} has no rows for {snapshot.name(lacking)}.")
         for shard in stream.shards:
             try:
                 folder.open_shard(stream, shard)
@@ -134,14 +135,14 @@ def _describe(report: Status, snapshot: Snapshot) -> None:
                 report.problems.append(str(error))
     if skipped := {skip["episode"] for skip in manifest.skipped}:
         report.notes.append(
-            f"--skip-bad left out {text.episode_list(skipped)}; the first because "
+            f"--skip-bad left out {text.episode_list(skipped, manifest.unit)}; the first because "
             f"{manifest.skipped[0]['reason']}."
         )
     if unselected := len(folder.unselected_names(manifest)):
-        report.notes.append(f"--episodes left out {text.count(unselected, 'episode')}.")
-    if len(departed := snapshot.numbers[np.flatnonzero(snapshot.table["departed"])]):
+        report.notes.append(f"--episodes left out {text.count(unselected, manifest.unit)}.")
+    if len(departed := np.flatnonzero(snapshot.table["departed"])):
         report.notes.append(
-            f"The source no longer has {text.episode_list(departed.tolist())}, kept until --prune."
+            f"The source no longer has {snapshot.name(departed)}, kept until --prune."
         )
 
 
@@ -162,7 +163,7 @@ def _check_encoder(
         where = "was a Python object" if "object" in entry.hint else "is not where it was"
         report.unchecked.append(f"The encoder of {name}: it {where}.")
         return
-    now = origin.identity(memo)
+    now = origin.identity(entry.recipe.get("kind", "frames"), memo)
     if differences := recipe_differences({key: entry.recipe.get(key) for key in now}, now):
         report.problems.append(
             f"{name} is stale, as its encoder changed: {'; '.join(differences)}."

@@ -1,5 +1,6 @@
 """What a source holds now: a digest of every input, or what is wrong with it."""
 
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -8,14 +9,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from latentcache import progress, text
+from latentcache.encoders.prompts import visible_labels
 from latentcache.errors import SourceError
 from latentcache.hashing import ABSENT, Hasher, Memo, digest, raw, stamp
+from latentcache.pipeline.cuts import Cut, cut_episode
 from latentcache.pipeline.feed import Feed
 from latentcache.sources import Episode, Footage, Rows, Source
 from latentcache.sources.base import Array, Unverifiable, explain_read_errors
-from latentcache.store.manifest import Stream
+from latentcache.store.manifest import Json, Stream
 from latentcache.store.shards import RowSpec
-from latentcache.store.tables import Tasks
+from latentcache.store.texts import Segments, Tasks
 
 NUMBERING = {"index", "episode_index", "task_index", "ep_idx", "episode_idx"}
 _CLOCKS = {"timestamp", "frame_index", "step_idx"}
@@ -50,21 +53,48 @@ class Findings:
 
     episode: Episode
     content: str | None = None
-    """Digest of the length and the columns, less those that only number things."""
+    """Digest of the length, the labels and the columns, less those that only number things."""
     distinctive: bool = False
     """Whether `content` covers a column that varies, other than a clock."""
     tasks: Tasks = ()
+    segments: Segments = ()
+    labels: str = ""
+    """As one line of JSON."""
+    metadata: Sequence[str] = ()
     columns: dict[str, Column] = field(default_factory=dict)
     cameras: dict[str, Footage] = field(default_factory=dict)
     problems: dict[str | None, Problem] = field(default_factory=dict)
     """By camera, with None for the rows."""
 
     def input_digest(self, stream: Stream) -> str | None:
-        found = (self.cameras if stream.encoder else self.columns).get(stream.input)
-        return found.digest if found else None
+        """Of all that the episode's block in a stream is made from. None if that is unknown."""
+        if not stream.encoder:
+            return column.digest if (column := self.columns.get(stream.input)) else None
+        if stream.camera not in self.cameras or self.problem(stream):
+            return None
+        footage = self.cameras[stream.input].digest
+        return footage if stream.kind == "frames" else digest(footage, self._besides_pixels(stream))
 
     def problem(self, stream: Stream) -> Problem | None:
-        return self.problems.get(stream.input if stream.encoder else None)
+        if (found := self.problems.get(stream.camera)) or stream.kind in ("frames", "texts"):
+            return found
+        if None not in self.problems:
+            try:
+                self._besides_pixels(stream)
+            except SourceError as error:
+                return Problem(None, str(error))
+        return self.problems.get(None)
+
+    def cuts(self, stream: Stream) -> list[Cut]:
+        return cut_episode(self.episode.length, self.segments, stream.reads)
+
+    def visible_labels(self, reads: Json) -> Json:
+        return visible_labels(json.loads(self.labels or "{}"), self.metadata, reads)
+
+    def _besides_pixels(self, stream: Stream) -> object:
+        if stream.kind == "clips":
+            return [(*cut[:3], len(cut.frames)) for cut in self.cuts(stream)]
+        return self.visible_labels(stream.reads)
 
 
 class Survey:
@@ -113,14 +143,17 @@ class Survey:
         if isinstance(facts, Problem):
             findings.problems[None] = facts
         else:
-            tasks, columns, findings.distinctive = facts
+            tasks, segments, findings.labels, findings.metadata, columns, findings.distinctive = (
+                facts
+            )
             findings.tasks = tuple((frame, task) for frame, task in tasks)
+            findings.segments = tuple((start, end, words) for start, end, words in segments)
             findings.columns = {
                 name: Column(values, RowSpec(dtype, tuple(shape[1:])), shape[0])
                 for name, (values, dtype, shape) in columns.items()
             }
             content = {name: columns[name][0] for name in columns.keys() - NUMBERING}
-            findings.content = digest(episode.length, content)
+            findings.content = digest(episode.length, content, *filter(None, [findings.labels]))
         for camera in self.cameras:
             footage = self.footage(episode, camera)
             if isinstance(footage, Problem):
@@ -137,7 +170,8 @@ class Survey:
                     if file not in self.stamps:
                         self.stamps.setdefault(file, stamp([file]))
                     if self.stamps[file] == ABSENT:
-                        where = os.path.relpath(file, self.source.path)
+                        path = self.source.path
+                        where = os.path.relpath(file, path.parent if path.is_file() else path)
                         kind = "a file" if camera else "a data file"
                         return Problem(camera, f"{kind} is missing", where, inconclusive=True)
                 stamps = "".join(self.stamps[file] for file in files)
@@ -150,16 +184,23 @@ def column_digest(values: Array) -> str:
     return digest(values.dtype.str, values.shape, Hasher(raw(values)).hexdigest())
 
 
-def _describe(rows: Rows) -> tuple[object, object, bool]:
+def _describe(rows: Rows) -> tuple[object, ...]:
     columns = {
         name: (column_digest(values), values.dtype.name, values.shape)
         for name, values in rows.columns.items()
     }
     own = (rows.columns[name] for name in rows.columns.keys() - NUMBERING - _CLOCKS)
-    return list(rows.tasks), columns, any(raw(v[1:]) != raw(v[:-1]) for v in own)
+    varies = any(raw(values[1:]) != raw(values[:-1]) for values in own)
+    labels = "" if rows.labels is None else json.dumps(rows.labels, sort_keys=True)
+    return list(rows.tasks), list(rows.segments), labels, list(rows.metadata), columns, varies
 
 
-def describe_problems(problems: Mapping[int, Sequence[Problem]]) -> list[str]:
+def describe_input(stream: Stream) -> str:
+    also = {"clips": " or its segments", "samples": " or the labels that the model sees"}
+    return stream.input + also.get(stream.kind, "")
+
+
+def describe_problems(problems: Mapping[int, Sequence[Problem]], unit: str) -> list[str]:
     """One line for each distinct fault, naming all the episodes that have it."""
     groups: dict[Problem, list[tuple[int, Problem]]] = {}
     for number, found in sorted(problems.items()):
@@ -170,5 +211,5 @@ def describe_problems(problems: Mapping[int, Sequence[Problem]]) -> list[str]:
         first = members[0][1]
         if first.missing and first != members[-1][1]:
             first = first._replace(missing=f"{first.missing} and others")
-        lines.append(f"{text.episode_list(number for number, _ in members)}: {first}")
+        lines.append(f"{text.episode_list((number for number, _ in members), unit)}: {first}")
     return lines

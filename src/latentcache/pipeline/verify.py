@@ -71,13 +71,13 @@ def verify(
             return report
         if not manifest.encoders:
             raise UsageError(f"{folder.path} has no encoder to run. Leave out --reencode.")
-        from latentcache.pipeline.identity import restore_encoder
+        from latentcache.pipeline.identity import restore_kit
         from latentcache.pipeline.reencode import compare
 
         path = source_path(folder, manifest, source)
         for each in encoder_names(manifest, name, one=encoder is not None):
             try:
-                loaded = restore_encoder(
+                loaded = restore_kit(
                     folder,
                     manifest,
                     each,
@@ -134,8 +134,8 @@ def _locate(
     damaged = []
     for uid, (shard, block) in folder.read_index(stream).items():
         try:
-            if shard == position:
+            if shard == position and uid in numbers:
                 deque(read_block(file, block, stream.tensors), maxlen=0)
         except ChecksumError:
             damaged.append(numbers[uid])
-    return f", in {text.episode_list(damaged)}" if damaged else ""
+    return f", in {text.episode_list(damaged, manifest.unit)}" if damaged else ""

@@ -150,6 +150,14 @@ class GoalReader(Reader):
 
 
 def bind(name: str, field: Field, rows: Rows, stats: Stats | None, *, pad: bool) -> Reader:
+    if rows.stream.kind == "clips":
+        raise UsageError(
+            f"{rows.key} holds clips, and a slice of a clip's latents is not the latent of those "
+            "frames. Read whole clips with `cache.read(key, episode, clip=)`, and encode with "
+            "--clip-frames for shorter ones."
+        )
+    if rows.stream.kind == "texts":
+        raise UsageError(f"{rows.key} holds texts, not frames. Use `cache.read_text`.")
     if stats is not None and not _broadcasts(stats.mean.shape, rows.spec.shape):
         raise UsageError(
             f"The statistics for {name!r} have shape {list(stats.mean.shape)}, and a row of "

@@ -123,6 +123,7 @@ class ArraySource:
         starts: Sequence[int],
         lengths: Sequence[int],
         images: bool = True,
+        unit: str = "episode",
         opened: str = "",
         left_out: Mapping[str, str] | None = None,
         doubts: Sequence[str] = (),
@@ -130,6 +131,7 @@ class ArraySource:
     ) -> None:
         self.format, self.path, self.doubts, self._close = format, path, doubts, close
         self.fps: float | None = None
+        self.unit = unit
         self.episodes: Sequence[Episode] = [
             Episode(number, f"episode_{number:06d}", length)
             for number, length in enumerate(lengths)

@@ -58,6 +58,12 @@ class Rows(NamedTuple):
     """Numeric arrays with a row for each frame, or one row fewer."""
     tasks: Sequence[tuple[int, str]] = ()
     """Each task text, with the frame at which it starts."""
+    segments: Sequence[tuple[int, int, str]] = ()
+    """The first frame, the end and the text of each marked part."""
+    labels: Mapping[str, Any] | None = None
+    """A labelled sample's fields, as JSON."""
+    metadata: Sequence[str] = ()
+    """The names of the labels that are meant for a model."""
 
 
 class Source(Protocol):
@@ -66,6 +72,8 @@ class Source(Protocol):
     format: str
     path: Path
     fps: float | None
+    unit: str
+    """Either "episode", or "sample" where each has one row, and a camera holds its images."""
     episodes: Sequence[Episode]
     cameras: Sequence[str]
     """The RGB cameras that have data."""

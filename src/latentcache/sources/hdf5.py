@@ -7,6 +7,7 @@ from typing import Any
 from latentcache import text
 from latentcache.errors import SourceError
 from latentcache.hashing import stamp
+from latentcache.receipts import exported_files
 from latentcache.sources.arrays import ArraySource, Flat
 from latentcache.sources.base import Source
 
@@ -18,6 +19,8 @@ _DEEPEST = 4
 def detect(path: Path) -> Source | None:
     if path.is_dir():
         found = sorted(file for file in path.iterdir() if file.suffix in _SUFFIXES)
+        exported = exported_files(path)
+        found = [file for file in found if file.name not in exported] or found
         if len(found) > 1:
             names = text.listing(file.name for file in found[:5])
             raise SourceError(f"{path} holds several HDF5 files ({names}). Name one of them.")

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from latentcache.errors import SourceError
+from latentcache.receipts import exported_files
 from latentcache.sources.arrays import ArraySource, Camera, Flat
 from latentcache.sources.base import Array, Source
 
@@ -24,8 +25,9 @@ def detect(path: Path) -> Source | None:
         )
     episodes, length = shape[:2]
     arrays, left_out = {}, {}
+    exported = exported_files(folder)
     for file in sorted(folder.glob("*.npy")):
-        if file.name.startswith(".") or _is_latent(file):
+        if file.name.startswith(".") or file.name in exported or _is_latent(file):
             continue
         try:
             found = npy_shape(file)

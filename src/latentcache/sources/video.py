@@ -5,9 +5,11 @@ against that order. So a dropped or repeated frame is an error, never a shift.
 """
 
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 import av
@@ -77,6 +79,19 @@ class Video:
     def times(self) -> Array:
         """Of each frame, in seconds."""
         return self.pts[self.shown] * self.time_base
+
+    def pick(self, ranks: Iterable[int]) -> dict[int, Array]:
+        """Decode scattered frames as RGB, seeking only where that saves decoding."""
+        picked, place = {}, _Place(self)
+        with closing(place):
+            for rank in sorted(set(ranks)):
+                if place.next is None or self.entry(rank) > self.shown[place.next]:
+                    place.close()
+                    place.frames, place.next = self.decode(rank), rank
+                assert place.frames
+                picked[rank] = place.to_rgb(next(islice(place.frames, rank - place.next, None)))
+                place.next = rank + 1
+        return picked
 
     def entry(self, frame: int) -> int:
         """The position of the keyframe from which `frame` can be decoded."""

@@ -9,6 +9,7 @@ from typing import Any
 from latentcache.store.shards import ROWS, RowSpec
 
 FORMAT = 1
+KINDS = ("frames", "clips", "texts", "samples")
 Json = dict[str, Any]
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 
@@ -25,11 +26,15 @@ class Stream:
     """One encoder's output for one input, or one copied column."""
 
     kind: str = "frames"
-    """What the rows follow."""
+    """What the rows follow: frames, clips, texts or samples."""
     encoder: str | None
     """The encoder's name, or None for a column."""
     input: str
     """The source's camera or column."""
+    reads: Json = field(default_factory=dict)
+    """What the encoder takes of an episode: how clips are cut, or which labels it sees."""
+    parent: Json | None = None
+    """The `stream`, `tensor` and `lineage` of the rows that a head was given."""
     lineage: str
     """Blocks of one lineage and one input digest are interchangeable."""
     tensors: dict[str, RowSpec]
@@ -43,9 +48,14 @@ class Stream:
     """The table that says where each episode's block lies."""
     shards: tuple[Shard, ...] = ()
 
+    @property
+    def camera(self) -> str | None:
+        """The one whose frames the rows come from, if any."""
+        return self.input if self.encoder and self.kind != "texts" else None
+
     def keys(self, name: str) -> dict[str, str]:
         """Map the public keys of the stream called `name` to its tensors."""
-        return {name + tensor.removeprefix(ROWS): tensor for tensor in self.tensors}
+        return {name + t.removeprefix(ROWS): t for t in self.tensors if t.startswith(ROWS)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +81,11 @@ class Manifest:
     """Episodes that `--skip-bad` left out: number, name, reason and encoder."""
     unselected: str
     """The table of source episodes that no command has asked for."""
+
+    @property
+    def unit(self) -> str:
+        """What messages call an episode."""
+        return str(self.source.get("unit", "episode"))
 
     def to_json(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()
@@ -114,6 +129,8 @@ def _stream(entry: Json) -> Stream:
         kind=entry["kind"],
         encoder=entry["encoder"],
         input=entry["input"],
+        reads=dict(entry.get("reads", {})),
+        parent=entry.get("parent"),
         lineage=entry["lineage"],
         tensors={
             name: RowSpec(spec["dtype"], tuple(spec["shape"]))

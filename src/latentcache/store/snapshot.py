@@ -1,18 +1,22 @@
 """Mapped reads from one version of a cache."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from latentcache import text
-from latentcache.errors import CacheError, NotFoundError
+from latentcache.errors import CacheError, NotFoundError, UsageError
+from latentcache.store.clips import RECORD, Clip, read_clips
 from latentcache.store.folder import Folder
-from latentcache.store.manifest import Manifest, Stream
+from latentcache.store.manifest import KINDS, Manifest, Stream
 from latentcache.store.shards import RowSpec
-from latentcache.store.tables import Tasks, task_lists
+from latentcache.store.tables import Table, label_lines, segment_lists, task_lists
 from latentcache.store.tensorfile import Array
+from latentcache.store.texts import Segments, Tasks, text_uid, texts_of
 
 
 class Snapshot:
@@ -50,20 +54,44 @@ class Snapshot:
     def tasks(self, position: int) -> Tasks:
         return self._task_lists[int(self.table["tasks"][position])]
 
+    def segments(self, position: int) -> Segments:
+        return self._segment_lists[position]
+
+    def labels(self, position: int) -> dict[str, Any]:
+        return dict(json.loads(self._label_lines[position] or "{}"))
+
+    def name(self, positions: Array) -> str:
+        """Episodes as a message names them."""
+        return text.episode_list(self.numbers[positions].tolist(), self.manifest.unit)
+
     @cached_property
     def _task_lists(self) -> list[Tasks]:
         return task_lists(self.table)
 
+    @cached_property
+    def _segment_lists(self) -> list[Segments]:
+        return segment_lists(self.table)
+
+    @cached_property
+    def _label_lines(self) -> list[str]:
+        return label_lines(self.table)
+
     def _locate(self, key: str, stream: Stream, tensor: str) -> "Rows":
-        if stream.kind != "frames":
+        if stream.kind not in KINDS:
             raise CacheError(
                 f"The rows of {key} follow {stream.kind}, which this latentcache cannot read. "
                 "Upgrade it to a newer release."
             )
         index = self.folder.read_table(stream.index)
-        line = np.searchsorted(index["episode"], self.uids)
-        present = line < len(index["episode"])
-        present[present] = index["episode"][line[present]] == self.uids[present]
+        if stream.kind == "texts":
+            # An episode stands for its first text, and is present once all its texts are.
+            texts = [texts_of(self.tasks(at), self.segments(at)) for at in range(len(self.uids))]
+            uids = {each: text_uid(each) for each in set().union(*texts)}
+            held = set(index["episode"].tolist())
+            line, present = _look_up(index, np.array([uids[own[0]] for own in texts], np.uint64))
+            present &= [all(uids[each] in held for each in own) for own in texts]
+        else:
+            line, present = _look_up(index, self.uids)
 
         def spread(name: str) -> Array:
             column = np.zeros(len(present), np.int64)
@@ -75,12 +103,21 @@ class Snapshot:
             snapshot=self,
             stream=stream,
             tensor=tensor,
+            index=index,
             present=present,
             shard=spread("shard"),
             start=spread("start"),
             counts=spread("rows"),
             nonfinite=spread("nonfinite"),
         )
+
+
+def _look_up(index: Table, uids: Array) -> tuple[Array, Array]:
+    """Each uid's line in an index, and whether it has one."""
+    line = np.searchsorted(index["episode"], uids)
+    present = line < len(index["episode"])
+    present[present] = index["episode"][line[present]] == uids[present]
+    return line, present
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -91,6 +128,7 @@ class Rows:
     snapshot: Snapshot
     stream: Stream
     tensor: str
+    index: Table
     present: Array
     shard: Array
     start: Array
@@ -105,27 +143,53 @@ class Rows:
         return self.stream.tensors[self.tensor]
 
     @cached_property
-    def _maps(self) -> dict[int, Array]:
+    def _maps(self) -> dict[tuple[int, str], Array]:
         return {}
 
-    def array(self, shard: int) -> Array:
+    def array(self, shard: int, tensor: str = "") -> Array:
         """All rows of one shard, mapped."""
-        if shard not in self._maps:
+        if (shard, tensor) not in self._maps:
             file = self.snapshot.folder.open_shard(self.stream, self.stream.shards[shard])
-            self._maps[shard] = file.map(self.tensor)
-        return self._maps[shard]
+            self._maps[shard, tensor] = file.map(tensor or self.tensor)
+        return self._maps[shard, tensor]
 
-    def episode(self, position: int) -> Array:
+    def episode(self, position: int, tensor: str = "") -> Array:
         self.require(np.array([position]))
         start = self.start[position]
-        return self.array(int(self.shard[position]))[start : start + self.counts[position]]
+        return self.array(int(self.shard[position]), tensor)[start : start + self.counts[position]]
+
+    def line(self, line: int, tensor: str = "") -> Array:
+        """The block at one line of the index."""
+        shard, start, rows = (int(self.index[name][line]) for name in ("shard", "start", "rows"))
+        return self.array(shard, tensor)[start : start + rows]
+
+    def text(self, words: str) -> Array:
+        self._require_kind("texts")
+        line, present = _look_up(self.index, np.array([text_uid(words)], np.uint64))
+        if not present[0]:
+            raise NotFoundError(
+                f"{self.key} has no rows for {text.quote(words)}. It holds the empty text and the "
+                "encoded episodes' own, exactly as written. `cache.encoder` encodes any other."
+            )
+        return self.line(line[0])
+
+    def clips(self, position: int) -> list[Clip]:
+        self._require_kind("clips")
+        texts = self.snapshot.tasks(position), self.snapshot.segments(position)
+        return read_clips(self.episode(position, RECORD), self.stream.reads["stride"], *texts)
+
+    def _require_kind(self, kind: str) -> None:
+        if self.stream.kind != kind:
+            raise UsageError(
+                f"The rows of {self.key} follow {self.stream.kind}, not {kind}. Name another key."
+            )
 
     def require(self, positions: Array, alternative: str = "") -> None:
         if len(lacking := positions[~self.present[positions]]):
             raise NotFoundError(f"{self.describe_lack(lacking)}{alternative}.")
 
     def describe_lack(self, positions: Array) -> str:
-        numbers = text.episode_list(self.snapshot.numbers[positions].tolist())
+        numbers = self.snapshot.name(positions)
         departed = self.snapshot.table["departed"][positions].any()
         return (
             f"{self.key} is partial: its rows for {numbers} were never made, or were withdrawn. "

@@ -15,10 +15,9 @@ from latentcache.store.shards import (
     table_to_blocks,
 )
 from latentcache.store.tensorfile import Array
+from latentcache.store.texts import Segments, Tasks
 
 Table = Mapping[str, Array]
-Tasks = tuple[tuple[int, str], ...]
-"""Each task text of an episode, with the frame at which it starts."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -29,8 +28,11 @@ class CachedEpisode:
     name: str
     length: int
     content: str
-    """Digest of the length and the columns, less those that only number things."""
+    """Digest of the length, the labels and the columns, less those that only number things."""
     tasks: Tasks
+    segments: Segments = ()
+    labels: str = ""
+    """A labelled sample's fields, as one line of JSON."""
     departed: bool = False
     """Whether the episode has left the source."""
 
@@ -38,6 +40,12 @@ class CachedEpisode:
 def episodes_to_table(episodes: Sequence[CachedEpisode]) -> Table:
     distinct: dict[Tasks, int] = {}
     tasks = [distinct.setdefault(episode.tasks, len(distinct)) for episode in episodes]
+    optional = {}
+    if any(episode.segments for episode in episodes):
+        optional["segments"] = pack_json([episode.segments for episode in episodes])
+    if any(episode.labels for episode in episodes):
+        lines = "\n".join(episode.labels for episode in episodes)
+        optional["labels"] = np.frombuffer(lines.encode(), np.uint8)
     return {
         "uid": np.array([episode.uid for episode in episodes], np.uint64),
         "number": np.array([episode.number for episode in episodes], np.int64),
@@ -47,6 +55,7 @@ def episodes_to_table(episodes: Sequence[CachedEpisode]) -> Table:
         "names": pack_json([episode.name for episode in episodes]),
         "tasks": np.array(tasks, np.int64),
         "task_lists": pack_json(list(distinct)),
+        **optional,
     }
 
 
@@ -62,16 +71,30 @@ def table_to_episodes(table: Table) -> list[CachedEpisode]:
             length=length,
             content=content,
             tasks=lists[tasks],
+            segments=segments,
+            labels=labels,
             departed=departed,
         )
-        for uid, number, length, tasks, departed, name, content in zip(
-            *numbers, *texts, strict=True
+        for uid, number, length, tasks, departed, name, content, segments, labels in zip(
+            *numbers, *texts, segment_lists(table), label_lines(table), strict=True
         )
     ]
 
 
 def task_lists(table: Table) -> list[Tasks]:
     return [tuple((at, task) for at, task in tasks) for tasks in unpack_json(table["task_lists"])]
+
+
+def segment_lists(table: Table) -> list[Segments]:
+    if "segments" not in table:
+        return [()] * len(table["uid"])
+    return [tuple(map(tuple, segments)) for segments in unpack_json(table["segments"])]
+
+
+def label_lines(table: Table) -> list[str]:
+    if "labels" not in table:
+        return [""] * len(table["uid"])
+    return table["labels"].tobytes().decode().split("\n")
 
 
 class Entry(NamedTuple):

@@ -4,8 +4,6 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from latentcache.errors import SourceError
 from latentcache.hashing import Hasher, digest
 from latentcache.sources.base import (
@@ -18,14 +16,16 @@ from latentcache.sources.base import (
     count_mismatch,
     is_image,
 )
+from latentcache.sources.images import decode_image, open_image
 from latentcache.sources.lerobot.meta import Json, Meta
-from latentcache.sources.lerobot.parquet import DataFile, open_image
+from latentcache.sources.lerobot.parquet import DataFile
 from latentcache.sources.lerobot.spans import first_frame
 from latentcache.sources.video import Video, VideoReader
 
 
 class LeRobotSource:
     format = "lerobot"
+    unit = "episode"
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -67,7 +67,7 @@ class LeRobotSource:
         which = (camera, episode.number, episode.length)
         if camera is None:
             tasks = [meta.tasks_file] if meta.tasks_file.exists() else []
-            selector = (which, record.tasks, sorted(self._visual))
+            selector = (which, record.tasks, record.segments, sorted(self._visual))
             return Location((meta.data_file(record), *tasks), selector)
         feature = self._features[camera]
         if not self._is_video(feature):
@@ -80,9 +80,15 @@ class LeRobotSource:
         columns = data.columns(data.span(episode.number, episode.length))
         # LeRobot's own reader takes each frame's text from its task index.
         indices = columns["task_index"].ravel().tolist() if "task_index" in columns else []
+        record = self._meta.records[episode.number]
         if len(indices) == episode.length and set(indices) <= self._meta.tasks.keys():
-            return Rows(columns, changes([self._meta.tasks[index] for index in indices]))
-        return Rows(columns, changes(self._meta.records[episode.number].tasks[:1]))
+            tasks = changes([self._meta.tasks[index] for index in indices])
+        else:
+            tasks = changes(record.tasks[:1])
+        first = tasks[0][1] if tasks else ""
+        segments = [(a, b, first if words is None else words) for a, b, words in record.segments]
+        # A whole episode under its own task says nothing new. An export writes just that.
+        return Rows(columns, tasks, () if segments == [(0, episode.length, first)] else segments)
 
     def probe(self, episode: Episode, camera: str) -> Footage:
         if self._is_video(self._features[camera]):
@@ -103,7 +109,7 @@ class LeRobotSource:
             yield from self._videos.frames(camera, video.path, first, episode.length)
         else:
             for encoded in self._images(episode, camera):
-                yield np.array(open_image(encoded).convert("RGB"))[None]
+                yield decode_image(encoded)
 
     def close(self) -> None:
         self._videos.close()

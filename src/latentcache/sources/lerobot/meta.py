@@ -6,7 +6,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +15,7 @@ import pyarrow.parquet as pq
 
 from latentcache import text
 from latentcache.errors import SourceError
+from latentcache.sources.jsonfiles import parsing, read_lines
 from latentcache.sources.lerobot.spans import Span
 
 Json = dict[str, Any]
@@ -28,6 +28,8 @@ class Record:
     number: int
     length: int
     tasks: tuple[str, ...]
+    segments: tuple[tuple[int, int, str | None], ...]
+    """From LingBot-VA's `action_config`."""
     fields: Json
 
 
@@ -35,7 +37,7 @@ class Meta:
     def __init__(self, root: Path) -> None:
         self.root = root
         file = root / "meta" / "info.json"
-        with _parsing(file):
+        with parsing(file):
             self._info: Json = json.loads(file.read_bytes())
             self.version = str(self._info["codebase_version"])
             if self.version not in _VERSIONS:
@@ -65,8 +67,8 @@ class Meta:
         file = self.tasks_file
         if not file.exists():
             return {}
-        with _parsing(file):
-            rows = _read_parquet(file) if self._shared_files else (r for _, r in _read_lines(file))
+        with parsing(file):
+            rows = _read_parquet(file) if self._shared_files else (r for _, r in read_lines(file))
             # pandas stores the text as the frame's index, which older releases left unnamed.
             named = ({"task": row.get("__index_level_0__"), **row} for row in rows)
             return {_whole(row, "task_index"): _text(row["task"], "task") for row in named}
@@ -143,22 +145,31 @@ class Meta:
         rows: list[tuple[object, Json]] = []
         if self._shared_files:
             for file in sorted((self.root / "meta" / "episodes").glob("*/[!.]*.parquet")):
-                with _parsing(file):
+                with parsing(file):
                     rows += [(file, row) for row in _read_parquet(file)]
         else:
             file = self.root / "meta" / "episodes.jsonl"
-            with _parsing(file):
-                rows += _read_lines(file)
+            with parsing(file):
+                rows += read_lines(file)
         for place, row in rows:
-            with _parsing(place):
+            with parsing(place):
                 tasks = row.get("tasks") or ()
                 tasks = [tasks] if isinstance(tasks, str) else tasks
                 yield Record(
                     number=_whole(row, "episode_index"),
                     length=_whole(row, "length"),
                     tasks=tuple(_text(task, "tasks") for task in tasks),
+                    segments=tuple(map(_segment, row.get("action_config") or ())),
                     fields=row if self._shared_files else {},
                 )
+
+
+def _segment(entry: object) -> tuple[int, int, str | None]:
+    if not isinstance(entry, dict):
+        raise ValueError("`action_config` must list objects with `start_frame` and `end_frame`")
+    words = entry.get("action_text")
+    bounds = _whole(entry, "start_frame"), _whole(entry, "end_frame")
+    return *bounds, None if words is None else _text(words, "action_text")
 
 
 def _text(value: object, name: str) -> str:
@@ -185,24 +196,3 @@ def _read_parquet(file: Path) -> list[Json]:
     with pq.ParquetFile(file) as parquet:
         names = [name for name in parquet.schema_arrow.names if not name.startswith("stats/")]
         return list(parquet.read(names).to_pylist())
-
-
-def _read_lines(file: Path) -> Iterator[tuple[str, Json]]:
-    content = file.read_bytes()
-    lines = content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
-    for number, line in enumerate(re.split("[\r\n]", lines), start=1):
-        if line.strip():
-            place = f"line {number} of {file}"
-            with _parsing(place):
-                yield place, dict(json.loads(line))
-
-
-@contextmanager
-def _parsing(place: object) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        fault = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise SourceError(
-            f"Cannot read {place}: {fault}. Correct it, or fetch it again."
-        ) from error

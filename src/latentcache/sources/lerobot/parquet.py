@@ -1,6 +1,5 @@
 """The data files: an episode's numeric columns, and images embedded beside them."""
 
-import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from PIL import Image
 
 from latentcache.errors import SourceError
 from latentcache.sources.base import Array, is_image
@@ -83,13 +81,6 @@ class DataFile:
                 for batch in file.iter_batches(_IMAGES_PER_READ, [group], [column], False):
                     yield from batch.column(0)[start:].to_pylist()
                     start = max(0, start - len(batch))
-
-
-def open_image(encoded: bytes) -> Image.Image:
-    image = Image.open(io.BytesIO(encoded))
-    if image.mode.startswith(("I", "F")):
-        raise SourceError(f"its images have mode {image.mode}, as depth maps do, and are not RGB")
-    return image
 
 
 def _is_numeric(kind: Any) -> bool:

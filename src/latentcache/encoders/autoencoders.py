@@ -1,0 +1,64 @@
+"""diffusers' image and video VAEs, as modules from pixels in 0..1."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from latentcache.encoders.checkpoint import IMAGE_VAE, VIDEO_VAE, Checkpoint
+from latentcache.encoders.pretrained import import_extra, load_weights
+from latentcache.encoders.settings import Settings
+
+
+def posterior(folder: Path, *_: object) -> nn.Module:
+    return Posterior(_load_encoding_half(IMAGE_VAE, folder))
+
+
+class Posterior(nn.Module):
+    """The posterior as the VAE gives it, without a diffusion model's `scaling_factor`."""
+
+    def __init__(self, vae: Any) -> None:
+        super().__init__()
+        self.vae = vae
+
+    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
+        distribution = self.vae.encode(pixels * 2 - 1).latent_dist
+        return {"mu": distribution.mean, "logvar": distribution.logvar}
+
+
+class Wan(nn.Module):
+    """The normalised posterior mean of a clip, a chunk at a time.
+
+    diffusers keeps the causal state on the model, and only during one call. Here the caller holds
+    it, so a clip is never whole in memory, and overlapping clips can advance together.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, checkpoint: Checkpoint, _: Settings) -> None:
+        super().__init__()
+        self.vae = vae = _load_encoding_half(VIDEO_VAE, checkpoint.model_folder)
+        self._slots = sum(isinstance(layer, nn.Conv3d) for layer in vae.encoder.modules())
+        for name in ("mean", "std"):
+            self.register_buffer(name, torch.tensor(vae.config[f"latents_{name}"])[:, None, None])
+
+    def forward(self, pixels: Tensor, state: list[Any]) -> Tensor:
+        """From `[T, 3, H, W]` to `[L, C, h, w]`: one frame on an empty state, then fours."""
+        from diffusers.models.autoencoders.autoencoder_kl_wan import patchify
+
+        if not state:
+            state += [None] * self._slots
+        video = (pixels * 2 - 1).transpose(0, 1)[None]
+        video = patchify(video, self.vae.config.patch_size or 1)  # type: ignore[no-untyped-call]
+        moments = self.vae.quant_conv(self.vae.encoder(video, feat_cache=state, feat_idx=[0]))
+        mu: Tensor = moments[0, : len(self.mean)].transpose(0, 1)
+        return (mu.float() - self.mean) / self.std
+
+
+def _load_encoding_half(class_name: str, folder: Path) -> Any:
+    diffusers = import_extra("diffusers")
+    vae = load_weights(diffusers, getattr(diffusers, class_name), folder)
+    vae.decoder = None  # Four fifths of Wan's weights.
+    return vae

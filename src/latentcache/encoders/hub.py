@@ -1,0 +1,54 @@
+"""Fetching a model from the Hugging Face Hub, and no more of it than is run."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from latentcache.encoders.checkpoint import TOKENIZER_FILES, WEIGHTS, Checkpoint
+from latentcache.encoders.families import loaders
+from latentcache.errors import EncoderError
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name))
+
+
+def download(name: str, revision: str | None = None) -> Checkpoint:
+    """Fetch a model, or find it in the local hub cache."""
+    configs = "config.json", "vae/config.json", "text_encoder/config.json"
+    checkpoint = Checkpoint(_fetch(name, revision, *configs, "*processor_config.json"))
+    kinds = loaders(checkpoint)  # Refuses an unknown kind of model before its weights are fetched.
+    root, revision, text = checkpoint.folder, checkpoint.folder.name, checkpoint.text_encoder
+    if text or kinds.keys() & {"texts", "samples"}:
+        _fetch(name, revision, *(["tokenizer/*"] if text else TOKENIZER_FILES))
+    for part in filter(None, (checkpoint, text)):
+        for pattern in WEIGHTS:
+            files = (part.model_folder / pattern).relative_to(root)
+            _fetch(name, revision, files.as_posix(), files.with_name("*.index.json").as_posix())
+            if part.weight_files():
+                break
+    return checkpoint
+
+
+def _fetch(name: str, revision: str | None, *patterns: str) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Quiet(tqdm):
+        """A bar that appears only once a download proves slow."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "delay": 3, "leave": False})  # type: ignore[no-untyped-call]
+
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=list(patterns), tqdm_class=Quiet
+            )
+        )
+    except Exception as error:
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise EncoderError(
+            f"{name!r} is not a folder, and the Hugging Face Hub did not serve it ({cause}). "
+            "Check the name, log in if the model is gated, or use file.py:factory."
+        ) from error

@@ -1,0 +1,77 @@
+"""What an encoder is given for a task, read and prepared on the CPU."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from latentcache.encoders.base import Encoder
+from latentcache.encoders.kinds import Sample, SampleEncoder
+from latentcache.pipeline.census import Census
+from latentcache.pipeline.survey import Survey
+from latentcache.pipeline.tasks import Task
+from latentcache.sources import Episode
+from latentcache.sources.base import PIECE_BYTES, count_mismatch, explain_read_errors
+from latentcache.store.tensorfile import Array
+
+Items = Array | Sequence[Any]
+"""Frames or rows as an array, and texts or samples as a list."""
+
+
+class Piece(NamedTuple):
+    task: Task
+    items: Items
+
+    @property
+    def nbytes(self) -> int:
+        if isinstance(self.items, np.ndarray):
+            return self.items.nbytes
+        samples = (item for item in self.items if isinstance(item, Sample))
+        return sum(image.nbytes for sample in samples for image in sample.images)
+
+
+def read_items(census: Census, task: Task, encoder: Encoder) -> Iterator[Items]:
+    """Yield a task's items in order. Raises `SourceError` for a bad episode."""
+    stream, survey = task.stream, census.survey
+    prepare = partial(encoder.prepare, reads=stream.reads)
+    if stream.kind == "texts":
+        yield [task.text]
+    elif stream.parent:
+        rows = census.parent_rows(stream, task.input)
+        few = max(1, PIECE_BYTES // rows[:1].nbytes)
+        yield from (rows[at : at + few].astype(np.float32) for at in range(0, len(rows), few))
+    elif isinstance(encoder, SampleEncoder):
+        with explain_read_errors():
+            images = [prepare(one)[0] for one in survey.source.frames(task.episode, stream.input)]
+        survey.require_unchanged(task.episode, stream.input)
+        labels = survey.found[task.episode.number].visible_labels(stream.reads)
+        yield [encoder.sample(images, labels)]
+    else:
+        yield from read_frames(survey, task.episode, stream.input, prepare, wanted_frames(task))
+
+
+def wanted_frames(task: Task) -> Array:
+    """Ascending, and each once however many clips hold it."""
+    spans = [cut.frames for cut in task.cuts] or [range(task.episode.length)]
+    return np.unique(np.concatenate([np.arange(s.start, s.stop, s.step) for s in spans]))
+
+
+def read_frames(
+    survey: Survey, episode: Episode, camera: str, prepare: Callable[[Array], Array], wanted: Array
+) -> Iterator[Array]:
+    """Decode an episode once. Its last wanted frames come only once count and files prove right."""
+    held, count = [], 0
+    with explain_read_errors():
+        for frames in survey.source.frames(episode, camera):
+            first, stop = np.searchsorted(wanted, (count, count + len(frames)))
+            kept = frames if stop - first == len(frames) else frames[wanted[first:stop] - count]
+            count += len(frames)
+            if first < stop < len(wanted):
+                yield prepare(kept)
+            elif first < stop:
+                held.append(prepare(kept))
+    if count != episode.length:
+        raise count_mismatch(count, episode.length)
+    survey.require_unchanged(episode, camera)
+    yield from held

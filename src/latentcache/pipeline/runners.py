@@ -1,0 +1,141 @@
+"""Passing items through an encoder, in batches that fit its device."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from latentcache.encoders.base import COUNTS, Batch, Encoder, Outputs, join
+from latentcache.errors import EncoderError, warn
+from latentcache.pipeline.inputs import Items, Piece
+from latentcache.pipeline.tasks import Task
+from latentcache.store.shards import tensor_name
+from latentcache.store.tensorfile import Array, numpy_dtype
+
+_VALUES_PER_BATCH = {"cpu": 16 * 3 * 224 * 224, "accelerator": 128 * 3 * 224 * 224}
+_MOST_ITEMS_PER_BATCH = {"cpu": 64, "accelerator": 512}
+_TEXTS_OR_SAMPLES_PER_BATCH = 8
+
+
+class Share(NamedTuple):
+    """The next rows of a task's block."""
+
+    task: Task
+    tensors: dict[str, Array]
+    items: int
+    """How many of the task's items gave them."""
+
+
+Launch = Callable[[], Iterable[Share]]
+"""Waits for work that has been started on the device. Any thread may call it."""
+
+
+class Runner:
+    """Fills batches across episodes and cameras."""
+
+    def __init__(self, encoder: Encoder, batch_size: int | None) -> None:
+        self.encoder, self._limit = encoder, batch_size
+        self.on_cpu, self._cuda = (encoder.device.type == kind for kind in ("cpu", "cuda"))
+
+    def launches(self, pieces: Iterator[Piece]) -> Iterator[Launch]:
+        for batch in self._batches(pieces):
+            wait = self._fetch(self._encode(self._stack([piece.items for piece in batch])))
+            yield partial(_share_out, [(task, len(items)) for task, items in batch], wait)
+
+    def seconds_per_item(self, first: Items) -> float:
+        """Time the model on copies of one item."""
+        batch, count = self._trial(first)
+        self.encoder.model()
+        for _ in range(1 if self.on_cpu else 2):  # An accelerator needs warming up.
+            started = time.perf_counter()
+            self._fetch(self._encode(batch))()
+        return (time.perf_counter() - started) / count
+
+    def _trial(self, first: Items) -> tuple[Batch, int]:
+        few = 4 if isinstance(first, np.ndarray) else 1  # These keep a CPU busy.
+        count = few if self.on_cpu else self._batch_size(first)
+        return self._stack([first[:1]] * count), count
+
+    def _batch_size(self, items: Items) -> int:
+        if not isinstance(items, np.ndarray):
+            return self._limit or _TEXTS_OR_SAMPLES_PER_BATCH
+        kind = "cpu" if self.on_cpu else "accelerator"
+        fitting = _VALUES_PER_BATCH[kind] // items[0].size
+        return self._limit or max(1, min(fitting, _MOST_ITEMS_PER_BATCH[kind]))
+
+    def _batches(self, pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
+        filling: dict[object, list[Piece]] = {}
+        for task, items in pieces:
+            alike = (items.shape[1:], items.dtype) if isinstance(items, np.ndarray) else None
+            while len(items):
+                batch = filling.setdefault(alike, [])
+                room = max(1, self._batch_size(items) - sum(len(piece.items) for piece in batch))
+                batch.append(Piece(task, items[:room]))
+                if room <= len(items):
+                    yield filling.pop(alike)
+                items = items[room:]
+        yield from filling.values()
+
+    def _stack(self, pieces: Sequence[Items]) -> Batch:
+        if not isinstance(first := pieces[0], np.ndarray):
+            return [item for piece in pieces for item in piece]
+        shape = (sum(map(len, pieces)), *first.shape[1:])
+        batch = torch.empty(shape, dtype=getattr(torch, first.dtype.name), pin_memory=self._cuda)
+        np.concatenate(pieces, out=batch.numpy())
+        return batch
+
+    def _encode(self, batch: Batch) -> Outputs:
+        parts, done = [], 0
+        while done < len(batch):
+            part = batch[done : done + (self._limit or len(batch))]
+            if outputs := self._try(partial(self.encoder.encode, part), len(part), least=1):
+                parts.append(outputs)
+                done += len(part)
+        return join(parts) if len(parts) > 1 else parts[0]
+
+    def _try(self, encode: Callable[[], Outputs], count: int, *, least: int) -> Outputs | None:
+        """None if the device ran out of memory, which halves the batch size for good."""
+        try:
+            return encode()
+        except EncoderError as error:
+            if count <= least or not isinstance(error.__cause__, torch.OutOfMemoryError):
+                raise
+        # Only here, outside the handler, has the traceback let go of the activations.
+        torch.cuda.empty_cache()
+        self._limit = count // 2
+        warn(f"{self.encoder.device} ran out of memory. Going on with batches of {self._limit}.")
+        return None
+
+    def _fetch(self, outputs: Outputs) -> Callable[[], dict[str, Array]]:
+        """Start copying outputs to the CPU. The returned function waits for them."""
+        copies = {name: rows.to("cpu", non_blocking=self._cuda) for name, rows in outputs.items()}
+        copied = (
+            torch.cuda.current_stream(self.encoder.device).record_event() if self._cuda else None
+        )
+
+        def wait() -> dict[str, Array]:
+            if copied is not None:
+                copied.synchronize()
+            return {tensor_name(name): _to_numpy(rows) for name, rows in copies.items()}
+
+        return wait
+
+
+def _share_out(
+    owners: list[tuple[Task, int]], wait: Callable[[], dict[str, Array]]
+) -> Iterator[Share]:
+    tensors, item, start = wait(), 0, 0
+    counts = tensors.pop(tensor_name(COUNTS), None)
+    for task, items in owners:
+        stop = start + (items if counts is None else int(counts[item : item + items].sum()))
+        yield Share(task, {name: rows[start:stop] for name, rows in tensors.items()}, items)
+        item, start = item + items, stop
+
+
+def _to_numpy(tensor: torch.Tensor) -> Array:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
+    return tensor.numpy()

@@ -1,0 +1,35 @@
+"""The unit of work: one block of one stream."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from latentcache.pipeline.cuts import Cut
+from latentcache.pipeline.survey import Findings
+from latentcache.sources import Episode
+from latentcache.store.manifest import Stream
+from latentcache.store.texts import text_digest
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, slots=True)
+class Task:
+    name: str
+    stream: Stream
+    episode: Episode
+    """The first that needs the block."""
+    input: str
+    items: int
+    """How many frames, texts, samples or rows go into it."""
+    cuts: Sequence[Cut] = ()
+    text: str = ""
+
+    @classmethod
+    def for_episode(cls, name: str, stream: Stream, found: Findings, input: str) -> "Task":
+        episode, cuts = found.episode, found.cuts(stream) if stream.kind == "clips" else []
+        items = episode.length if stream.encoder else found.columns[name].rows
+        items = sum(len(cut.frames) for cut in cuts) or items
+        return cls(name=name, stream=stream, episode=episode, input=input, items=items, cuts=cuts)
+
+    @classmethod
+    def for_text(cls, name: str, stream: Stream, episode: Episode, text: str) -> "Task":
+        input = text_digest(text)
+        return cls(name=name, stream=stream, episode=episode, input=input, items=1, text=text)

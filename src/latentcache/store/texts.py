@@ -1,0 +1,27 @@
+"""An episode's texts, and the names under which a text stream keeps their rows."""
+
+from latentcache.hashing import digest
+
+Tasks = tuple[tuple[int, str], ...]
+"""Each task text of an episode, with the frame at which it starts."""
+Segments = tuple[tuple[int, int, str], ...]
+"""The first frame, the end and the text of each part that the source marks in an episode."""
+
+
+def task_at(tasks: Tasks, frame: int) -> str | None:
+    return next((task for start, task in tasks[::-1] if start <= frame), None)
+
+
+def texts_of(tasks: Tasks, segments: Segments) -> list[str]:
+    """The distinct texts, the first task first. An episode without a task has the empty one."""
+    marked = [*(task for _, task in tasks), *(words for _, _, words in segments)]
+    return list(dict.fromkeys([task_at(tasks, 0) or "", *marked]))
+
+
+def text_digest(text: str) -> str:
+    return digest("text", text)
+
+
+def text_uid(text: str) -> int:
+    """Stands in a text stream's index where other streams have an episode's uid."""
+    return int(text_digest(text)[:16], 16)
