@@ -52,12 +52,14 @@ class Episode:
     action: np.ndarray
     task: str = "push"
     stamps: list = field(default_factory=list)
+    segments: list = field(default_factory=list)
+    """Each `(start, end, text)`."""
 
 
-def episode(id, length=6, *, size=(32, 48), task="push"):
+def episode(id, length=6, *, size=(32, 48), task="push", segments=()):
     stamps = 100 * id + np.arange(length)
     action = np.stack([stamps, -stamps], axis=1).astype(np.float32)
-    return Episode(stamped(stamps, size), action, task, stamps.tolist())
+    return Episode(stamped(stamps, size), action, task, stamps.tolist(), list(segments))
 
 
 def episodes(*lengths, **options):
@@ -126,6 +128,9 @@ def write_lerobot(root, episodes, version="v2.1", *, codec="libx264", cameras=(T
             "task_index": np.full(len(steps), tasks.index(e.task)),
         }
         record = {"episode_index": number, "tasks": [e.task], "length": len(steps)}
+        if e.segments:
+            names = "start_frame", "end_frame", "action_text"
+            record["action_config"] = [dict(zip(names, s, strict=True)) for s in e.segments]
         for camera in cameras:
             if images:
                 columns[camera] = [{"bytes": _png(frame), "path": None} for frame in e.frames]
@@ -217,3 +222,23 @@ def write_flat_npy(root, latents, actions, lengths, stats=None):
     if stats:
         (root / "stats.json").write_text(json.dumps(stats))
     return root
+
+
+def write_labels(file, samples):
+    """A sample's `images` are stamps, which are drawn to files beside the label file."""
+    (file.parent / "images").mkdir(parents=True, exist_ok=True)
+    listed = []
+    for sample in samples:
+        for stamp in sample["images"]:
+            if not (image := file.parent / "images" / f"{stamp}.png").exists():
+                image.write_bytes(_png(stamped([stamp])[0]))
+        listed.append(sample | {"images": [f"images/{stamp}.png" for stamp in sample["images"]]})
+    file.write_text(json.dumps(listed))
+    return file
+
+
+def samples(count):
+    return [
+        {"images": [n, n + 1], "metadata": {"goal": "lift" + " it" * n, "tta": n / 2}}
+        for n in range(count)
+    ]

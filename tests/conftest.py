@@ -8,6 +8,7 @@ from hypothesis import settings
 
 import builders
 import latentcache as lc
+import models
 from latentcache.cli import run
 
 os.environ.setdefault("SVT_LOG", "1")
@@ -68,3 +69,13 @@ def flat_cache(tmp_path):
         return lc.open(tmp_path / "imported")
 
     return make
+
+
+@pytest.fixture(scope="session")
+def wan(tmp_path_factory):
+    return models.write_wan(tmp_path_factory.mktemp("models") / "wan")
+
+
+@pytest.fixture(scope="session")
+def vlm(tmp_path_factory):
+    return models.write_vlm(tmp_path_factory.mktemp("models") / "vlm")

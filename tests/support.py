@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import torch
 import torch.nn.functional as F
 
 import builders
@@ -70,3 +71,26 @@ def flip_byte(file, offset):
     content = bytearray(file.read_bytes())
     content[offset] ^= 0x01
     file.write_bytes(content)
+
+
+def encode_wan(source, cache, wan, **options):
+    return lc.encode(source, cache, wan, **{"size": 32, "progress": False} | options)
+
+
+def export(cache, out, format, **options):
+    return lc.export(cache, out, format=format, progress=False, **options)
+
+
+def posterior(pixels):
+    """A stand-in VAE whose mean is the block means."""
+    mu = blocks(pixels).flatten(1)
+    return {"mu": mu, "logvar": -mu / 100}
+
+
+def first_and_last(images, labels):
+    """A stand-in belief: the block means of a sample's first and last image."""
+    return torch.stack([blocks(own[[0, -1]]).flatten() for own in images])
+
+
+def head(beliefs):
+    return {"mean": beliefs[:, :192].sum(1), "logvar": beliefs[:, 192:].mean(1, keepdim=True) - 60}

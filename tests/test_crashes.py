@@ -148,7 +148,7 @@ def test_ctrl_c_keeps_finished_work_and_the_printed_command_finishes(tmp_path, c
         original = sink.Sink.write
 
         def interrupting(self, task, *rows):
-            if "blocks" in task.stream and next(calls) == 12:
+            if "blocks" in task.name and next(calls) == 12:
                 os.kill(os.getpid(), signal.SIGINT)
             original(self, task, *rows)
 

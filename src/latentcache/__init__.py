@@ -20,6 +20,7 @@ from latentcache.errors import (
 
 if TYPE_CHECKING:
     from latentcache.cache import Cache, open
+    from latentcache.exporting import export
     from latentcache.pipeline.encode import encode
     from latentcache.pipeline.importing import import_latents
     from latentcache.pipeline.status import status
@@ -47,6 +48,7 @@ __all__ = [
     "Window",
     "drop",
     "encode",
+    "export",
     "gc",
     "import_latents",
     "open",
@@ -58,6 +60,7 @@ _HOMES = {
     "Cache": "cache",
     "open": "cache",
     "encode": "pipeline.encode",
+    "export": "exporting",
     "import_latents": "pipeline.importing",
     "status": "pipeline.status",
     "drop": "pipeline.upkeep",

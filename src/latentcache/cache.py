@@ -35,6 +35,10 @@ def open(cache: str | os.PathLike[str], *, version: int | None = None) -> "Cache
     with explain_disk_errors(folder.path):
         manifest = folder.published()
         snapshot = Snapshot(folder, folder.manifest(version) if version else manifest)
+    return whole_cache(snapshot)
+
+
+def whole_cache(snapshot: Snapshot) -> "Cache":
     return Cache(snapshot, np.arange(len(snapshot.uids)), None)
 
 

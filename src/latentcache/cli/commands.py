@@ -209,26 +209,34 @@ def status(
 
 @app.command(sort_key=4)
 def verify(
-    cache: Path,
+    cache: Path | None = None,
     /,
     *,
     reencode: int = 0,
+    against: Path | None = None,
     name: Name = None,
     source: Path | None = None,
     encoder: str | None = None,
     arg: list[str] | None = None,
+    fit: Fit = "stretch",
+    interpolation: Interpolation | None = None,
+    text_padding: Padding | None = None,
+    precision: Precision = "float32",
+    tolerance: float | None = None,
     device: str = "auto",
     trust_code: bool = False,
     json: Json = False,
 ) -> int:
-    """Check every checksum, and optionally encode some episodes again and compare.
+    """Check every checksum, and optionally compare with fresh latents or a reference file.
 
     Parameters
     ----------
     cache
-        The cache's folder.
+        The cache's folder. --against needs none, given --encoder.
     reencode
         Run each encoder's canary, and encode this many episodes again.
+    against
+        Reproduce this lingbot-va latent file, video and text, and name the cause of a mismatch.
     name
         Run only this encoder.
     source
@@ -237,6 +245,16 @@ def verify(
         Where the encoder is now.
     arg
         KEY=VALUE in place of a recorded argument, such as a file that has moved.
+    fit
+        As for encode, where there is no cache.
+    interpolation
+        As for encode, where there is no cache.
+    text_padding
+        As for encode, where there is no cache.
+    precision
+        As for encode, where there is no cache.
+    tolerance
+        The relative error that --against allows. Default: 0.03.
     device
         cpu, cuda, cuda:1 or mps. Default: the fastest there is.
     trust_code
@@ -246,10 +264,16 @@ def verify(
         report = lc.verify(
             cache,
             reencode=reencode,
+            against=against,
             name=name,
             source=source,
             encoder=encoder,
             args=_pairs("--arg", arg),
+            fit=fit,
+            interpolation=interpolation,
+            text_padding=text_padding,
+            precision=precision,
+            tolerance=tolerance,
             device=device,
             trust_code=trust_code,
         )
@@ -273,11 +297,11 @@ def import_(
     Parameters
     ----------
     path
-        The folder of latent files.
+        The folder of latent files, or for belief-pt, one split's file.
     cache
         The cache's folder.
     format
-        The files' layout: flat-npy.
+        The files' layout: flat-npy, episode-npy or belief-pt.
     skip_bad
         Leave out bad episodes, and record them.
     replace
@@ -292,6 +316,50 @@ def import_(
 
 
 @app.command(sort_key=6)
+def export(
+    cache: Path,
+    out: Path,
+    /,
+    *,
+    format: str,
+    stream: list[str] | None = None,
+    suffix: str = "",
+    source: Path | None = None,
+    skip_bad: bool = False,
+    json: Json = False,
+) -> int:
+    """Write a cache's latents as the files that another trainer reads.
+
+    Parameters
+    ----------
+    cache
+        The cache's folder.
+    out
+        The folder for the files. For belief-pt and swm-hdf5, it may be the file itself.
+    format
+        flat-npy, episode-npy, belief-pt, lingbot-va or swm-hdf5.
+    stream
+        An encoder, stream or key to export. May be repeated. Default: all that fit the format.
+    suffix
+        Ends the files' names, so that several encoders' lie side by side.
+    source
+        Where the dataset is now.
+    skip_bad
+        Leave out the segments that LingBot-VA cannot train on.
+    """
+    outcome = lc.export(
+        cache,
+        out,
+        format=format,
+        streams=stream or (),
+        suffix=suffix,
+        source=source,
+        skip_bad=skip_bad,
+    )
+    return output.finish(outcome, output.exported, json)
+
+
+@app.command(sort_key=7)
 def drop(cache: Path, name: str, /, *, json: Json = False) -> int:
     """Take an encoder's streams out of a cache. gc then frees their disk space.
 
@@ -305,7 +373,7 @@ def drop(cache: Path, name: str, /, *, json: Json = False) -> int:
     return output.finish({"dropped": lc.drop(cache, name)}, output.dropped, json)
 
 
-@app.command(sort_key=7)
+@app.command(sort_key=8)
 def gc(cache: Path, /, *, keep: str = "7d", dry_run: bool = False, json: Json = False) -> int:
     """Delete superseded versions and abandoned work.
 

@@ -14,6 +14,7 @@ from latentcache import text
 
 if TYPE_CHECKING:
     from latentcache.demo import DemoResult
+    from latentcache.layouts.stage import Outcome
     from latentcache.pipeline.result import BuildResult
     from latentcache.pipeline.status import Status
     from latentcache.pipeline.upkeep import Collected
@@ -75,6 +76,17 @@ def imported(result: "BuildResult") -> Iterator[str]:
     return build(result, "Imported")
 
 
+def exported(outcome: "Outcome") -> Iterator[str]:
+    files = [*outcome.written, *outcome.unchanged]
+    named = text.listing(files) if len(files) <= 5 else text.count(len(files), "file")
+    yield f"Exported {named} ({text.size(outcome.bytes)}) to {outcome.folder}."
+    if outcome.unchanged or outcome.removed:
+        yield (
+            f"Wrote {len(outcome.written):,}, found {len(outcome.unchanged):,} up to date, and "
+            f"removed {len(outcome.removed):,} of the last export."
+        )
+
+
 def status(report: "Status") -> Iterator[str]:
     if report.version is None:
         yield report.path
@@ -113,21 +125,19 @@ def _recipe(recipe: dict[str, Any]) -> str:
 
 
 def verification(report: "Verification") -> Iterator[str]:
-    yield (
-        f"Checked {text.count(report.files, 'file')} ({text.size(report.bytes)}) of version "
-        f"{report.version}."
-    )
-    if report.reencoded:
-        rows = [
-            (
-                c["key"],
-                str(c["episode"]),
-                f"{c['absolute_error']:.2g}",
-                f"{c['relative_error']:.2g}",
-            )
-            for c in report.reencoded
-        ]
-        yield from _table(("encoded again", "episode", "absolute error", "relative"), rows, left=1)
+    if report.version:
+        yield (
+            f"Checked {text.count(report.files, 'file')} ({text.size(report.bytes)}) of version "
+            f"{report.version}."
+        )
+    errors = ("absolute_error", "relative_error")
+    for compared, names, header in (
+        (report.reencoded, ("key", "episode"), ("encoded again", "episode")),
+        (report.against, ("part",), ("reference",)),
+    ):
+        rows = [[*(str(c[n]) for n in names), *(f"{c[e]:.2g}" for e in errors)] for c in compared]
+        if rows:
+            yield from _table((*header, "absolute error", "relative"), rows, left=1)
     yield from _section("Problems", report.problems)
     if report.ok:
         yield "All is well."

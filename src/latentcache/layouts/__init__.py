@@ -1,17 +1,23 @@
-"""Other trainers' latent files. Each layout is read as a source that has only columns."""
+"""Other trainers' latent files. Each is written from a cache, or read as a source of columns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from latentcache import text
 from latentcache.errors import SourceError, UsageError
 from latentcache.plugins import plugins
 from latentcache.sources.base import Source, explain_read_errors
 
-__all__ = ["Imported", "Layout", "read_layout"]
+if TYPE_CHECKING:
+    from latentcache.layouts.contents import Contents
 
-_BUILT_IN = {"flat-npy": "latentcache.layouts.flat_npy"}
+__all__ = ["Imported", "read_layout", "writer"]
+
+_BUILT_IN = {
+    name: f"latentcache.layouts.{name.replace('-', '_')}"
+    for name in ("belief-pt", "episode-npy", "flat-npy", "lingbot-va", "swm-hdf5")
+}
 
 
 class Imported(NamedTuple):
@@ -22,18 +28,23 @@ class Imported(NamedTuple):
     """The `mean` and `std` that came with a column."""
 
 
-class Layout(Protocol):
-    """A module or object."""
-
-    def read(self, path: Path) -> Imported: ...
-
-
 def read_layout(format: str, path: Path) -> Imported:
-    layouts = plugins("latentcache.layouts", _BUILT_IN)
-    if format not in layouts:
-        raise UsageError(f"There is no format {format!r}. Use one of: {text.listing(layouts)}.")
+    read: Callable[[Path], Imported] = _find(format, "read", "imported")
     if not path.exists():
         raise SourceError(f"There is nothing to import at {path}. Check the path.")
-    layout: Layout = layouts[format].load()
     with explain_read_errors(path):
-        return layout.read(path)
+        return read(path)
+
+
+def writer(format: str) -> "Callable[[Contents, Path], None]":
+    write: Callable[[Contents, Path], None] = _find(format, "write", "exported")
+    return write
+
+
+def _find(format: str, function: str, done: str) -> Any:
+    """A layout is a module with `read(path)`, `write(contents, out)`, or both."""
+    layouts = plugins("latentcache.layouts", _BUILT_IN)
+    if format in layouts and hasattr(layout := layouts[format].load(), function):
+        return getattr(layout, function)
+    able = (name for name, point in layouts.items() if hasattr(point.load(), function))
+    raise UsageError(f"No format {format!r} can be {done}. Use one of: {text.listing(able)}.")

@@ -1,6 +1,7 @@
 """`flat-npy`: the rows of all episodes in `latents.npy` and `actions.npy`."""
 
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from latentcache import text
 from latentcache.errors import SourceError, warn
 from latentcache.layouts import Imported
+from latentcache.layouts.arrayfiles import write_npy
+from latentcache.layouts.contents import Contents
 from latentcache.sources.arrays import ArraySource, Flat
 from latentcache.sources.npy import flat_npy
 
@@ -58,3 +61,26 @@ def _stats(file: Path, actions: Flat) -> dict[str, dict[str, list[float]]]:
         warn(f"{file} holds NaN or infinity. Statistics will be computed from the actions.")
         return {}
     return {"action": {name: values.tolist() for name, values in stats.items()}}
+
+
+def write(contents: Contents, out: Path) -> None:
+    contents.refuse_suffix()
+    per_frame = (rows for rows in contents.latents if rows.stream.kind in ("frames", "samples"))
+    latents = contents.only("the latents of frames", per_frame)
+    named = [rows for rows in contents.columns if rows.key in ("action", "actions")]
+    actions = contents.only("the actions", named or contents.columns, "Use a dataset with actions")
+    positions, lengths = contents.everything, contents.snapshot.lengths
+    with contents.stage(out, positions) as stage:
+        for name, bounds in zip(_BOUNDS, (np.cumsum(lengths) - lengths, lengths), strict=True):
+            with stage.file(name) as draft:
+                write_npy(draft, bounds.shape, "int64", [bounds])
+        for name, rows, dtype in (
+            ("action", actions, contents.padded_dtype(actions)),
+            ("latents", latents, "float16"),
+        ):
+            shape = (int(lengths.sum()), math.prod(rows.spec.shape))
+            with stage.file(_COLUMNS[name]) as draft:
+                write_npy(draft, shape, dtype, contents.blocks(rows, positions, dtype, pad=True))
+        mean, std = (values.ravel().tolist() for values in contents.stats(actions.key))
+        stats = {"latent_dim": shape[1], "action_mean": mean, "action_std": std}
+        stage.write_json("stats.json", stats)

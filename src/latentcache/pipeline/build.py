@@ -105,8 +105,10 @@ class Build:
         if plan.tasks:
             self._work(plan, opened)
             return None
+        about = {"args": self.source_args, "unit": opened.source.unit}
+        about |= {"latents": list(opened.latents)} if opened.latents else {}
         try:
-            manifest = publish(plan, bad, self.source_args)
+            manifest = publish(plan, bad, about)
         except FileNotFoundError:  # A rival has packed the same parts.
             return None
         if manifest is None:

@@ -17,7 +17,7 @@ from latentcache.store.manifest import Manifest
 def reopen(manifest: Manifest, path: Path) -> Imported:
     if manifest.source["imported"]:
         return read_layout(manifest.source["format"], path)
-    return Imported(open_source(path, manifest.source.get("args")), (), {})
+    return Imported(open_source(path, manifest.about("args")), (), {})
 
 
 def source_drift(

@@ -162,4 +162,4 @@ def _source_options(folder: Folder, path: Path, given: Mapping[str, Any] | None)
     with explain_disk_errors(folder.path):
         base = folder.latest() if folder.exists() else None
     is_alike = base is not None and Path(base.source["path"]).suffix == path.suffix
-    return dict(base.source.get("args", {})) if base and is_alike else {}
+    return dict(base.about("args")) if base and is_alike else {}

@@ -140,7 +140,7 @@ class Candidate:
         """Exact for the built-in models. For the user's own clips, a guess from the canary's."""
         if task.stream.kind == "texts":
             return self.kit.text_encoder().count_rows(task.text)
-        if not isinstance(encoder := self.kit.encoder(task.stream.kind), ClipEncoder):
+        if not (task.cuts and isinstance(encoder := self.kit.encoder("clips"), ClipEncoder)):
             return task.items
         rows, frames = len(next(iter(self._answer(task.stream).values()))), encoder.canary_frames
         if frames == 1:

@@ -5,13 +5,16 @@ from collections.abc import Mapping, Sequence
 from latentcache.hints import hint_of
 from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.survey import Problem
-from latentcache.store.manifest import Json, Manifest
+from latentcache.store.manifest import SOURCE_DEFAULTS, Json, Manifest
 from latentcache.store.parts import Stock
 from latentcache.store.tables import episodes_to_table, pack_json
 
 
-def publish(plan: Plan, bad: Mapping[int, Sequence[Problem]], source_args: Json) -> Manifest | None:
-    """Return the new version, the base if nothing differs, or None if the race was lost."""
+def publish(plan: Plan, bad: Mapping[int, Sequence[Problem]], about: Json) -> Manifest | None:
+    """Return the new version, the base if nothing differs, or None if the race was lost.
+
+    `about` has the entries of the source that a manifest holds only where they are unusual.
+    """
     census, binding = plan.census, plan.binding
     folder, base, source = census.folder, census.base, census.source
     streams = {}
@@ -38,8 +41,7 @@ def publish(plan: Plan, bad: Mapping[int, Sequence[Problem]], source_args: Json)
             "imported": binding is None,
             "fps": source.fps,
             **hint_of(source.path, folder.path),
-            **({"args": source_args} if source_args else {}),
-            **({"unit": source.unit} if source.unit != "episode" else {}),
+            **{name: value for name, value in about.items() if value != SOURCE_DEFAULTS[name]},
         },
         episodes=folder.write_table(episodes_to_table(plan.episodes)),
         encoders=encoders,

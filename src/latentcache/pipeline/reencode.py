@@ -1,9 +1,7 @@
 """Encoding episodes again, to compare them with the rows in a cache."""
 
-import math
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +13,7 @@ from latentcache.hashing import Memo
 from latentcache.pipeline.census import Census
 from latentcache.pipeline.drift import reopen
 from latentcache.pipeline.feed import default_threads
+from latentcache.pipeline.gaps import Gap
 from latentcache.pipeline.survey import Findings, Problem, SourceChanged
 from latentcache.pipeline.tasks import Task
 from latentcache.pipeline.work import Worker
@@ -61,37 +60,11 @@ def compare(
     return compared, tally.problems
 
 
-@dataclass
-class _Gap:
-    """How far fresh rows are from one key's stored ones."""
-
-    stored: Array
-    rows: int = 0
-    absolute: float = 0.0
-    worst: float = 0.0
-    squares: float = 0.0
-
-    def add(self, fresh: Array) -> None:
-        expected = self.stored[self.rows : self.rows + len(fresh)].astype(np.float64)
-        self.rows += len(fresh)
-        if expected.shape == fresh.shape:
-            gap = np.abs(fresh.astype(np.float64) - expected).reshape(len(fresh), -1)
-            gap = np.nan_to_num(gap, nan=1e30, posinf=1e30)
-            self.absolute = max(self.absolute, float(gap.max()))
-            self.worst = max(self.worst, float(np.square(gap).sum(1).max()))
-            self.squares += float(np.square(expected).sum())
-
-    @property
-    def relative(self) -> float:
-        """The worst row's error over the usual norm."""
-        return math.sqrt(self.worst / max(self.squares / self.rows, 1e-30))
-
-
 class _Tally:
     """Stands where a build has its sink."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.gaps: dict[Task, dict[str, _Gap]] = {}
+        self.gaps: dict[Task, dict[str, Gap]] = {}
         self.problems: list[str] = []
         self._snapshot = snapshot
         self._positions = {uid: position for position, uid in enumerate(snapshot.uids.tolist())}
@@ -115,13 +88,13 @@ class _Tally:
                     w for w in own if w not in texts and text_uid(w) in census.inputs[name]
                 ):
                     task = Task.for_text(name, stream, found.episode, words)
-                    self.gaps[task] = {t: _Gap(rows.text(words)) for t, rows in keys.items()}
+                    self.gaps[task] = {t: Gap(rows.text(words)) for t, rows in keys.items()}
                 texts.update(own)
             elif problem := self._obstacle(census, stream, found, position):
                 self._refuse(name, found.episode.number, problem)
             else:
                 task = Task.for_episode(name, stream, found, str(found.input_digest(stream)))
-                self.gaps[task] = {t: _Gap(rows.episode(position)) for t, rows in keys.items()}
+                self.gaps[task] = {t: Gap(rows.episode(position)) for t, rows in keys.items()}
 
     def write(self, task: Task, tensors: dict[str, Array], items: int) -> None:
         for tensor, gap in self.gaps.get(task, {}).items():
@@ -134,13 +107,12 @@ class _Tally:
     def results(self, tolerance: float) -> Iterator[Json]:
         for task, gaps in self.gaps.items():
             for key, tensor in task.stream.keys(task.name).items():
-                if (gap := gaps[tensor]).rows != len(gap.stored):
-                    cause = f"it now gives {text.count(gap.rows, 'row')}, not {len(gap.stored):,}"
+                if (gap := gaps[tensor]).rows != len(gap.expected):
+                    cause = f"it now gives {text.count(gap.rows, 'row')}, not {len(gap.expected):,}"
                     self._refuse(key, task.episode.number, cause)
                     continue
-                errors = {"absolute_error": gap.absolute, "relative_error": gap.relative}
                 ok = gap.relative <= tolerance
-                yield {"key": key, "episode": task.episode.number, "ok": ok} | errors
+                yield {"key": key, "episode": task.episode.number, "ok": ok} | gap.errors()
 
     def _obstacle(self, census: Census, stream: Stream, found: Findings, position: int) -> object:
         resized = found.episode.length != self._snapshot.lengths[position]

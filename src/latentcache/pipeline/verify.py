@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from latentcache import text
-from latentcache.encoders.origin import EncoderLike
+from latentcache.encoders.origin import EncoderLike, Origin
+from latentcache.encoders.settings import Fit, Interpolation, Padding, Precision, Settings
 from latentcache.errors import (
     CacheError,
     MismatchError,
@@ -15,6 +16,7 @@ from latentcache.errors import (
     explain_disk_errors,
     require_whole,
 )
+from latentcache.hints import absolute
 from latentcache.pipeline.status import encoder_names, source_path
 from latentcache.progress import track
 from latentcache.store import files
@@ -30,11 +32,14 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class Verification:
-    version: int
+    version: int | None
+    """None without a cache."""
     files: int = 0
     bytes: int = 0
     reencoded: list[Json] = field(default_factory=list)
     """For each comparison: `key`, `episode`, `absolute_error`, `relative_error` and `ok`."""
+    against: list[Json] = field(default_factory=list)
+    """For the reference's text and video: `part`, both errors, `ok` and the `cause`, if found."""
     problems: list[str] = field(default_factory=list)
 
     @property
@@ -43,13 +48,19 @@ class Verification:
 
 
 def verify(
-    cache: str | os.PathLike[str],
+    cache: str | os.PathLike[str] | None = None,
     *,
     reencode: int = 0,
+    against: str | os.PathLike[str] | None = None,
     name: str | None = None,
     source: str | os.PathLike[str] | None = None,
     encoder: EncoderLike | None = None,
     args: Mapping[str, Any] | None = None,
+    fit: Fit = "stretch",
+    interpolation: Interpolation | None = None,
+    text_padding: Padding | None = None,
+    precision: Precision = "float32",
+    tolerance: float | None = None,
     device: "str | torch.device" = "auto",
     trust_code: bool = False,
     progress: bool = True,
@@ -57,27 +68,44 @@ def verify(
     """Check every file's checksum.
 
     With `reencode`, also run each encoder's canary, encode that many episodes again, and compare.
+    With `against`, reproduce that lingbot-va latent file by the cache's recipe, to a relative
+    error of `tolerance`. That needs no cache, given an `encoder`: `fit`, `interpolation`,
+    `text_padding` and `precision` are then as for `encode`, and the reference decides the rest.
     `source`, `encoder` and `args` say where things are now, and `name` picks one encoder.
     """
     require_whole(0, reencode=reencode)
-    if not reencode and (name or source or encoder is not None or args):
+    given = Settings(
+        fit=fit, interpolation=interpolation, text_padding=text_padding, precision=precision
+    )
+    if not (reencode or against) and (name or source or encoder is not None or args):
         raise UsageError("--as, --source, --encoder and --arg apply to --reencode N. Add it.")
+    if tolerance is not None and not (against and tolerance >= 0):
+        raise UsageError("--tolerance is a relative error for --against FILE. Give both.")
+    if cache is None:
+        if not against or encoder is None or reencode:
+            raise UsageError("Name a cache, or give only --against FILE and --encoder WAN_FOLDER.")
+        from latentcache.pipeline.against import check_settings
+
+        origin, path = Origin.parse(encoder, args), absolute(source) if source else None
+        parts, problems = check_settings(absolute(against), origin, given, path, device, tolerance)
+        return Verification(version=None, against=parts, problems=problems)
+    if given.chosen():
+        raise UsageError(f"A cache has its own {text.listing(given.chosen())}. Leave out either.")
     folder = Folder(cache)
     with explain_disk_errors(folder.path):
         manifest = folder.published()
         report = Verification(version=manifest.version)
         _check_files(report, folder, manifest, show=progress)
-        if not reencode or report.problems:
+        if not (reencode or against) or report.problems:
             return report
-        if not manifest.encoders:
-            raise UsageError(f"{folder.path} has no encoder to run. Leave out --reencode.")
+        from latentcache.pipeline.against import check_recipe
         from latentcache.pipeline.identity import restore_kit
         from latentcache.pipeline.reencode import compare
 
         path = source_path(folder, manifest, source)
-        for each in encoder_names(manifest, name, one=encoder is not None):
+        for each in _names(manifest, name, given=encoder is not None, only_wan=bool(against)):
             try:
-                loaded = restore_kit(
+                kit = restore_kit(
                     folder,
                     manifest,
                     each,
@@ -89,11 +117,32 @@ def verify(
             except MismatchError as error:
                 report.problems.append(str(error))
                 continue
-            snapshot = Snapshot(folder, manifest)
-            compared, problems = compare(snapshot, each, loaded, path, reencode, show=progress)
-            report.reencoded += compared
-            report.problems += problems
+            if reencode:
+                snapshot = Snapshot(folder, manifest)
+                compared, problems = compare(snapshot, each, kit, path, reencode, show=progress)
+                report.reencoded += compared
+                report.problems += problems
+            if against:
+                report.against, problems = check_recipe(
+                    absolute(against), manifest, each, kit, path, tolerance
+                )
+                report.problems += problems
     return report
+
+
+def _names(manifest: Manifest, name: str | None, *, given: bool, only_wan: bool) -> list[str]:
+    if not manifest.encoders:
+        raise UsageError("This cache has no encoder to run. Leave out --reencode and --against.")
+    names = encoder_names(manifest, name, one=given and not only_wan)
+    if not only_wan:
+        return names
+    wan = {s.encoder for s in manifest.streams.values() if s.reads.get("step")}.intersection(names)
+    if len(wan) != 1:
+        raise UsageError(
+            f"--against takes one Wan encoder, and {text.listing(names)} has {len(wan)}. Encode "
+            "with a Wan folder, or choose one with --as."
+        )
+    return [str(wan.pop())]
 
 
 def _check_files(report: Verification, folder: Folder, manifest: Manifest, *, show: bool) -> None:

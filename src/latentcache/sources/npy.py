@@ -24,6 +24,19 @@ def detect(path: Path) -> Source | None:
             "width, 3], in uint8."
         )
     episodes, length = shape[:2]
+    arrays, left_out = read_folder(folder, episodes, length)
+    return ArraySource(
+        format="frames-npy",
+        path=folder,
+        arrays=arrays,
+        starts=[number * length for number in range(episodes)],
+        lengths=[length] * episodes,
+        left_out=left_out,
+    )
+
+
+def read_folder(folder: Path, episodes: int, length: int) -> tuple[dict[str, Flat], dict[str, str]]:
+    """The arrays that have rows for such episodes, and why each other file is left out."""
     arrays, left_out = {}, {}
     exported = exported_files(folder)
     for file in sorted(folder.glob("*.npy")):
@@ -41,14 +54,7 @@ def detect(path: Path) -> Source | None:
                 f"its shape, {list(found)}, starts with neither [{episodes}, {length}] "
                 f"nor [{episodes}, {length - 1}]"
             )
-    return ArraySource(
-        format="frames-npy",
-        path=folder,
-        arrays=arrays,
-        starts=[number * length for number in range(episodes)],
-        lengths=[length] * episodes,
-        left_out=left_out,
-    )
+    return arrays, left_out
 
 
 def _is_latent(file: Path) -> bool:

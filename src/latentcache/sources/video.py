@@ -9,8 +9,9 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -45,7 +46,7 @@ class Video:
     @classmethod
     def scan(cls, path: Path) -> "Video":
         pts, keyframes, hidden, digests = [], [], [], bytearray()
-        with _open(path) as container:
+        with open_video(path) as container:
             stream = container.streams.video[0]
             for position, packet in enumerate(p for p in container.demux(stream) if p.size):
                 if packet.is_corrupt:
@@ -122,20 +123,22 @@ class Video:
             position += 1
         raise SourceError(f"frame {first + position} of {self.path.name} does not decode")
 
+    def packets_from(self, container: av.container.InputContainer, entry: int) -> Iterator[Any]:
+        """The packets of this file, open as `container`, from a keyframe's position."""
+        stream = container.streams.video[0]
+        if not entry:
+            return container.demux(stream)
+        container.seek(int(self.pts[entry]), stream=stream)
+        return dropwhile(lambda packet: packet.pts != self.pts[entry], container.demux(stream))
+
     def _decode_from(self, entry: int) -> Iterator[av.VideoFrame]:
-        with _open(self.path) as container:
+        with open_video(self.path) as container:
             stream = container.streams.video[0]
             # Whole episodes run in parallel, which wastes less than threads within a decoder.
             stream.codec_context.thread_count = 1
             # Fail on damage. The default is to paint over it.
             stream.codec_context.options = {"err_detect": "explode"}
-            if entry:
-                container.seek(int(self.pts[entry]), stream=stream)
-            started = not entry
-            for packet in container.demux(stream):
-                started = started or packet.pts == self.pts[entry]
-                if not started:
-                    continue
+            for packet in self.packets_from(container, entry):
                 try:
                     yield from packet.decode()
                 except av.FFmpegError:
@@ -198,7 +201,7 @@ class _Place:
         self.frames = None
 
 
-def _open(path: Path) -> av.container.InputContainer:
+def open_video(path: Path) -> av.container.InputContainer:
     # Only this file: a playlist under a video's name must not reach for others.
     container = av.open(f"file:{path}", options={"protocol_whitelist": "file"})
     if not container.streams.video:

@@ -42,7 +42,7 @@ class Draft:
         """Become `target`, in place of whatever had that name."""
         self._sync()
         self.path.replace(target)
-        _sync_folder(target.parent)
+        sync_folder(target.parent)
 
     def place_new(self, target: Path) -> None:
         """Become `target`, or raise `FileExistsError`. Of two racing drafts, one wins."""
@@ -53,7 +53,7 @@ class Draft:
                 if target.exists():
                     raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(target))
                 self.path.replace(target)
-        _sync_folder(target.parent)
+        sync_folder(target.parent)
 
     def place_by_digest(self) -> Path:
         """Take the name of the bytes' digest. An intact file of that name is left as it is."""
@@ -100,7 +100,7 @@ def share(source: Path, folder: Path) -> Path:
                 draft.place(target)
     except FileExistsError:
         pass  # Another publisher has just put the same bytes there.
-    _sync_folder(folder)
+    sync_folder(folder)
     return target
 
 
@@ -108,7 +108,7 @@ def make_folder(folder: Path) -> None:
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
-        _sync_folder(folder.parent)
+        sync_folder(folder.parent)
 
 
 def lock(path: Path) -> "BaseFileLock":
@@ -128,7 +128,7 @@ def _link(source: Path, target: Path) -> bool:
     return True
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     try:
         descriptor = os.open(folder, os.O_RDONLY)
     except PermissionError:

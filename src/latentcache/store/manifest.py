@@ -11,6 +11,7 @@ from latentcache.store.shards import ROWS, RowSpec
 FORMAT = 1
 KINDS = ("frames", "clips", "texts", "samples")
 Json = dict[str, Any]
+SOURCE_DEFAULTS: Json = {"args": {}, "unit": "episode", "latents": ["latents"]}
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 
 
@@ -85,7 +86,11 @@ class Manifest:
     @property
     def unit(self) -> str:
         """What messages call an episode."""
-        return str(self.source.get("unit", "episode"))
+        return str(self.about("unit"))
+
+    def about(self, name: str) -> Any:
+        """One of the source's optional entries."""
+        return self.source.get(name, SOURCE_DEFAULTS[name])
 
     def to_json(self) -> bytes:
         return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()

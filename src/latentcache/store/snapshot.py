@@ -13,9 +13,9 @@ from latentcache.errors import CacheError, NotFoundError, UsageError
 from latentcache.store.clips import RECORD, Clip, read_clips
 from latentcache.store.folder import Folder
 from latentcache.store.manifest import KINDS, Manifest, Stream
-from latentcache.store.shards import RowSpec
+from latentcache.store.shards import ROWS, ChecksumError, RowSpec, read_block, table_to_blocks
 from latentcache.store.tables import Table, label_lines, segment_lists, task_lists
-from latentcache.store.tensorfile import Array
+from latentcache.store.tensorfile import Array, TensorFile, numpy_dtype
 from latentcache.store.texts import Segments, Tasks, text_uid, texts_of
 
 
@@ -142,16 +142,45 @@ class Rows:
     def spec(self) -> RowSpec:
         return self.stream.tensors[self.tensor]
 
+    @property
+    def output(self) -> str:
+        """Its name among an encoder's outputs. Empty for a bare tensor or a column."""
+        return self.tensor.removeprefix(ROWS).removeprefix("/")
+
     @cached_property
     def _maps(self) -> dict[tuple[int, str], Array]:
         return {}
 
+    @cached_property
+    def _files(self) -> dict[int, TensorFile]:
+        return {}
+
+    def _file(self, shard: int) -> TensorFile:
+        if shard not in self._files:
+            folder = self.snapshot.folder
+            self._files[shard] = folder.open_shard(self.stream, self.stream.shards[shard])
+        return self._files[shard]
+
     def array(self, shard: int, tensor: str = "") -> Array:
         """All rows of one shard, mapped."""
         if (shard, tensor) not in self._maps:
-            file = self.snapshot.folder.open_shard(self.stream, self.stream.shards[shard])
-            self._maps[shard, tensor] = file.map(tensor or self.tensor)
+            self._maps[shard, tensor] = self._file(shard).map(tensor or self.tensor)
         return self._maps[shard, tensor]
+
+    def verified(self, uid: int) -> Array:
+        """The block of an episode or text that is present, read past the map and checksummed."""
+        line = int(np.searchsorted(self.index["episode"], np.uint64(uid)))
+        [block] = table_to_blocks({name: self.index[name][line : line + 1] for name in self.index})
+        file, content = self._file(int(self.index["shard"][line])), bytearray()
+        try:
+            for tensor, piece in read_block(file, block, self.stream.tensors):
+                content += piece if tensor == self.tensor else b""
+        except ChecksumError:
+            raise CacheError(
+                f"{file.path} is damaged: a checksum of {self.key} fails. Copy it again, or delete "
+                "that file and rerun the command that made the cache."
+            ) from None
+        return np.frombuffer(content, numpy_dtype(self.spec.dtype)).reshape(-1, *self.spec.shape)
 
     def episode(self, position: int, tensor: str = "") -> Array:
         self.require(np.array([position]))

@@ -29,7 +29,7 @@ class LeRobotSource:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._meta = meta = Meta(path)
+        self.meta = meta = Meta(path)
         self.fps: float | None = meta.fps
         self.episodes: Sequence[Episode] = [
             Episode(number, f"episode_{number:06d}", record.length)
@@ -63,7 +63,7 @@ class LeRobotSource:
         self._data: dict[int, DataFile] = {}
 
     def locate(self, episode: Episode, camera: str | None) -> Location:
-        meta, record = self._meta, self._meta.records[episode.number]
+        meta, record = self.meta, self.meta.records[episode.number]
         which = (camera, episode.number, episode.length)
         if camera is None:
             tasks = [meta.tasks_file] if meta.tasks_file.exists() else []
@@ -80,9 +80,9 @@ class LeRobotSource:
         columns = data.columns(data.span(episode.number, episode.length))
         # LeRobot's own reader takes each frame's text from its task index.
         indices = columns["task_index"].ravel().tolist() if "task_index" in columns else []
-        record = self._meta.records[episode.number]
-        if len(indices) == episode.length and set(indices) <= self._meta.tasks.keys():
-            tasks = changes([self._meta.tasks[index] for index in indices])
+        record = self.meta.records[episode.number]
+        if len(indices) == episode.length and set(indices) <= self.meta.tasks.keys():
+            tasks = changes([self.meta.tasks[index] for index in indices])
         else:
             tasks = changes(record.tasks[:1])
         first = tasks[0][1] if tasks else ""
@@ -91,8 +91,8 @@ class LeRobotSource:
         return Rows(columns, tasks, () if segments == [(0, episode.length, first)] else segments)
 
     def probe(self, episode: Episode, camera: str) -> Footage:
-        if self._is_video(self._features[camera]):
-            video, first = self._find_frames(episode, camera)
+        if self.is_video(camera):
+            video, first = self.find_frames(episode, camera)
             return video.probe(first, episode.length)
         hasher, sizes = Hasher(), set()
         for encoded in self._images(episode, camera):
@@ -104,8 +104,8 @@ class LeRobotSource:
         return Footage(digest("images", hasher.hexdigest()), height, width)
 
     def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
-        if self._is_video(self._features[camera]):
-            video, first = self._find_frames(episode, camera)
+        if self.is_video(camera):
+            video, first = self.find_frames(episode, camera)
             yield from self._videos.frames(camera, video.path, first, episode.length)
         else:
             for encoded in self._images(episode, camera):
@@ -115,9 +115,12 @@ class LeRobotSource:
         self._videos.close()
         self._data.clear()
 
-    def _find_frames(self, episode: Episode, camera: str) -> tuple[Video, int]:
+    def is_video(self, camera: str) -> bool:
+        return self._is_video(self._features[camera])
+
+    def find_frames(self, episode: Episode, camera: str) -> tuple[Video, int]:
         """An episode's video and the rank of its first frame there, if the count is right."""
-        meta, feature = self._meta, self._features[camera]
+        meta, feature = self.meta, self._features[camera]
         record = meta.records[episode.number]
         video = self._videos.video(camera, meta.video_file(record, feature))
         if span := meta.span(record, feature):
@@ -132,19 +135,18 @@ class LeRobotSource:
 
     def _data_file(self, episode: Episode) -> DataFile:
         """Each thread keeps the last file that it used."""
-        path = self._meta.data_file(self._meta.records[episode.number])
+        path = self.meta.data_file(self.meta.records[episode.number])
         thread = threading.get_ident()
         if thread not in self._data or self._data[thread].path != path:
             self._data[thread] = DataFile(path, self._visual)
         return self._data[thread]
 
     def _is_video(self, feature: str) -> bool:
-        return bool(self._meta.features[feature]["dtype"] == "video")
+        return bool(self.meta.features[feature]["dtype"] == "video")
 
     def _has_files(self, feature: str) -> bool:
-        return self._meta.lists_video(feature) and any(
-            self._meta.video_file(record, feature).exists()
-            for record in self._meta.records.values()
+        return self.meta.lists_video(feature) and any(
+            self.meta.video_file(record, feature).exists() for record in self.meta.records.values()
         )
 
 

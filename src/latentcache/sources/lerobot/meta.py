@@ -38,17 +38,17 @@ class Meta:
         self.root = root
         file = root / "meta" / "info.json"
         with parsing(file):
-            self._info: Json = json.loads(file.read_bytes())
-            self.version = str(self._info["codebase_version"])
+            self.info: Json = json.loads(file.read_bytes())
+            self.version = str(self.info["codebase_version"])
             if self.version not in _VERSIONS:
                 raise SourceError(
                     f"{root} is a LeRobot {self.version} dataset, and latentcache reads "
                     f"{text.listing(_VERSIONS)}. Convert it, or upgrade latentcache."
                 )
-            self.fps = _number(self._info, "fps")
+            self.fps = _number(self.info, "fps")
             if not 0 < self.fps < math.inf:
                 raise ValueError(f"fps is {self.fps}")
-            self.features = {name: dict(entry) for name, entry in self._info["features"].items()}
+            self.features = {name: dict(entry) for name, entry in self.info["features"].items()}
         self._shared_files = self.version == "v3.0"
         records = list(self._read_records())
         self.records = {record.number: record for record in records}
@@ -72,6 +72,10 @@ class Meta:
             # pandas stores the text as the frame's index, which older releases left unnamed.
             named = ({"task": row.get("__index_level_0__"), **row} for row in rows)
             return {_whole(row, "task_index"): _text(row["task"], "task") for row in named}
+
+    @property
+    def chunk_size(self) -> int:
+        return int(self.info.get("chunks_size") or 1000)
 
     def data_file(self, record: Record) -> Path:
         return self._fill("data_path", record, "data", {})
@@ -123,7 +127,7 @@ class Meta:
             for name in ("chunk_index", "file_index"):
                 values[name] = int(self._field(record, f"{prefix}/{name}"))
         else:
-            chunk = record.number // int(self._info.get("chunks_size") or 1000)
+            chunk = record.number // self.chunk_size
             values.update(episode_chunk=chunk, chunk_index=chunk)
 
         def value(match: re.Match[str]) -> str:
@@ -131,9 +135,9 @@ class Meta:
                 raise self._bad_template(key, f"has {match[0]}; use only {text.listing(values)}")
             return format(values[match[1]], match[2] or "")
 
-        if not isinstance(self._info.get(key), str):
+        if not isinstance(self.info.get(key), str):
             raise self._bad_template(key, "is missing")
-        relative = _PLACEHOLDER.sub(value, self._info[key]).replace("\\", "/")
+        relative = _PLACEHOLDER.sub(value, self.info[key]).replace("\\", "/")
         if relative.startswith("/") or ".." in relative.split("/"):
             raise self._bad_template(key, "leads outside the dataset")
         return self.root / relative

@@ -1,0 +1,92 @@
+"""Cache Wan's video and text latents of a LeRobot dataset, and write them for LingBot-VA.
+
+    python examples/cache_video_latents.py --wan_dir wan --verify_episode0 --verify_root released
+    python examples/cache_video_latents.py --wan_dir wan --lerobot_root data --cam_keys top wrist
+
+The first reproduces a released latent file, to check the settings before the second's long run.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import latentcache as lc
+
+
+def verify_episode0(args: argparse.Namespace, root: Path) -> None:
+    files = sorted(root.glob("latents/*/*/episode_000000_*.pth"))
+    cameras = tuple(args.cam_keys or [""])
+    reference = next((file for file in files if file.parent.name.endswith(cameras)), None)
+    if reference is None:
+        sys.exit(
+            f"error: {root} has no latent file of episode 0. Check --verify_root and --cam_keys."
+        )
+    report = lc.verify(
+        against=reference,
+        source=root,
+        encoder=args.wan_dir,
+        interpolation=args.interpolation,
+        text_padding=args.text_padding,
+        device=args.device,
+    )
+    for part in report.against:
+        errors = f"absolute {part['absolute_error']:.2g}, relative {part['relative_error']:.2g}"
+        print(f"Error of the {part['part']} against {reference.name}: {errors}")
+    if not report.ok:
+        sys.exit("\n".join(report.problems))
+
+
+def encode_and_export(args: argparse.Namespace, root: Path) -> None:
+    cache = args.cache or root.with_name(f"{root.name}-cache")
+    result = lc.encode(
+        root,
+        cache,
+        args.wan_dir,
+        name="wan",
+        cameras=args.cam_keys,
+        size=args.size,
+        stride=args.stride,
+        fps=args.fps,
+        interpolation=args.interpolation,
+        text_padding=args.text_padding,
+        device=args.device,
+        replace=True,
+        prune=True,
+    )
+    version = json.loads((root / "meta" / "info.json").read_bytes())["codebase_version"]
+    out = args.out or (root if version == "v2.1" else root.with_name(f"{root.name}-lingbot"))
+    files = lc.export(cache, out, format="lingbot-va", streams=result.keys)
+    trimmed = sum(result.trimmed.values())
+    print(f"Encoded {result.encoded} episodes, trimming {trimmed} frames; reused {result.reused}.")
+    print(f"Wrote {len(files.written)} files in {files.folder}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--wan_dir", required=True, help="with vae, text_encoder and tokenizer")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--lerobot_root", type=Path)
+    parser.add_argument("--cam_keys", nargs="+", help="default: all cameras")
+    parser.add_argument("--verify_episode0", action="store_true", help="check, and encode nothing")
+    parser.add_argument("--verify_root", type=Path, help="default: --lerobot_root")
+    parser.add_argument("--size", default="256", help="or by camera: 256x320,wrist=128x160")
+    parser.add_argument("--stride", type=int)
+    parser.add_argument("--fps", type=float)
+    parser.add_argument("--interpolation", choices=["aliased", "area", "bilinear", "bicubic"])
+    parser.add_argument("--text_padding", choices=["zero", "model"])
+    parser.add_argument("--cache", type=Path, help="default: beside the dataset")
+    parser.add_argument("--out", type=Path, help="default: a v2.1 dataset itself, else beside it")
+    args = parser.parse_args()
+
+    root = (args.verify_episode0 and args.verify_root) or args.lerobot_root
+    if root is None:
+        parser.error("give --lerobot_root, or --verify_episode0 with --verify_root")
+    (verify_episode0 if args.verify_episode0 else encode_and_export)(args, root.resolve())
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except lc.LatentCacheError as error:
+        sys.exit(f"error: {error}")

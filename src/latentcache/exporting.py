@@ -1,0 +1,86 @@
+"""`export`: write a cache's latents as the files that another trainer reads."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+
+from latentcache import text
+from latentcache.cache import whole_cache
+from latentcache.errors import MismatchError, UsageError, explain_disk_errors
+from latentcache.hashing import Memo
+from latentcache.hints import absolute
+from latentcache.layouts import writer
+from latentcache.layouts.contents import Contents
+from latentcache.layouts.stage import Outcome
+from latentcache.pipeline import shortcut
+from latentcache.pipeline.drift import reopen, source_drift
+from latentcache.pipeline.status import source_path
+from latentcache.store.folder import Folder
+from latentcache.store.snapshot import Rows, Snapshot
+
+
+def export(
+    cache: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    format: str,
+    streams: str | Sequence[str] = (),
+    suffix: str = "",
+    source: str | os.PathLike[str] | None = None,
+    skip_bad: bool = False,
+    progress: bool = True,
+) -> Outcome:
+    """Write the latest version in a trainer's layout, in place of the last such export to `out`.
+
+    `streams` names encoders, streams or keys. A cache that is behind its source is refused, and
+    `source` says where that is now. `skip_bad` leaves out segments that LingBot-VA cannot take.
+    """
+    write, folder = writer(format), Folder(cache)
+    if not re.fullmatch(r"[\w.+-]*", suffix):
+        raise UsageError(f"suffix cannot be {suffix!r}. Use letters, digits, dots and dashes.")
+    with explain_disk_errors(out), ExitStack() as stack:
+        manifest = folder.published()
+        snapshot, path = Snapshot(folder, manifest), source_path(folder, manifest, source)
+        latents, columns = _choose(snapshot, [streams] if isinstance(streams, str) else streams)
+        opened = None
+        if path.exists():
+            memo, stale = Memo(folder.read_note("digests")), list[str]()
+            if not shortcut.is_untouched(folder, manifest, path):
+                stale, _ = source_drift(folder, manifest, path, memo, show=progress)
+            if stale:
+                raise MismatchError(
+                    f"{folder.path} is behind its source:{text.bullets(stale)}\n"
+                    "Bring it up to date with the command that made it, then export."
+                )
+            opened = stack.enter_context(closing(reopen(manifest, path).source))
+        whole = whole_cache(snapshot)
+        contents = Contents(
+            format=format,
+            snapshot=snapshot,
+            latents=latents,
+            columns=columns,
+            suffix=f"_{suffix.removeprefix('_')}" if suffix else "",
+            skip_bad=skip_bad,
+            source=opened,
+            stats=lambda key: (whole.stats(key).mean, whole.stats(key).std),
+            show=progress,
+        )
+        write(contents, absolute(out))
+    return contents.outcome
+
+
+def _choose(snapshot: Snapshot, names: Sequence[str]) -> tuple[list[Rows], list[Rows]]:
+    """The latents and the columns. Where the names hold none of either, all of them."""
+    manifest, keys = snapshot.manifest, snapshot.keys
+    owners = {
+        key: {key, name, manifest.streams[name].encoder or key} for key, (name, _) in keys.items()
+    }
+    named = {text.resolve(name, set[str]().union(*owners.values()), "stream") for name in names}
+    imported = manifest.about("latents") if manifest.source["imported"] else []
+    latents = [key for key in keys if key in imported or manifest.streams[keys[key][0]].encoder]
+    sides = []
+    for side in (latents, [key for key in keys if key not in latents]):
+        chosen = [key for key in side if owners[key] & named] or side
+        sides.append([snapshot.rows(key) for key in chosen])
+    return sides[0], sides[1]

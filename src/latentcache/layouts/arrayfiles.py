@@ -1,0 +1,67 @@
+"""`.npy` and `.pt` files, written a block at a time and read without running their pickles."""
+
+import math
+import pickle
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from latentcache.errors import SourceError
+from latentcache.hashing import raw
+from latentcache.store.tensorfile import Array
+
+if TYPE_CHECKING:
+    import torch
+
+
+def write_npy(path: Path, shape: tuple[int, ...], dtype: str, blocks: Iterable[Array]) -> None:
+    header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        written = sum(file.write(raw(block.astype(dtype, copy=False))) for block in blocks)
+    assert written == math.prod(shape) * np.dtype(dtype).itemsize
+
+
+def to_tensor(array: Array) -> "torch.Tensor":
+    """With a storage of its own, since a view would be saved with all that it is cut from."""
+    import torch
+
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(np.array(array).view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(np.array(array))
+
+
+def save_torch(path: Path, value: object) -> None:
+    import torch
+
+    # Given a path, torch would put the draft's name into the file.
+    with path.open("wb") as file:
+        torch.save(value, file)
+
+
+def load_torch(path: Path, *, mmap: bool = False) -> Any:
+    """Tensors, plain containers and NumPy arrays of numbers. Any other object is refused."""
+    import torch
+
+    rebuilders: Any = np.zeros(1).__reduce__()[0], np.float32().__reduce__()[0]
+    allowed: list[Any] = [np.ndarray, np.dtype, *rebuilders]
+    allowed += [(each, f"numpy.core.multiarray.{each.__name__}") for each in rebuilders]
+    allowed += {type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"}
+    try:
+        with torch.serialization.safe_globals(allowed):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except pickle.UnpicklingError as error:
+        named = re.search(r"GLOBAL (\S+)|got <class '([^']+)'", str(error))
+        what = f"a pickled {named[1] or named[2]}" if named else "something other than plain data"
+        raise SourceError(
+            f"{path} holds {what}, and loading that could run code. Save it again with only "
+            "tensors, NumPy arrays of numbers, and plain values."
+        ) from None
+    except (OSError, EOFError, RuntimeError, ValueError) as error:
+        cause = next(iter(str(error).split(". ")), "") or type(error).__name__
+        raise SourceError(
+            f"Cannot read {path} ({cause}). If it is empty or half written, make it again."
+        ) from error

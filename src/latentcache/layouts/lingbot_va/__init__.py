@@ -1,0 +1,147 @@
+"""`lingbot-va`: a LeRobot v2.1 dataset with Wan's latents of each segment and camera beside it."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from latentcache import text
+from latentcache.errors import CacheError, SourceError, UsageError, warn
+from latentcache.layouts.arrayfiles import save_torch, to_tensor
+from latentcache.layouts.contents import Contents
+from latentcache.layouts.lingbot_va import dataset
+from latentcache.layouts.lingbot_va.names import EMPTY_TEXT, LATENTS, latent_file
+from latentcache.layouts.stage import Stage
+from latentcache.sources.lerobot.dataset import LeRobotSource
+from latentcache.store.clips import Clip
+from latentcache.store.snapshot import Rows
+from latentcache.store.tensorfile import Array, numpy_dtype
+from latentcache.store.texts import text_uid
+
+_FEWEST_FRAMES = 5
+_TRANSFORMER_PATCH = 2
+_USUAL_TOKENS = 512
+
+
+def write(contents: Contents, out: Path) -> None:
+    contents.refuse_suffix()
+    source, snapshot = contents.source, contents.snapshot
+    videos, texts = _choose_streams(contents)
+    if not isinstance(source, LeRobotSource):
+        raise SourceError(
+            "lingbot-va is made from a cache's LeRobot dataset, and "
+            f"{snapshot.manifest.source['path']} is gone or is none. Say where it is with --source."
+        )
+    positions = contents.current()
+    for rows in (*videos, texts):
+        rows.require(positions)
+    clips = _usable_clips(contents, videos[0], positions)
+    in_place = out.exists() and out.samefile(source.path)
+    with contents.stage(out, positions) as stage:
+        if in_place:
+            stage.disown(lambda name: name != EMPTY_TEXT and not name.startswith(f"{LATENTS}/"))
+            dataset.complete_in_place(contents, source, stage, clips, videos[0])
+            numbers = snapshot.numbers[positions].tolist()
+        else:
+            dataset.write_copy(contents, source, stage, clips, [r.stream.input for r in videos])
+            numbers = list(range(len(positions)))
+        chunk_size = source.meta.chunk_size if in_place else dataset.CHUNK_SIZE
+        for number, position in zip(
+            numbers, contents.track("Exporting latents", positions), strict=True
+        ):
+            for rows in videos:
+                latents = rows.verified(snapshot.uids[position])
+                for clip in clips[position]:
+                    name = latent_file(number, chunk_size, rows.stream.input, clip.start, clip.end)
+                    _save(stage, name, _fields(rows, latents[clip.rows], clip, texts))
+        _save(stage, EMPTY_TEXT, to_tensor(_embedding(texts, "")))
+
+
+def _choose_streams(contents: Contents) -> tuple[list[Rows], Rows]:
+    videos = [
+        rows
+        for rows in contents.latents
+        if rows.stream.reads.get("step") and len(rows.spec.shape) == 3
+    ]
+    first = {rows.stream.encoder: rows for rows in videos[::-1]}.values()
+    name = contents.only("Wan's latents", first, "Encode with a Wan folder first").stream.encoder
+    found = [r for r in contents.latents if r.stream.kind == "texts" and len(r.spec.shape) == 1]
+    own = [rows for rows in found if rows.stream.encoder == name]
+    texts = contents.only("the texts", own or found, "Encode with a folder that has `text_encoder`")
+    for rows in videos:
+        if any(side % _TRANSFORMER_PATCH for side in rows.spec.shape[1:]):
+            _, height, width = rows.spec.shape
+            recipe = contents.snapshot.manifest.encoders[str(name)].recipe
+            size: Any = rows.stream.reads.get("size") or recipe["size"] or rows.stream.frame_size
+            raise CacheError(
+                f"LingBot-VA takes sides that are multiples of "
+                f"{size[0] // height * _TRANSFORMER_PATCH}, and {rows.key} was encoded at "
+                f"{size[0]}x{size[1]}, a grid of {height}x{width}, in "
+                f"{contents.snapshot.name(contents.everything)}. Encode again with such a --size."
+            )
+    return videos, texts
+
+
+def _usable_clips(contents: Contents, rows: Rows, positions: Array) -> dict[int, list[Clip]]:
+    """By position. All cameras of an encoder are cut alike."""
+    usable: dict[int, list[Clip]] = {}
+    faults = []
+    for position in positions.tolist():
+        usable[position], seen = [], Counter[tuple[int, int]]()
+        for clip in rows.clips(position):
+            seen[clip.start, clip.end] += 1
+            where = f"episode {contents.snapshot.numbers[position]}, {clip.start} to {clip.end}"
+            if seen[clip.start, clip.end] > 1:
+                faults.append(f"{where}: another segment has the same frames, and so its file name")
+            elif len(clip.frames) < _FEWEST_FRAMES:
+                stride = clip.frames.step
+                faults.append(f"{where}: it has under {_FEWEST_FRAMES} frames at stride {stride}")
+            else:
+                usable[position].append(clip)
+    if faults and not (contents.skip_bad and any(usable.values())):
+        raise CacheError(
+            f"LingBot-VA cannot train on {text.count(len(faults), 'segment')}:"
+            f"{text.bullets(faults)}\nCorrect them or the stride and encode again"
+            f"{', or pass --skip-bad to leave them out' if any(usable.values()) else ''}."
+        )
+    if faults:
+        warn(f"Skipping {text.count(len(faults), 'segment')}:{text.bullets(faults)}")
+    return usable
+
+
+def _fields(rows: Rows, latents: Array, clip: Clip, texts: Rows) -> dict[str, object]:
+    frames, channels, height, width = latents.shape
+    tokens = latents.transpose(0, 2, 3, 1).reshape(-1, channels)
+    fps = rows.snapshot.manifest.source["fps"]
+    assert rows.stream.frame_size
+    return {
+        "latent": to_tensor(tokens.astype(numpy_dtype("bfloat16"))),
+        "latent_num_frames": frames,
+        "latent_height": height,
+        "latent_width": width,
+        "video_num_frames": len(clip.frames),
+        "video_height": rows.stream.frame_size[0],
+        "video_width": rows.stream.frame_size[1],
+        "text_emb": to_tensor(_embedding(texts, clip.text)),
+        "text": clip.text,
+        "frame_ids": list(clip.frames),
+        "start_frame": clip.start,
+        "end_frame": clip.end,
+        "fps": dataset.plain_number(fps / clip.frames.step),
+        "ori_fps": dataset.plain_number(fps),
+    }
+
+
+def _embedding(texts: Rows, words: str) -> Array:
+    """Padded with zeros, unless the cache holds the model's own padding."""
+    recipe = texts.snapshot.manifest.encoders[str(texts.stream.encoder)].recipe
+    rows = texts.verified(text_uid(words)).astype(numpy_dtype("bfloat16"))
+    if len(rows) > (length := recipe.get("max_tokens", _USUAL_TOKENS)):
+        raise UsageError(f"{text.quote(words)} has over {length} tokens. Make the encoder cut it.")
+    return np.concatenate([rows, np.zeros((length - len(rows), rows.shape[1]), rows.dtype)])
+
+
+def _save(stage: Stage, name: str, value: object) -> None:
+    with stage.file(name) as draft:
+        save_torch(draft, value)

@@ -1,0 +1,90 @@
+"""One episode's frames as an mp4 of their own, with no loss."""
+
+import itertools
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+
+from latentcache.sources import Episode
+from latentcache.sources.base import Array
+from latentcache.sources.lerobot.dataset import LeRobotSource
+from latentcache.sources.video import Video, open_video
+
+_FRAMES_FOR_STATISTICS = 8
+_PIXELS_FOR_STATISTICS = 64
+
+
+def write_video(source: LeRobotSource, episode: Episode, camera: str, target: Path) -> None:
+    """Copy the packets where they stand alone, and otherwise encode the pixels losslessly."""
+    rate = Fraction(source.meta.fps).limit_denominator(1001)
+    options = {"fflags": "+bitexact"}
+    with av.open(str(target), "w", format="mp4", options=options) as output:
+        found = source.find_frames(episode, camera) if source.is_video(camera) else None
+        if found and _stands_alone(*found, episode.length):
+            _copy_packets(*found, episode.length, output, rate)
+            return
+        stream: Any = output.add_stream("libx264rgb", rate, {"qp": "0", "g": "16", "threads": "1"})
+        stream.pix_fmt = "rgb24"
+        frames = itertools.chain.from_iterable(source.frames(episode, camera))
+        for number, pixels in enumerate(frames):
+            if number == 0:
+                stream.height, stream.width = pixels.shape[:2]
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        output.mux(stream.encode())
+
+
+def _stands_alone(video: Video, first: int, count: int) -> bool:
+    packets = video.shown[first : first + count]
+    return bool(packets[0] == video.entry(first) == packets.min() == packets.max() - count + 1)
+
+
+def _copy_packets(video: Video, first: int, count: int, output: Any, rate: Fraction) -> None:
+    """Frame i is stamped i / fps, whatever the source's clock said."""
+    ranks = np.argsort(video.shown[first : first + count])
+    delay, entry = int((np.arange(count) - ranks).max()), video.entry(first)
+    with open_video(video.path) as container:
+        original = container.streams.video[0]
+        stream = output.add_stream_from_template(original, opaque=True)
+        stream.time_base = 1 / rate
+        packets = (packet for packet in video.packets_from(container, entry) if packet.size)
+        for position, (rank, packet) in enumerate(zip(ranks.tolist(), packets, strict=False)):
+            packet.stream, packet.time_base = stream, 1 / rate
+            packet.pts, packet.dts, packet.duration = rank, position - delay, 1
+            output.mux(packet)
+
+
+def describe_video(file: Path, fps: float) -> dict[str, Any]:
+    """Its entry among a dataset's features."""
+    with open_video(file) as container:
+        codec = container.streams.video[0].codec_context
+        info = {
+            "height": codec.height,
+            "width": codec.width,
+            "codec": codec.codec.canonical_name,
+            "pix_fmt": codec.pix_fmt,
+            "is_depth_map": False,
+            "fps": fps,
+            "channels": 3,
+        }
+    return {
+        "dtype": "video",
+        "shape": [info["height"], info["width"], 3],
+        "names": ["height", "width", "channels"],
+        "info": {f"video.{name}": value for name, value in info.items()} | {"has_audio": False},
+    }
+
+
+def sample_frames(source: LeRobotSource, episode: Episode, camera: str) -> Array:
+    """A few frames from all over an episode, thinned out."""
+    wanted = set(np.linspace(0, episode.length - 1, _FRAMES_FOR_STATISTICS).astype(int).tolist())
+    if source.is_video(camera):
+        video, first = source.find_frames(episode, camera)
+        picked = list(video.pick(first + frame for frame in wanted).values())
+    else:
+        frames = itertools.chain.from_iterable(source.frames(episode, camera))
+        picked = [pixels for number, pixels in enumerate(frames) if number in wanted]
+    step = max(1, min(picked[0].shape[:2]) // _PIXELS_FOR_STATISTICS)
+    return np.stack([pixels[::step, ::step] for pixels in picked])

@@ -1,0 +1,39 @@
+"""How far rows are from those that they should equal."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from latentcache.store.tensorfile import Array
+
+
+@dataclass
+class Gap:
+    """By absolute and relative error. A correlation would pass `10 * z + 5`."""
+
+    expected: Array
+    rows: int = 0
+    absolute: float = 0.0
+    _worst: float = 0.0
+    _squares: float = 0.0
+
+    def add(self, found: Array) -> "Gap":
+        """Compare the next rows."""
+        expected = self.expected[self.rows : self.rows + len(found)].astype(np.float64)
+        self.rows += len(found)
+        if expected.shape == found.shape:
+            gap = np.abs(found.astype(np.float64) - expected).reshape(len(found), -1)
+            gap = np.nan_to_num(gap, nan=1e30, posinf=1e30)
+            self.absolute = max(self.absolute, float(gap.max()))
+            self._worst = max(self._worst, float(np.square(gap).sum(1).max()))
+            self._squares += float(np.square(expected[np.isfinite(expected)]).sum())
+        return self
+
+    @property
+    def relative(self) -> float:
+        """The worst row's error over the usual norm of a row."""
+        return math.sqrt(self._worst / max(self._squares / self.rows, 1e-30))
+
+    def errors(self) -> dict[str, float]:
+        return {"absolute_error": self.absolute, "relative_error": self.relative}
