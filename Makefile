@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-.PHONY: setup test test-slow lint demo bench clean
+.PHONY: setup test test-slow lint demo peers bench clean
 
 setup: .venv/.ready
 
@@ -32,11 +32,20 @@ demo: setup
 	$(PEERS)/pip install --quiet --requirement benchmarks/peers.txt --editable .
 	touch $@
 
+.venv-lerobot/.ready: tests/peers/lerobot.txt
+	$(PYTHON) -m venv .venv-lerobot
+	.venv-lerobot/bin/pip install --quiet --requirement $<
+	touch $@
+
+peers: setup .venv-peers/.ready .venv-lerobot/.ready
+	$(BIN)/pytest -m peers
+
 bench: setup .venv-peers/.ready
 	$(PEERS)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.encoding
+	$(BIN)/python -m benchmarks.clips
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.startup
 
 clean:
-	rm -rf .venv .venv-peers latentcache-demo
+	rm -rf .venv .venv-peers .venv-lerobot latentcache-demo

@@ -1,7 +1,7 @@
 """Synthetic data of realistic size."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -42,12 +42,19 @@ def camera_frames(count: int, seed: int) -> Iterator[np.ndarray]:
         yield pixels[top : top + 480, left : left + 640] + noise[index * 7 % 32 :][:480]
 
 
-def av1_dataset(root: Path, episodes: int, length: int) -> Path:
+def av1_dataset(
+    root: Path,
+    episodes: int,
+    length: int,
+    *,
+    cameras: tuple = (builders.TOP,),
+    segments: Sequence = (),
+) -> Path:
     """LeRobot v2.1 with that library's default video settings."""
-    made = [builders.episode(number, length) for number in range(episodes)]
+    made = [builders.episode(number, length, segments=segments) for number in range(episodes)]
     for number, episode in enumerate(made):
         episode.frames = _Sized(length, number)
-    return builders.write_lerobot(root, made, codec="libsvtav1")
+    return builders.write_lerobot(root, made, codec="libsvtav1", cameras=cameras)
 
 
 class _Sized:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from latentcache.encoders.checkpoint import IMAGE_VAE, VIDEO_VAE, Checkpoint
+from latentcache.encoders.devices import fast_conv3d
 from latentcache.encoders.pretrained import import_extra, load_weights
 from latentcache.encoders.settings import Settings
 
@@ -52,7 +53,8 @@ class Wan(nn.Module):
             state += [None] * self._slots
         video = (pixels * 2 - 1).transpose(0, 1)[None]
         video = patchify(video, self.vae.config.patch_size or 1)  # type: ignore[no-untyped-call]
-        moments = self.vae.quant_conv(self.vae.encoder(video, feat_cache=state, feat_idx=[0]))
+        with fast_conv3d(pixels.device):
+            moments = self.vae.quant_conv(self.vae.encoder(video, feat_cache=state, feat_idx=[0]))
         mu: Tensor = moments[0, : len(self.mean)].transpose(0, 1)
         return (mu.float() - self.mean) / self.std
 

@@ -1,10 +1,11 @@
-"""Choosing a device, and computing on it exactly."""
+"""Choosing a device, and computing on it exactly and with its best kernels."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from latentcache.errors import UsageError
 
@@ -39,3 +40,20 @@ def without_tf32(device: torch.device) -> Iterator[None]:
     finally:
         for switch, precision in zip(switches, previous, strict=True):
             switch.fp32_precision = precision
+
+
+def fast_conv3d(device: torch.device) -> AbstractContextManager[object]:
+    """For a few frames of one clip, torch picks a CPU kernel several times slower than oneDNN's."""
+    is_plain_cpu = device.type == "cpu" and not torch.is_autocast_enabled("cpu")
+    return (
+        _OneDnnConv3d() if is_plain_cpu and torch.backends.mkldnn.is_available() else nullcontext()
+    )
+
+
+class _OneDnnConv3d(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.conv3d or len(args) != 7:
+            return func(*args, **(kwargs or {}))
+        video, weight, bias, stride, padding, dilation, groups = args
+        video = video.contiguous(memory_format=torch.channels_last_3d)
+        return torch.mkldnn_convolution(video, weight, bias, padding, stride, dilation, groups)
