@@ -26,6 +26,8 @@ def load_head(file: Path) -> Head:
     if not file.is_file():
         sys.exit(f"error: There is no head at {file}. Name its state dict with --head.")
     weights = torch.load(file, map_location="cpu", weights_only=True)
+    if set(weights) != {"weight", "bias"}:
+        sys.exit(f"error: {file} is no linear layer's state dict. Adapt `Head` in {__file__}.")
     head = Head(weights["weight"].shape[1], 2)
     head.load_state_dict(weights)
     return head

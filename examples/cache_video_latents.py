@@ -3,7 +3,7 @@
     python examples/cache_video_latents.py --wan_dir wan --verify_episode0 --verify_root released
     python examples/cache_video_latents.py --wan_dir wan --lerobot_root data --cam_keys top wrist
 
-The first reproduces a released latent file, to check the settings before the second's long run.
+The first reproduces released latent files, to check the settings before the second's long run.
 """
 
 import argparse
@@ -17,24 +17,26 @@ import latentcache as lc
 def verify_episode0(args: argparse.Namespace, root: Path) -> None:
     files = sorted(root.glob("latents/*/*/episode_000000_*.pth"))
     cameras = tuple(args.cam_keys or [""])
-    reference = next((file for file in files if file.parent.name.endswith(cameras)), None)
-    if reference is None:
-        sys.exit(
-            f"error: {root} has no latent file of episode 0. Check --verify_root and --cam_keys."
+    firsts = {f.parent: f for f in reversed(files) if f.parent.name.endswith(cameras)}
+    if not firsts:
+        sys.exit(f"error: {root} has no latents of episode 0. Check --verify_root and --cam_keys.")
+    problems = []
+    for reference in [*sorted(firsts.values()), *root.glob("empty_emb.pt")]:
+        report = lc.verify(
+            against=reference,
+            source=root,
+            encoder=args.wan_dir,
+            interpolation=args.interpolation,
+            text_padding=args.text_padding,
+            device=args.device,
         )
-    report = lc.verify(
-        against=reference,
-        source=root,
-        encoder=args.wan_dir,
-        interpolation=args.interpolation,
-        text_padding=args.text_padding,
-        device=args.device,
-    )
-    for part in report.against:
-        errors = f"absolute {part['absolute_error']:.2g}, relative {part['relative_error']:.2g}"
-        print(f"Error of the {part['part']} against {reference.name}: {errors}")
-    if not report.ok:
-        sys.exit("\n".join(report.problems))
+        print(reference.relative_to(root))
+        for part in report.against:
+            errors = f"absolute {part['absolute_error']:.2g}, relative {part['relative_error']:.2g}"
+            print(f"  Error of the {part['part']}: {errors}")
+        problems += report.problems
+    if problems:
+        sys.exit("\n".join(dict.fromkeys(problems)))
 
 
 def encode_and_export(args: argparse.Namespace, root: Path) -> None:
@@ -56,7 +58,7 @@ def encode_and_export(args: argparse.Namespace, root: Path) -> None:
     )
     version = json.loads((root / "meta" / "info.json").read_bytes())["codebase_version"]
     out = args.out or (root if version == "v2.1" else root.with_name(f"{root.name}-lingbot"))
-    files = lc.export(cache, out, format="lingbot-va", streams=result.keys)
+    files = lc.export(cache, out, format="lingbot-va", streams=result.keys, replace=args.replace)
     trimmed = sum(result.trimmed.values())
     print(f"Encoded {result.encoded} episodes, trimming {trimmed} frames; reused {result.reused}.")
     print(f"Wrote {len(files.written)} files in {files.folder}.")
@@ -77,10 +79,11 @@ def main() -> None:
     parser.add_argument("--text_padding", choices=["zero", "model"])
     parser.add_argument("--cache", type=Path, help="default: beside the dataset")
     parser.add_argument("--out", type=Path, help="default: a v2.1 dataset itself, else beside it")
+    parser.add_argument("--replace", action="store_true", help="remove another script's latents")
     args = parser.parse_args()
 
-    root = (args.verify_episode0 and args.verify_root) or args.lerobot_root
-    if root is None:
+    root = args.verify_root or args.lerobot_root
+    if root is None or (args.verify_root and not args.verify_episode0):
         parser.error("give --lerobot_root, or --verify_episode0 with --verify_root")
     (verify_episode0 if args.verify_episode0 else encode_and_export)(args, root.resolve())
 

@@ -62,10 +62,10 @@ def main() -> None:
     episodes = np.load(args.data / "frames.npy", mmap_mode="r")
     frames, vae = episodes.reshape(-1, *episodes.shape[2:]), VAE(args.z_dim)
     optimizer = torch.optim.Adam(vae.parameters(), 2e-3)
-    errors = []
+    white, errors = 1.0 if frames.dtype.kind == "f" and episodes[0].max() <= 1 else 255.0, []
     for _ in range(args.steps):
         batch = frames[torch.randint(len(frames), (32,)).numpy()]
-        pixels = torch.from_numpy(batch).permute(0, 3, 1, 2) / 255
+        pixels = torch.from_numpy(batch).float().permute(0, 3, 1, 2) / white
         mu, logvar = vae.encode(pixels).values()
         drawn = mu + torch.randn_like(mu) * (logvar / 2).exp()
         error = F.mse_loss(vae.decoder(drawn), F.adaptive_avg_pool2d(pixels, SIDE))

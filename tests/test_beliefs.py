@@ -223,3 +223,72 @@ def test_the_live_encoder_gives_a_sample_its_cached_belief(labels, cache, vlm):
     live = opened.encoder("vlm")(builders.stamped([2, 3]), opened.labels(2))
 
     np.testing.assert_allclose(live, opened.read("vlm/images", 2)[0], atol=1e-5)
+
+
+def test_a_sample_pointed_at_absent_images_loses_its_belief(labels, cache):
+    believe(labels, cache)
+    listed = json.loads(labels.read_text())
+    listed[2]["images"] = ["images/77.png", "images/78.png"]
+    labels.write_text(json.dumps(listed))
+    assert not lc.status(cache).ok
+
+    with pytest.warns(lc.LatentCacheWarning):
+        believe(labels, cache, skip_bad=True)
+
+    assert lc.open(cache).episodes == [0, 1, 3, 4]
+
+
+def test_a_sample_that_is_moved_and_relabelled_at_once_is_still_one_sample(labels, cache):
+    believe(labels, cache)
+    listed = samples(5)
+    listed[1]["metadata"]["tta"] = 99.0
+    write_labels(labels, listed[::-1])
+
+    assert list(believe(labels, cache).reasons) == [3]
+    assert lc.open(cache).episodes == list(range(5))
+
+
+def test_other_source_args_cannot_outdate_another_encoder(labels, cache):
+    listed = json.loads(labels.read_text())
+    labels.write_text(json.dumps([s | {"wrist": s["images"][::-1]} for s in listed]))
+    believe(labels, cache)
+
+    with pytest.raises(lc.MismatchError, match="would outdate vlm/images"):
+        believe(labels, cache, name="wrist", source_args={"images": "wrist"})
+
+
+def test_a_head_needs_no_images_and_never_outlasts_an_ancestor(labels, cache):
+    believe(labels, cache)
+    (labels.parent / "images").rename(labels.parent / "away")
+    add_head(labels, cache, lambda rows: rows + 1, name="middle")
+    add_head(labels, cache, parent="middle")
+    assert lc.open(cache).read("tta/images/mean", 4).shape == (1,)
+    with pytest.raises(lc.NotFoundError, match="a name of its own"):
+        add_head(labels, cache, name="vlm", parent="middle", replace=True)
+    (labels.parent / "away").rename(labels.parent / "images")
+    lc.drop(cache, "middle")
+
+    with pytest.warns(lc.LatentCacheWarning, match="tta/images is withdrawn"):
+        believe(labels, cache, lambda *given: -first_and_last(*given), replace=True)
+
+
+def test_the_sample_that_a_model_fails_on_is_named(labels, cache, vlm):
+    listed = samples(5)
+    listed[3]["metadata"]["goal"] = "<image> lift"
+    write_labels(labels, listed)
+
+    with pytest.raises(lc.EncoderError, match="On sample 3: "):
+        believe(labels, cache, vlm, prompt="{goal}")
+
+
+def test_live_samples_are_given_just_the_metadata_as_cached_ones_were(labels, cache):
+    write_labels(labels, [sample | {"id": n} for n, sample in enumerate(samples(5))])
+
+    def count(_, metadata):
+        return torch.tensor([[float(len(own))] for own in metadata])
+
+    believe(labels, cache, count)
+    opened = lc.open(cache)
+
+    live = opened.encoder("vlm", encoder=count)(builders.stamped([2, 3]), opened.labels(2))
+    assert live.tolist() == opened.read("vlm/images", 2)[0].tolist() == [2]

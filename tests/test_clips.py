@@ -179,9 +179,15 @@ def test_clips_are_withdrawn_when_their_segments_move_while_the_video_is_away(tm
     [
         ([(4, 13, "a")], {}, lc.SourceError, "episode 1: its segment 4 to 13 runs past its 12"),
         ([(4, 4, "a")], {}, lc.SourceError, "episode 1: its segment 4 to 4 is empty"),
-        ([(0, 4, "a")], {"clip_frames": 5}, lc.SourceError, "episode 1: it is too short"),
+        (
+            [(0, 4, "a")],
+            {"clip_frames": 5},
+            lc.SourceError,
+            "episode 1: its segment 0 to 4 is too short",
+        ),
         ([], {"size": 40}, lc.UsageError, "multiples of 16.*40x40 in episodes 0-1.*32x32"),
         ([], {"clip_frames": 8}, lc.UsageError, r"4k\+1"),
+        ([], {"size": "32,48"}, lc.UsageError, "as 240x320"),
         ([], {"fps": 60}, lc.UsageError, "up to the source's 30"),
         ([], {"fps": 15, "stride": 2}, lc.UsageError, "without --stride"),
         ([], {"size": "side=32"}, lc.NotFoundError, TOP),
@@ -264,3 +270,18 @@ def test_the_live_encoder_gives_a_clip_and_a_text_their_cached_rows(tmp_path, ca
 
     np.testing.assert_allclose(live(made.frames), opened.read("wan/top", 0), atol=1e-5)
     np.testing.assert_allclose(live("push"), opened.read("wan/task", 0), atol=1e-5)
+    for frames in (made.frames[:4], made.frames.reshape(3, 3, 32, 48, 3)):
+        with pytest.raises(lc.UsageError, match=r"T is 4k\+1"):
+            live(frames)
+
+
+def test_a_replaced_recipe_keeps_the_streams_that_it_does_not_touch(tmp_path, cache, wan):
+    source = write_lerobot(tmp_path / "data", builders.episodes(5), cameras=(TOP, WRIST))
+    encode_wan(source, cache, wan)
+
+    sized = encode_wan(source, cache, wan, size="32,wrist=64", replace=True)
+    padded = encode_wan(source, cache, wan, size="32,wrist=64", text_padding="model", replace=True)
+
+    assert (sized.frames, sized.texts, padded.frames, padded.texts) == (5, 0, 0, 2)
+    assert sized.reasons == padded.reasons == {0: "the recipe changed"}
+    assert lc.verify(cache, reencode=1, progress=False).ok

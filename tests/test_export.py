@@ -247,13 +247,14 @@ def test_belief_pt_clamps_the_log_variance_and_needs_a_head(tmp_path, cache, out
     ("content", "message"),
     [
         (b"", "empty or half written"),
+        (b"version https://git-lfs", "Git LFS pointer"),
         ({"beliefs": torch.zeros(3, 4)}, "must hold a dict"),
         ({"beliefs": Path("x")}, "pickled pathlib"),
     ],
 )
 def test_a_bad_belief_file_is_explained(content, message, tmp_path, cache):
     file = tmp_path / "train.pt"
-    file.write_bytes(content) if content == b"" else torch.save(content, file)
+    file.write_bytes(content) if isinstance(content, bytes) else torch.save(content, file)
 
     with pytest.raises(lc.SourceError, match=message):
         lc.import_latents(file, cache, format="belief-pt", progress=False)
@@ -267,3 +268,40 @@ def test_posteriors_that_end_in_zeros_are_imported_with_a_warning(tmp_path, cach
 
     with pytest.warns(lc.LatentCacheWarning, match="mu.npy ends in zeros"):
         lc.import_latents(tmp_path, cache, format="episode-npy", progress=False)
+
+
+@pytest.mark.parametrize(
+    ("format", "name"), [("flat-npy", "actions.npy"), ("swm-hdf5", "latents.h5")]
+)
+def test_an_unknown_file_in_the_way_needs_replace(format, name, frames, cache, out):
+    encode(frames, cache)
+    out.mkdir()
+    (out / name).write_text("mine")
+
+    with pytest.raises(lc.UsageError, match="did not write.*--replace"):
+        export(cache, out, format)
+    assert visible(out) == {name: b"mine"}
+    with pytest.warns(lc.LatentCacheWarning, match="Replacing 1 file"):
+        assert name in export(cache, out, format, replace=True).written
+
+
+def test_a_killed_scripts_posteriors_are_replaced_and_outdated_ones_named(frames, cache):
+    for name in ("mu", "logvar"):
+        np.save(frames / f"{name}.npy", np.zeros((3, 4, 2), np.float32))
+    encode(frames, cache, posterior)
+    with pytest.warns(lc.LatentCacheWarning, match="Replacing 2 files"):
+        export(cache, frames, "episode-npy")
+    write_frames_npy(frames, episodes(4, 4, 4)[::-1])
+    encode(frames, cache, posterior)
+
+    with pytest.warns(lc.LatentCacheWarning, match="latent_meta.json are of other frames"):
+        export(cache, frames, "episode-npy", suffix="new")
+
+
+def test_another_column_is_the_actions_only_by_name(frames, cache, out):
+    (frames / "actions.npy").rename(frames / "states.npy")
+    encode(frames, cache)
+
+    with pytest.raises(lc.UsageError, match="Name their column"):
+        export(cache, out, "flat-npy")
+    assert "actions.npy" in export(cache, out, "flat-npy", streams="states").written

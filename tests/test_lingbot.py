@@ -112,6 +112,7 @@ def test_the_copy_is_a_renumbered_v21_dataset_with_the_same_pixels(options, tmp_
     )
     assert list(out.rglob("info.json")) == [out / "meta/info.json"]
     tasks = [row["task"] for row in lines(out / "meta/tasks.jsonl")]
+    assert tasks == ["tâche 0", "tâche 1"]
     records, stats = lines(out / "meta/episodes.jsonl"), lines(out / "meta/episodes_stats.jsonl")
     for number, own in enumerate(made[1:]):
         pixels, times = decode(builders.video_file(out, number))
@@ -195,5 +196,43 @@ def test_what_the_trainer_cannot_take_is_refused(dataset, cache, out, wan, tmp_p
         export(cache, out, "lingbot-va", streams="odd")
     with pytest.raises(lc.UsageError, match="would lose its segments"):
         export(cache, dataset, "lingbot-va", streams="windows")
+    for folder in (other, write_lerobot(tmp_path / "v3", episodes(3), "v3.0")):
+        with pytest.raises(lc.UsageError, match="would overwrite.*info.json"):
+            export(cache, folder, "lingbot-va", streams="windows/top")
     with pytest.raises(lc.UsageError, match="belongs to a dataset"):
-        export(cache, other, "lingbot-va", streams="windows")
+        export(cache, other, "lingbot-va", streams="windows", replace=True)
+
+
+def test_a_filled_in_segment_follows_its_task_until_the_user_edits_it(dataset, cache, wan):
+    def texts_after(file, old, new):
+        (dataset / file).write_text((dataset / file).read_text().replace(old, new))
+        encode_wan(dataset, cache, wan)
+        export(cache, dataset, "lingbot-va")
+        [segment] = lines(dataset / "meta/episodes.jsonl")[0]["action_config"]
+        return segment["action_text"], load(dataset, "episode_000000_0_5")["text"]
+
+    assert texts_after("meta/tasks.jsonl", "push", "pull") == ("pull", "pull")
+    assert texts_after("meta/tasks.jsonl", "pull", "lift") == ("lift", "lift")
+    assert texts_after("meta/episodes.jsonl", "lift", "open") == ("open", "open")
+    assert texts_after("meta/tasks.jsonl", "lift", "close") == ("open", "open")
+
+
+def test_another_scripts_latents_are_never_left_beside_ours(dataset, cache, wan):
+    theirs = dataset / "latents/chunk-000" / WRIST / "episode_000000_0_5.pth"
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text("theirs")
+    encode_wan(dataset, cache, wan)
+
+    with pytest.raises(lc.UsageError, match="would mix"):
+        export(cache, dataset, "lingbot-va")
+    assert list(dataset.glob("latents/*/*/*")) == [theirs]
+    export(cache, dataset, "lingbot-va", replace=True)
+    assert not theirs.parent.exists()
+
+
+def test_a_source_that_lacks_files_gets_a_copy_only(dataset, cache, wan):
+    encode_wan(dataset, cache, wan, episodes=[0])
+    builders.video_file(dataset, 2).unlink()
+
+    with pytest.raises(lc.UsageError, match="lacks some of its files"):
+        export(cache, dataset, "lingbot-va")

@@ -92,7 +92,7 @@ class Cache:
 
     def labels(self, episode: int) -> dict[str, Any]:
         """A labelled sample's fields, its metadata among them. Empty for an episode."""
-        return self._snapshot.labels(self._position(episode))
+        return self._snapshot.sample(self._position(episode)).labels
 
     def clips(self, key: str, episode: int) -> list[Clip]:
         """The clips that a clip stream holds of an episode."""
@@ -193,7 +193,9 @@ class Cache:
             trust_code=trust_code,
         )
         streams = [stream for stream in manifest.streams.values() if stream.encoder == name]
-        return LiveEncoder(kit, {s.input: s.reads for s in streams if s.camera})
+        samples = map(self._snapshot.sample, range(len(self._snapshot.uids)))
+        unseen = {label for s in samples for label in s.labels if label not in s.metadata}
+        return LiveEncoder(kit, {s.input: s.reads for s in streams if s.camera}, unseen)
 
     def _position(self, episode: int) -> int:
         return int(self._positions[self._find([episode])[0]])

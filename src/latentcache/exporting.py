@@ -29,12 +29,14 @@ def export(
     suffix: str = "",
     source: str | os.PathLike[str] | None = None,
     skip_bad: bool = False,
+    replace: bool = False,
     progress: bool = True,
 ) -> Outcome:
     """Write the latest version in a trainer's layout, in place of the last such export to `out`.
 
     `streams` names encoders, streams or keys. A cache that is behind its source is refused, and
     `source` says where that is now. `skip_bad` leaves out segments that LingBot-VA cannot take.
+    `replace` lets the export overwrite or remove files in its way that latentcache did not write.
     """
     write, folder = writer(format), Folder(cache)
     if not re.fullmatch(r"[\w.+-]*", suffix):
@@ -42,7 +44,8 @@ def export(
     with explain_disk_errors(out), ExitStack() as stack:
         manifest = folder.published()
         snapshot, path = Snapshot(folder, manifest), source_path(folder, manifest, source)
-        latents, columns = _choose(snapshot, [streams] if isinstance(streams, str) else streams)
+        named = _named_keys(snapshot, [streams] if isinstance(streams, str) else streams)
+        latents, columns = _choose(snapshot, named)
         opened = None
         if path.exists():
             memo, stale = Memo(folder.read_note("digests")), list[str]()
@@ -60,8 +63,10 @@ def export(
             snapshot=snapshot,
             latents=latents,
             columns=columns,
+            named=named,
             suffix=f"_{suffix.removeprefix('_')}" if suffix else "",
             skip_bad=skip_bad,
+            replace=replace,
             source=opened,
             stats=lambda key: (whole.stats(key).mean, whole.stats(key).std),
             show=progress,
@@ -70,17 +75,21 @@ def export(
     return contents.outcome
 
 
-def _choose(snapshot: Snapshot, names: Sequence[str]) -> tuple[list[Rows], list[Rows]]:
-    """The latents and the columns. Where the names hold none of either, all of them."""
-    manifest, keys = snapshot.manifest, snapshot.keys
-    owners = {
-        key: {key, name, manifest.streams[name].encoder or key} for key, (name, _) in keys.items()
-    }
-    named = {text.resolve(name, set[str]().union(*owners.values()), "stream") for name in names}
-    imported = manifest.about("latents") if manifest.source["imported"] else []
-    latents = [key for key in keys if key in imported or manifest.streams[keys[key][0]].encoder]
-    sides = []
-    for side in (latents, [key for key in keys if key not in latents]):
-        chosen = [key for key in side if owners[key] & named] or side
-        sides.append([snapshot.rows(key) for key in chosen])
-    return sides[0], sides[1]
+def _named_keys(snapshot: Snapshot, names: Sequence[str]) -> set[str]:
+    groups: dict[str, set[str]] = {}
+    for key, (stream, _) in snapshot.keys.items():
+        for name in (key, stream, snapshot.manifest.streams[stream].encoder or key):
+            groups.setdefault(name, set()).add(key)
+    return {key for name in names for key in groups[text.resolve(name, groups, "stream")]}
+
+
+def _choose(snapshot: Snapshot, named: set[str]) -> tuple[list[Rows], list[Rows]]:
+    """The latents and the columns. Of either, those that are named, or else all."""
+    imported = snapshot.manifest.about("latents") if snapshot.manifest.source["imported"] else []
+    every = [snapshot.rows(key) for key in snapshot.keys]
+    latents = [rows for rows in every if rows.stream.encoder or rows.key in imported]
+    columns = [rows for rows in every if rows not in latents]
+    return (
+        [rows for rows in latents if rows.key in named] or latents,
+        [rows for rows in columns if rows.key in named] or columns,
+    )

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 RECEIPT = ".latentcache-exports.json"
+FILLED_SEGMENTS = ".latentcache-segments.json"
+"""By episode, the `action_config` that an export `wrote` into a dataset, and what there `was`."""
 
 
 def read_receipt(folder: Path) -> dict[str, list[str]]:

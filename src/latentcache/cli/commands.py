@@ -254,7 +254,7 @@ def verify(
     precision
         As for encode, where there is no cache.
     tolerance
-        The relative error that --against allows. Default: 0.03.
+        The relative error that --against allows. Default: 0.02 for video, and 0.05 for text.
     device
         cpu, cuda, cuda:1 or mps. Default: the fastest there is.
     trust_code
@@ -326,6 +326,7 @@ def export(
     suffix: str = "",
     source: Path | None = None,
     skip_bad: bool = False,
+    replace: bool = False,
     json: Json = False,
 ) -> int:
     """Write a cache's latents as the files that another trainer reads.
@@ -346,6 +347,8 @@ def export(
         Where the dataset is now.
     skip_bad
         Leave out the segments that LingBot-VA cannot train on.
+    replace
+        Overwrite or remove files in the way that latentcache did not write.
     """
     outcome = lc.export(
         cache,
@@ -355,6 +358,7 @@ def export(
         suffix=suffix,
         source=source,
         skip_bad=skip_bad,
+        replace=replace,
     )
     return output.finish(outcome, output.exported, json)
 

@@ -50,8 +50,8 @@ def build(result: "BuildResult", verb: str = "Encoded") -> Iterator[str]:
     notes = [f"Columns changed in {text.count(result.copied, unit)}."] * bool(result.copied)
     if result.trimmed:
         notes.append(
-            f"Trimmed {text.count(sum(result.trimmed.values()), 'frame')} that fill no whole clip "
-            f"or latent, from the ends of segments in {text.episode_list(result.trimmed)}."
+            f"Trimmed {text.count(sum(result.trimmed.values()), 'frame')} from the ends of "
+            f"segments, to fit whole clips and latents, in {text.episode_list(result.trimmed)}."
         )
     skipped = f", skipped {len(result.skipped):,}" if result.skipped else ""
     if result.dry_run:

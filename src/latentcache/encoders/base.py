@@ -73,9 +73,9 @@ class Encoder(ABC):
 
         `exactly` computes and returns float32, whatever the settings say.
         """
-        return self._run(lambda model: self._call(model, batch), len(batch), exactly=exactly)
+        return self._run(lambda model: self._call(model, batch), exactly=exactly)
 
-    def _run(self, call: Callable[[Model], Outputs], count: int, *, exactly: bool) -> Outputs:
+    def _run(self, call: Callable[[Model], Outputs], *, exactly: bool) -> Outputs:
         precision = "float32" if exactly else self.settings.precision
         stored = getattr(torch, "float32" if exactly else self.settings.dtype or "float32")
         model = self.model()
@@ -86,7 +86,7 @@ class Encoder(ABC):
             if precision == "float32"
             else torch.autocast(self.device.type, getattr(torch, precision)),
             _eval_mode(model.module),
-            explain_failure(f"Encoding a batch of {count}"),
+            explain_failure("Encoding"),
         ):
             # Copied, since a model may hand out a buffer that its next call overwrites.
             return {

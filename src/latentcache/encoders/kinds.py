@@ -51,9 +51,7 @@ class ClipEncoder(Encoder):
     def encode_chunk(self, prepared: torch.Tensor, state: list[Any]) -> Outputs:
         """Encode a clip's next frames. `state` starts empty, and changes only on success."""
         following = list(state)
-        outputs = self._run(
-            lambda model: self._advance(model, prepared, following), len(prepared), exactly=False
-        )
+        outputs = self._run(lambda model: self._advance(model, prepared, following), exactly=False)
         state[:] = following
         return outputs
 

@@ -29,6 +29,8 @@ _OWN: dict[Kind, type[Encoder]] = {
     "rows": kinds.HeadEncoder,
 }
 _PRETRAINED = _OWN | {"clips": kinds.CausalClipEncoder, "samples": kinds.BeliefEncoder}
+_OF_VIDEO = {"weights", "config", "size", "fit", "interpolation", "stride", "clip_frames"}
+_OF_TEXT = {"text_encoder", "max_tokens", "text_padding"}
 
 
 class Kit:
@@ -61,9 +63,12 @@ class Kit:
     def text_encoder(self) -> kinds.TextEncoder:
         return kinds.TextEncoder(partial(self._model, "texts"), self.settings, self.device)
 
-    def recipe(self) -> Json:
-        """All that shapes the output, besides the input and the code."""
+    def recipe(self, stream_kind: str = "") -> Json:
+        """All that shapes the output, or that of one kind of stream, besides input and code."""
         recipe = {**self._identity, **self.settings.recipe()}
+        if self.settings.kind == "clips" and stream_kind:
+            of_other = _OF_VIDEO if stream_kind == "texts" else _OF_TEXT
+            recipe = {name: value for name, value in recipe.items() if name not in of_other}
         if not self.exact:
             recipe["runtime"] = {"torch": str(torch.__version__), "device": self.device.type}
         return dict(json.loads(json.dumps(recipe)))

@@ -1,6 +1,6 @@
 """A cache's encoder, for input that is not in the cache."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,9 @@ from latentcache.errors import SourceError, UsageError
 class LiveEncoder:
     """Gives an input the rows that the cache would hold for it, rounding included."""
 
-    def __init__(self, kit: Kit, cameras: Mapping[str, Json]) -> None:
-        """`cameras` says what the encoder reads of each."""
-        self._kit, self._cameras = kit, cameras
+    def __init__(self, kit: Kit, cameras: Mapping[str, Json], unseen: Collection[str]) -> None:
+        """`cameras` says what the encoder reads of each, and `unseen` labels are no metadata."""
+        self._kit, self._cameras, self._unseen = kit, cameras, unseen
 
     def __call__(
         self, value: Any, labels: Mapping[str, Any] | None = None, *, camera: str | None = None
@@ -49,11 +49,18 @@ class LiveEncoder:
         if kind == "rows":
             return encoder.encode(torch.as_tensor(value))
         if isinstance(encoder, SampleEncoder):
-            outputs = encoder.encode([_sample(encoder, value, labels, reads)])
+            metadata = [name for name in labels if name not in self._unseen]
+            outputs = encoder.encode([_sample(encoder, value, labels, metadata, reads)])
             return {name: rows[0] for name, rows in outputs.items()}
         pixels = _pixels(value)
         batch = torch.from_numpy(encoder.prepare(pixels.reshape(-1, *pixels.shape[-3:]), reads))
         if kind == "clips":
+            step = reads.get("step", 1)
+            if pixels.ndim > 4 or (len(batch) - 1) % step:
+                frames = f", where T is {step}k+1" if step > 1 else ""
+                raise UsageError(
+                    f"This clip has shape {list(pixels.shape)}. Give one of [T, H, W, 3]{frames}."
+                )
             return encoder.encode([batch])
         outputs = encoder.encode(batch)
         return {
@@ -70,10 +77,12 @@ class LiveEncoder:
         return next(iter(self._cameras.values()), {})
 
 
-def _sample(encoder: SampleEncoder, images: Any, labels: Json, reads: Json) -> Sample:
+def _sample(
+    encoder: SampleEncoder, images: Any, labels: Json, metadata: list[str], reads: Json
+) -> Sample:
     prepared = [encoder.prepare(_pixels(image)[None], reads)[0] for image in images]
     try:
-        return encoder.sample(prepared, visible_labels(labels, list(labels), reads))
+        return encoder.sample(prepared, visible_labels(labels, metadata, reads))
     except SourceError as error:
         raise UsageError(f"This sample cannot be encoded: {error}.") from None
 

@@ -90,7 +90,13 @@ def parse_sizes(value: SizeLike | Mapping[str, SizeLike] | None) -> dict[str, Si
     """Read `256,wrist=128x160` by camera. The size for all other cameras is under ""."""
     if isinstance(value, str):
         terms = (term.replace(" ", "").rpartition("=") for term in value.split(","))
-        value = {camera: size for camera, _, size in terms}
+        pairs = [(camera, size) for camera, _, size in terms]
+        if len(dict(pairs)) < len(pairs):
+            raise UsageError(
+                f"size cannot be {value!r}. Write height and width as 240x320, and a camera's own "
+                "as wrist=128."
+            )
+        value = dict(pairs)
     given = value if isinstance(value, Mapping) else {"": value}
     return {camera: size for camera in given if (size := parse_size(given[camera]))}
 

@@ -1,7 +1,6 @@
 """`.npy` and `.pt` files, written a block at a time and read without running their pickles."""
 
 import math
-import pickle
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -53,15 +52,13 @@ def load_torch(path: Path, *, mmap: bool = False) -> Any:
     try:
         with torch.serialization.safe_globals(allowed):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-    except pickle.UnpicklingError as error:
-        named = re.search(r"GLOBAL (\S+)|got <class '([^']+)'", str(error))
-        what = f"a pickled {named[1] or named[2]}" if named else "something other than plain data"
+    except Exception as error:  # An unpickler raises every kind on a file that is no pickle.
+        if named := re.search(r"GLOBAL (\S+)|got <class '([^']+)'", str(error)):
+            raise SourceError(
+                f"{path} holds a pickled {named[1] or named[2]}, and loading that could run code. "
+                "Save it again with only tensors, NumPy arrays of numbers, and plain values."
+            ) from None
         raise SourceError(
-            f"{path} holds {what}, and loading that could run code. Save it again with only "
-            "tensors, NumPy arrays of numbers, and plain values."
-        ) from None
-    except (OSError, EOFError, RuntimeError, ValueError) as error:
-        cause = next(iter(str(error).split(". ")), "") or type(error).__name__
-        raise SourceError(
-            f"Cannot read {path} ({cause}). If it is empty or half written, make it again."
+            f"{path} is not a whole file of `torch.save` ({type(error).__name__}). If it is empty "
+            "or half written, or a Git LFS pointer, make or fetch it again."
         ) from error

@@ -1,6 +1,7 @@
 """`belief-pt`: a split's beliefs, with a head's mean and variance, in one `<split>.pt`."""
 
 import math
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ def read(path: Path) -> Imported:
                 f"{text.listing(file.name for file in found)}."
             )
         path = found[0]
-    opened, saved = stamp([path]), load_torch(path, mmap=True)
+    opened, saved = stamp([path]), load_torch(path, mmap=zipfile.is_zipfile(path))
     tensors = {name: saved.get(name) if isinstance(saved, dict) else None for name in _FIELDS}
     shapes = [tuple(t.shape) if isinstance(t, torch.Tensor) else () for t in tensors.values()]
     if len(shapes[0]) != 2 or any(shape[:1] != shapes[0][:1] for shape in shapes):
@@ -84,18 +85,30 @@ def write(contents: Contents, out: Path) -> None:
     if out.suffix != ".pt":
         out /= Path(manifest.source["path"]).stem + ".pt"
     name, positions = f"{out.stem}{contents.suffix}.pt", contents.aligned()
-    with contents.stage(out.parent, positions, name) as stage, stage.file(name) as draft:
+    is_latent = _holds_beliefs(out.with_name(name))
+    with (
+        contents.stage(out.parent, positions, name) as stage,
+        stage.file(name, is_latent=is_latent) as draft,
+    ):
         saved = {}
         for field, rows in zip(_FIELDS, parts, strict=True):
             # torch saves only whole tensors, so each is mapped from a file.
             shape = (len(positions), math.prod(rows.spec.shape))[: 2 if field == "beliefs" else 1]
-            file = stage.scratch / f"{field}.npy"
+            file = stage.aside()
             write_npy(file, shape, "float32", contents.blocks(rows, positions, "float32"))
             saved[field] = torch.from_numpy(np.load(file, mmap_mode="c"))
         if named[parts[2]] in _LOG_VARIANCES:
             limit = _LARGEST_LOG_VARIANCE
             saved["tta_vars"] = saved["tta_vars"].clamp(-limit, limit).exp()
         save_torch(draft, saved)
+
+
+def _holds_beliefs(file: Path) -> bool:
+    """Or nothing, as after a kill during another script's save."""
+    try:
+        return not file.stat().st_size or bool(read(file))
+    except (OSError, SourceError):
+        return False
 
 
 def _is_root(rows: Rows) -> bool:

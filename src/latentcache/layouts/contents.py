@@ -1,7 +1,7 @@
 """What a layout is given of a cache."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from latentcache import progress, text
 from latentcache.errors import CacheError, UsageError, warn
-from latentcache.layouts.stage import Outcome, Stage
+from latentcache.layouts.stage import Outcome, Stage, open_stage
 from latentcache.sources import Source
 from latentcache.store.snapshot import Rows, Snapshot
 from latentcache.store.tensorfile import Array, nonfinite_rows
@@ -22,9 +22,12 @@ class Contents:
     latents: list[Rows]
     """Those that `--stream` names, or all."""
     columns: list[Rows]
+    named: set[str]
+    """The keys that `--stream` names."""
     suffix: str
     """Empty, or with a leading underscore."""
     skip_bad: bool
+    replace: bool
     source: Source | None
     """None if it is not where it was."""
     stats: Callable[[str], tuple[Array, Array]]
@@ -62,7 +65,7 @@ class Contents:
             return candidates[0]
         if candidates:
             remedy = f"Choose with --stream among: {text.listing(r.key for r in candidates)}"
-        chosen = text.listing(rows.key for rows in self.latents)
+        chosen = text.listing(rows.key for rows in (*self.latents, *self.columns))
         raise UsageError(
             f"{self.format} takes one key for {what}, and there are {len(candidates)}"
             f"{'' if candidates else f' among {chosen}'}. {remedy}."
@@ -104,11 +107,9 @@ class Contents:
                 yield position
                 advance(1)
 
-    @contextmanager
-    def stage(self, folder: Path, positions: Array, name: str = "") -> Iterator[Stage]:
+    def stage(
+        self, folder: Path, positions: Array, name: str = ""
+    ) -> AbstractContextManager[Stage]:
         """Exports of one format into one folder replace each other, unless their `name` differs."""
-        self.outcome.episodes = len(positions)
-        with Stage.open(
-            folder, f"{self.format} {name}".strip(), self.source, self.outcome
-        ) as stage:
-            yield stage
+        self.outcome.episodes, name = len(positions), f"{self.format} {name}".strip()
+        return open_stage(folder, name, self.source, self.outcome, replace=self.replace)

@@ -1,19 +1,23 @@
 """`episode-npy`: a VAE's posteriors as `mu<suffix>.npy` and `logvar<suffix>.npy`."""
 
 import math
+import re
 from pathlib import Path
 
 import numpy as np
 
 from latentcache import text
-from latentcache.errors import CacheError, SourceError, warn
+from latentcache.errors import CacheError, SourceError, UsageError, warn
+from latentcache.hashing import Hasher, raw
 from latentcache.layouts import Imported
 from latentcache.layouts.arrayfiles import write_npy
 from latentcache.layouts.contents import Contents
 from latentcache.sources.arrays import ArraySource, Camera
 from latentcache.sources.npy import flat_npy, npy_shape, read_folder
 from latentcache.store.snapshot import Rows
+from latentcache.store.tensorfile import Array
 
+_FRAMES = re.compile(r"Made from (\S+) ([0-9a-f]{32})")
 _NOTE = "Draw mu + eps * exp(logvar / 2) afresh for training, and use mu for evaluation."
 
 
@@ -58,6 +62,8 @@ def read(path: Path) -> Imported:
 def write(contents: Contents, out: Path) -> None:
     mu, logvar = (_moment(contents, name) for name in ("mu", "logvar"))
     snapshot, positions, suffix = contents.snapshot, contents.aligned(), contents.suffix
+    if mu.key.replace("mu", "logvar") != logvar.key.replace("mu", "logvar"):
+        raise UsageError(f"{mu.key} and {logvar.key} are of two posteriors. Name those of one.")
     if len(lengths := np.unique(snapshot.lengths[positions])) > 1:
         groups = (positions[snapshot.lengths[positions] == length] for length in lengths)
         lines = [f"{snapshot.name(own)}: {snapshot.lengths[own[0]]} frames" for own in groups]
@@ -68,10 +74,23 @@ def write(contents: Contents, out: Path) -> None:
     with contents.stage(out, positions, suffix) as stage:
         for name, rows in (("logvar", logvar), ("mu", mu)):
             shape = (len(positions), int(lengths[0]), math.prod(rows.spec.shape))
-            with stage.file(f"{name}{suffix}.npy") as draft:
+            with stage.file(f"{name}{suffix}.npy", is_latent=True) as draft:
                 write_npy(draft, shape, "float32", contents.blocks(rows, positions, "float32"))
-        meta = {"ckpt": _checkpoint(mu), "z_dim": shape[2], "shape": shape, "note": _NOTE}
-        stage.write_json(f"latent_meta{suffix}.json", meta)
+        note = f"{_NOTE} {_made_from(mu, positions)}".strip()
+        meta = {"ckpt": _checkpoint(mu), "z_dim": shape[2], "shape": shape, "note": note}
+        stage.write_json(f"latent_meta{suffix}.json", meta, is_latent=True)
+    for file in sorted(out.glob("latent_meta*.json")):
+        theirs, ours = (_FRAMES.search(each) for each in (file.read_text(errors="replace"), note))
+        if theirs and ours and theirs[1] == ours[1] and theirs[2] != ours[2]:
+            warn(f"The posteriors of {file.name} are of other frames. Export those again.")
+
+
+def _made_from(rows: Rows, positions: Array) -> str:
+    """Tells a later export whether the posteriors beside its own are out of date."""
+    if not rows.stream.encoder:
+        return ""
+    lines = np.searchsorted(rows.index["episode"], rows.snapshot.uids[positions])
+    return f"Made from {rows.stream.input} {Hasher(raw(rows.index['input'][lines])).hexdigest()}."
 
 
 def _moment(contents: Contents, name: str) -> Rows:

@@ -67,20 +67,22 @@ def write(contents: Contents, out: Path) -> None:
     contents.refuse_suffix()
     per_frame = (rows for rows in contents.latents if rows.stream.kind in ("frames", "samples"))
     latents = contents.only("the latents of frames", per_frame)
-    named = [rows for rows in contents.columns if rows.key in ("action", "actions")]
-    actions = contents.only("the actions", named or contents.columns, "Use a dataset with actions")
+    wanted = {"action", "actions", *contents.named}
+    columns = (rows for rows in contents.columns if rows.key in wanted)
+    actions = contents.only("the actions", columns, "Name their column with --stream")
+    is_layout = (out / _COLUMNS["latents"]).exists()
     positions, lengths = contents.everything, contents.snapshot.lengths
     with contents.stage(out, positions) as stage:
         for name, bounds in zip(_BOUNDS, (np.cumsum(lengths) - lengths, lengths), strict=True):
-            with stage.file(name) as draft:
+            with stage.file(name, is_latent=is_layout) as draft:
                 write_npy(draft, bounds.shape, "int64", [bounds])
         for name, rows, dtype in (
             ("action", actions, contents.padded_dtype(actions)),
             ("latents", latents, "float16"),
         ):
             shape = (int(lengths.sum()), math.prod(rows.spec.shape))
-            with stage.file(_COLUMNS[name]) as draft:
+            with stage.file(_COLUMNS[name], is_latent=is_layout) as draft:
                 write_npy(draft, shape, dtype, contents.blocks(rows, positions, dtype, pad=True))
         mean, std = (values.ravel().tolist() for values in contents.stats(actions.key))
         stats = {"latent_dim": shape[1], "action_mean": mean, "action_std": std}
-        stage.write_json("stats.json", stats)
+        stage.write_json("stats.json", stats, is_latent=is_layout)

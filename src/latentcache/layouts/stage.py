@@ -1,19 +1,21 @@
 """An export's files: all are written aside, and only then take their places."""
 
 import filecmp
+import itertools
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
-from latentcache.errors import LatentCacheError, UsageError
+from latentcache import text
+from latentcache.errors import UsageError, warn
 from latentcache.hashing import CACHE_MARKER
-from latentcache.receipts import RECEIPT, exported_files, read_receipt
-from latentcache.sources import Source, open_source
+from latentcache.layouts.ownership import Ownership
+from latentcache.receipts import RECEIPT, read_receipt
+from latentcache.sources import Source
 from latentcache.store import files
 
 _STAGING = ".latentcache-staging"
@@ -34,48 +36,62 @@ class Outcome:
     bytes: int = 0
 
 
+@contextmanager
+def open_stage(
+    folder: Path, name: str, source: Source | None, outcome: Outcome, *, replace: bool
+) -> Iterator["Stage"]:
+    """Leaving the block without an error puts the files in place."""
+    if folder.is_file() or (folder / CACHE_MARKER).exists():
+        raise UsageError(f"{folder} is a file or a cache. Name another folder to export to.")
+    files.make_folder(folder)
+    with files.lock(folder / _LOCK):
+        stage = Stage(folder, name, Ownership(folder, source, replace=replace), outcome)
+        try:
+            yield stage
+            stage.commit()
+        finally:
+            stage.clear()
+
+
 class Stage:
     """Write the file that a trainer opens first, last: it is absent while the others change."""
 
-    def __init__(self, folder: Path, name: str, source: Source | None, outcome: Outcome) -> None:
-        self.folder, self.scratch = folder, folder / _STAGING
-        self._name, self._source, self._outcome = name, source, outcome
-        self._receipt, self._exported = read_receipt(folder), exported_files(folder)
+    def __init__(self, folder: Path, name: str, ownership: Ownership, outcome: Outcome) -> None:
+        self.folder, self.ownership = folder, ownership
+        self._name, self._outcome = name, outcome
+        self._receipt = read_receipt(folder)
         self._earlier = set(self._receipt.get(name, ()))
         self._drafts: dict[str, Path | None] = {}
         """None for a file that is already right."""
         self._edits: set[str] = set()
+        self._scratch: dict[int, Path] = {}
+        self._numbers = itertools.count()
 
-    @classmethod
-    @contextmanager
-    def open(
-        cls, folder: Path, name: str, source: Source | None, outcome: Outcome
-    ) -> Iterator["Stage"]:
-        if folder.is_file() or (folder / CACHE_MARKER).exists():
-            raise UsageError(f"{folder} is a file or a cache. Name another folder to export to.")
-        files.make_folder(folder)
-        with files.lock(folder / _LOCK):
-            stage = cls(folder, name, source, outcome)
-            shutil.rmtree(stage.scratch, ignore_errors=True)  # A killed export's.
-            stage.scratch.mkdir()
-            try:
-                yield stage
-                stage._commit()
-            finally:
-                shutil.rmtree(stage.scratch, ignore_errors=True)
+    def __contains__(self, name: str) -> bool:
+        return name in self._drafts
+
+    def aside(self, name: str = "") -> Path:
+        """A temporary path on the disk where `name` belongs, which a link may make another."""
+        parents = (self.folder / parent for parent in (Path(), *Path(name).parents[::-1]))
+        present = [parent for parent in parents if parent.exists()]
+        disk = present[-1].stat().st_dev
+        if disk not in self._scratch:
+            self._scratch[disk] = next(p for p in present if p.stat().st_dev == disk) / _STAGING
+            shutil.rmtree(self._scratch[disk], ignore_errors=True)  # A killed export's.
+            self._scratch[disk].mkdir()
+        # A bare number, so that nothing that scans the folder takes it for data.
+        return self._scratch[disk] / str(next(self._numbers))
 
     @contextmanager
-    def file(self, name: str, *, edit: bool = False) -> Iterator[Path]:
+    def file(self, name: str, *, is_latent: bool = False, edit: bool = False) -> Iterator[Path]:
         """Yield where to write. An `edit` is a dataset's own file, which is never removed."""
-        target = self.folder / name
         if edit:
             self._edits.add(name)
-        elif target.exists():
-            self._require_replaceable(name, target)
-        # Drafts have bare numbers for names, so nothing that scans the folder takes them for data.
-        yield (draft := self.scratch / str(len(self._drafts)))
+        else:
+            self.ownership.require_replaceable(name, is_latent=is_latent)
+        yield (draft := self.aside(name))
         self._outcome.bytes += draft.stat().st_size
-        if target.is_file() and filecmp.cmp(draft, target, shallow=False):
+        if (target := self.folder / name).is_file() and filecmp.cmp(draft, target, shallow=False):
             draft.unlink()
             self._drafts[name] = None
         else:
@@ -83,50 +99,38 @@ class Stage:
                 os.fsync(written.fileno())
             self._drafts[name] = draft
 
-    def write_json(self, name: str, *values: object, edit: bool = False) -> None:
+    def write_json(self, name: str, *values: object, **options: bool) -> None:
         """One value, or for `.jsonl`, one on each line."""
         indent = None if name.endswith(".jsonl") else 4
-        with self.file(name, edit=edit) as draft:
+        with self.file(name, **options) as draft:
             draft.write_text("".join(json.dumps(value, indent=indent) + "\n" for value in values))
 
     def disown(self, test: Callable[[str], bool]) -> None:
         """Leave alone, from now on, these files of the earlier export."""
         self._earlier = {name for name in self._earlier if not test(name)}
 
-    def _require_replaceable(self, name: str, target: Path) -> None:
-        is_foreign = name not in self._exported
-        if target.resolve() in self._source_files or (
-            is_foreign and target.resolve() in self._folder_files | _dataset_files(target)
-        ):
-            raise UsageError(
-                f"The export would overwrite {target}, which belongs to a dataset. Export into "
-                "another folder."
-            )
+    def remove(self, names: Iterable[str]) -> None:
+        self._earlier.update(names)
 
-    @cached_property
-    def _source_files(self) -> set[Path]:
-        return _located(self._source) if self._source else set()
-
-    @cached_property
-    def _folder_files(self) -> set[Path]:
-        return _dataset_files(self.folder)
-
-    def _commit(self) -> None:
+    def commit(self) -> None:
         own, outcome = self._drafts.keys() - self._edits, self._outcome
         changed = {name: draft for name, draft in self._drafts.items() if draft}
         stale = sorted(self._earlier - self._drafts.keys())
-        stale = [name for name in stale if (self.folder / name).resolve() not in self._source_files]
+        stale = [name for name in stale if not self.ownership.is_source(name)]
         outcome.folder, outcome.written, outcome.removed = str(self.folder), list(changed), stale
         outcome.unchanged = [name for name in self._drafts if name not in changed]
+        if others := sorted(filter(self.ownership.is_foreign, own & changed.keys())):
+            warn(
+                f"Replacing {text.count(len(others), 'file')} that latentcache did not write, "
+                f"such as {self.folder / others[0]}."
+            )
         self._record(own | self._earlier)
-        last = next(reversed(self._drafts))
         moves = [(draft, self.folder / name) for name, draft in changed.items()]
         # Old files go before new ones come, so a kill never leaves the two side by side.
-        if len(changed) + len(stale) > 1 or stale:
-            old = [
-                name for name in dict.fromkeys([last, *changed, *stale]) if name not in self._edits
-            ]
-            aside = {self.folder / name: self.scratch / f"old-{at}" for at, name in enumerate(old)}
+        if len(changed) > 1 or stale:
+            last = next(reversed(self._drafts))
+            old = (name for name in (last, *changed, *stale) if name not in self._edits)
+            aside = {self.folder / name: self.aside(name) for name in old}
             moves[:0] = [(file, place) for file, place in aside.items() if file.exists()]
             if last not in changed:
                 moves.append((aside[self.folder / last], self.folder / last))
@@ -135,6 +139,10 @@ class Stage:
             with suppress(OSError):
                 (self.folder / parent).rmdir()
         self._record(own)
+
+    def clear(self) -> None:
+        for scratch in self._scratch.values():
+            shutil.rmtree(scratch, ignore_errors=True)
 
     def _move_all(self, moves: list[tuple[Path, Path]]) -> None:
         """An error or Ctrl-C puts back what has been set aside."""
@@ -153,19 +161,3 @@ class Stage:
         if self._receipt.get(self._name) != sorted(names):
             self._receipt[self._name] = sorted(names)
             files.write(self.folder / RECEIPT, json.dumps(self._receipt, indent=1).encode())
-
-
-def _dataset_files(path: Path) -> set[Path]:
-    """Empty unless `path` is a dataset."""
-    with suppress(LatentCacheError), closing(open_source(path)) as source:
-        return _located(source)
-    return set()
-
-
-def _located(source: Source) -> set[Path]:
-    found: set[Path] = set()
-    for episode in source.episodes:
-        for camera in (None, *source.cameras):
-            with suppress(LatentCacheError):
-                found.update(source.locate(episode, camera).files)
-    return {file.resolve() for file in found}

@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 Verdict = tuple[list[Json], list[str]]
 """The comparisons, and the problems."""
 
-_TOLERANCE = 0.03
-"""Leaves room for a reference that was computed in bfloat16."""
+_TOLERANCE = {"video": 0.02, "text": 0.05}
+"""These leave room for a reference that was computed in bfloat16."""
 _ROUNDING = 0.005
 """Up to this error, storage in bfloat16 explains everything."""
 
@@ -81,8 +81,7 @@ def _check(
     tolerance: float | None,
 ) -> Verdict:
     with nullcontext() if reference.video is None else closing(open_dataset()) as source:
-        limit = _TOLERANCE if tolerance is None else tolerance
-        results = list(_Trial(reference, kit, source, streams, limit).run())
+        results = list(_Trial(reference, kit, source, streams, tolerance).run())
     return [part for part, _ in results if part], [problem for _, problem in results if problem]
 
 
@@ -94,7 +93,7 @@ class _Trial:
     """None for a reference that has only a text."""
     streams: list[Stream]
     """Those of the cameras, if the settings are a cache's."""
-    tolerance: float
+    tolerance: float | None
 
     def run(self) -> Iterator[tuple[Json | None, str | None]]:
         """Yield a comparison for text and for video, each with what is wrong, if anything."""
@@ -139,6 +138,12 @@ class _Trial:
                 f"The reference has a stride of {frames.step}, and the cache {settings.stride}. "
                 f"Encode with --stride {frames.step}."
             )
+        if frames[0] < self.reference.start:
+            return None, (
+                f"The reference's `frame_ids` start at {frames[0]}, before its segment at "
+                f"{self.reference.start}. Likely cause: a frame shift, from ids that do not count "
+                "from the episode's start."
+            )
         if frames[-1] >= found.episode.length:
             raise SourceError(
                 f"The reference takes frame {frames[-1]} of episode {found.episode.number}, which "
@@ -155,16 +160,15 @@ class _Trial:
             )
         gap, cause_found = Gap(expected).add(ours), None
         if gap.relative > _ROUNDING:
-            cause_found = causes.of_video(clip, ours, expected, self.reference.start)
-        return self._verdict(
-            "video", gap, cause_found, "other weights, or another episode or camera"
-        )
+            cause_found = causes.of_video(clip, ours, expected)
+        return self._verdict("video", gap, cause_found, "other weights, frames or preprocessing")
 
     def _verdict(
         self, part: str, gap: Gap, cause: str | None, otherwise: str
     ) -> tuple[Json, str | None]:
         """An error within the tolerance still fails if some other recipe removes most of it."""
-        ok = gap.relative <= self.tolerance and cause is None
+        limit = _TOLERANCE[part] if self.tolerance is None else self.tolerance
+        ok = gap.relative <= limit and cause is None
         problem = (
             f"The {part} differs from the reference: absolute error {gap.absolute:.2g}, relative "
             f"{gap.relative:.2g}. Likely cause: {cause or otherwise}."

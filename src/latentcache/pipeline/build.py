@@ -148,7 +148,20 @@ class Build:
         if not (self.dry_run or self._started):
             parts.discard_damaged_parts(self.folder, binding.name if binding else None)
         prune = self.prune or another_dataset
-        return Plan(census, binding, bad=bad, prune=prune, stats=opened.stats), bad
+        plan = Plan(census, binding, bad=bad, prune=prune, stats=opened.stats)
+        self._check_source_args(plan)
+        return plan, bad
+
+    def _check_source_args(self, plan: Plan) -> None:
+        """All of a cache's encoders read the source alike."""
+        base = plan.census.base
+        if base and base.about("args") != self.source_args and not self.replace:
+            lost = [name for name in plan.losses() if base.streams[name].encoder]
+            if lost:
+                raise MismatchError(
+                    f"{self.folder.path} was made with other --source-arg values, and these would "
+                    f"outdate {text.listing(lost)}. Use another cache, or pass --replace."
+                )
 
     def _remember_source(self, plan: Plan, manifest: Manifest) -> None:
         """The state is older than the survey, so if it still holds, so does the survey."""

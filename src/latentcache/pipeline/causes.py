@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import get_args
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from latentcache.encoders.kit import Kit
 from latentcache.encoders.preprocess import prepare
-from latentcache.encoders.settings import Fit, Interpolation, Settings
+from latentcache.encoders.settings import Fit, Interpolation, Settings, Size
 from latentcache.errors import SourceError
 from latentcache.pipeline.inputs import read_frames
 from latentcache.pipeline.survey import Survey
@@ -18,6 +20,7 @@ from latentcache.store.tensorfile import Array
 
 _LATENTS_PER_TRIAL = 6
 """The VAE is causal, so a prefix of the frames gives a prefix of the latents."""
+_FARTHEST_SHIFT = 8
 _MOST_LEFT = 0.4
 """The share of the error that a cause may leave unexplained."""
 
@@ -48,12 +51,12 @@ class Clip:
         return outputs[""].float().cpu().numpy()
 
 
-def of_video(clip: Clip, ours: Array, expected: Array, start: int) -> str | None:
+def of_video(clip: Clip, ours: Array, expected: Array) -> str | None:
     if cause := _scale_or_offset(ours, expected):
         return cause
     ours, expected = ours[:_LATENTS_PER_TRIAL], expected[:_LATENTS_PER_TRIAL]
     clip = replace(clip, frames=clip.frames[: 4 * len(ours) - 3])
-    errors = {cause: _error(trial.encode(), expected) for cause, trial in _mistakes(clip, start)}
+    errors = {cause: _error(trial.encode(), expected) for cause, trial in _mistakes(clip)}
     latents, channels, height, width = ours.shape
     unordered = ours.transpose(1, 0, 2, 3).reshape(latents, height, width, channels)
     errors["the channel order: the reference's rows are not ordered by frame, row and column"] = (
@@ -80,7 +83,7 @@ def of_text(ours: Array, expected: Array, tokens: int) -> str | None:
     return _scale_or_offset(ours[:tokens], expected[:tokens])
 
 
-def _mistakes(clip: Clip, start: int) -> Iterator[tuple[str, Clip]]:
+def _mistakes(clip: Clip) -> Iterator[tuple[str, Clip]]:
     for cause, alter in (
         ("the channel order: the reference has red and blue swapped", lambda p: p[..., ::-1]),
         ("the reference's frames are upside down", lambda p: p[:, ::-1]),
@@ -88,7 +91,7 @@ def _mistakes(clip: Clip, start: int) -> Iterator[tuple[str, Clip]]:
     ):
         yield cause, replace(clip, alter=alter)
     frames, stride = clip.frames, clip.frames.step
-    for shift in {1, -1, 2, -2, stride, -stride, start - frames.start, -frames.start} - {0}:
+    for shift in {*range(-_FARTHEST_SHIFT, _FARTHEST_SHIFT + 1), stride, -stride, -frames[0]} - {0}:
         moved = range(frames.start + shift, frames.stop + shift, stride)
         if moved[0] >= 0 and moved[-1] < clip.episode.length:
             cause = f"a frame shift: the reference starts at frame {moved[0]}, not {frames[0]}"
@@ -97,6 +100,14 @@ def _mistakes(clip: Clip, start: int) -> Iterator[tuple[str, Clip]]:
         for choice in set(get_args(choices)) - {getattr(clip.settings, option)}:
             settings = replace(clip.settings, **{option: choice})
             yield f"the resize: pass --{option} {choice}", replace(clip, settings=settings)
+    for mode in ("nearest", "bicubic") if clip.settings.size else ():
+        cause = f"the resize: the reference's is {mode} without antialiasing, unlike the server's"
+        yield cause, replace(clip, alter=partial(_resize, size=clip.settings.size, mode=mode))
+
+
+def _resize(pixels: Array, size: Size | None, mode: str) -> Array:
+    planes = torch.from_numpy(pixels.astype(np.float32)).permute(0, 3, 1, 2)
+    return F.interpolate(planes, size, mode=mode).permute(0, 2, 3, 1).numpy()
 
 
 def _scale_or_offset(ours: Array, expected: Array) -> str | None:

@@ -53,6 +53,18 @@ class Census:
             # The others may have been renumbered out of the selection.
             self.survey.cover(source.episodes)
             self.matches = match(self.survey, self.cached, self.streams, self.inputs)
+        for draft in self.drafts.values():
+            if draft.parent:
+                self._inherit(draft.parent["stream"])
+
+    def _inherit(self, parent: str) -> None:
+        """A head needs no frames, as long as nothing says that its parent's have changed."""
+        stream = self.streams[parent]
+        for number, cached in self.matches.cached.items():
+            found, old = self.survey.found[number], self.inputs[parent].get(cached.uid)
+            problem = found.problem(stream)
+            if old and problem and problem.inconclusive and self.is_intact(found, stream.kind):
+                found.inherited[parent] = old
 
     def obstacles(self) -> dict[int, list[Problem]]:
         """The selected episodes that cannot be encoded, by number."""

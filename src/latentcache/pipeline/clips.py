@@ -1,7 +1,7 @@
 """Encoding all clips of an episode during one pass over its frames."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from latentcache.encoders.base import Batch
 from latentcache.encoders.kinds import ClipEncoder
 from latentcache.pipeline.cuts import Cut
 from latentcache.pipeline.inputs import Items, Piece, wanted_frames
-from latentcache.pipeline.runners import Launch, Runner, Share
+from latentcache.pipeline.runners import Launch, Runner, Share, naming
 from latentcache.pipeline.tasks import Task
 from latentcache.store.clips import RECORD
 from latentcache.store.tensorfile import Array
@@ -64,7 +64,8 @@ class ClipRunner(Runner):
             if task not in passes:
                 passes[task] = _Pass(task)
             for clip in passes[task].deal(frames):
-                self._advance(task, clip)
+                with naming(task):
+                    self._advance(task, clip)
             # A block holds its clips in the source's order.
             unwritten = passes[task].unwritten
             while unwritten:
@@ -109,5 +110,7 @@ def _record(cut: Cut, frames: range, rows: int, reads: dict[str, Any]) -> Array:
     return np.array([(*cut[:3], span[0], span[-1]) for span in spans], np.int64)
 
 
-def _share(task: Task, wait: Any, record: Array, frames: int) -> list[Share]:
+def _share(
+    task: Task, wait: Callable[[], dict[str, Array]], record: Array, frames: int
+) -> list[Share]:
     return [Share(task, wait() | {RECORD: record}, frames)]

@@ -28,11 +28,14 @@ def cut_episode(length: int, segments: Segments, reads: Json) -> list[Cut]:
         if window is None:
             cuts.append(Cut(segment, start, end, frames[: (len(frames) - 1) // step * step + 1]))
             continue
+        if len(frames) < window:
+            raise SourceError(
+                f"its segment {start} to {end} is too short for a clip of {window} frames at "
+                f"stride {stride}"
+            )
         for first in range(0, len(frames) - window + 1, window):
             own = frames[first : first + window]
             cuts.append(Cut(segment, own.start, min(own.stop, end), own))
-    if not cuts:
-        raise SourceError(f"it is too short for a clip of {window} frames at stride {stride}")
     return cuts
 
 

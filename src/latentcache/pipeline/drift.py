@@ -39,7 +39,7 @@ def source_drift(
         for what, old_value, new_value in (
             ("the task text", cached.tasks, found.tasks),
             ("the segments", cached.segments, found.segments),
-            ("the labels", cached.labels, found.labels),
+            ("the labels or image names", cached.labels, found.labels),
         ):
             if found.content and old_value != new_value:
                 changed.setdefault(number, []).append(what)

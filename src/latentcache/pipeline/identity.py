@@ -76,11 +76,14 @@ class Candidate:
                 f"What changed:{text.bullets(differences)}\n"
                 "Keep both with --as ANOTHER_NAME, or encode everything again with --replace."
             )
-        published = base.streams if base and not differences else {}
-        streams = {
-            name: _as_asked(published[name], draft) if name in published else self._new(name, draft)
-            for name, draft in drafts.items()
-        }
+        published, streams = base.streams if base else {}, {}
+        for name, draft in drafts.items():
+            old = published.get(name)
+            stream = old if old and not differences else self._new(name, draft, old)
+            # A new recipe need not touch every stream.
+            streams[name] = (
+                _as_asked(old, draft) if old and old.lineage == stream.lineage else stream
+            )
         return Binding(
             name=self.name,
             encoder=Encoder(recipe=self.kit.recipe(), hint=hint),
@@ -98,10 +101,10 @@ class Candidate:
         size = self.kit.encoder(stream.kind).size(stream.reads) or stream.frame_size
         return {
             f"the frames of {stream.input}": size and "x".join(map(str, size)),
-            "the parent": stream.parent and stream.parent["lineage"],
+            "the parent": stream.ancestors or None,
         }
 
-    def _new(self, name: str, draft: Stream) -> Stream:
+    def _new(self, name: str, draft: Stream, old: Stream | None) -> Stream:
         answer, encoder = self._answer(draft), self.kit.encoder(draft.kind)
         if draft.kind not in self._repeatable:
             canary.require_repeatable(
@@ -110,16 +113,18 @@ class Candidate:
             self._repeatable.add(draft.kind)
 
         def lineage(table: str) -> str:
-            size = encoder.size(draft.reads) or draft.frame_size
-            return digest(name, self.kit.recipe(), size, table, *filter(None, [draft.parent]))
+            size = draft.camera and (encoder.size(draft.reads) or draft.frame_size)
+            recipe = self.kit.recipe(draft.kind)
+            return digest(name, recipe, size, table, *filter(None, [draft.parent]))
 
-        # An interrupted run's parts are ours if it had this recipe and its canary agrees.
+        # An earlier run's rows are ours if it had this recipe and its canary agrees.
+        known = {found: label.canary for found, label in parts.read_labels(self.folder).items()}
         table = None
-        for found, label in parts.read_labels(self.folder).items():
-            if label.canary and found == lineage(label.canary):
+        for found, earlier in (({old.lineage: old.canary} if old else {}) | known).items():
+            if earlier and found == lineage(earlier):
                 with suppress(CacheError):
-                    if self._error(draft, label.canary) <= canary.TOLERANCE:
-                        table = label.canary
+                    if self._error(draft, earlier) <= canary.TOLERANCE:
+                        table = earlier
                         self._unsaved[table] = self.folder.read_table(table)
                         break
         if table is None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from latentcache.hashing import digest
 from latentcache.pipeline.survey import Findings, Survey
 from latentcache.sources import Footage
+from latentcache.store.labels import read_sample
 from latentcache.store.manifest import Stream
 from latentcache.store.tables import CachedEpisode
 
@@ -25,6 +26,7 @@ class Matches(NamedTuple):
 class _Traits(NamedTuple):
     name: str | None
     content: str | None
+    labels: str
     inputs: Mapping[str, str | None]
     """By stream."""
 
@@ -41,6 +43,7 @@ def match(
         episode: _Traits(
             None if episode.departed else episode.name,
             episode.content,
+            episode.labels,
             {name: inputs[name].get(episode.uid) for name in filmed},
         )
         for episode in cached
@@ -49,6 +52,7 @@ def match(
         number: _Traits(
             found.episode.name,
             found.content,
+            found.labels,
             {name: found.input_digest(streams[name]) for name in filmed},
         )
         for number, found in survey.found.items()
@@ -79,6 +83,7 @@ def match(
             new[number] = traits._replace(content=None)
     pair(lambda t: (t.content,), unique=True)
     by_content = {episode.uid for episode in matched.values()}
+    pair(lambda t: (digest(read_sample(t.labels).pictures) if t.labels else None,), unique=True)
     pair(lambda t: (t.name,))
     return Matches(matched, by_content)
 

@@ -134,20 +134,18 @@ class Plan:
             if stream.encoder not in (None, replaced)
         }
         streams |= binding.streams if binding else {}
-        for name, stream in list(streams.items()):  # A parent comes before its heads.
-            if stream.parent and self._is_outdated(stream.parent, streams):
+        # A head outlives an ancestor that was dropped, but never stands beside another one.
+        lineages = dict.fromkeys(self.census.streams, "") | {
+            n: s.lineage for n, s in streams.items()
+        }
+        for name, stream in list(streams.items()):
+            if odd := [n for n, own in stream.ancestors.items() if lineages.get(n, own) != own]:
                 del streams[name]
                 self.warnings.append(
-                    f"{name} is withdrawn, as its parent {stream.parent['stream']} has another "
-                    "recipe. Encode it again."
+                    f"{name} is withdrawn, as its parent {odd[0]} has another recipe. Encode it "
+                    "again."
                 )
         return streams
-
-    def _is_outdated(self, link: Json, streams: Mapping[str, Stream]) -> bool:
-        """A head outlives a parent that was dropped, but never stands beside another."""
-        if parent := streams.get(link["stream"]):
-            return bool(parent.lineage != link["lineage"])
-        return link["stream"] in self.census.streams
 
     def _column_streams(
         self, found: list[Findings], stats: Mapping[str, Json]

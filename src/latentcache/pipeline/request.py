@@ -88,7 +88,11 @@ class Request:
         """It follows its parent's input, so whatever outdates the one outdates the other."""
         _, name, parent, tensor = self._parent(key, base)
         reads = parent.reads | {"row": list(parent.tensors[tensor].shape)}
-        link = {"stream": name, "tensor": tensor, "lineage": parent.lineage}
+        link = {
+            "stream": name,
+            "tensor": tensor,
+            "lineages": parent.ancestors | {name: parent.lineage},
+        }
         return replace(self._draft(parent.kind, parent.input, reads), parent=link)
 
     def _parent(self, key: str, base: Manifest | None) -> tuple[str, str, Stream, str]:
@@ -96,7 +100,8 @@ class Request:
         known = {
             full: (full, name, stream, tensor)
             for name, stream in (base.streams if base else {}).items()
-            if stream.encoder not in (None, self.name) and stream.kind in ("frames", "samples")
+            if stream.encoder and stream.kind in ("frames", "samples")
+            if not any(each.startswith(f"{self.name}/") for each in (name, *stream.ancestors))
             for full, tensor in stream.keys(name).items()
         }
         if not known:
@@ -105,7 +110,11 @@ class Request:
                 "none. Encode those first, and give the head a name of its own with --as."
             )
         own = [full for full in known if full.partition("/")[0] == key]
-        return known[own[0] if len(own) == 1 else text.resolve(key, known, "parent")]
+        if len(own) > 1:
+            raise NotFoundError(
+                f"The parent {key!r} is ambiguous. Use one of: {text.listing(own)}."
+            )
+        return known[own[0] if own else text.resolve(key, known, "parent")]
 
     def _cameras(self, source: Source) -> list[str]:
         chosen = [_camera(source, name) for name in self.cameras or source.cameras]

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from latentcache import text
 from latentcache.encoders.base import COUNTS, Batch, Encoder, Outputs, join
 from latentcache.errors import EncoderError, warn
 from latentcache.pipeline.inputs import Items, Piece
@@ -42,7 +44,13 @@ class Runner:
 
     def launches(self, pieces: Iterator[Piece]) -> Iterator[Launch]:
         for batch in self._batches(pieces):
-            wait = self._fetch(self._encode(self._stack([piece.items for piece in batch])))
+            try:
+                wait = self._fetch(self._encode(self._stack([piece.items for piece in batch])))
+            except EncoderError:
+                for task, items in batch:  # Find out whom the model fails on.
+                    with naming(task):
+                        self._encode(self._stack([items]))
+                raise
             yield partial(_share_out, [(task, len(items)) for task, items in batch], wait)
 
     def seconds_per_item(self, first: Items) -> float:
@@ -122,6 +130,16 @@ class Runner:
             return {tensor_name(name): _to_numpy(rows) for name, rows in copies.items()}
 
         return wait
+
+
+@contextmanager
+def naming(task: Task) -> Iterator[None]:
+    try:
+        yield
+    except EncoderError as error:
+        number, kind = task.episode.number, task.stream.kind
+        what = {"texts": f"the text {text.quote(task.text)}", "samples": f"sample {number}"}
+        raise EncoderError(f"On {what.get(kind, f'episode {number}')}: {error}") from error
 
 
 def _share_out(

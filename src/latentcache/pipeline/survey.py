@@ -1,6 +1,5 @@
 """What a source holds now: a digest of every input, or what is wrong with it."""
 
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -16,6 +15,7 @@ from latentcache.pipeline.cuts import Cut, cut_episode
 from latentcache.pipeline.feed import Feed
 from latentcache.sources import Episode, Footage, Rows, Source
 from latentcache.sources.base import Array, Unverifiable, explain_read_errors
+from latentcache.store.labels import Labelled, read_sample
 from latentcache.store.manifest import Json, Stream
 from latentcache.store.shards import RowSpec
 from latentcache.store.texts import Segments, Tasks
@@ -59,23 +59,28 @@ class Findings:
     tasks: Tasks = ()
     segments: Segments = ()
     labels: str = ""
-    """As one line of JSON."""
-    metadata: Sequence[str] = ()
+    """A sample's `Labelled.line`."""
     columns: dict[str, Column] = field(default_factory=dict)
     cameras: dict[str, Footage] = field(default_factory=dict)
     problems: dict[str | None, Problem] = field(default_factory=dict)
     """By camera, with None for the rows."""
+    inherited: dict[str, str] = field(default_factory=dict)
+    """By parent stream, the input digest that its heads take over while the frames are away."""
 
     def input_digest(self, stream: Stream) -> str | None:
         """Of all that the episode's block in a stream is made from. None if that is unknown."""
         if not stream.encoder:
             return column.digest if (column := self.columns.get(stream.input)) else None
+        if stream.parent and stream.parent["stream"] in self.inherited:
+            return self.inherited[stream.parent["stream"]]
         if stream.camera not in self.cameras or self.problem(stream):
             return None
         footage = self.cameras[stream.input].digest
         return footage if stream.kind == "frames" else digest(footage, self._besides_pixels(stream))
 
     def problem(self, stream: Stream) -> Problem | None:
+        if stream.parent and stream.parent["stream"] in self.inherited:
+            return None
         if (found := self.problems.get(stream.camera)) or stream.kind in ("frames", "texts"):
             return found
         if None not in self.problems:
@@ -89,7 +94,8 @@ class Findings:
         return cut_episode(self.episode.length, self.segments, stream.reads)
 
     def visible_labels(self, reads: Json) -> Json:
-        return visible_labels(json.loads(self.labels or "{}"), self.metadata, reads)
+        sample = read_sample(self.labels)
+        return visible_labels(sample.labels, sample.metadata, reads)
 
     def _besides_pixels(self, stream: Stream) -> object:
         if stream.kind == "clips":
@@ -143,9 +149,7 @@ class Survey:
         if isinstance(facts, Problem):
             findings.problems[None] = facts
         else:
-            tasks, segments, findings.labels, findings.metadata, columns, findings.distinctive = (
-                facts
-            )
+            tasks, segments, findings.labels, columns, findings.distinctive = facts
             findings.tasks = tuple((frame, task) for frame, task in tasks)
             findings.segments = tuple((start, end, words) for start, end, words in segments)
             findings.columns = {
@@ -153,7 +157,8 @@ class Survey:
                 for name, (values, dtype, shape) in columns.items()
             }
             content = {name: columns[name][0] for name in columns.keys() - NUMBERING}
-            findings.content = digest(episode.length, content, *filter(None, [findings.labels]))
+            labels = filter(None, [read_sample(findings.labels).labels])
+            findings.content = digest(episode.length, content, *labels)
         for camera in self.cameras:
             footage = self.footage(episode, camera)
             if isinstance(footage, Problem):
@@ -191,8 +196,12 @@ def _describe(rows: Rows) -> tuple[object, ...]:
     }
     own = (rows.columns[name] for name in rows.columns.keys() - NUMBERING - _CLOCKS)
     varies = any(raw(values[1:]) != raw(values[:-1]) for values in own)
-    labels = "" if rows.labels is None else json.dumps(rows.labels, sort_keys=True)
-    return list(rows.tasks), list(rows.segments), labels, list(rows.metadata), columns, varies
+    labels = (
+        ""
+        if rows.labels is None
+        else Labelled(dict(rows.labels), rows.metadata, rows.pictures).line()
+    )
+    return list(rows.tasks), list(rows.segments), labels, columns, varies
 
 
 def describe_input(stream: Stream) -> str:

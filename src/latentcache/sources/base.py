@@ -64,6 +64,8 @@ class Rows(NamedTuple):
     """A labelled sample's fields, as JSON."""
     metadata: Sequence[str] = ()
     """The names of the labels that are meant for a model."""
+    pictures: object = None
+    """JSON-like: a sample's images, as its file names them."""
 
 
 class Source(Protocol):

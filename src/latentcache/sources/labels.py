@@ -82,7 +82,8 @@ class LabelSource:
         others = {n: value for n, value in sample.items() if n not in (*pictures, names.metadata)}
         labels = others | (metadata or {})
         meant = labels if metadata is None else metadata
-        return Rows(dict(_columns(labels)), labels=labels, metadata=sorted(meant))
+        written = [sample.get(name) for name in pictures]
+        return Rows(dict(_columns(labels)), labels=labels, metadata=sorted(meant), pictures=written)
 
     def probe(self, episode: Episode, camera: str) -> Footage:
         files, ranks = self._pictures(episode)
@@ -143,10 +144,13 @@ def _read_samples(path: Path, key: str | None, names: Names) -> list[Any]:
         return content
     if not isinstance(content, dict):
         raise ValueError("it holds no list of samples")
-    if key is None and (names.images in content or names.video in content):
-        return [content]  # JSON Lines with one line.
     lists = [name for name, value in content.items() if isinstance(value, list)]
     found = [n for n in lists if n == key or (key is None and _holds_objects(content[n]))]
+    own = {names.images, names.video, names.frames}
+    if key is None and (likely := [name for name in found if own & content[name][0].keys()]):
+        found = likely
+    elif key is None and own & content.keys():
+        return [content]  # JSON Lines with one line.
     if len(found) != 1:
         raise SourceError(
             f"Cannot tell which field of {path} lists the samples. Give --source-arg "

@@ -1,6 +1,7 @@
 """A folder with `frames.npy`, `[episodes, frames, H, W, 3]`, and columns beside it."""
 
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -59,11 +60,14 @@ def read_folder(folder: Path, episodes: int, length: int) -> tuple[dict[str, Fla
 
 def _is_latent(file: Path) -> bool:
     """Posteriors that a trainer keeps beside its frames are an output, not a column."""
-    return any(
-        file.stem.startswith(kind)
-        and file.with_name(f"latent_meta{file.stem.removeprefix(kind)}.json").exists()
-        for kind in ("mu", "logvar")
+    match = re.fullmatch(r"(mu|logvar)(.*)", file.stem)
+    if match is None:
+        return False
+    partners = (
+        f"{'logvar' if match[1] == 'mu' else 'mu'}{match[2]}.npy",
+        f"latent_meta{match[2]}.json",
     )
+    return any(file.with_name(partner).exists() for partner in partners)
 
 
 def _map(file: Path) -> "np.memmap[tuple[int, ...], np.dtype[np.generic]]":

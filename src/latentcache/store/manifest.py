@@ -35,7 +35,7 @@ class Stream:
     reads: Json = field(default_factory=dict)
     """What the encoder takes of an episode: how clips are cut, or which labels it sees."""
     parent: Json | None = None
-    """The `stream`, `tensor` and `lineage` of the rows that a head was given."""
+    """The `stream` and `tensor` that a head was given, and the `lineages` of all its ancestors."""
     lineage: str
     """Blocks of one lineage and one input digest are interchangeable."""
     tensors: dict[str, RowSpec]
@@ -53,6 +53,11 @@ class Stream:
     def camera(self) -> str | None:
         """The one whose frames the rows come from, if any."""
         return self.input if self.encoder and self.kind != "texts" else None
+
+    @property
+    def ancestors(self) -> dict[str, str]:
+        """The lineages, by name, of the streams that a head's rows descend from."""
+        return dict(self.parent["lineages"]) if self.parent else {}
 
     def keys(self, name: str) -> dict[str, str]:
         """Map the public keys of the stream called `name` to its tensors."""

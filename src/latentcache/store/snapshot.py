@@ -1,10 +1,8 @@
 """Mapped reads from one version of a cache."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +10,7 @@ from latentcache import text
 from latentcache.errors import CacheError, NotFoundError, UsageError
 from latentcache.store.clips import RECORD, Clip, read_clips
 from latentcache.store.folder import Folder
+from latentcache.store.labels import Labelled, read_sample
 from latentcache.store.manifest import KINDS, Manifest, Stream
 from latentcache.store.shards import ROWS, ChecksumError, RowSpec, read_block, table_to_blocks
 from latentcache.store.tables import Table, label_lines, segment_lists, task_lists
@@ -57,8 +56,8 @@ class Snapshot:
     def segments(self, position: int) -> Segments:
         return self._segment_lists[position]
 
-    def labels(self, position: int) -> dict[str, Any]:
-        return dict(json.loads(self._label_lines[position] or "{}"))
+    def sample(self, position: int) -> Labelled:
+        return read_sample(self._label_lines[position])
 
     def name(self, positions: Array) -> str:
         """Episodes as a message names them."""

@@ -32,7 +32,7 @@ class CachedEpisode:
     tasks: Tasks
     segments: Segments = ()
     labels: str = ""
-    """A labelled sample's fields, as one line of JSON."""
+    """A sample's `Labelled.line`."""
     departed: bool = False
     """Whether the episode has left the source."""
 

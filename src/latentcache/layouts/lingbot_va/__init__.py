@@ -11,7 +11,7 @@ from latentcache.errors import CacheError, SourceError, UsageError, warn
 from latentcache.layouts.arrayfiles import save_torch, to_tensor
 from latentcache.layouts.contents import Contents
 from latentcache.layouts.lingbot_va import dataset
-from latentcache.layouts.lingbot_va.names import EMPTY_TEXT, LATENTS, latent_file
+from latentcache.layouts.lingbot_va.names import EMPTY_TEXT, LATENT_FILES, LATENTS, latent_file
 from latentcache.layouts.stage import Stage
 from latentcache.sources.lerobot.dataset import LeRobotSource
 from latentcache.store.clips import Clip
@@ -56,9 +56,24 @@ def write(contents: Contents, out: Path) -> None:
                     name = latent_file(number, chunk_size, rows.stream.input, clip.start, clip.end)
                     _save(stage, name, _fields(rows, latents[clip.rows], clip, texts))
         _save(stage, EMPTY_TEXT, to_tensor(_embedding(texts, "")))
+        _allow_no_mixture(stage)
+
+
+def _allow_no_mixture(stage: Stage) -> None:
+    """The trainer would join another script's latents of a camera or episode with these."""
+    names = (file.relative_to(stage.folder).as_posix() for file in stage.folder.glob(LATENT_FILES))
+    others = sorted(n for n in names if n not in stage and stage.ownership.is_foreign(n))
+    if others and not stage.ownership.replace:
+        raise UsageError(
+            f"{stage.folder} has {text.count(len(others), 'latent file')} that latentcache did not "
+            f"write and would not replace, such as {others[0]}, and the trainer would mix the "
+            "two. Export into another folder, or pass --replace to remove those."
+        )
+    stage.remove(others)
 
 
 def _choose_streams(contents: Contents) -> tuple[list[Rows], Rows]:
+    snapshot = contents.snapshot
     videos = [
         rows
         for rows in contents.latents
@@ -67,18 +82,21 @@ def _choose_streams(contents: Contents) -> tuple[list[Rows], Rows]:
     first = {rows.stream.encoder: rows for rows in videos[::-1]}.values()
     name = contents.only("Wan's latents", first, "Encode with a Wan folder first").stream.encoder
     found = [r for r in contents.latents if r.stream.kind == "texts" and len(r.spec.shape) == 1]
-    own = [rows for rows in found if rows.stream.encoder == name]
-    texts = contents.only("the texts", own or found, "Encode with a folder that has `text_encoder`")
+    named = [rows for rows in found if rows.key in contents.named]
+    own = [snapshot.rows(key) for key in snapshot.keys if key == f"{name}/task"]
+    texts = contents.only(
+        "the texts", named or own or found, "Encode with a folder that has `text_encoder`"
+    )
     for rows in videos:
         if any(side % _TRANSFORMER_PATCH for side in rows.spec.shape[1:]):
             _, height, width = rows.spec.shape
-            recipe = contents.snapshot.manifest.encoders[str(name)].recipe
+            recipe = snapshot.manifest.encoders[str(name)].recipe
             size: Any = rows.stream.reads.get("size") or recipe["size"] or rows.stream.frame_size
             raise CacheError(
                 f"LingBot-VA takes sides that are multiples of "
                 f"{size[0] // height * _TRANSFORMER_PATCH}, and {rows.key} was encoded at "
                 f"{size[0]}x{size[1]}, a grid of {height}x{width}, in "
-                f"{contents.snapshot.name(contents.everything)}. Encode again with such a --size."
+                f"{snapshot.name(contents.everything)}. Encode again with such a --size."
             )
     return videos, texts
 
@@ -143,5 +161,5 @@ def _embedding(texts: Rows, words: str) -> Array:
 
 
 def _save(stage: Stage, name: str, value: object) -> None:
-    with stage.file(name) as draft:
+    with stage.file(name, is_latent=True) as draft:
         save_torch(draft, value)

@@ -13,7 +13,9 @@ from latentcache import text
 from latentcache.errors import SourceError, UsageError, warn
 from latentcache.layouts.contents import Contents
 from latentcache.layouts.lingbot_va.videos import describe_video, sample_frames, write_video
+from latentcache.layouts.ownership import located_files
 from latentcache.layouts.stage import Stage
+from latentcache.receipts import FILLED_SEGMENTS
 from latentcache.sources import Episode
 from latentcache.sources.base import explain_read_errors
 from latentcache.sources.jsonfiles import read_lines
@@ -30,7 +32,7 @@ Clips = Mapping[int, Sequence[Clip]]
 CHUNK_SIZE = 1000
 _DATA_PATH = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
 _VIDEO_PATH = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
-_EPISODES, _STATS = "meta/episodes.jsonl", "meta/episodes_stats.jsonl"
+_INFO, _EPISODES, _STATS = "meta/info.json", "meta/episodes.jsonl", "meta/episodes_stats.jsonl"
 
 
 def write_copy(
@@ -41,7 +43,10 @@ def write_copy(
     episodes = _source_episodes(contents, source, positions)
     columns = _columns(contents, positions)
     cameras = [c for c in source.cameras if c in encoded or _is_whole(source, episodes, c)]
-    tasks: dict[str, int] = {}
+    stage.ownership.require_replaceable(_INFO, is_latent=False)
+    # Other columns may refer to the table of tasks, so it keeps its order.
+    table = [meta.tasks.get(index, "") for index in range(max(meta.tasks, default=-1) + 1)]
+    indices = {words: index for index, words in reversed(list(enumerate(table)))}
     features: Json = {}
     records, stats, start = [], [], 0
     for number, position in enumerate(contents.track("Copying the dataset", positions)):
@@ -53,13 +58,16 @@ def write_copy(
                 features[camera] = features.get(camera) or describe_video(draft, meta.fps)
         frames = np.arange(episode.length)
         texts = [task_at(own, frame) or "" for frame in frames.tolist()]
+        for words in (words for words in texts if words not in indices):
+            indices[words] = len(table)
+            table.append(words)
         values = {rows.key: rows.verified(snapshot.uids[position]) for rows in columns}
         values |= {
             "timestamp": (frames / meta.fps).astype(np.float32),
             "frame_index": frames,
             "episode_index": np.full_like(frames, number),
             "index": start + frames,
-            "task_index": np.array([tasks.setdefault(words, len(tasks)) for words in texts]),
+            "task_index": np.array([indices[words] for words in texts]),
         }
         with stage.file(_DATA_PATH.format(**place)) as draft:
             pq.write_table(pa.table({name: _to_arrow(v) for name, v in values.items()}), draft)
@@ -78,7 +86,10 @@ def write_copy(
             "shape": array.shape[1:] or [1],
             "names": names,
         }
-    stage.write_json("meta/tasks.jsonl", *({"task_index": i, "task": t} for t, i in tasks.items()))
+    if dropped := meta.features.keys() - features.keys() - {*source.cameras}:
+        warn(f"The copy leaves out {text.listing(dropped)}, which the cache does not hold.")
+    tasks = ({"task_index": index, "task": words} for index, words in enumerate(table))
+    stage.write_json("meta/tasks.jsonl", *tasks)
     stage.write_json(_EPISODES, *records)
     stage.write_json(_STATS, *stats)
     info = {
@@ -86,7 +97,7 @@ def write_copy(
         "robot_type": meta.info.get("robot_type"),
         "total_episodes": len(records),
         "total_frames": start,
-        "total_tasks": len(tasks),
+        "total_tasks": len(table),
         "total_videos": len(records) * len(cameras),
         "total_chunks": -(-len(records) // CHUNK_SIZE),
         "chunks_size": CHUNK_SIZE,
@@ -96,7 +107,7 @@ def write_copy(
         "video_path": _VIDEO_PATH,
         "features": features,
     }
-    stage.write_json("meta/info.json", info)
+    stage.write_json(_INFO, info)
 
 
 def complete_in_place(
@@ -105,22 +116,22 @@ def complete_in_place(
     """Add only what says nothing new of the data, so that no cache of it turns stale."""
     snapshot, positions = contents.snapshot, np.array(list(clips))
     numbers = [episode.number for episode in source.episodes]
+    columns, cached = _columns(contents, positions), snapshot.numbers[positions].tolist()
+    lacking, has_stats = set(numbers) - set(cached), (source.path / _STATS).exists()
     for is_fault, fault in (
         (source.meta.version != "v2.1", f"is {source.meta.version}, and LingBot-VA reads v2.1"),
         (numbers != list(range(len(numbers))), "has gaps in its episodes' numbers"),
+        (not all(file.exists() for file in located_files(source)), "lacks some of its files"),
+        (lacking and not has_stats, f"has no {_STATS}, and the cache only some episodes"),
         ("window" in video.stream.reads, "would lose its segments to those of --clip-frames"),
     ):
         if is_fault:
             raise UsageError(f"{source.path} {fault}. Export into a new folder, which gets a copy.")
-    columns, cached = _columns(contents, positions), snapshot.numbers[positions].tolist()
-    if lacking := set(numbers) - set(cached):
+    if lacking:
         warn(f"The cache lacks {text.episode_list(lacking)}, which LingBot-VA will pass over.")
-    first_tasks = {n: task_at(snapshot.tasks(at), 0) for n, at in zip(cached, clips, strict=True)}
-    before = [record for _, record in read_lines(source.path / _EPISODES)]
-    after = [_with_segments(record, first_tasks.get(record["episode_index"])) for record in before]
-    if after != before:
-        stage.write_json(_EPISODES, *after, edit=True)
-    if not (source.path / _STATS).exists() and not lacking:
+    tasks = {n: task_at(snapshot.tasks(at), 0) for n, at in zip(cached, clips, strict=True)}
+    _fill_in_segments(source, stage, tasks)
+    if not has_stats:
         stats = []
         for episode, uid in zip(source.episodes, snapshot.uids[positions], strict=True):
             values = {rows.key: rows.verified(uid) for rows in columns}
@@ -134,13 +145,24 @@ def plain_number(value: float) -> float:
     return int(value) if float(value).is_integer() else value
 
 
-def _with_segments(record: Json, task: str | None) -> Json:
-    if task is None:
-        listed = record.get("tasks") or [""]
-        task = listed if isinstance(listed, str) else listed[0]
-    segments = record.get("action_config") or [{"start_frame": 0, "end_frame": record["length"]}]
-    filled = [s | {"action_text": task} if s.get("action_text") is None else s for s in segments]
-    return record | {"action_config": filled}
+def _fill_in_segments(source: LeRobotSource, stage: Stage, tasks: Mapping[int, str | None]) -> None:
+    """What is filled in goes on record, so that it follows later edits to the dataset."""
+    before = [record for _, record in read_lines(source.path / _EPISODES)]
+    after, filled = [], {}
+    for record in before:
+        own, number = source.meta.own_segments(record), int(record["episode_index"])
+        task = tasks.get(number) or next(iter(source.meta.records[number].tasks), "")
+        whole = [{"start_frame": 0, "end_frame": record["length"]}]
+        config = [
+            s | {"action_text": task} if s.get("action_text") is None else s for s in own or whole
+        ]
+        after.append(record | {"action_config": config})
+        if config != own:
+            filled[number] = {"was": own, "wrote": config}
+    if filled:
+        stage.write_json(FILLED_SEGMENTS, filled, edit=True)
+    if after != before:
+        stage.write_json(_EPISODES, *after, edit=True)
 
 
 def _action_config(clips: Sequence[Clip]) -> list[Json]:

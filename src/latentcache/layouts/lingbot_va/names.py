@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 LATENTS = "latents"
+LATENT_FILES = f"{LATENTS}/chunk-*/*/episode_*.pth"
 EMPTY_TEXT = "empty_emb.pt"
 
 

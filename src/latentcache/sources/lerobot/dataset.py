@@ -87,7 +87,7 @@ class LeRobotSource:
             tasks = changes(record.tasks[:1])
         first = tasks[0][1] if tasks else ""
         segments = [(a, b, first if words is None else words) for a, b, words in record.segments]
-        # A whole episode under its own task says nothing new. An export writes just that.
+        # A whole episode under its own task says nothing new.
         return Rows(columns, tasks, () if segments == [(0, episode.length, first)] else segments)
 
     def probe(self, episode: Episode, camera: str) -> Footage:

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from latentcache import text
 from latentcache.errors import SourceError
+from latentcache.receipts import FILLED_SEGMENTS
 from latentcache.sources.jsonfiles import parsing, read_lines
 from latentcache.sources.lerobot.spans import Span
 
@@ -72,6 +73,17 @@ class Meta:
             # pandas stores the text as the frame's index, which older releases left unnamed.
             named = ({"task": row.get("__index_level_0__"), **row} for row in rows)
             return {_whole(row, "task_index"): _text(row["task"], "task") for row in named}
+
+    def own_segments(self, row: Json) -> list[Json]:
+        """An episode's `action_config`, without what an export filled in."""
+        config = row.get("action_config") or []
+        filled = self._filled.get(str(_whole(row, "episode_index")), {})
+        return list(filled["was"] if config == filled.get("wrote") else config)
+
+    @cached_property
+    def _filled(self) -> Json:
+        with parsing(file := self.root / FILLED_SEGMENTS):
+            return dict(json.loads(file.read_bytes())) if file.exists() else {}
 
     @property
     def chunk_size(self) -> int:
@@ -163,7 +175,7 @@ class Meta:
                     number=_whole(row, "episode_index"),
                     length=_whole(row, "length"),
                     tasks=tuple(_text(task, "tasks") for task in tasks),
-                    segments=tuple(map(_segment, row.get("action_config") or ())),
+                    segments=tuple(map(_segment, self.own_segments(row))),
                     fields=row if self._shared_files else {},
                 )
 
