@@ -61,6 +61,41 @@ def test_a_format_1_cache_is_still_current(kind, pinned):
     assert {(result.reused, result.new_bytes) for result in results} == {(6, 0)}
 
 
+def test_format_1_clips_and_texts_open_whole_and_are_still_current(pinned):
+    source, cache = pinned / "clips/dataset", lc.open(pinned / "clips/cache")
+
+    clips = cache.clips("video/top", 1)
+    assert [(c.start, c.end, c.text, list(c.frames)) for c in clips] == [
+        (3, 8, "lift", [3, 5, 7]),
+        (0, 4, "pull", [0, 2]),
+    ]
+    assert builders.read_stamps(cache.read("video/top", 1)) == [103, 105, 107, 100, 102]
+    assert builders.read_stamps(cache.read("video/top", 0)) == [0, 2]
+    for text in ("", "push", "lift", "pull"):
+        assert cache.read_text("text/task", text).ravel().tolist() == [*text.encode(), 0]
+    results = [
+        encode(source, cache.path, f"{pinned}/kinds.py:video", name=None, kind="clips", stride=2),
+        encode(source, cache.path, f"{pinned}/kinds.py:text", name=None, kind="texts"),
+    ]
+    assert {(result.reused, result.new_bytes) for result in results} == {(2, 0)}
+    assert lc.status(cache.path).ok and lc.verify(cache.path, reencode=2, trust_code=True).ok
+
+
+def test_format_1_samples_and_heads_open_whole_and_are_still_current(pinned):
+    source, cache = pinned / "labels/dataset/train.json", lc.open(pinned / "labels/cache")
+
+    for number, sample in enumerate(builders.samples(3)):
+        assert cache.labels(number) == sample["metadata"]
+        assert builders.read_stamps(cache.read("belief/images", number)) == [number + 1]
+        assert cache.read("head/images/mean", number).tolist() == [200]
+    results = [
+        encode(source, cache.path, f"{pinned}/kinds.py:belief", name=None),
+        encode(source, cache.path, f"{pinned}/kinds.py:head", name=None, parent="belief"),
+    ]
+    assert {(result.reused, result.new_bytes) for result in results} == {(3, 0)}
+    assert lc.status(cache.path).ok and lc.verify(cache.path, reencode=3, trust_code=True).ok
+
+
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [("video", [[2, 3, 4, 5], [0, 1, 5]]), ("array", [[3], [0, 3, 4, 5]])],

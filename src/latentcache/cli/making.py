@@ -1,26 +1,13 @@
-"""The commands and their flags. Docstrings here are the `--help` text."""
+"""The commands that fill a cache, or export it."""
 
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Any
-
-from cyclopts import App, Parameter
 
 import latentcache as lc
 from latentcache.cli import output
+from latentcache.cli.app import Json, Name, app, read_pairs
 from latentcache.encoders.settings import Fit, Interpolation, Kind, Padding, Precision
-
-app = App(
-    name="latentcache",
-    help="Encode robot episodes once, then train on the cached latents at memory speed.",
-    help_format="plaintext",
-    version=lc.__version__,
-    default_parameter=Parameter(negative=(), show_default=False),
-)
-
-Name = Annotated[str | None, Parameter(name="--as")]
-Json = Annotated[bool, Parameter(help="Print one JSON object to stdout.")]
 
 
 @app.command(sort_key=1)
@@ -151,9 +138,9 @@ def encode(
             cache,
             encoder,
             name=name,
-            args=_pairs("--arg", arg),
+            args=read_pairs("--arg", arg),
             kind=kind,
-            source_args=_pairs("--source-arg", source_arg) or None,
+            source_args=read_pairs("--source-arg", source_arg) or None,
             cameras=cameras,
             episodes=episodes,
             size=size,
@@ -178,106 +165,6 @@ def encode(
             prune=prune,
         )
     return output.finish(result, output.build, json)
-
-
-@app.command(sort_key=3)
-def status(
-    cache: Path,
-    /,
-    *,
-    source: Path | None = None,
-    encoder: str | None = None,
-    name: Name = None,
-    json: Json = False,
-) -> int:
-    """Show what a cache holds. Exits 1 if anything is partial or stale. Loads no model.
-
-    Parameters
-    ----------
-    cache
-        The cache's folder.
-    source
-        Where the dataset is now.
-    encoder
-        Where the encoder is now.
-    name
-        Check only this encoder.
-    """
-    report = lc.status(cache, source=source, encoder=encoder, name=name)
-    return output.finish(report, output.status, json)
-
-
-@app.command(sort_key=4)
-def verify(
-    cache: Path | None = None,
-    /,
-    *,
-    reencode: int = 0,
-    against: Path | None = None,
-    name: Name = None,
-    source: Path | None = None,
-    encoder: str | None = None,
-    arg: list[str] | None = None,
-    fit: Fit = "stretch",
-    interpolation: Interpolation | None = None,
-    text_padding: Padding | None = None,
-    precision: Precision = "float32",
-    tolerance: float | None = None,
-    device: str = "auto",
-    trust_code: bool = False,
-    json: Json = False,
-) -> int:
-    """Check every checksum, and optionally compare with fresh latents or a reference file.
-
-    Parameters
-    ----------
-    cache
-        The cache's folder. --against needs none, given --encoder.
-    reencode
-        Run each encoder's canary, and encode this many episodes again.
-    against
-        Reproduce this lingbot-va latent file, video and text, and name the cause of a mismatch.
-    name
-        Run only this encoder.
-    source
-        Where the dataset is now.
-    encoder
-        Where the encoder is now.
-    arg
-        KEY=VALUE in place of a recorded argument, such as a file that has moved.
-    fit
-        As for encode, where there is no cache.
-    interpolation
-        As for encode, where there is no cache.
-    text_padding
-        As for encode, where there is no cache.
-    precision
-        As for encode, where there is no cache.
-    tolerance
-        The relative error that --against allows. Default: 0.02 for video, and 0.05 for text.
-    device
-        cpu, cuda, cuda:1 or mps. Default: the fastest there is.
-    trust_code
-        Run the encoder code that the cache names.
-    """
-    with redirect_stdout(sys.stderr):
-        report = lc.verify(
-            cache,
-            reencode=reencode,
-            against=against,
-            name=name,
-            source=source,
-            encoder=encoder,
-            args=_pairs("--arg", arg),
-            fit=fit,
-            interpolation=interpolation,
-            text_padding=text_padding,
-            precision=precision,
-            tolerance=tolerance,
-            device=device,
-            trust_code=trust_code,
-        )
-    return output.finish(report, output.verification, json)
 
 
 @app.command(name="import", sort_key=5)
@@ -361,54 +248,3 @@ def export(
         replace=replace,
     )
     return output.finish(outcome, output.exported, json)
-
-
-@app.command(sort_key=7)
-def drop(cache: Path, name: str, /, *, json: Json = False) -> int:
-    """Take an encoder's streams out of a cache. gc then frees their disk space.
-
-    Parameters
-    ----------
-    cache
-        The cache's folder.
-    name
-        An encoder's name, or one stream such as dino/top.
-    """
-    return output.finish({"dropped": lc.drop(cache, name)}, output.dropped, json)
-
-
-@app.command(sort_key=8)
-def gc(cache: Path, /, *, keep: str = "7d", dry_run: bool = False, json: Json = False) -> int:
-    """Delete superseded versions and abandoned work.
-
-    Parameters
-    ----------
-    cache
-        The cache's folder.
-    keep
-        How long a superseded version stays readable, such as 12h, 30m or 0. Default: 7d.
-    dry_run
-        Say what would be deleted, and delete nothing.
-    """
-    return output.finish(lc.gc(cache, keep=_days(keep), dry_run=dry_run), output.collected, json)
-
-
-def _pairs(flag: str, pairs: list[str] | None) -> dict[str, Any]:
-    from latentcache.encoders.origin import read_value
-
-    args = {}
-    for pair in pairs or ():
-        key, equals, value = pair.partition("=")
-        if not (key.isidentifier() and equals) or key in args:
-            raise lc.UsageError(f"{flag} cannot be {pair!r}. Write KEY=VALUE, with each key once.")
-        args[key] = read_value(value)
-    return args
-
-
-def _days(written: str) -> float:
-    per_day = {"s": 86400, "m": 1440, "h": 24, "d": 1}
-    number, unit = (written[:-1], written[-1]) if written[-1:] in per_day else (written, "d")
-    try:
-        return float(number) / per_day[unit]
-    except ValueError:
-        raise lc.UsageError(f"--keep cannot be {written!r}. Write 7d, 12h, 30m or 0.") from None
