@@ -20,7 +20,8 @@ from PIL import Image
 FPS = 30
 TOP, WRIST = "observation.images.top", "observation.images.wrist"
 _CODEC_OPTIONS = {
-    "libx264": {"crf": "18", "g": "250", "bf": "3"},
+    # With its macroblock tree, x264 now and then gives the same small frames other bytes.
+    "libx264": {"crf": "18", "g": "250", "bf": "3", "mbtree": "0"},
     "libsvtav1": {"crf": "30", "g": "2", "preset": "12"},
 }
 
