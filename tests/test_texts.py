@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -34,6 +36,20 @@ def test_each_distinct_text_is_encoded_and_stored_once(tmp_path, cache):
     assert opened.read_text("t/task", "").tolist() == [[0, 0]]
     with pytest.raises(lc.NotFoundError, match="no rows for 'wave'"):
         opened.read_text("t/task", "wave")
+
+
+def test_the_size_of_texts_is_stated_in_advance_and_must_fit(tmp_path, cache, wan, monkeypatch):
+    made = [episode(n, 2, task=TEXTS[n % 2]) for n in range(100)]
+    source, tower = builders.write_hdf5(tmp_path / "data.h5", made), wan / "text_encoder"
+
+    planned = encode(source, cache, tower, dry_run=True)
+
+    actions = 100 * 2 * 2 * 4
+    assert (planned.texts, planned.new_bytes) == (3, (1 + 5 + 7) * 32 * 2 + actions)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=planned.new_bytes))
+    with pytest.raises(lc.CacheError, match="of disk space"):
+        encode(source, cache, tower)
+    assert not cache.exists()
 
 
 @pytest.mark.parametrize("padding", ["zero", "model"])
