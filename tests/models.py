@@ -43,7 +43,7 @@ def tokenizer(*, ends=True, extra=(), **options):
     )
 
 
-def write_wan(folder, version="2.2", *, seed=0, text_width=32, text_layers=2):
+def write_wan(folder, version="2.2", *, seed=0, text_width=32):
     import diffusers
     import transformers
 
@@ -63,7 +63,7 @@ def write_wan(folder, version="2.2", *, seed=0, text_width=32, text_layers=2):
         d_kv=8,
         d_ff=2 * text_width,
         num_heads=4,
-        num_layers=text_layers,
+        num_layers=2,
     )
     transformers.UMT5EncoderModel(text).save_pretrained(folder / "text_encoder")
     tokenizer().save_pretrained(folder / "tokenizer")

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import builders
 from builders import TOP, WRIST
 from support import DATA, blocks, encode, encode_wan, export
 
@@ -22,8 +23,8 @@ def read_with(environment, script, path, tmp_path):
 
 
 def read_stamps(means):
-    bits = means[:, :4].astype(float).mean(-1).reshape(-1, 2, 2, 8).mean(2).reshape(-1, 16) > 127.5
-    return (bits[:, :12] @ (1 << np.arange(11, -1, -1))).tolist()
+    """Upstream's end in four fixed bits."""
+    return [stamp >> 4 for stamp in builders.read_stamps(means)]
 
 
 @pytest.mark.parametrize("name", ["lerobot_v3_video", "lerobot_v3_image"])

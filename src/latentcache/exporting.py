@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 from latentcache import text
 from latentcache.cache import whole_cache
@@ -48,14 +49,7 @@ def export(
         latents, columns = _choose(snapshot, named)
         opened = None
         if path.exists():
-            memo, stale = Memo(folder.read_note("digests")), list[str]()
-            if not shortcut.is_untouched(folder, manifest, path):
-                stale, _ = source_drift(folder, manifest, path, memo, show=progress)
-            if stale:
-                raise MismatchError(
-                    f"{folder.path} is behind its source:{text.bullets(stale)}\n"
-                    "Bring it up to date with the command that made it, then export."
-                )
+            _require_current(snapshot, path, show=progress)
             opened = stack.enter_context(closing(reopen(manifest, path).source))
         whole = whole_cache(snapshot)
         contents = Contents(
@@ -73,6 +67,18 @@ def export(
         )
         write(contents, absolute(out))
     return contents.outcome
+
+
+def _require_current(snapshot: Snapshot, source: Path, *, show: bool) -> None:
+    folder, manifest = snapshot.folder, snapshot.manifest
+    if shortcut.is_untouched(folder, manifest, source):
+        return
+    stale, _ = source_drift(folder, manifest, source, Memo(folder.read_note("digests")), show=show)
+    if stale:
+        raise MismatchError(
+            f"{folder.path} is behind its source:{text.bullets(stale)}\n"
+            "Bring it up to date with the command that made it, then export."
+        )
 
 
 def _named_keys(snapshot: Snapshot, names: Sequence[str]) -> set[str]:

@@ -23,9 +23,8 @@ class Posterior(nn.Module):
         super().__init__()
         self.vae = vae
 
-    def forward(self, pixels: Tensor) -> dict[str, Tensor]:
-        distribution = self.vae.encode(pixels * 2 - 1).latent_dist
-        return {"mu": distribution.mean, "logvar": distribution.logvar}
+    def forward(self, pixels: Tensor) -> Any:
+        return self.vae.encode(pixels * 2 - 1)
 
 
 class Wan(nn.Module):

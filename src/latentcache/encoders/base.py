@@ -61,12 +61,7 @@ class Encoder(ABC):
 
     def prepare(self, frames: Frames, reads: Json) -> Frames:
         """The part of the work that runs on the CPU. Any thread may call it."""
-        return prepare(frames, self.size(reads), self.settings)
-
-    def size(self, reads: Json) -> Size | None:
-        """What a stream's frames are resized to."""
-        own = reads.get("size")
-        return (own[0], own[1]) if own else self.settings.size
+        return prepare(frames, self.settings.size_for(reads), self.settings)
 
     def encode(self, batch: Batch, *, exactly: bool = False) -> Outputs:
         """Map prepared items to outputs in their storage type, on the device.

@@ -161,7 +161,7 @@ class HeadEncoder(Encoder):
 
 def _prepared_canary(encoder: Encoder, frame_size: Size | None, reads: Json) -> Frames:
     """Dim colour ramps under fine noise, then coarse blocks that reach black and white."""
-    if size := encoder.size(reads):
+    if size := encoder.settings.size_for(reads):
         # Larger than the target and of another shape, so that every resize option shows.
         frame_size = size[0] * 4 // 3 + 3, size[1] * 5 // 3 + 7
     assert frame_size

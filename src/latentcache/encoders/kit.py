@@ -76,8 +76,7 @@ class Kit:
     def choose_dtype(self, outputs: Mapping[str, object]) -> None:
         """Features keep in float16. A posterior's narrow spread would not survive it."""
         is_posterior = {"mu", "logvar"} <= outputs.keys()
-        if self.settings.dtype is None:
-            self.settings = replace(self.settings, dtype="float32" if is_posterior else "float16")
+        self.settings = replace(self.settings, dtype="float32" if is_posterior else "float16")
 
     def _model(self, kind: Kind) -> Model:
         if kind not in self._loaded:

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from string import Formatter
 from typing import Any
 
+from latentcache.encoders.checkpoint import Json
 from latentcache.errors import SourceError, UsageError
-
-Json = dict[str, Any]
 
 
 def visible_labels(labels: Json, metadata: Sequence[str], reads: Mapping[str, Any]) -> Json:

@@ -60,6 +60,11 @@ class Settings:
         chosen["size"] = parse_size(recipe["size"])
         return cls(**chosen)
 
+    def size_for(self, reads: Mapping[str, Any]) -> Size | None:
+        """What the frames of a stream that `reads` so are resized to."""
+        own = reads.get("size")
+        return (own[0], own[1]) if own else self.size
+
     def chosen(self) -> dict[str, Any]:
         """The settings that are not at their defaults."""
         defaults = asdict(Settings())

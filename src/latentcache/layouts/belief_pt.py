@@ -14,7 +14,6 @@ from latentcache.layouts import Imported
 from latentcache.layouts.arrayfiles import load_torch, save_torch, write_npy
 from latentcache.layouts.contents import Contents
 from latentcache.sources.arrays import ArraySource, Flat
-from latentcache.store.snapshot import Rows
 
 _FIELDS = ("beliefs", "tta_means", "tta_vars")
 _MEANS = ("mean", "mu", "tta_mean", "tta_means")
@@ -76,7 +75,9 @@ def write(contents: Contents, out: Path) -> None:
     of_head = (*_MEANS, *_LOG_VARIANCES, *_VARIANCES)
     remedy = "Encode a head that returns `mean` and `logvar`, with --parent, and export both"
     parts = [
-        contents.only("the beliefs", (r for r in named if named[r] not in of_head and _is_root(r))),
+        contents.only(
+            "the beliefs", (r for r in named if named[r] not in of_head and not r.stream.parent)
+        ),
         contents.only("`mean`", (r for r in named if named[r] in _MEANS), remedy),
         contents.only("`logvar`", (r for r in named if named[r] in of_head[len(_MEANS) :]), remedy),
     ]
@@ -109,7 +110,3 @@ def _holds_beliefs(file: Path) -> bool:
         return not file.stat().st_size or bool(read(file))
     except (OSError, SourceError):
         return False
-
-
-def _is_root(rows: Rows) -> bool:
-    return rows.stream.parent is None

@@ -149,7 +149,7 @@ class _Trial:
                 f"The reference takes frame {frames[-1]} of episode {found.episode.number}, which "
                 f"has {found.episode.length} frames here. Give its own dataset with --source."
             )
-        size = self.kit.encoder("clips").size(stream.reads if stream else {})
+        size = settings.size_for(stream.reads if stream else {})
         clip = causes.Clip(self.kit, survey, found.episode, frames, replace(settings, size=size))
         if (ours := clip.encode()).shape != expected.shape:
             cause = ("the number of frames", "another VAE", "the resize: pass another --size")

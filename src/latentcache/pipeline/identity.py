@@ -12,7 +12,7 @@ from latentcache.encoders.base import COUNTS
 from latentcache.encoders.kinds import ClipEncoder
 from latentcache.encoders.kit import Kit
 from latentcache.encoders.origin import EncoderLike, Origin
-from latentcache.encoders.settings import Settings
+from latentcache.encoders.settings import Settings, Size
 from latentcache.errors import CacheError, EncoderError, MismatchError
 from latentcache.hashing import Hasher, Memo, digest
 from latentcache.pipeline.plan import Binding
@@ -98,11 +98,15 @@ class Candidate:
 
     def _intake(self, stream: Stream) -> Json:
         """What shapes one stream's rows, besides the recipe that all share."""
-        size = self.kit.encoder(stream.kind).size(stream.reads) or stream.frame_size
+        size = self._size(stream)
         return {
             f"the frames of {stream.input}": size and "x".join(map(str, size)),
             "the parent": stream.ancestors or None,
         }
+
+    def _size(self, stream: Stream) -> Size | None:
+        """Of the frames that the encoder gets."""
+        return self.kit.settings.size_for(stream.reads) or stream.frame_size
 
     def _new(self, name: str, draft: Stream, old: Stream | None) -> Stream:
         answer, encoder = self._answer(draft), self.kit.encoder(draft.kind)
@@ -113,7 +117,7 @@ class Candidate:
             self._repeatable.add(draft.kind)
 
         def lineage(table: str) -> str:
-            size = draft.camera and (encoder.size(draft.reads) or draft.frame_size)
+            size = draft.camera and self._size(draft)
             recipe = self.kit.recipe(draft.kind)
             return digest(name, recipe, size, table, *filter(None, [draft.parent]))
 
@@ -154,7 +158,7 @@ class Candidate:
 
     def _answer(self, stream: Stream) -> canary.Answer:
         encoder = self.kit.encoder(stream.kind)
-        native = None if encoder.size(stream.reads) else stream.frame_size
+        native = None if self.kit.settings.size_for(stream.reads) else stream.frame_size
         key = json.dumps([stream.kind, native, stream.reads], sort_keys=True)
         if key not in self._answers:
             self._answers[key] = canary.ask(encoder, encoder.canary(native, stream.reads))

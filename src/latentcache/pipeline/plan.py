@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -111,14 +112,15 @@ class Plan:
         return [task for task in self.tasks if task.stream.encoder]
 
     def new_bytes(self) -> int:
-        return sum(self._bytes_by_stream().values())
+        return sum(self._bytes_by_stream.values())
 
     def bytes_needed(self) -> int:
         """The new rows, each stream's repacked last shard, and the shard being packed."""
-        new = self._bytes_by_stream()
+        new = self._bytes_by_stream
         repacked = sum(self.stocks[name].repack_bytes() for name in new)
         return sum(new.values()) + repacked + min(max(new.values(), default=0), 2 * SHARD_BYTES)
 
+    @cached_property
     def _bytes_by_stream(self) -> dict[str, int]:
         rows: Counter[str] = Counter()
         for task in self.tasks:
@@ -243,7 +245,8 @@ class Plan:
 
     def _add(self, task: Task) -> None:
         users = self.users.setdefault((task.name, task.input), [])
-        self.tasks += [] if users else [task]
+        if not users:
+            self.tasks.append(task)
         users.append(task.episode.number)
 
     def _give_reason(self, number: int, change: str | None) -> None:

@@ -108,7 +108,7 @@ def _frame_size(
     for number in episodes:
         _, height, width = census.survey.found[number].cameras[camera]
         sizes.setdefault((height, width), []).append(number)
-    target = draft.reads.get("size") or settings.size
+    target = settings.size_for(draft.reads)
     if len(sizes) > 1 and not target:
         lines = (f"{h}x{w} in {text.episode_list(found)}" for (h, w), found in sizes.items())
         raise SourceError(

@@ -20,7 +20,7 @@ from latentcache.pipeline.work import Worker
 from latentcache.store.manifest import Json, Stream
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.tensorfile import Array
-from latentcache.store.texts import text_uid, texts_of
+from latentcache.store.texts import texts_of
 
 # The relative error that rounding alone can give one row, by storage type and by compute type.
 # Another batch or device changes the order of the sums.
@@ -84,9 +84,7 @@ class _Tally:
             found, position = held[at]
             if stream.kind == "texts":
                 own = texts_of(self._snapshot.tasks(position), self._snapshot.segments(position))
-                for words in (
-                    w for w in own if w not in texts and text_uid(w) in census.inputs[name]
-                ):
+                for words in (words for words in own if words not in texts):
                     task = Task.for_text(name, stream, found.episode, words)
                     self.gaps[task] = {t: Gap(rows.text(words)) for t, rows in keys.items()}
                 texts.update(own)

@@ -73,22 +73,19 @@ class Findings:
             return column.digest if (column := self.columns.get(stream.input)) else None
         if stream.parent and stream.parent["stream"] in self.inherited:
             return self.inherited[stream.parent["stream"]]
-        if stream.camera not in self.cameras or self.problem(stream):
+        if (footage := self.cameras.get(stream.camera or "")) is None:
             return None
-        footage = self.cameras[stream.input].digest
-        return footage if stream.kind == "frames" else digest(footage, self._besides_pixels(stream))
+        if stream.kind == "frames":
+            return footage.digest
+        rest = self._besides_pixels(stream)
+        return None if isinstance(rest, Problem) else digest(footage.digest, rest)
 
     def problem(self, stream: Stream) -> Problem | None:
         if stream.parent and stream.parent["stream"] in self.inherited:
             return None
         if (found := self.problems.get(stream.camera)) or stream.kind in ("frames", "texts"):
             return found
-        if None not in self.problems:
-            try:
-                self._besides_pixels(stream)
-            except SourceError as error:
-                return Problem(None, str(error))
-        return self.problems.get(None)
+        return rest if isinstance(rest := self._besides_pixels(stream), Problem) else None
 
     def cuts(self, stream: Stream) -> list[Cut]:
         return cut_episode(self.episode.length, self.segments, stream.reads)
@@ -98,9 +95,15 @@ class Findings:
         return visible_labels(sample.labels, sample.metadata, reads)
 
     def _besides_pixels(self, stream: Stream) -> object:
-        if stream.kind == "clips":
-            return [(*cut[:3], len(cut.frames)) for cut in self.cuts(stream)]
-        return self.visible_labels(stream.reads)
+        """A clip stream's cuts or a sample's visible labels, or else the `Problem` with them."""
+        if None in self.problems:
+            return self.problems[None]
+        try:
+            if stream.kind == "clips":
+                return [(*cut[:3], len(cut.frames)) for cut in self.cuts(stream)]
+            return self.visible_labels(stream.reads)
+        except SourceError as error:
+            return Problem(None, str(error))
 
 
 class Survey:

@@ -1,6 +1,5 @@
 """`lingbot-va`: a LeRobot v2.1 dataset with Wan's latents of each segment and camera beside it."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +49,12 @@ def write(contents: Contents, out: Path) -> None:
         for number, position in zip(
             numbers, contents.track("Exporting latents", positions), strict=True
         ):
-            for rows in videos:
-                latents = rows.verified(snapshot.uids[position])
-                for clip in clips[position]:
+            latents = {rows: rows.verified(snapshot.uids[position]) for rows in videos}
+            for clip in clips[position]:
+                embedding = to_tensor(_embedding(texts, clip.text))
+                for rows in videos:
                     name = latent_file(number, chunk_size, rows.stream.input, clip.start, clip.end)
-                    _save(stage, name, _fields(rows, latents[clip.rows], clip, texts))
+                    _save(stage, name, _fields(rows, latents[rows][clip.rows], clip, embedding))
         _save(stage, EMPTY_TEXT, to_tensor(_embedding(texts, "")))
         _allow_no_mixture(stage)
 
@@ -106,17 +106,17 @@ def _usable_clips(contents: Contents, rows: Rows, positions: Array) -> dict[int,
     usable: dict[int, list[Clip]] = {}
     faults = []
     for position in positions.tolist():
-        usable[position], seen = [], Counter[tuple[int, int]]()
+        usable[position], seen = [], set()
         for clip in rows.clips(position):
-            seen[clip.start, clip.end] += 1
             where = f"episode {contents.snapshot.numbers[position]}, {clip.start} to {clip.end}"
-            if seen[clip.start, clip.end] > 1:
+            if (clip.start, clip.end) in seen:
                 faults.append(f"{where}: another segment has the same frames, and so its file name")
             elif len(clip.frames) < _FEWEST_FRAMES:
                 stride = clip.frames.step
                 faults.append(f"{where}: it has under {_FEWEST_FRAMES} frames at stride {stride}")
             else:
                 usable[position].append(clip)
+            seen.add((clip.start, clip.end))
     if faults and not (contents.skip_bad and any(usable.values())):
         raise CacheError(
             f"LingBot-VA cannot train on {text.count(len(faults), 'segment')}:"
@@ -128,7 +128,7 @@ def _usable_clips(contents: Contents, rows: Rows, positions: Array) -> dict[int,
     return usable
 
 
-def _fields(rows: Rows, latents: Array, clip: Clip, texts: Rows) -> dict[str, object]:
+def _fields(rows: Rows, latents: Array, clip: Clip, embedding: object) -> dict[str, object]:
     frames, channels, height, width = latents.shape
     tokens = latents.transpose(0, 2, 3, 1).reshape(-1, channels)
     fps = rows.snapshot.manifest.source["fps"]
@@ -141,7 +141,7 @@ def _fields(rows: Rows, latents: Array, clip: Clip, texts: Rows) -> dict[str, ob
         "video_num_frames": len(clip.frames),
         "video_height": rows.stream.frame_size[0],
         "video_width": rows.stream.frame_size[1],
-        "text_emb": to_tensor(_embedding(texts, clip.text)),
+        "text_emb": embedding,
         "text": clip.text,
         "frame_ids": list(clip.frames),
         "start_frame": clip.start,

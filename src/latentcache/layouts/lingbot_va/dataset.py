@@ -21,11 +21,11 @@ from latentcache.sources.base import explain_read_errors
 from latentcache.sources.jsonfiles import read_lines
 from latentcache.sources.lerobot.dataset import LeRobotSource
 from latentcache.store.clips import Clip
+from latentcache.store.manifest import Json
 from latentcache.store.snapshot import Rows
 from latentcache.store.tensorfile import Array
 from latentcache.store.texts import task_at
 
-Json = dict[str, Any]
 Clips = Mapping[int, Sequence[Clip]]
 """By position in the cache."""
 

@@ -34,8 +34,7 @@ def first_frame(video: Video, span: Span, length: int, fps: float) -> int:
     if stop - first > length:
         # The surplus may belong to an episode that was deleted from the metadata. Only then is
         # the end time consulted, as LeRobot itself ignores it.
-        stop = rank(span.end) if span.end and span.end > span.start else first + length
-        stop = min(stop, len(times) if span.next_start is None else rank(span.next_start))
+        stop = min(stop, rank(span.end) if span.end and span.end > span.start else first + length)
     if stop - first != length:
         raise count_mismatch(stop - first, length)
     lost = round((span.file_end - times[-1]) * fps) - 1
