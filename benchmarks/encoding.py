@@ -91,7 +91,7 @@ def model_bound(dataset: Path, scratch: Path, rounds: int) -> None:
     videos = sorted(dataset.glob("videos/**/*.mp4"))
     frames = sum(len(decode(video, 0)) for video in videos)
     model = AutoModel.from_pretrained(MODEL).eval()
-    batches = torch.randn(frames, 3, SIZE, SIZE).split(16)
+    batches = torch.randn(frames, 3, SIZE, SIZE).split(8)
 
     @torch.inference_mode()
     def ready_tensors() -> float:

@@ -57,6 +57,7 @@ class ClipRunner(Runner):
     """Each clip has a state of its own. For a causal model, a batch is its next few frames."""
 
     encoder: ClipEncoder
+    _frames_per_cpu_batch = 16
 
     def launches(self, pieces: Iterator[Piece]) -> Iterator[Launch]:
         passes: dict[Task, _Pass] = {}

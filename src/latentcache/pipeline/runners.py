@@ -17,7 +17,8 @@ from latentcache.pipeline.tasks import Task
 from latentcache.store.shards import tensor_name
 from latentcache.store.tensorfile import Array, numpy_dtype
 
-_VALUES_PER_BATCH = {"cpu": 16 * 3 * 224 * 224, "accelerator": 128 * 3 * 224 * 224}
+_VALUES_PER_FRAME = 3 * 224 * 224
+_FRAMES_PER_ACCELERATOR_BATCH = 128
 _MOST_ITEMS_PER_BATCH = {"cpu": 64, "accelerator": 512}
 _TEXTS_OR_SAMPLES_PER_BATCH = 8
 
@@ -37,6 +38,9 @@ Launch = Callable[[], Iterable[Share]]
 
 class Runner:
     """Fills batches across episodes and cameras."""
+
+    _frames_per_cpu_batch = 8
+    """Of the usual size. With twice as many, a ViT's activations keep faulting in fresh pages."""
 
     def __init__(self, encoder: Encoder, batch_size: int | None) -> None:
         self.encoder, self._limit = encoder, batch_size
@@ -71,7 +75,8 @@ class Runner:
         if not isinstance(items, np.ndarray):
             return self._limit or _TEXTS_OR_SAMPLES_PER_BATCH
         kind = "cpu" if self.on_cpu else "accelerator"
-        fitting = _VALUES_PER_BATCH[kind] // items[0].size
+        usual = self._frames_per_cpu_batch if self.on_cpu else _FRAMES_PER_ACCELERATOR_BATCH
+        fitting = usual * _VALUES_PER_FRAME // items[0].size
         return self._limit or max(1, min(fitting, _MOST_ITEMS_PER_BATCH[kind]))
 
     def _batches(self, pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
