@@ -85,12 +85,43 @@ def ours(cache: Path) -> Iterator[int]:
         yield from (len(batch["goal"]) for batch in samples.batches(BATCH, epoch=epoch))
 
 
+def through_loader(cache: Path) -> Iterator[int]:
+    data = lc.open(cache).samples(FIELDS).dataset()
+    loader = DataLoader(data, BATCH, shuffle=True, collate_fn=data.collate)
+    for epoch in itertools.count():
+        data.set_epoch(epoch)
+        yield from (len(batch["goal"]) for batch in loader)
+
+
 def bare_gather(data: PerItem) -> Iterator[int]:
-    """The limit: only the latent rows are copied and cast, and their indices are given."""
-    rows = data.rng.permutation(data.rows)[: 1000 * BATCH].reshape(-1, BATCH, 1)
+    """The limit: only the two fields of latents are copied and cast, and their rows are given."""
+    chosen = data.rng.permutation(len(data))[: 1000 * BATCH].reshape(-1, BATCH)
+    rows = data.rows[chosen]
+    steps = data.rng.integers(1, np.minimum(5, (data.last_rows[chosen] - rows) // 5) + 1)
+    context = torch.from_numpy(rows[..., None] + np.array([-10, -5, 0])).flatten(1)
     latents = torch.from_numpy(data.latents)
-    for indices in itertools.cycle(torch.from_numpy(rows + np.array([-10, -5, 0, 5])).flatten(1)):
-        yield len(latents.index_select(0, indices).float()) // 4
+    for fields in itertools.cycle(zip(context, torch.from_numpy(rows + 5 * steps), strict=True)):
+        batch = [latents.index_select(0, indices).float() for indices in fields]
+        yield len(batch[1])
+
+
+def ogbench(data: PerItem) -> Iterator[int]:
+    """The method of OGBench's `GCDataset`, which its package leaves out, on arrays in RAM.
+
+    It too takes 4 latents: a frame, the next, and the goals of a critic and an actor. It draws with
+    replacement, takes one action, and is spared the cast to float32.
+    """
+    rng, lasts = data.rng, data.offsets + data.lengths - 1
+    starts = np.delete(np.arange(len(data.latents)), lasts)
+    while True:
+        rows = starts[rng.integers(len(starts), size=BATCH)]
+        last = lasts[np.searchsorted(lasts, rows)]
+        ahead = np.minimum(rows + rng.geometric(0.01, BATCH), last)
+        anywhere = starts[rng.integers(len(starts), size=BATCH)]
+        critic = np.choose(np.searchsorted([0.2, 0.7], rng.random(BATCH)), [rows, ahead, anywhere])
+        taken = rows, rows + 1, critic, rng.integers(rows + 1, last + 1)
+        batch = [data.actions[rows], critic == rows, *(data.latents[each] for each in taken)]
+        yield len(batch[0])
 
 
 def torchrl(data: PerItem, scratch: Path) -> Iterator[int]:
@@ -135,6 +166,8 @@ def main() -> None:
         data = PerItem(files)
         streams = {
             "latentcache": ours(root / "cache"),
+            "latentcache through `DataLoader`": through_loader(root / "cache"),
+            "OGBench's method, in RAM": ogbench(data),
             "per-item `Dataset`, mapped": per_item(PerItemMapped(files)),
             "per-item `Dataset`, in RAM and normalised beforehand": per_item(data),
             "limit: bare gather and cast": bare_gather(data),
@@ -153,6 +186,8 @@ def main() -> None:
                 print(f"Leaving out {module}, which is not installed. `make bench` installs it.")
         results = take_turns({name: rate_of(stream) for name, stream in streams.items()}, rounds=9)
         print_table(results, "latentcache", "samples/s")
+        loaded = {name: rates for name, rates in results.items() if "Data" in name}
+        print_table(loaded, "latentcache through `DataLoader`", "samples/s")
 
 
 if __name__ == "__main__":

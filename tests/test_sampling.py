@@ -255,7 +255,7 @@ def test_an_empty_side_takes_the_nearest_episode(fraction, sizes, flat_cache):
     [
         (lambda c: c.samples({"z": lc.Window("latents", [-5, 4])}), "need 10 frames.* 4 to 6"),
         (lambda c: c.samples({"frame": lc.Window("latents")}), "already have frame"),
-        (lambda c: c.samples({"z": "latents"}), "Window and Goal"),
+        (lambda c: c.samples({"z": "latents"}), "dict of Window, Goal"),
         (lambda c: c.samples(FIELDS, edges="wrap"), "drop, pad"),
         (lambda c: c.samples({"z": lc.Window("action", normalize=lc.Stats([0] * 3, 1))}), "shape"),
         (lambda c: c.samples(FIELDS).batches(0), "batch_size"),
@@ -266,7 +266,7 @@ def test_an_empty_side_takes_the_nearest_episode(fraction, sizes, flat_cache):
         (lambda c: c.split([0, 1]), "every episode"),
         (lambda c: c.select([1]).read("action", 0), "no episode 0"),
         (lambda c: lc.Window("latents", [0.5]), "whole numbers"),
-        (lambda c: lc.Window("latents", normalize="minmax"), "zscore"),
+        (lambda c: lc.Window("latents", normalize="unit"), "zscore, minmax, quantile"),
         (lambda c: lc.Goal("latents", stride=0), "stride"),
         (lambda c: lc.Stats([np.nan], [1]), "NaN"),
     ],

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from latentcache.pipeline.status import status
     from latentcache.pipeline.upkeep import drop, gc
     from latentcache.pipeline.verify import verify
-    from latentcache.sampling.fields import Goal, Window
+    from latentcache.sampling.fields import Clip, Goal, Label, Text, Window
     from latentcache.sampling.samples import Samples
     from latentcache.sampling.stats import Stats
 
@@ -35,8 +35,10 @@ __version__ = "0.1.0"
 __all__ = [
     "Cache",
     "CacheError",
+    "Clip",
     "EncoderError",
     "Goal",
+    "Label",
     "LatentCacheError",
     "LatentCacheWarning",
     "MismatchError",
@@ -44,6 +46,7 @@ __all__ = [
     "Samples",
     "SourceError",
     "Stats",
+    "Text",
     "UsageError",
     "Window",
     "drop",
@@ -66,8 +69,7 @@ _HOMES = {
     "drop": "pipeline.upkeep",
     "gc": "pipeline.upkeep",
     "verify": "pipeline.verify",
-    "Goal": "sampling.fields",
-    "Window": "sampling.fields",
+    **dict.fromkeys(["Clip", "Goal", "Label", "Text", "Window"], "sampling.fields"),
     "Samples": "sampling.samples",
     "Stats": "sampling.stats",
 }

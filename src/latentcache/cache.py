@@ -5,16 +5,24 @@ import os
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
 from latentcache import text
-from latentcache.errors import NotFoundError, UsageError, explain_disk_errors, require_whole
+from latentcache.errors import (
+    NotFoundError,
+    UsageError,
+    explain_disk_errors,
+    require_choice,
+    require_whole,
+)
+from latentcache.sampling.bind import Edges, Missing, Spec
 from latentcache.sampling.fields import Field
-from latentcache.sampling.samples import Edges, Missing, Samples
+from latentcache.sampling.measure import measure
+from latentcache.sampling.samples import Samples
 from latentcache.sampling.split import validation_mask
-from latentcache.sampling.stats import Stats, compute_stats
+from latentcache.sampling.stats import Method, Stats
 from latentcache.store.clips import Clip
 from latentcache.store.folder import Folder
 from latentcache.store.snapshot import Snapshot
@@ -50,7 +58,7 @@ class Cache:
         self._numbers = snapshot.numbers[positions]
         self._training = training
         """The episodes that statistics come from, once there has been a split."""
-        self._stats: dict[str, Stats] = {}
+        self._stats: dict[tuple[str, Method], Stats] = {}
 
     def __repr__(self) -> str:
         return (
@@ -137,31 +145,46 @@ class Cache:
         validation._stats = train._stats
         return train, validation
 
-    def stats(self, key: str) -> Stats:
-        """A key's mean and deviation, which `normalize="zscore"` uses."""
+    def stats(self, key: str, method: Method = "zscore") -> Stats:
+        """The statistics that a field of this key uses for `normalize=method`."""
+        require_choice("method", method, get_args(Method))
         rows = self._snapshot.rows(key)
-        if rows.key not in self._stats:
+        if (rows.key, method) not in self._stats:
             episodes = self._positions if self._training is None else self._training
-            if rows.stream.stats and len(episodes) == len(self._snapshot.uids):
-                self._stats[rows.key] = Stats(**rows.stream.stats)
+            if rows.stream.stats and method == "zscore" and len(episodes) == len(rows.present):
+                self._stats[rows.key, method] = Stats(**rows.stream.stats)
             else:
                 if not rows.present[episodes].any():
                     rows.require(episodes)
-                self._stats[rows.key] = compute_stats(rows, episodes)
-        return self._stats[rows.key]
+                self._stats[rows.key, method] = measure(rows, episodes, method)
+        return self._stats[rows.key, method]
 
     def samples(
-        self, fields: Mapping[str, Field], *, edges: Edges = "drop", missing: Missing = "raise"
+        self,
+        fields: Mapping[str, Field],
+        *,
+        edges: Edges = "drop",
+        missing: Missing = "raise",
+        training: bool | None = None,
     ) -> Samples:
-        """Every frame around which all the fields can be filled.
+        """Every frame, or with a `Clip` every clip, around which all the fields can be filled.
 
-        With `edges="pad"`, fields that reach past an episode repeat its edge, and
+        With `edges="pad"`, windows and goals that reach past an episode repeat its edge, and
         `<field>_is_pad` marks where. With `missing="drop"`, episodes that a key lacks are left
-        out. Frames whose sample would hold NaN or infinity always are.
+        out. Only `training` draws posteriors and variants, drops texts, and follows curricula. It
+        is true except on the validation side of a split.
         """
-        return Samples(
-            self._snapshot, self._positions, fields, self.stats, edges=edges, missing=missing
+        if training is None:
+            training = self._training is None or self._positions[0] in self._training
+        spec = Spec(
+            snapshot=self._snapshot,
+            episodes=self._positions,
+            fields=fields,
+            edges=edges,
+            missing=missing,
+            training=bool(training),
         )
+        return Samples(spec, self.stats)
 
     def encoder(
         self,

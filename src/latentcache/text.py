@@ -1,6 +1,7 @@
 """Names and numbers as people write and read them."""
 
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 from latentcache.errors import NotFoundError
 
@@ -22,6 +23,14 @@ def _abbreviates(short: str, full: str) -> bool:
     return len(shorts) == len(fulls) and all(
         f".{whole}".endswith(f".{part}") for part, whole in zip(shorts, fulls, strict=True)
     )
+
+
+def nested(labels: Mapping[str, Any], name: str) -> Any:
+    """The label called `name`, which may be `outer.inner`. None if there is none."""
+    value: Any = labels
+    for part in [name] if name in labels else name.split("."):
+        value = value.get(part) if isinstance(value, Mapping) else None
+    return value
 
 
 def listing(names: Iterable[str]) -> str:

@@ -52,6 +52,9 @@ def encode(
     text_padding: Padding | None = None,
     prompt: str | None = None,
     parent: str | None = None,
+    variants: int | None = None,
+    variant_crop: float | None = None,
+    variant_color: float | None = None,
     precision: Precision = "float32",
     dtype: Precision | None = None,
     device: str = "auto",
@@ -112,6 +115,12 @@ def encode(
         For a vision-language model: a template over each sample's labels, such as "Goal: {goal}".
     parent
         Run the encoder as a head, on the cached rows of this key.
+    variants
+        For frames: also encode this many seeded crops and colour shifts of each episode.
+    variant_crop
+        The least share of each side that a variant keeps. Default: 0.85.
+    variant_color
+        The most by which a variant's brightness and saturation change. Default: 0.2.
     precision
         What the model computes in. Default: float32.
     dtype
@@ -154,6 +163,9 @@ def encode(
             text_padding=text_padding,
             prompt=prompt,
             parent=parent,
+            variants=variants,
+            variant_crop=variant_crop,
+            variant_color=variant_color,
             precision=precision,
             dtype=dtype,
             device=device,

@@ -113,7 +113,7 @@ def status(report: "Status") -> Iterator[str]:
 
 def _recipe(recipe: dict[str, Any]) -> str:
     config, size = recipe.get("config", {}), "x".join(map(str, recipe["size"] or ()))
-    options = ("pool", "stride", "clip_frames", "max_tokens", "parent")
+    options = ("pool", "stride", "clip_frames", "max_tokens", "parent", "variants")
     parts = [
         config.get("model_type") or config.get("_class_name"),
         recipe.get("kind"),

@@ -1,7 +1,7 @@
 """The Hugging Face models that latentcache runs, and the settings that each kind starts from."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from latentcache import text
 from latentcache.encoders import prompts
@@ -39,8 +39,9 @@ _LOADERS: dict[Kind, dict[str, str]] = {
 }
 _RESIZING = {"size", "fit", "interpolation"}
 _TOKENS = {"max_tokens", "text_padding"}
+_VARIANTS: dict[str, Any] = {"variant_crop": 0.85, "variant_color": 0.2}
 _OPTIONS: dict[Kind, set[str]] = {
-    "frames": _RESIZING,
+    "frames": _RESIZING | _VARIANTS.keys() | {"variants"},
     "clips": _RESIZING | {"stride", "clip_frames"},
     "texts": set(),
     "samples": _RESIZING,
@@ -88,6 +89,10 @@ def complete(settings: Settings, checkpoint: Checkpoint | None, *, resized: bool
         settings = replace(settings, interpolation=settings.interpolation or "bilinear")
     elif given & _RESIZING:
         raise UsageError("--fit and --interpolation say how to resize. Give --size with them.")
+    if settings.variants:
+        settings = replace(settings, **{n: v for n, v in _VARIANTS.items() if n not in given})
+    elif given & _VARIANTS.keys():
+        raise UsageError("--variant-crop and --variant-color shape variants. Give --variants too.")
     if settings.kind == "clips":
         settings = replace(settings, stride=settings.stride or 1)
     return replace(settings, dtype=settings.dtype or _STORAGE.get(settings.kind))

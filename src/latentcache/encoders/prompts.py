@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from string import Formatter
 from typing import Any
 
+from latentcache import text
 from latentcache.encoders.checkpoint import Json
 from latentcache.errors import SourceError, UsageError
 
@@ -24,10 +25,7 @@ def render(template: str, labels: Json) -> str:
         pieces.append(literal)
         if field is None:
             continue
-        value: Any = labels
-        for name in [field] if field in labels else field.split("."):
-            value = value.get(name) if isinstance(value, dict) else None
-        if value is None:
+        if (value := text.nested(labels, field)) is None:
             raise SourceError(f"it has no `{field}`, which the prompt needs")
         if isinstance(value, list | dict):
             value = json.dumps(value, ensure_ascii=False, sort_keys=True)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
+from numbers import Real
 from typing import Any, Literal, get_args
 
 from latentcache.errors import UsageError, require_choice, require_whole
@@ -43,6 +44,12 @@ class Settings:
     prompt: str | None = None
     parent: str | None = None
     """The key whose rows a head is given."""
+    variants: int | None = None
+    """How many augmented copies of each frame are encoded beside it."""
+    variant_crop: float | None = None
+    """The least share of each side that a variant keeps."""
+    variant_color: float | None = None
+    """The most by which a variant's brightness and saturation change."""
 
     def __post_init__(self) -> None:
         require_choice("kind", self.kind, get_args(Kind))
@@ -53,6 +60,12 @@ class Settings:
         require_choice("text_padding", self.text_padding or "zero", get_args(Padding))
         require_whole(1, stride=self.stride, clip_frames=self.clip_frames)
         require_whole(2, max_tokens=self.max_tokens)
+        require_whole(1, variants=self.variants)
+        for name, least in (("variant_crop", 0.1), ("variant_color", 0)):
+            if (share := getattr(self, name)) is not None:
+                if not (isinstance(share, Real) and least <= float(share) <= 1):
+                    raise UsageError(f"{name} cannot be {share!r}. Give a share from {least} to 1.")
+                object.__setattr__(self, name, float(share))
 
     @classmethod
     def from_recipe(cls, recipe: Mapping[str, Any]) -> "Settings":

@@ -285,6 +285,6 @@ def flags(options: Mapping[str, object]) -> list[str]:
         flag = f"--{name.replace('_', '-')}"
         if value is True:
             words.append(flag)
-        elif value:
+        elif value or isinstance(value, float):
             words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
     return words

@@ -57,6 +57,9 @@ def encode(
     text_padding: Padding | None = None,
     prompt: str | None = None,
     parent: str | None = None,
+    variants: int | None = None,
+    variant_crop: float | None = None,
+    variant_color: float | None = None,
     precision: Precision = "float32",
     dtype: Precision | None = None,
     device: "str | torch.device" = "auto",
@@ -98,6 +101,9 @@ def encode(
         text_padding=text_padding,
         prompt=prompt,
         parent=parent,
+        variants=variants or None,
+        variant_crop=variant_crop,
+        variant_color=variant_color,
     )
     require_whole(1, batch_size=batch_size, threads=threads)
     folder, selection = Folder(cache), Selection.parse(episodes)

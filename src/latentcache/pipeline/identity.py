@@ -22,7 +22,7 @@ from latentcache.store import parts, tensorfile
 from latentcache.store.clips import RECORD, RECORD_SPEC
 from latentcache.store.folder import Folder
 from latentcache.store.manifest import Encoder, Json, Manifest, Stream
-from latentcache.store.shards import RowSpec, tensor_name
+from latentcache.store.shards import RowSpec, tensor_name, variants_of
 
 if TYPE_CHECKING:
     import torch
@@ -142,6 +142,10 @@ class Candidate:
             for output, rows in answer.items()
             if output != COUNTS
         }
+        if count := self.kit.settings.variants:
+            tensors |= {
+                variants_of(n): RowSpec(s.dtype, (count, *s.shape)) for n, s in tensors.items()
+            }
         tensors |= {RECORD: RECORD_SPEC} if draft.kind == "clips" else {}
         return replace(draft, lineage=lineage(table), tensors=tensors, canary=table)
 

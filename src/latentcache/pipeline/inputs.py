@@ -8,6 +8,7 @@ import numpy as np
 
 from latentcache.encoders.base import Encoder
 from latentcache.encoders.kinds import Sample, SampleEncoder
+from latentcache.encoders.variants import prepare_variants
 from latentcache.pipeline.census import Census
 from latentcache.pipeline.survey import Survey
 from latentcache.pipeline.tasks import Task
@@ -35,6 +36,9 @@ def read_items(census: Census, task: Task, encoder: Encoder) -> Iterator[Items]:
     """Yield a task's items in order. Raises `SourceError` for a bad episode."""
     stream, survey = task.stream, census.survey
     prepare = partial(encoder.prepare, reads=stream.reads)
+    if encoder.settings.variants:
+        # Seeded by the input, so that blocks of one input stay interchangeable.
+        prepare = partial(prepare_variants, seed=task.input, settings=encoder.settings)
     if stream.kind == "texts":
         yield [task.text]
     elif stream.parent:

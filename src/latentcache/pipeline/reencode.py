@@ -18,6 +18,7 @@ from latentcache.pipeline.survey import Findings, Problem, SourceChanged
 from latentcache.pipeline.tasks import Task
 from latentcache.pipeline.work import Worker
 from latentcache.store.manifest import Json, Stream
+from latentcache.store.shards import variants_of
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.tensorfile import Array
 from latentcache.store.texts import texts_of
@@ -60,6 +61,13 @@ def compare(
     return compared, tally.problems
 
 
+def _compared(name: str, stream: Stream) -> dict[str, str]:
+    """A stream's tensors of latents, by what a message calls them."""
+    plain = stream.keys(name)
+    varied = {f"{key} (variants)": variants_of(tensor) for key, tensor in plain.items()}
+    return plain | {key: tensor for key, tensor in varied.items() if tensor in stream.tensors}
+
+
 class _Tally:
     """Stands where a build has its sink."""
 
@@ -71,11 +79,11 @@ class _Tally:
 
     def choose(self, census: Census, name: str, stream: Stream, count: int) -> None:
         keys = {tensor: self._snapshot.rows(key) for key, tensor in stream.keys(name).items()}
-        present = next(iter(keys.values())).present
+        first = next(iter(keys.values()))
         held = [
             (census.survey.found[number], position)
             for number, cached in sorted(census.matches.cached.items())
-            if present[position := self._positions[cached.uid]]
+            if first.present[position := self._positions[cached.uid]]
         ]
         if not held:
             self.problems.append(f"{name}: none of its episodes is in {census.source.path}.")
@@ -92,7 +100,9 @@ class _Tally:
                 self._refuse(name, found.episode.number, problem)
             else:
                 task = Task.for_episode(name, stream, found, str(found.input_digest(stream)))
-                self.gaps[task] = {t: Gap(rows.episode(position)) for t, rows in keys.items()}
+                self.gaps[task] = {
+                    t: Gap(first.episode(position, t)) for t in _compared(name, stream).values()
+                }
 
     def write(self, task: Task, tensors: dict[str, Array], items: int) -> None:
         for tensor, gap in self.gaps.get(task, {}).items():
@@ -104,7 +114,7 @@ class _Tally:
 
     def results(self, tolerance: float) -> Iterator[Json]:
         for task, gaps in self.gaps.items():
-            for key, tensor in task.stream.keys(task.name).items():
+            for key, tensor in _compared(task.name, task.stream).items():
                 if (gap := gaps[tensor]).rows != len(gap.expected):
                     cause = f"it now gives {text.count(gap.rows, 'row')}, not {len(gap.expected):,}"
                     self._refuse(key, task.episode.number, cause)

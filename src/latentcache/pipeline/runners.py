@@ -14,7 +14,7 @@ from latentcache.encoders.base import COUNTS, Batch, Encoder, Outputs, join
 from latentcache.errors import EncoderError, warn
 from latentcache.pipeline.inputs import Items, Piece
 from latentcache.pipeline.tasks import Task
-from latentcache.store.shards import tensor_name
+from latentcache.store.shards import tensor_name, variants_of
 from latentcache.store.tensorfile import Array, numpy_dtype
 
 _VALUES_PER_FRAME = 3 * 224 * 224
@@ -44,6 +44,7 @@ class Runner:
 
     def __init__(self, encoder: Encoder, batch_size: int | None) -> None:
         self.encoder, self._limit = encoder, batch_size
+        self.passes_per_item = 1 + (encoder.settings.variants or 0)
         self.on_cpu, self._cuda = (encoder.device.type == kind for kind in ("cpu", "cuda"))
 
     def launches(self, pieces: Iterator[Piece]) -> Iterator[Launch]:
@@ -135,6 +136,30 @@ class Runner:
             return {tensor_name(name): _to_numpy(rows) for name, rows in copies.items()}
 
         return wait
+
+
+class VariantRunner(Runner):
+    """Variants pass through the model as frames, each after its own, and are then set apart."""
+
+    def launches(self, pieces: Iterator[Piece]) -> Iterator[Launch]:
+        waiting: dict[Task, dict[str, Array]] = {}
+        each = self.passes_per_item
+
+        def regroup(launch: Launch) -> Iterator[Share]:
+            for task, tensors, _ in launch():
+                if early := waiting.pop(task, None):
+                    tensors = {n: np.concatenate([early[n], rows]) for n, rows in tensors.items()}
+                frames, rest = divmod(len(next(iter(tensors.values()))), each)
+                if rest:  # The batch ended among a frame's variants.
+                    waiting[task] = {name: rows[-rest:] for name, rows in tensors.items()}
+                apart: dict[str, Array] = {}
+                for name, rows in tensors.items():
+                    grouped = rows[: frames * each].reshape(frames, each, *rows.shape[1:])
+                    apart |= {name: grouped[:, 0], variants_of(name): grouped[:, 1:]}
+                if frames:
+                    yield Share(task, apart, frames)
+
+        return (partial(regroup, launch) for launch in super().launches(pieces))
 
 
 @contextmanager

@@ -121,7 +121,7 @@ def _describe(report: Status, snapshot: Snapshot) -> None:
                 "shape": list(rows.spec.shape),
                 "episodes": int(rows.present.sum()),
                 "rows": count,
-                "bytes": count * rows.spec.nbytes,
+                "bytes": count * rows.spec.nbytes * (1 + rows.variants),
             }
         if len(lacking := np.flatnonzero(~rows.present)):
             if stream.encoder:

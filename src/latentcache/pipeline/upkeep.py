@@ -14,7 +14,7 @@ from latentcache import text
 from latentcache.errors import CacheError, UsageError, explain_disk_errors
 from latentcache.store import jobs, parts
 from latentcache.store.files import DATA_SUFFIX, DRAFT_SUFFIX
-from latentcache.store.folder import Folder
+from latentcache.store.folder import STATS_NOTE, Folder
 from latentcache.store.manifest import Manifest
 
 
@@ -128,5 +128,7 @@ def _garbage(folder: Folder, kept: list[Manifest], cutoff: float) -> Iterator[Pa
             yield from (*work, parts.label_path(folder, lineage))
     for pattern in (f"tables/*{DATA_SUFFIX}", f"shards/*/*{DATA_SUFFIX}"):
         yield from (path for path in folder.path.glob(pattern) if path not in needed)
+    noted = folder.notes.glob(f"{STATS_NOTE}*.json")
+    yield from (note for note in noted if note.stat().st_mtime <= cutoff)
     for place in ("versions", "tables", "notes", "jobs", "shards/*", "parts/*"):
         yield from folder.path.glob(f"{place}/.*{DRAFT_SUFFIX}")

@@ -13,7 +13,7 @@ from latentcache.pipeline.census import Census
 from latentcache.pipeline.clips import ClipRunner
 from latentcache.pipeline.feed import Feed
 from latentcache.pipeline.inputs import Items, Piece, read_items
-from latentcache.pipeline.runners import Launch, Runner
+from latentcache.pipeline.runners import Launch, Runner, VariantRunner
 from latentcache.pipeline.survey import Problem, SourceChanged
 from latentcache.pipeline.tasks import Task
 from latentcache.progress import Advance, track
@@ -56,14 +56,16 @@ class Worker:
                 if (shape := getattr(first, "shape", ())[1:]) not in per_item:
                     per_item[shape] = runner.seconds_per_item(first)
                 stages = reading / census.survey.threads, per_item[shape]
-                seconds += sum(t.items for t in own) * (sum if runner.on_cpu else max)(stages)
+                passes = sum(task.items for task in own) * runner.passes_per_item
+                seconds += passes * (sum if runner.on_cpu else max)(stages)
         return seconds
 
     def _by_runner(self, tasks: Sequence[Task]) -> Iterator[tuple[Runner, list[Task]]]:
         """Texts come first, as their model is the one that the canaries left in memory."""
         for kind in sorted({task.stream.kind for task in tasks}, key=lambda kind: kind != "texts"):
             if kind not in self._runners:
-                runner = ClipRunner if kind == "clips" else Runner
+                usual = VariantRunner if self._kit.settings.variants else Runner
+                runner = ClipRunner if kind == "clips" else usual
                 self._runners[kind] = runner(self._kit.encoder(kind), self._batch_size)
             yield self._runners[kind], [task for task in tasks if task.stream.kind == kind]
 

@@ -1,41 +1,37 @@
-"""Which frames are samples. They are kept as runs, so memory does not grow with frames."""
+"""Which frames or clips are samples."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from latentcache.sampling.gather import ranges
-from latentcache.sampling.readers import Reader
-from latentcache.store.snapshot import Rows
-from latentcache.store.tensorfile import Array, nonfinite_rows
+from latentcache.sampling.picks import Moment, Picks
+from latentcache.sampling.readers.base import Reader
+from latentcache.sampling.readers.clips import ClipList, ClipReader
+from latentcache.sampling.table import ranges
+from latentcache.store.tensorfile import Array
 
-_SCAN_BYTES = 4 << 20
 
+class FrameIndex:
+    """Numbers the samples by episode, then by frame.
 
-class SampleIndex:
-    """Numbers the samples by episode, then by frame."""
+    They are kept as runs, so memory does not grow with frames.
+    """
 
     def __init__(self, episodes: Array, lengths: Array, readers: Sequence[Reader]) -> None:
-        first, last = np.zeros_like(lengths), lengths - 1
-        for reader in readers:
-            if not reader.pad:
-                first = np.maximum(first, -reader.reach[0])
-                last = np.minimum(last, reader.rows.counts[episodes] - 1 - reader.reach[1])
-        counts = (last - first + 1).clip(min=0)
+        first, last = _bounds(lengths, readers)
+        counts = np.zeros_like(lengths)
+        counts[episodes] = (last - first + 1)[episodes].clip(min=0)
         ends = np.cumsum(counts)
         begins = ends - counts
-        spoiled = _spoiled(episodes, first, last, readers)
-        holes = np.unique(np.concatenate([[], *(begins[e] + f - first[e] for e, f in spoiled)]))
-        holes = holes.astype(np.int64)
-        self.at_edges, self.with_nan = int(lengths.sum() - counts.sum()), len(holes)
+        spoiled = (begins[e] + frames - first[e] for e, frames in _spoiled(first, last, readers))
+        holes = np.unique(np.concatenate([begins[:0], *spoiled]))
+        self.at_edges, self.with_nan = int(lengths[episodes].sum() - counts.sum()), len(holes)
 
         starts, stops = np.sort(np.r_[begins, holes + 1]), np.sort(np.r_[ends, holes])
         starts, sizes = starts[stops > starts], (stops - starts)[stops > starts]
-        owner = np.searchsorted(ends, starts, side="right")
+        self.episodes = owner = np.searchsorted(ends, starts, side="right")
+        """Of each run."""
         self.size = int(sizes.sum())
-        self._episodes = episodes[owner]
-        self.unused = np.setdiff1d(episodes, self._episodes)
-        """The episodes that give no sample."""
         self._ends = np.cumsum(sizes)
         self._to_frame = starts - begins[owner] + first[owner] - (self._ends - sizes)
         # A coarse table finds nearly every run in a step or two, where a search takes twenty.
@@ -44,38 +40,48 @@ class SampleIndex:
             self._ends, np.arange(0, self.size, 1 << self._shift), "right"
         )
 
-    def find(self, samples: Array) -> tuple[Array, Array]:
-        """Each sample's position in the episode table, and its frame."""
+    def find(self, samples: Array, moment: Moment) -> Picks:
         run = self._guess.take(samples >> self._shift)
         run += samples >= self._ends.take(run)
         if len(further := np.flatnonzero(samples >= self._ends.take(run))):
             run[further] = np.searchsorted(self._ends, samples[further], side="right")
-        return self._episodes.take(run), samples + self._to_frame.take(run)
+        return Picks(moment, self.episodes.take(run), samples + self._to_frame.take(run))
 
 
-def _spoiled(
-    episodes: Array, first: Array, last: Array, readers: Sequence[Reader]
-) -> Iterator[tuple[Array, Array]]:
-    """Yield samples that could hold NaN or infinity, as indices into `episodes` and frames."""
-    gaps = {rows: list(_gaps(rows, episodes)) for rows in {reader.rows for reader in readers}}
+class ClipIndex:
+    """Numbers the samples by episode, then by clip. A clip's frame is its first."""
+
+    def __init__(self, clips: ClipList, lengths: Array, readers: Sequence[Reader]) -> None:
+        first, last = _bounds(lengths, readers)
+        inside = (first[clips.episodes] <= clips.starts) & (clips.starts <= last[clips.episodes])
+        spoiled = np.zeros_like(inside)
+        for episodes, frames in _spoiled(first, last, readers):
+            spoiled |= np.isin(clips.episodes << 32 | clips.starts, episodes << 32 | frames)
+        for reader in readers:
+            if isinstance(reader, ClipReader):
+                spoiled |= reader.spoiled_clips()
+        self.at_edges, self.with_nan = int((~inside).sum()), int((inside & spoiled).sum())
+        self._clips = np.flatnonzero(inside & ~spoiled)
+        self.episodes, self._starts = clips.episodes[self._clips], clips.starts[self._clips]
+        self.size = len(self._clips)
+
+    def find(self, samples: Array, moment: Moment) -> Picks:
+        return Picks(moment, self.episodes[samples], self._starts[samples], self._clips[samples])
+
+
+def _bounds(lengths: Array, readers: Sequence[Reader]) -> tuple[Array, Array]:
+    """The first and last frame of each episode at which every field can be filled."""
+    first, last = np.zeros_like(lengths), lengths - 1
     for reader in readers:
-        for which, frames in gaps[reader.rows]:
-            for low, high in reader.users(episodes[which], frames):
-                low, high = np.maximum(low, first[which]), np.minimum(high, last[which])
-                owner, spoiled = ranges(low, (high - low + 1).clip(min=0))
-                yield which[owner], spoiled
+        if reach := reader.reach():
+            first, last = np.maximum(first, reach.back), np.minimum(last, reach.last)
+    return first, last
 
 
-def _gaps(rows: Rows, episodes: Array) -> Iterator[tuple[Array, Array]]:
-    """Yield the rows that are not finite. Only shards that are known to have some are read."""
-    flagged = np.flatnonzero(rows.nonfinite[episodes])
-    step = max(1, _SCAN_BYTES // rows.spec.nbytes)
-    for shard in np.unique(rows.shard[episodes[flagged]]).tolist():
-        array = rows.array(shard)
-        scans = (at + nonfinite_rows(array[at : at + step]) for at in range(0, len(array), step))
-        places = np.concatenate(list(scans))
-        which = flagged[rows.shard[episodes[flagged]] == shard]
-        starts = rows.start[episodes[which]]
-        low, high = np.searchsorted(places, [starts, starts + rows.counts[episodes[which]]])
-        owner, found = ranges(low, high - low)
-        yield which[owner], places[found] - starts[owner]
+def _spoiled(first: Array, last: Array, readers: Sequence[Reader]) -> Iterator[tuple[Array, Array]]:
+    """Yield the episodes and frames, within bounds, whose sample could hold NaN or infinity."""
+    for reader in readers:
+        for episodes, low, high in reader.spoiled():
+            low, high = np.maximum(low, first[episodes]), np.minimum(high, last[episodes])
+            owner, frames = ranges(low, (high - low + 1).clip(min=0))
+            yield episodes[owner], frames

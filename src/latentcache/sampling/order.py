@@ -5,11 +5,15 @@ every NumPy and in every release. Nothing has state, so any process can start an
 """
 
 import hashlib
+from typing import Any, TypeVar
 
 import numpy as np
 
 from latentcache.store.tensorfile import Array
 
+Words = TypeVar("Words")
+
+GAMMA = 0x9E3779B97F4A7C15 - (1 << 64)
 _ROUNDS = 8
 _FEWEST_BITS = 8
 """A Feistel network on fewer bits is visibly uneven."""
@@ -18,17 +22,29 @@ _FEWEST_BITS = 8
 def keys(purpose: str, *numbers: int) -> Array:
     """Eight 64-bit words. Hashing keeps neighbouring seeds and epochs unrelated."""
     message = ":".join([purpose, *(str(int(number)) for number in numbers)])
-    return np.frombuffer(hashlib.blake2b(message.encode()).digest(), "<u8")
+    return np.frombuffer(hashlib.blake2b(message.encode()).digest(), "<i8")
 
 
-def draw(key: np.uint64, counters: Array) -> Array:
-    """32 uniform bits for each counter, in a uint64: SplitMix64, jumped to that step."""
-    mixed: Array = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + key
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        mixed ^= mixed >> np.uint64(shift)
-        mixed *= np.uint64(factor)
-    mixed ^= mixed >> np.uint64(31)
-    return mixed >> np.uint64(32)
+def mix(words: Words) -> Words:
+    """SplitMix64's output function, in place. The words are int64, which torch has too."""
+    mixed: Any = words
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 0)):
+        high = mixed >> shift
+        high &= (1 << 64 - shift) - 1
+        mixed ^= high
+        if factor:
+            mixed *= factor - (1 << 64)
+    return words
+
+
+def bits(key: Array, counters: Array) -> Array:
+    """64 uniform bits for each counter: SplitMix64, jumped to that step."""
+    return mix(counters.astype(np.int64, copy=False) * GAMMA + key)
+
+
+def draw(key: Array, counters: Array) -> Array:
+    """The top 32 of those bits."""
+    return (bits(key, counters).view(np.uint64) >> np.uint64(32)).view(np.int64)
 
 
 def shuffle(positions: Array, size: int, seed: int, epoch: int) -> Array:

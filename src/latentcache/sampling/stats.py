@@ -1,20 +1,17 @@
-"""Means and deviations, for z-score normalisation."""
+"""What normalising subtracts, and what it divides by."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from latentcache.errors import UsageError
-from latentcache.sampling.gather import copy_rows, ranges, take
-from latentcache.store.snapshot import Rows
 from latentcache.store.tensorfile import Array
 
 STD_FLOOR = 1e-6
-_BYTES_AT_A_TIME = 2 << 20
 
+Method = Literal["zscore", "minmax", "quantile"]
 Values = TypeVar("Values")
 
 
@@ -39,8 +36,20 @@ class Stats:
             frozen.flags.writeable = False
             object.__setattr__(self, name, frozen)
 
+    @classmethod
+    def from_range(cls, low: ArrayLike, high: ArrayLike) -> "Stats":
+        """Statistics that map `low` to -1 and `high` to 1. Nothing is clipped."""
+        try:
+            ends = np.asarray(low, float), np.asarray(high, float)
+            return cls((ends[1] + ends[0]) / 2, (ends[1] - ends[0]) / 2)
+        except (TypeError, ValueError) as error:
+            raise UsageError(
+                "This range cannot be used. Give finite numbers of one shape, with no `low` above "
+                "its `high`."
+            ) from error
+
     def normalize(self, values: Values) -> Values:
-        """Z-score a NumPy array or torch tensor whose last axes are a row's."""
+        """Scale a NumPy array or torch tensor whose last axes are a row's."""
         mean, std = self._like(values)
         scaled: Values = (values - mean) / std
         return scaled
@@ -57,34 +66,3 @@ class Stats:
             return like.new_tensor(self.mean), like.new_tensor(self.std)
         dtype = np.result_type(np.asarray(values), np.float32)
         return self.mean.astype(dtype), self.std.astype(dtype)
-
-
-def compute_stats(rows: Rows, positions: Array) -> Stats:
-    """The population mean and deviation over some episodes, leaving out NaN and infinity."""
-    count = mean = squares = np.zeros(rows.spec.shape).ravel()
-    for piece in _pieces(rows, positions):
-        values = piece.reshape(len(piece), -1)
-        # With a narrow row, NumPy sums far faster along the last axis.
-        values = np.array(values.T, float, order="C" if values.shape[1] < 32 else "K")
-        gaps = ~np.isfinite(values)
-        added = len(piece) - gaps.sum(1)
-        values[gaps] = 0
-        centre = values.sum(1) / np.maximum(added, 1)
-        values -= centre[:, None]
-        values[gaps] = 0
-        # Chan's update, which stays exact where a mean is large beside its deviation.
-        step, share = centre - mean, added / np.maximum(count + added, 1)
-        squares = squares + np.einsum("ij,ij->i", values, values) + step**2 * count * share
-        mean, count = mean + step * share, count + added
-    std = np.where(count > 0, np.sqrt(squares / np.maximum(count, 1)), 1)
-    return Stats(mean.reshape(rows.spec.shape), std.reshape(rows.spec.shape))
-
-
-def _pieces(rows: Rows, positions: Array) -> Iterator[Array]:
-    step = max(1, _BYTES_AT_A_TIME // rows.spec.nbytes)
-    group = np.cumsum(rows.counts[positions]) // step
-    for episodes in np.split(positions, np.flatnonzero(np.diff(group)) + 1):
-        owner, places = ranges(rows.start[episodes], rows.counts[episodes])
-        shards = rows.shard[episodes][owner]
-        for at in range(0, len(places), step):
-            yield take(rows, shards[at : at + step], places[at : at + step], copy_rows)

@@ -1,85 +1,165 @@
-"""The parts of sampling that need torch."""
+"""The backends that make torch tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from latentcache import text
 from latentcache.errors import UsageError
+from latentcache.sampling.gather import Backend, Batch
+from latentcache.sampling.paging import Pager
+from latentcache.sampling.table import Table
 from latentcache.store.tensorfile import Array
 
-_WIDEST_PREFETCHED_ROW = 1024
+Residents = dict[Table, tuple[Array, Tensor]]
+"""A table's rows on a device, and where each block begins there."""
+
+_UNSIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+"""torch cannot gather these types, so their bits travel as others."""
 
 
-class ParallelCopy:
-    """A gather kernel on torch's threads. Random rows wait on memory, and cores wait together."""
+class TensorBackend(Backend):
+    """Gathers on torch's threads. Rows cross to a device as stored, and are finished there."""
 
-    def __init__(self) -> None:
-        self._tables: dict[int, torch.Tensor] = {}
+    xp = torch
 
-    def __call__(self, array: Array, starts: Array, run: int) -> Array:
-        if (table := self._tables.get(id(array))) is None:
-            table = self._tables[id(array)] = _as_table(array)
-        indices, (rows, width) = torch.from_numpy(starts), table.shape
-        if run == 1 and table.is_floating_point() and width <= _WIDEST_PREFETCHED_ROW:
-            # Summing bags of one row each is a copy, by a kernel that prefetches the next rows.
-            copied = torch.embedding_bag(table, indices, torch.arange(len(indices)))[0]
-        else:
-            overlapping = table.as_strided((rows - run + 1, run * width), (width, 1))
-            copied = overlapping.index_select(0, indices)
-        return copied.numpy().view(array.dtype)
+    def __init__(self, dtype: Any, pager: Pager, device: torch.device) -> None:
+        super().__init__(getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype, pager)
+        self.device, self.on_cpu = device, device.type == "cpu"
+        self.widest = "float32" if device.type == "mps" else "float64"
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._sources: dict[tuple[Table, int], Tensor] = {}
+
+    def reuse(self, batches: int) -> None:
+        if self.on_cpu:  # An accelerator's allocator reuses memory by itself, and safely.
+            super().reuse(batches)
+
+    def launch(self, make: Callable[[], Batch]) -> Callable[[], Batch]:
+        if self._stream is None:
+            return super().launch(make)
+        with torch.cuda.stream(self._stream):
+            batch = super().launch(make)()
+        made = self._stream.record_event()
+
+        def hand_over() -> Batch:
+            users = torch.cuda.current_stream(self.device)
+            users.wait_event(made)
+            for tensor in batch.values():
+                tensor.record_stream(users)
+            return batch
+
+        return hand_over
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+
+    def put(self, values: Array) -> Tensor:
+        return self._send(torch.from_numpy(values))
+
+    def dtype(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def cast(self, values: Tensor, dtype: str) -> Tensor:
+        return values.to(getattr(torch, dtype))
+
+    def copy(self, values: Tensor) -> Tensor:
+        return values.clone()
+
+    def take(
+        self, table: Table, shards: Array | None, places: Array, run: int, out: Any = None
+    ) -> Any:
+        if self.on_cpu:
+            return super().take(table, shards, places, run, out)
+        rows = self._send(super().take(table, shards, places, run))
+        return rows if out is None else out.copy_(rows)
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        if self.on_cpu:
+            return tensor
+        if self._stream is not None:
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        is_wide = tensor.dtype == torch.float64
+        return (self.cast(tensor, self.widest) if is_wide else tensor).to(self.device)
+
+    def _staging(self, shape: tuple[int, int], dtype: str) -> Tensor:
+        pinned = self._stream is not None
+        return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu", pin_memory=pinned)
+
+    def _source(self, table: Table, shard: int) -> Tensor:
+        if (table, shard) not in self._sources:
+            self._sources[table, shard] = _alias(table.array(shard))
+        return self._sources[table, shard]
+
+    def _select(self, source: Tensor, starts: Array, run: int, out: Tensor) -> None:
+        _select(source, torch.from_numpy(starts), run, out)
 
 
-def _as_table(array: Array) -> torch.Tensor:
-    """A mapped array as `[rows, width]`: float16 and float32 as they are, others as bytes."""
-    table = array.reshape(len(array), -1)
-    if array.dtype not in (np.float16, np.float32):
-        table = table.view(np.uint8)
-    # torch has no read-only tensors, and warns about such arrays. This one is only ever read.
-    interface = {**table.__array_interface__, "data": (table.ctypes.data, False)}
-    return torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)))
+class ResidentBackend(TensorBackend):
+    """Gathers from a copy of the rows on the device, so that only their places cross."""
+
+    def __init__(self, dtype: Any, pager: Pager, device: torch.device) -> None:
+        super().__init__(dtype, pager, device)
+        self._residents: Residents = {}
+
+    def load(self, tables: Iterable[Table], residents: Residents) -> None:
+        """Use `residents`, and add to it the tables that it lacks."""
+        lacking = [table for table in tables if table not in residents]
+        try:
+            residents |= {table: self._load(table) for table in lacking}
+        except RuntimeError as error:
+            raise UsageError(
+                f"The rows take {text.size(sum(table.nbytes for table in lacking))}, and cannot be "
+                f"kept on {self.device}. Leave out resident=True, or select fewer episodes."
+            ) from error
+        self._residents = residents
+
+    def locate(self, table: Table, blocks: Array) -> tuple[None, Array]:
+        return None, self._residents[table][0].take(blocks)
+
+    def take(
+        self, table: Table, shards: Array | None, places: Array, run: int, out: Any = None
+    ) -> Any:
+        source = self._residents[table][1]
+        out = source.new_empty((places.size, run * table.width)) if out is None else out
+        _select(source, self.put(places.ravel()), run, out)
+        return out
+
+    def _load(self, table: Table) -> tuple[Array, Tensor]:
+        counts, starts = table.counts[table.blocks], np.zeros_like(table.start)
+        starts[table.blocks] = np.cumsum(counts) - counts
+        dtype = self.widest if table.spec.dtype == "float64" else table.spec.dtype
+        rows, done = self.empty((int(counts.sum()), table.width), dtype), 0
+        for piece in table.scan():
+            rows[done : done + len(piece)] = _alias(piece).to(rows.dtype)
+            done += len(piece)
+        return starts, rows
 
 
-def converter(
-    dtype: torch.dtype | str, device: torch.device | str
-) -> Callable[[Array], torch.Tensor]:
-    floats = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
-    if not isinstance(floats, torch.dtype) or not floats.is_floating_point:
-        raise UsageError(f"dtype cannot be {dtype!r}. Use a floating-point type, such as float32.")
+def find_device(device: torch.device | str) -> torch.device:
     try:
-        target = torch.empty(0, device=device).device
+        return torch.empty(0, device=device).device
     except Exception as error:
         raise UsageError(
             f"The device {str(device)!r} is not available. Use one that this torch build sees."
         ) from error
-    on_cpu = target.type == "cpu"
-
-    def convert(values: Array) -> torch.Tensor:
-        if values.dtype.type.__name__ == "bfloat16":
-            tensor = torch.from_numpy(values.view("int16")).view(torch.bfloat16)
-        else:
-            tensor = torch.from_numpy(values)
-        wanted = floats if tensor.is_floating_point() else tensor.dtype
-        if on_cpu:
-            return tensor if tensor.dtype == wanted else tensor.to(wanted)
-        # Whichever type is narrower crosses to the device.
-        if wanted.itemsize < tensor.dtype.itemsize:
-            tensor = tensor.to(wanted)
-        return tensor.to(target).to(wanted)
-
-    return convert
 
 
-def place_in_world(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    group = torch.distributed
-    if group.is_available() and group.is_initialized() and world_size != 1:
-        rank = group.get_rank() if rank is None else rank
-        world_size = world_size or group.get_world_size()
-    world_size = world_size or 1
-    if (rank is None and world_size > 1) or (rank or 0) >= world_size:
-        raise UsageError(
-            f"rank is {rank} in a world of {world_size}. Give both, with rank from 0 to "
-            "world_size - 1."
-        )
-    return rank or 0, world_size
+def _select(source: Tensor, starts: Tensor, run: int, out: Tensor) -> None:
+    if bits := _UNSIGNED.get(source.dtype):
+        source, out = source.view(bits), out.view(bits)
+    if run > 1:
+        rows, width = source.shape
+        source = source.as_strided((rows - run + 1, run * width), (width, 1))
+    torch.index_select(source, 0, starts, out=out)
+
+
+def _alias(array: Array) -> Tensor:
+    """torch has no read-only tensors, and warns about such arrays. This one is only ever read."""
+    bits = array.view(np.uint8)
+    interface = {**bits.__array_interface__, "data": (bits.ctypes.data, False)}
+    writable = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return torch.from_numpy(writable).view(getattr(torch, array.dtype.name))

@@ -16,6 +16,8 @@ from latentcache.store.manifest import FORMAT, Json, Manifest, Shard, Stream
 from latentcache.store.tables import Entry, Table, table_to_index, unpack_json
 from latentcache.store.tensorfile import TensorFile
 
+STATS_NOTE = "stats-"
+"""Begins the names of the notes that hold statistics."""
 _HARMLESS = ("lost+found", ".DS_Store")
 
 

@@ -49,6 +49,11 @@ def tensor_name(output: str) -> str:
     return f"{ROWS}/{output}" if output else ROWS
 
 
+def variants_of(tensor: str) -> str:
+    """The tensor that holds an output's rows for a frame's variants, as `[variants, ...]`."""
+    return "variants" + tensor.removeprefix(ROWS)
+
+
 def row_bytes(specs: Specs) -> int:
     return sum(spec.nbytes for spec in specs.values())
 

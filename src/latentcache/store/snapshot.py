@@ -1,6 +1,6 @@
 """Mapped reads from one version of a cache."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,11 +8,19 @@ import numpy as np
 
 from latentcache import text
 from latentcache.errors import CacheError, NotFoundError, UsageError
+from latentcache.hashing import Hasher, digest, raw
 from latentcache.store.clips import RECORD, Clip, read_clips
 from latentcache.store.folder import Folder
 from latentcache.store.labels import Labelled, read_sample
 from latentcache.store.manifest import KINDS, Manifest, Stream
-from latentcache.store.shards import ROWS, ChecksumError, RowSpec, read_block, table_to_blocks
+from latentcache.store.shards import (
+    ROWS,
+    ChecksumError,
+    RowSpec,
+    read_block,
+    table_to_blocks,
+    variants_of,
+)
 from latentcache.store.tables import Table, label_lines, segment_lists, task_lists
 from latentcache.store.tensorfile import Array, TensorFile, numpy_dtype
 from latentcache.store.texts import Segments, Tasks, text_uid, texts_of
@@ -134,9 +142,6 @@ class Rows:
     counts: Array
     nonfinite: Array
 
-    def __reduce__(self) -> tuple[Callable[..., "Rows"], tuple[Snapshot, str]]:
-        return Snapshot.rows, (self.snapshot, self.key)
-
     @property
     def spec(self) -> RowSpec:
         return self.stream.tensors[self.tensor]
@@ -145,6 +150,19 @@ class Rows:
     def output(self) -> str:
         """Its name among an encoder's outputs. Empty for a bare tensor or a column."""
         return self.tensor.removeprefix(ROWS).removeprefix("/")
+
+    @property
+    def variants(self) -> int:
+        """How many each frame has, besides its plain row."""
+        spec = self.stream.tensors.get(variants_of(self.tensor))
+        return spec.shape[0] if spec else 0
+
+    def identity(self, positions: Array) -> str:
+        """A digest of these episodes' stored rows, or of all texts', wherever they lie."""
+        checksums = self.index["checksum"]
+        if self.stream.kind != "texts":
+            checksums = checksums[_look_up(self.index, self.snapshot.uids[positions])[0]]
+        return digest(self.stream.lineage, Hasher(raw(checksums)).hexdigest())
 
     @cached_property
     def _maps(self) -> dict[tuple[int, str], Array]:
@@ -191,15 +209,22 @@ class Rows:
         shard, start, rows = (int(self.index[name][line]) for name in ("shard", "start", "rows"))
         return self.array(shard, tensor)[start : start + rows]
 
-    def text(self, words: str) -> Array:
+    def find_texts(self, texts: Iterable[str]) -> tuple[Array, Array]:
+        """Each text's line in the index, and whether it has one."""
         self._require_kind("texts")
-        line, present = _look_up(self.index, np.array([text_uid(words)], np.uint64))
-        if not present[0]:
+        return _look_up(self.index, np.array([text_uid(words) for words in texts], np.uint64))
+
+    def text_line(self, words: str) -> int:
+        [line], [present] = self.find_texts([words])
+        if not present:
             raise NotFoundError(
                 f"{self.key} has no rows for {text.quote(words)}. It holds the empty text and the "
                 "encoded episodes' own, exactly as written. `cache.encoder` encodes any other."
             )
-        return self.line(line[0])
+        return int(line)
+
+    def text(self, words: str) -> Array:
+        return self.line(self.text_line(words))
 
     def clips(self, position: int) -> list[Clip]:
         self._require_kind("clips")

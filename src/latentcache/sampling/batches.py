@@ -1,0 +1,135 @@
+"""An iterator of batches, which can say where it stands and go on from there."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from latentcache.errors import UsageError
+from latentcache.sampling import order
+from latentcache.sampling.bind import Bound
+from latentcache.sampling.gather import Backend, Batch
+from latentcache.sampling.picks import Moment
+from latentcache.sampling.schedule import Schedule, Steps
+from latentcache.sampling.state import require_same
+
+_STATE_FORMAT = 1
+
+
+class Place(NamedTuple):
+    seed: int
+    epoch: int
+    position: int
+
+
+Launched = tuple[Callable[[], Batch], Place]
+"""A batch, and the place after it."""
+
+
+class Batches(Iterator[Batch]):
+    """Made by `Samples.batches`. Its length counts the batches from where it began."""
+
+    def __init__(
+        self,
+        bound: Bound,
+        identify: Callable[[], dict[str, str]],
+        backend: Backend,
+        schedule: Schedule,
+        place: Place,
+        *,
+        epochs: int,
+        prefetch: int,
+    ) -> None:
+        self._bound, self._identify, self._backend = bound, identify, backend
+        self._prefetch, self._end = prefetch, place.epoch + epochs
+        self._launched: Generator[Launched, None, None]
+        self._begin(schedule, place)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __next__(self) -> Batch:
+        batch, self._place = next(self._launched)
+        return batch()
+
+    def close(self) -> None:
+        """Stop working ahead. Dropping the iterator does the same."""
+        self._launched.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where all ranks stand after the batches that were handed out. It fits in JSON."""
+        place = {name: int(value) for name, value in self._place._asdict().items()}
+        shuffle, samples = self._schedule.shuffle, dict(self._identify())
+        return {"format": _STATE_FORMAT, **place, "shuffle": shuffle, "samples": samples}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a state, with its seed and order, under any batch size and world size."""
+        try:
+            place, samples = Place(*(state[name] for name in Place._fields)), dict(state["samples"])
+            schedule = replace(self._schedule, shuffle=bool(state["shuffle"]))
+            is_sound = state["format"] == _STATE_FORMAT and all(
+                n >= 0 and n % 1 == 0 for n in place
+            )
+        except (KeyError, TypeError, ValueError):
+            is_sound = False
+        if not is_sound:
+            raise UsageError("This is no state of batches. Give what `state_dict` returned.")
+        require_same(samples, self._identify())
+        self.close()
+        self._begin(schedule, Place(*map(int, place)))
+
+    def _begin(self, schedule: Schedule, place: Place) -> None:
+        if place.position > schedule.size:
+            raise UsageError(
+                f"start is {place.position:,}. Give a position up to the epoch's {schedule.size:,}."
+            )
+        self._schedule, self._place = schedule, place
+        epochs = range(place.epoch, max(self._end, place.epoch + 1))
+        self._length = schedule.count(place.position) + (len(epochs) - 1) * schedule.count(0)
+        # The generators do not refer to this object, so they end as soon as it is dropped.
+        self._launched = _launch(self._bound, self._backend, schedule, place, epochs)
+        if self._prefetch:
+            self._launched = _ahead(self._launched, self._prefetch)
+
+
+def _launch(
+    bound: Bound, backend: Backend, schedule: Schedule, place: Place, epochs: range
+) -> Generator[Launched, None, None]:
+    for epoch in epochs:
+        bound.spec.snapshot.require_current()
+        for steps in schedule.steps(place.position if epoch == place.epoch else 0):
+            # A rank without a sample makes one, for the shapes, and serves none of it.
+            positions = steps.positions if steps.size else np.zeros(1, np.int64)
+            moment = Moment(seed=place.seed, epoch=epoch, positions=positions, size=schedule.size)
+            make = partial(next, _make(bound, backend, moment, steps, shuffle=schedule.shuffle))
+            for end in steps.ends:
+                yield backend.launch(make), Place(place.seed, epoch, end)
+
+
+def _make(
+    bound: Bound, backend: Backend, moment: Moment, steps: Steps, *, shuffle: bool
+) -> Iterator[Batch]:
+    samples = moment.positions
+    if shuffle:
+        samples = order.shuffle(samples, bound.index.size, moment.seed, moment.epoch)
+    read = bound.plan(samples, moment, backend)
+    if not steps.size:
+        yield {name: values[:0] for name, values in read(slice(0, 1)).items()}
+    for at in range(0, len(samples), steps.size):
+        yield read(slice(at, at + steps.size))
+
+
+def _ahead(items: Iterator[Launched], count: int) -> Generator[Launched, None, None]:
+    """Keep `count` items ready or in the making, on another thread."""
+    worker = ThreadPoolExecutor(1, "latentcache-prefetch")
+    try:
+        coming = deque(worker.submit(next, items, None) for _ in range(count))
+        while item := coming.popleft().result():
+            coming.append(worker.submit(next, items, None))
+            yield item
+    finally:
+        worker.shutdown(cancel_futures=True)

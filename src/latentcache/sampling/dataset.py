@@ -1,0 +1,124 @@
+"""Samples as a map-style dataset, for `DataLoader` and the trainers that are built on it."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.sharedctypes import RawArray
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, default_collate
+
+from latentcache.errors import NotFoundError, UsageError, require_whole, warn
+from latentcache.sampling.fields import Goal
+from latentcache.sampling.gather import Batch
+from latentcache.sampling.picks import Moment
+from latentcache.sampling.tensors import TensorBackend
+from latentcache.store.tensorfile import Array
+
+if TYPE_CHECKING:
+    from latentcache.sampling.samples import Samples
+
+_UNSET = -1
+
+
+class NoSuchSampleError(NotFoundError, IndexError):
+    """An `IndexError`, which ends a plain loop over a dataset."""
+
+
+class SampleDataset(Dataset[Batch]):
+    """Item i is the i-th sample, by episode and then by frame.
+
+    Its draws depend on the seed, the epoch, and how often it has been read since `set_epoch`. So
+    they are fresh even where nothing calls that, and the same for any number of workers.
+    """
+
+    def __init__(self, samples: "Samples", seed: int, dtype: torch.dtype | str) -> None:
+        self.samples, self._seed, self._dtype = samples, seed, dtype
+        self._backend = TensorBackend(dtype, samples._pager, torch.device("cpu"))
+        # Workers share these with the process that made the dataset.
+        self._epoch: Any = RawArray("q", [_UNSET])
+        self._reads: Any = RawArray("H", len(samples) if samples.training else 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        made = type(self), (self.samples, self._seed, self._dtype)
+        if get_spawning_popen():
+            return *made, (self._epoch, self._reads)
+        return *made, ([self._epoch[0]], None)
+
+    def __setstate__(self, state: tuple[Any, Any]) -> None:
+        if state[1] is None:
+            self._epoch[:] = state[0]
+        else:
+            self._epoch, self._reads = state
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> Batch:
+        return {name: values[0] for name, values in self._read([index]).items()}
+
+    def __getitems__(self, indices: Sequence[int]) -> "Stacked":
+        return Stacked(self._read(indices))
+
+    @staticmethod
+    def collate(items: Sequence[Batch]) -> Batch:
+        """Hand on the batch as it was gathered. torch's own function takes it apart first."""
+        return items.batch if isinstance(items, Stacked) else dict(default_collate(list(items)))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Call it before each epoch. It reaches running workers too."""
+        require_whole(0, epoch=epoch)
+        self._epoch[0] = epoch
+        np.frombuffer(self._reads, np.uint16).fill(0)
+
+    def _read(self, indices: Sequence[int]) -> Batch:
+        numbers, size = np.asarray(indices), len(self)
+        if numbers.dtype.kind not in "iu" or numbers.ndim != 1:
+            raise UsageError(
+                "A dataset is indexed by whole numbers. Give one, or a list to `__getitems__`."
+            )
+        if numbers.min() < -size or numbers.max() >= size:
+            raise NoSuchSampleError(f"There are {size:,} samples. Give an index below that.")
+        numbers = numbers.astype(np.int64) % size
+        positions = numbers + size * self._count_reads(numbers)
+        moment = Moment(
+            seed=self._seed, epoch=max(self._epoch[0], 0), positions=positions, size=math.inf
+        )
+        with self._backend.pager:
+            return self.samples._bound.plan(numbers, moment, self._backend)(slice(0, len(numbers)))
+
+    def _count_reads(self, numbers: Array) -> Array | int:
+        if not self.samples.training:
+            return 0
+        reads = np.frombuffer(self._reads, np.uint16)
+        before = reads[numbers]
+        reads[numbers] = before + 1
+        if self._epoch[0] == _UNSET and self._has_curriculum and before.all():
+            warn("The curriculum is still at epoch 0. Call the dataset's `set_epoch` each epoch.")
+        return before.astype(np.int64)
+
+    @cached_property
+    def _has_curriculum(self) -> bool:
+        goals = (field for field in self.samples.fields.values() if isinstance(field, Goal))
+        return any(isinstance(goal.max_steps, dict) for goal in goals)
+
+
+class Stacked(Sequence[Batch]):
+    """A batch that passes for the list of its samples, which any collate function expects."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+
+    def __len__(self) -> int:
+        return len(self.batch["frame"])
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._samples[index]
+
+    @cached_property
+    def _samples(self) -> list[Batch]:
+        columns = (values.unbind() for values in self.batch.values())
+        return [dict(zip(self.batch, row, strict=True)) for row in zip(*columns, strict=True)]

@@ -1,0 +1,38 @@
+"""Standard normal noise that is a function of the sample's position and the row's frame.
+
+So a frame that two fields of a sample take is drawn once, and no device or batch size matters.
+"""
+
+from functools import cache
+from statistics import NormalDist
+
+import numpy as np
+
+from latentcache.sampling import order
+from latentcache.sampling.gather import Backend, Data
+from latentcache.sampling.picks import Picks
+from latentcache.store.tensorfile import Array
+
+_LEVELS = 1 << 16
+
+
+def seeds(key: str, picks: Picks, offsets: Array) -> Array:
+    """64 bits for each sample and offset: `[samples, T]`."""
+    moment = picks.moment
+    samples = order.bits(order.keys(f"noise:{key}", moment.seed, moment.epoch)[0], moment.positions)
+    frames = (picks.blocks << 32) + picks.frames + offsets
+    return np.ascontiguousarray(order.bits(samples, frames).T)
+
+
+def normal(seeds: Array, width: int, backend: Backend) -> Data:
+    """float32 `[*seeds.shape, width]`. Each 64 random bits look up four quantiles."""
+    counters = np.arange(-(-width // 4)) * order.GAMMA
+    words = order.mix(backend.put(seeds)[..., None] + backend.put(counters))
+    levels = backend.cast(words.view(backend.dtype("int16"))[..., :width], "int32")
+    return backend.constant("quantiles", _quantiles)[levels]
+
+
+@cache
+def _quantiles() -> Array:
+    inverse = NormalDist().inv_cdf
+    return np.array([inverse((level + 0.5) / _LEVELS) for level in range(_LEVELS)], np.float32)

@@ -1,0 +1,47 @@
+"""The samples of several batches, and the chance that goes with each."""
+
+from dataclasses import dataclass, field
+
+from latentcache.sampling import order
+from latentcache.sampling.table import Table
+from latentcache.store.tensorfile import Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Moment:
+    """All that chance depends on."""
+
+    seed: int
+    epoch: int
+    positions: Array
+    """Each sample's own."""
+    size: float
+    """Of an epoch. Infinite where positions do not come in order, and so tell no time."""
+
+    def draw(self, purpose: str, word: int = 0) -> Array:
+        """32 random bits for each sample."""
+        return order.draw(order.keys(purpose, self.seed, self.epoch)[word], self.positions)
+
+    def below(self, bounds: Array | int, purpose: str, word: int = 0) -> Array:
+        """A uniform whole number below each bound."""
+        scaled: Array = self.draw(purpose, word) * bounds
+        scaled >>= 32
+        return scaled
+
+    def epochs(self) -> Array:
+        """How long training has gone on."""
+        return self.epoch + self.positions / self.size
+
+
+@dataclass(frozen=True)
+class Picks:
+    """Arrays of one length."""
+
+    moment: Moment
+    blocks: Array
+    """Positions in the episode table."""
+    frames: Array
+    clips: Array | None = None
+    """Lines of the list of clips, where clips are the samples."""
+    located: dict[Table, tuple[Array | None, Array]] = field(default_factory=dict)
+    """Each frame's shard and place, for the fields that share a table."""

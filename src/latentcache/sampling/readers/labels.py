@@ -1,0 +1,34 @@
+"""A labelled sample's class."""
+
+import numpy as np
+
+from latentcache import text
+from latentcache.errors import NotFoundError
+from latentcache.sampling.fields import Label
+from latentcache.sampling.gather import Backend
+from latentcache.sampling.picks import Picks
+from latentcache.sampling.readers.base import Reader, beside
+from latentcache.sampling.values import Read
+from latentcache.store.snapshot import Snapshot
+from latentcache.store.tensorfile import Array
+
+
+class LabelReader(Reader):
+    def __init__(self, name: str, field: Label, snapshot: Snapshot, episodes: Array) -> None:
+        self._name, self.suffixes = name, []
+        self._classes = np.zeros(len(snapshot.uids), np.int64)
+        for position in episodes.tolist():
+            labels = snapshot.sample(position).labels
+            if (value := text.nested(labels, field.name)) not in field.classes:
+                where = snapshot.name(np.array([position]))
+                raise NotFoundError(
+                    f"There is no label {field.name!r} in {where}. Use one of: "
+                    f"{text.listing(labels)}, or select the samples that have it."
+                    if value is None
+                    else f"In {where}, {field.name} is {text.quote(str(value))}, which is none of "
+                    "the classes. Add it to them, or select the other samples."
+                )
+            self._classes[position] = field.classes.index(value)
+
+    def plan(self, picks: Picks, backend: Backend) -> Read:
+        return beside(lambda _: {}, {self._name: self._classes[picks.blocks]}, backend)

@@ -1,0 +1,94 @@
+"""One tensor of a stream, as the gather sees it."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from latentcache.store.shards import variants_of
+from latentcache.store.snapshot import Rows
+from latentcache.store.tensorfile import Array, nonfinite_rows
+
+_SCAN_BYTES = 2 << 20
+
+
+class Table:
+    """Flat rows in one array for each shard, and where each block begins.
+
+    A block is an episode, by its position in the episode table. In a text stream it is a text, by
+    its line in the index. With `varied`, each frame has a row for each of its variants.
+    """
+
+    def __init__(self, rows: Rows, episodes: Array, *, varied: bool = False) -> None:
+        self.rows, self.spec, self.width = rows, rows.spec, math.prod(rows.spec.shape)
+        self._tensor = variants_of(rows.tensor) if varied and rows.variants else ""
+        self.variants = rows.variants if self._tensor else 1
+        self.blocks = episodes
+        """Those that may be read."""
+        self.shard, self.start, self.counts = rows.shard, rows.start, rows.counts
+        if rows.stream.kind == "texts":
+            self.shard, self.start, self.counts = (
+                rows.index[n] for n in ("shard", "start", "rows")
+            )
+            self.blocks = np.arange(len(self.counts))
+        if self._tensor:
+            self.start, self.counts = self.start * self.variants, self.counts * self.variants
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.counts[self.blocks].sum()) * self.spec.nbytes
+
+    def shards(self) -> list[int]:
+        return list(np.flatnonzero(np.bincount(self.shard[self.blocks])).tolist())
+
+    def array(self, shard: int) -> Array:
+        """`[rows, width]`, mapped."""
+        return self.rows.array(shard, self._tensor).reshape(-1, self.width)
+
+    def scan(self) -> Iterator[Array]:
+        """All rows of the blocks, in their order, a few megabytes at a time."""
+        return self._scan(self.blocks, 0, self.counts[self.blocks])
+
+    @cached_property
+    def gaps(self) -> tuple[Array, Array]:
+        """The episodes and frames of the rows that hold NaN or infinity."""
+        nonfinite = self.rows.nonfinite
+        left, episodes, frames = self.blocks[nonfinite[self.blocks] > 0], [], []
+        # Recorders leave NaN in the last action or the first reward, so few episodes are read.
+        for usual in (self.counts - 1, np.zeros_like(self.counts)):
+            single = left[nonfinite[left] == 1]
+            episodes.append(single[self._find_gaps(single, usual[single], np.ones_like(single))])
+            frames.append(usual[episodes[-1]])
+            left = np.setdiff1d(left, episodes[-1], assume_unique=True)
+        counts = self.counts[left]
+        places, ends = self._find_gaps(left, 0, counts), np.cumsum(counts)
+        owner = np.searchsorted(ends, places, side="right")
+        return np.r_[*episodes, left[owner]], np.r_[*frames, places - (ends - counts)[owner]]
+
+    def _find_gaps(self, blocks: Array, first: Array | int, counts: Array) -> Array:
+        found, done = [blocks[:0]], 0
+        for piece in self._scan(blocks, first, counts):
+            found.append(done + nonfinite_rows(piece))
+            done += len(piece)
+        return np.concatenate(found)
+
+    def _scan(self, blocks: Array, first: Array | int, counts: Array) -> Iterator[Array]:
+        step = max(1, _SCAN_BYTES // max(self.spec.nbytes, 16))
+        shards, starts = self.shard[blocks], self.start[blocks] + first
+        groups = np.cumsum(counts) // step + np.cumsum(np.diff(shards, prepend=0) != 0)
+        for group in stretches(groups):
+            array, (_, places) = self.array(shards[group][0]), ranges(starts[group], counts[group])
+            yield from (array.take(places[at : at + step], 0) for at in range(0, len(places), step))
+
+
+def stretches(values: Array) -> list[slice]:
+    """Cut an array wherever its value changes."""
+    cuts = (np.flatnonzero(values[1:] != values[:-1]) + 1).tolist()
+    return list(map(slice, [0, *cuts], [*cuts, len(values)])) if len(values) else []
+
+
+def ranges(starts: Array, counts: Array) -> tuple[Array, Array]:
+    """Lay ranges end to end. Returns each value's range, and the values."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) + (starts - np.cumsum(counts) + counts)[owner]
