@@ -102,25 +102,22 @@ def _launch(
     for epoch in epochs:
         bound.spec.snapshot.require_current()
         for steps in schedule.steps(place.position if epoch == place.epoch else 0):
-            # A rank without a sample makes one, for the shapes, and serves none of it.
-            positions = steps.positions if steps.size else np.zeros(1, np.int64)
-            moment = Moment(seed=place.seed, epoch=epoch, positions=positions, size=schedule.size)
-            make = partial(next, _make(bound, backend, moment, steps, shuffle=schedule.shuffle))
+            make = partial(next, _make(bound, backend, schedule, steps, place.seed, epoch))
             for end in steps.ends:
                 yield backend.launch(make), Place(place.seed, epoch, end)
 
 
 def _make(
-    bound: Bound, backend: Backend, moment: Moment, steps: Steps, *, shuffle: bool
+    bound: Bound, backend: Backend, schedule: Schedule, steps: Steps, seed: int, epoch: int
 ) -> Iterator[Batch]:
-    samples = moment.positions
-    if shuffle:
-        samples = order.shuffle(samples, bound.index.size, moment.seed, moment.epoch)
-    read = bound.plan(samples, moment, backend)
-    if not steps.size:
-        yield {name: values[:0] for name, values in read(slice(0, 1)).items()}
-    for at in range(0, len(samples), steps.size):
-        yield read(slice(at, at + steps.size))
+    if not steps.size:  # A rank without a sample makes one, for the shapes, and serves none of it.
+        [one] = _make(bound, backend, schedule, Steps(np.zeros(1, int), 1, range(0)), seed, epoch)
+        yield {name: values[:0] for name, values in one.items()}
+        return
+    positions, size = steps.positions, schedule.size
+    moment = Moment(seed=seed, epoch=epoch, positions=positions, batch_size=steps.size, size=size)
+    samples = order.shuffle(positions, size, seed, epoch) if schedule.shuffle else positions
+    yield from bound.batches(samples, moment, backend)
 
 
 def _ahead(items: Iterator[Launched], count: int) -> Generator[Launched, None, None]:

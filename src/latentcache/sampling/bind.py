@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -15,14 +15,14 @@ from latentcache.sampling.gather import Backend, Batch
 from latentcache.sampling.index import ClipIndex, FrameIndex
 from latentcache.sampling.picks import Moment
 from latentcache.sampling.readers import goals
-from latentcache.sampling.readers.base import Reader, beside
+from latentcache.sampling.readers.base import Reader, in_batches
 from latentcache.sampling.readers.clips import ClipList, ClipReader
 from latentcache.sampling.readers.labels import LabelReader
 from latentcache.sampling.readers.texts import TextReader
 from latentcache.sampling.readers.windows import WindowReader
 from latentcache.sampling.stats import Method, Stats
 from latentcache.sampling.table import Table
-from latentcache.sampling.values import Read, Values, View
+from latentcache.sampling.values import Columns, Values, View
 from latentcache.store.snapshot import Rows, Snapshot
 from latentcache.store.tensorfile import Array
 
@@ -83,18 +83,18 @@ class Bound:
             else FrameIndex(self.episodes, snapshot.lengths, readers)
         )
 
-    def plan(self, samples: Array, moment: Moment, backend: Backend) -> Read:
-        """Prepare to serve the samples of these numbers, a slice at a time."""
-        picks = self.index.find(samples, moment)
-        reads = [reader.plan(picks, backend) for reader in self.readers.values()]
-        origins = {"episode": self.spec.snapshot.numbers.take(picks.blocks), "frame": picks.frames}
+    def batches(self, samples: Array, moment: Moment, backend: Backend) -> Iterator[Batch]:
+        """The samples of these numbers. Iterators and datasets both get theirs here."""
+        picks, columns = self.index.find(samples, moment), Columns()
+        for reader in self.readers.values():
+            columns |= reader.plan(picks, backend)
+        numbers = self.spec.snapshot.numbers.take(picks.blocks)
+        origins = {"episode": numbers, "frame": picks.frames}
         if self.clips:
             origins["clip"] = self.clips.numbers[picks.clips]
-
-        def read(these: slice) -> Batch:
-            return {name: values for each in reads for name, values in each(these).items()}
-
-        return beside(read, origins, backend)
+        columns |= in_batches(origins, picks, backend)
+        for values in zip(*columns.values(), strict=True):
+            yield dict(zip(columns, values, strict=True))
 
     def _values(
         self, name: str, field: RowField | Text, rows: list[list[Rows]], stats_of: StatsOf

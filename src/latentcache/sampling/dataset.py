@@ -84,11 +84,16 @@ class SampleDataset(Dataset[Batch]):
             raise NoSuchSampleError(f"There are {size:,} samples. Give an index below that.")
         numbers = numbers.astype(np.int64) % size
         positions = numbers + size * self._count_reads(numbers)
+        epoch = max(self._epoch[0], 0)
         moment = Moment(
-            seed=self._seed, epoch=max(self._epoch[0], 0), positions=positions, size=math.inf
+            seed=self._seed,
+            epoch=epoch,
+            positions=positions,
+            batch_size=len(numbers),
+            size=math.inf,
         )
-        with self._backend.pager:
-            return self.samples._bound.plan(numbers, moment, self._backend)(slice(0, len(numbers)))
+        batches = self.samples._bound.batches(numbers, moment, self._backend)
+        return self._backend.launch(batches.__next__)()
 
     def _count_reads(self, numbers: Array) -> Array | int:
         if not self.samples.training:

@@ -1,4 +1,4 @@
-"""Copying many rows out of mapped shards at once. Every field's rows come through `take`."""
+"""Copying many rows out of mapped shards at once. Every field's rows come through here."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -13,6 +13,8 @@ from latentcache.store.tensorfile import Array, numpy_dtype
 Data = Any
 """A NumPy array or a torch tensor, as the backend has them."""
 Batch = dict[str, Data]
+Take = Callable[[int, int, Data], Data]
+"""Gives the rows of the samples from one number up to another, in the room that it may be given."""
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 _WIDE_BYTES = 32 << 10
@@ -31,7 +33,7 @@ class Backend:
             raise UsageError(
                 f"dtype cannot be {dtype!r}. Use a floating-point type, such as float32."
             )
-        self.pager = pager
+        self._pager = pager
         self._buffers: list[dict[str, Data]] = []
         self._constants: dict[Hashable, Data] = {}
 
@@ -41,26 +43,19 @@ class Backend:
 
     def launch(self, make: Callable[[], Batch]) -> Callable[[], Batch]:
         """Make a batch. Whichever thread is to use it then calls the result."""
-        self._buffers = self._buffers[1:] + self._buffers[:1]
-        with self.pager:
-            batch = make()
-        return lambda: batch
+        if self._buffers:
+            self._buffers.append(self._buffers.pop(0))
+        with self._pager:
+            return make().copy
 
-    def output(self, name: str, shape: tuple[int, ...], dtype: str) -> Data:
-        """Room for one of a batch's bulky values."""
+    def buffer(self, name: str, shape: tuple[int, ...], dtype: str) -> Data | None:
+        """Room for one of a batch's bulky values, if that is reused."""
         if not self._buffers:
-            return self.empty(shape, dtype)
+            return None
         buffers = self._buffers[0]
         if name not in buffers or len(buffers[name]) < shape[0]:
             buffers[name] = self.empty(shape, dtype)
         return buffers[name][: shape[0]]
-
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Data:
-        return np.empty(shape, numpy_dtype(dtype))
-
-    def put(self, values: Array) -> Data:
-        """The result may share their memory."""
-        return values
 
     def constant(self, key: Hashable, make: Callable[[], Array]) -> Data:
         """Made and put here once."""
@@ -71,52 +66,64 @@ class Backend:
     def dtype(self, name: str) -> Any:
         return numpy_dtype(name)
 
-    def cast(self, values: Data, dtype: str) -> Data:
-        return values.astype(numpy_dtype(dtype), copy=False)
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Data:
+        return np.empty(shape, self.dtype(dtype))
 
-    def copy(self, values: Data) -> Data:
-        return values.copy()
+    def put(self, values: Array) -> Data:
+        """The result may share their memory."""
+        return values
+
+    def cast(self, values: Data, dtype: str) -> Data:
+        return values.astype(self.dtype(dtype), copy=False)
+
+    def split(self, values: Data, size: int) -> list[Data]:
+        """Into batches, each of which can be kept, changed or saved without the others."""
+        return list(values.reshape(-1, size, *values.shape[1:]))
 
     def locate(self, table: Table, blocks: Array) -> tuple[Array | None, Array]:
         """Each block's shard, unless there is only one, and the place of its first row."""
         many = len(table.rows.stream.shards) > 1
         return table.shard.take(blocks) if many else None, table.start.take(blocks)
 
-    def take(
-        self, table: Table, shards: Array | None, places: Array, run: int, out: Data = None
-    ) -> Data:
-        """Gather `run` rows at each of `places`, `[B, T]`, as `[B * T, run * width]`."""
-        each, width = places.shape[1], run * table.width
-        if out is None:
-            out = self._staging((places.size, width), table.spec.dtype)
-        if shards is None:
-            self._copy(table, 0, places.ravel(), run, out)
-            return out
-        # Narrow samples are sorted by shard, copied a shard at a time, and put back in order.
-        is_wide, target = each * run * table.spec.nbytes >= _WIDE_BYTES, out
-        if not is_wide:
-            order = np.argsort(shards, kind="stable")
-            shards, places = shards[order], places[order]
-            target = self._staging((places.size, width), table.spec.dtype)
-        for some in stretches(shards):
-            room = target[some.start * each : some.stop * each]
-            self._copy(table, int(shards[some.start]), places[some].ravel(), run, room)
-        if not is_wide:
-            samples = len(places), -1
-            self._select(target.reshape(samples), np.argsort(order), 1, out.reshape(samples))
-        return out
+    def plan_take(self, table: Table, shards: Array | None, places: Array, run: int) -> Take:
+        """To gather `run` rows at each of `places`, `[B, T]`, as `[B * T, run * width]`."""
+        each, width, starts = places.shape[1], run * table.width, places.ravel()
 
-    def _copy(self, table: Table, shard: int, starts: Array, run: int, out: Data) -> None:
-        self.pager.announce(table, shard, starts, run)
-        self._select(self._source(table, shard), starts, run, out)
+        def copy(shard: int, starts: Array, out: Data) -> Data:
+            self._pager.announce(table, shard, starts, run)
+            return self._select(self._source(table, shard, run), starts, out)
+
+        def take(first: int, stop: int, out: Data) -> Data:
+            shape = (stop - first) * each, width
+            out = self._staging(shape, table.spec.dtype) if out is None else out.reshape(shape)
+            if shards is None:
+                return copy(0, starts[first * each : stop * each], out)
+            owners, wanted, target = shards[first:stop], places[first:stop], out
+            # Narrow samples are sorted by shard, copied a shard at a time, and put back in order.
+            if is_narrow := each * run * table.spec.nbytes < _WIDE_BYTES:
+                order = np.argsort(owners)
+                owners, wanted = owners[order], wanted[order]
+                target = self._staging(shape, table.spec.dtype)
+            for some in stretches(owners):
+                room = target[some.start * each : some.stop * each]
+                copy(int(owners[some.start]), wanted[some].ravel(), room)
+            if is_narrow:
+                samples = stop - first, -1
+                self._select(target.reshape(samples), np.argsort(order), out.reshape(samples))
+            return out
+
+        return take
 
     def _staging(self, shape: tuple[int, int], dtype: str) -> Data:
         return self.empty(shape, dtype)
 
-    def _source(self, table: Table, shard: int) -> Data:
+    def _source(self, table: Table, shard: int, run: int) -> Data:
+        """What `_select` takes `run` rows at a time from."""
         return table.array(shard)
 
-    def _select(self, source: Data, starts: Array, run: int, out: Data) -> None:
+    def _select(self, source: Data, starts: Array, out: Data) -> Data:
+        run = out.shape[1] // source.shape[1]
         places = np.add.outer(starts, np.arange(run)).ravel() if run > 1 else starts
         # Any other mode copies twice. The places come from the index, which is checksummed.
         source.take(places, 0, out.reshape(len(places), -1), mode="clip")
+        return out

@@ -9,12 +9,14 @@ from latentcache.store.tensorfile import Array
 
 @dataclass(frozen=True, kw_only=True)
 class Moment:
-    """All that chance depends on."""
+    """Where some samples stand in a run. Chance depends on nothing else."""
 
     seed: int
     epoch: int
     positions: Array
     """Each sample's own."""
+    batch_size: int
+    """They are served this many at a time, which changes no draw."""
     size: float
     """Of an epoch. Infinite where positions do not come in order, and so tell no time."""
 

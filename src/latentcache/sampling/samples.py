@@ -53,7 +53,7 @@ class Samples:
         ].tolist()
         if not index.size:
             raise UsageError(self._why_empty())
-        self._pager = Pager()
+        self._pager = Pager(bound.tables.values())
         self._residents: dict[torch.device, Residents] = {}
 
     def __len__(self) -> int:
@@ -107,6 +107,7 @@ class Samples:
             world_size=int(world_size),
             shuffle=bool(shuffle),
             drop_last=drop_last,
+            rows=sum(reader.rows for reader in self._bound.readers.values()),
         )
         self._bound.spec.snapshot.require_current()
         if not numpy:

@@ -10,8 +10,9 @@ import numpy as np
 from latentcache.errors import UsageError
 from latentcache.store.tensorfile import Array
 
-_POSITIONS_AT_A_TIME = 16384
-"""Index arithmetic is done for this many at once, which still fits the processor's cache."""
+_MOST_POSITIONS = 1 << 15
+_MOST_ROWS = 1 << 20
+"""Index arithmetic is done for so many at once, which spreads the cost of its calls."""
 
 
 class Steps(NamedTuple):
@@ -31,6 +32,8 @@ class Schedule:
     world_size: int
     shuffle: bool
     drop_last: bool
+    rows: int
+    """How many a sample takes."""
 
     def count(self, start: int) -> int:
         full, short = self._cut(start)
@@ -39,6 +42,7 @@ class Schedule:
     def steps(self, start: int) -> Iterator[Steps]:
         step, (full, short) = self.batch_size * self.world_size, self._cut(start)
         own = self.rank * self.batch_size + np.arange(min(self.batch_size, self.size))
+        most = min(_MOST_POSITIONS, _MOST_ROWS // max(1, self.rows)) // self.batch_size
         stop, together = start + full * step, 1
         while start < stop:
             end = min(start + together * step, stop)
@@ -47,7 +51,7 @@ class Schedule:
             # The first batch does not wait for the arithmetic of many.
             start, together = (
                 end,
-                max(1, min(4 * together, _POSITIONS_AT_A_TIME // self.batch_size)),
+                max(1, min(4 * together, most)),
             )
         for count in short:
             low, high = (-(-count * rank // self.world_size) for rank in (self.rank, self.rank + 1))

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,12 @@ from latentcache.store.snapshot import Rows
 from latentcache.store.tensorfile import Array, nonfinite_rows
 
 _SCAN_BYTES = 2 << 20
+
+
+class Extent(NamedTuple):
+    path: Path
+    offset: int
+    nbytes: int
 
 
 class Table:
@@ -22,8 +30,9 @@ class Table:
 
     def __init__(self, rows: Rows, episodes: Array, *, varied: bool = False) -> None:
         self.rows, self.spec, self.width = rows, rows.spec, math.prod(rows.spec.shape)
-        self._tensor = variants_of(rows.tensor) if varied and rows.variants else ""
-        self.variants = rows.variants if self._tensor else 1
+        varied = varied and rows.variants > 0
+        self._tensor = variants_of(rows.tensor) if varied else rows.tensor
+        self.variants = rows.variants if varied else 1
         self.blocks = episodes
         """Those that may be read."""
         self.shard, self.start, self.counts = rows.shard, rows.start, rows.counts
@@ -32,7 +41,7 @@ class Table:
                 rows.index[n] for n in ("shard", "start", "rows")
             )
             self.blocks = np.arange(len(self.counts))
-        if self._tensor:
+        if varied:
             self.start, self.counts = self.start * self.variants, self.counts * self.variants
 
     @property
@@ -45,6 +54,19 @@ class Table:
     def array(self, shard: int) -> Array:
         """`[rows, width]`, mapped."""
         return self.rows.array(shard, self._tensor).reshape(-1, self.width)
+
+    def extents(self) -> Iterator[Extent]:
+        """The part of each shard that the blocks lie in."""
+        shards, nbytes = self.shard[self.blocks], self.spec.nbytes
+        for shard in self.shards():
+            file, own = self.rows.file(shard), self.blocks[shards == shard]
+            first, stop = (
+                int(self.start[own].min()),
+                int((self.start[own] + self.counts[own]).max()),
+            )
+            yield Extent(
+                file.path, file.offsets[self._tensor] + first * nbytes, (stop - first) * nbytes
+            )
 
     def scan(self) -> Iterator[Array]:
         """All rows of the blocks, in their order, a few megabytes at a time."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from latentcache import text
 from latentcache.errors import UsageError
-from latentcache.sampling.gather import Backend, Batch
+from latentcache.sampling.gather import Backend, Batch, Take
 from latentcache.sampling.paging import Pager
 from latentcache.sampling.table import Table
 from latentcache.store.tensorfile import Array
@@ -32,7 +32,7 @@ class TensorBackend(Backend):
         self.device, self.on_cpu = device, device.type == "cpu"
         self.widest = "float32" if device.type == "mps" else "float64"
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._sources: dict[tuple[Table, int], Tensor] = {}
+        self._sources: dict[tuple[Table, int, int], Tensor] = {}
 
     def reuse(self, batches: int) -> None:
         if self.on_cpu:  # An accelerator's allocator reuses memory by itself, and safely.
@@ -54,28 +54,35 @@ class TensorBackend(Backend):
 
         return hand_over
 
+    def dtype(self, name: str) -> Any:
+        return getattr(torch, name)
+
     def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+        if not self.on_cpu:
+            return torch.empty(shape, dtype=self.dtype(dtype), device=self.device)
+        # NumPy's allocator hands out the same memory again, which is still in the processor's
+        # cache, and gives large arrays huge pages. torch's does neither.
+        if dtype == "bfloat16":
+            return torch.from_numpy(np.empty(shape, np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(np.empty(shape, dtype))
 
     def put(self, values: Array) -> Tensor:
         return self._send(torch.from_numpy(values))
 
-    def dtype(self, name: str) -> Any:
-        return getattr(torch, name)
-
     def cast(self, values: Tensor, dtype: str) -> Tensor:
-        return values.to(getattr(torch, dtype))
+        if values.dtype == self.dtype(dtype):
+            return values
+        return self.empty(values.shape, dtype).copy_(values)
 
-    def copy(self, values: Tensor) -> Tensor:
-        return values.clone()
+    def split(self, values: Tensor, size: int) -> list[Tensor]:
+        if self.on_cpu and values.dtype != torch.bfloat16:  # Storages of their own, with no copy.
+            return list(map(torch.from_numpy, super().split(values.numpy(), size)))
+        return [batch.clone() for batch in values.split(size)]
 
-    def take(
-        self, table: Table, shards: Array | None, places: Array, run: int, out: Any = None
-    ) -> Any:
-        if self.on_cpu:
-            return super().take(table, shards, places, run, out)
-        rows = self._send(super().take(table, shards, places, run))
-        return rows if out is None else out.copy_(rows)
+    def plan_take(self, table: Table, shards: Array | None, places: Array, run: int) -> Take:
+        take = super().plan_take(table, shards, places, run)
+        # `reuse` gives no room on a device.
+        return take if self.on_cpu else lambda first, stop, _: self._send(take(first, stop, None))
 
     def _send(self, tensor: Tensor) -> Tensor:
         if self.on_cpu:
@@ -83,19 +90,21 @@ class TensorBackend(Backend):
         if self._stream is not None:
             return tensor.pin_memory().to(self.device, non_blocking=True)
         is_wide = tensor.dtype == torch.float64
-        return (self.cast(tensor, self.widest) if is_wide else tensor).to(self.device)
+        return (tensor.to(self.dtype(self.widest)) if is_wide else tensor).to(self.device)
 
     def _staging(self, shape: tuple[int, int], dtype: str) -> Tensor:
+        if self.on_cpu:
+            return self.empty(shape, dtype)
         pinned = self._stream is not None
-        return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu", pin_memory=pinned)
+        return torch.empty(shape, dtype=self.dtype(dtype), device="cpu", pin_memory=pinned)
 
-    def _source(self, table: Table, shard: int) -> Tensor:
-        if (table, shard) not in self._sources:
-            self._sources[table, shard] = _alias(table.array(shard))
-        return self._sources[table, shard]
+    def _source(self, table: Table, shard: int, run: int) -> Tensor:
+        if (source := self._sources.get((table, shard, run))) is None:
+            source = self._sources[table, shard, run] = _runs(_alias(table.array(shard)), run)
+        return source
 
-    def _select(self, source: Tensor, starts: Array, run: int, out: Tensor) -> None:
-        _select(source, torch.from_numpy(starts), run, out)
+    def _select(self, source: Tensor, starts: Array, out: Tensor) -> Tensor:
+        return _select(source, torch.from_numpy(starts), out)
 
 
 class ResidentBackend(TensorBackend):
@@ -120,13 +129,15 @@ class ResidentBackend(TensorBackend):
     def locate(self, table: Table, blocks: Array) -> tuple[None, Array]:
         return None, self._residents[table][0].take(blocks)
 
-    def take(
-        self, table: Table, shards: Array | None, places: Array, run: int, out: Any = None
-    ) -> Any:
-        source = self._residents[table][1]
-        out = source.new_empty((places.size, run * table.width)) if out is None else out
-        _select(source, self.put(places.ravel()), run, out)
-        return out
+    def plan_take(self, table: Table, shards: Array | None, places: Array, run: int) -> Take:
+        source, starts = _runs(self._residents[table][1], run), self.put(places)
+
+        def take(first: int, stop: int, out: Tensor | None) -> Tensor:
+            shape = (stop - first) * places.shape[1], source.shape[1]
+            room = source.new_empty(shape) if out is None else out.view(shape)
+            return _select(source, starts[first:stop].ravel(), room)
+
+        return take
 
     def _load(self, table: Table) -> tuple[Array, Tensor]:
         counts, starts = table.counts[table.blocks], np.zeros_like(table.start)
@@ -148,13 +159,16 @@ def find_device(device: torch.device | str) -> torch.device:
         ) from error
 
 
-def _select(source: Tensor, starts: Tensor, run: int, out: Tensor) -> None:
+def _runs(rows: Tensor, run: int) -> Tensor:
+    """A view whose row i is rows i to `i + run`, so that each run is copied at once."""
+    count, width = rows.shape
+    return rows.as_strided((max(0, count - run + 1), run * width), (width, 1))
+
+
+def _select(source: Tensor, starts: Tensor, out: Tensor) -> Tensor:
     if bits := _UNSIGNED.get(source.dtype):
-        source, out = source.view(bits), out.view(bits)
-    if run > 1:
-        rows, width = source.shape
-        source = source.as_strided((rows - run + 1, run * width), (width, 1))
-    torch.index_select(source, 0, starts, out=out)
+        return _select(source.view(bits), starts, out.view(bits)).view(source.dtype)
+    return torch.index_select(source, 0, starts, out=out)
 
 
 def _alias(array: Array) -> Tensor:

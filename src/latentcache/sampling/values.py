@@ -1,7 +1,7 @@
 """From stored rows to a field's values: views joined, posteriors drawn, normalised, filled."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,18 +9,18 @@ import numpy as np
 from latentcache.errors import UsageError
 from latentcache.sampling import noise
 from latentcache.sampling.fields import RowField, Window
-from latentcache.sampling.gather import FLOATS, Backend, Batch, Data
+from latentcache.sampling.gather import FLOATS, Backend, Data, Take
 from latentcache.sampling.picks import Picks
 from latentcache.sampling.stats import Stats
 from latentcache.sampling.table import Table
 from latentcache.store.tensorfile import Array
 
-Read = Callable[[slice], Batch]
-"""Makes a field's part of the batch for a slice of the picks."""
+Columns = dict[str, Iterable[Data]]
+"""For each name in a batch, its value in one batch after another."""
 
 _WIDER_THAN_FLOAT32 = ("float64", "int32", "int64", "uint32", "uint64")
 _NARROW_BYTES = 256
-_PIECE_BYTES = 4 << 20
+_PIECE_BYTES = 8 << 20
 """Rows are converted so many at a time that they are still in the processor's cache."""
 
 
@@ -37,25 +37,21 @@ class Values:
         self, name: str, field: RowField, views: Sequence[View], stats: Sequence[Stats]
     ) -> None:
         """`stats` has one for all views, or one for each, or none."""
-        block = field.block if isinstance(field, Window) else None
         self.name, self.field, self.views = name, field, views
         self.tables = [table for view in views for table in view if table]
+        self.suffixes = ["_is_nan"] if field.nan == "mask" else []
         self._spec = spec = views[0].table.spec
         self._shapes = [spec.shape]
         """Of a row, then of a frame's joined views, then of a block."""
         if not isinstance(field.key, str):
             tokens = spec.shape if len(spec.shape) > 1 else (1, *spec.shape)
             self._shapes.append((len(views) * tokens[0], *tokens[1:]))
-        if block:
+        if block := isinstance(field, Window) and field.block:
             self._shapes.append((block * math.prod(self._shapes[-1]),))
-        self.shape = self._shapes[-1]
         self._block, self._width = block or 1, views[0].table.width
         self.stats = self._join(stats) if stats else None
         self._computes = bool(stats) or views[0].logvar is not None
-
-    @property
-    def suffixes(self) -> list[str]:
-        return ["_is_nan"] if self.field.nan == "mask" else []
+        self._is_float = self._computes or spec.dtype in FLOATS
 
     def gaps(self) -> tuple[Array, Array]:
         """The episodes and frames of the rows that no sample may take."""
@@ -66,101 +62,112 @@ class Values:
     def count_gaps(self) -> int:
         return sum(int(view.table.rows.nonfinite[view.table.blocks].sum()) for view in self.views)
 
-    def plan(self, picks: Picks, offsets: Array, lead: tuple[int, ...], backend: Backend) -> Read:
+    def plan(
+        self,
+        picks: Picks,
+        offsets: Array,
+        lead: tuple[int, ...],
+        backend: Backend,
+        blanks: Array | None = None,
+    ) -> Columns:
         """Do the arithmetic for many batches at once, and leave the bulky copying for each.
 
-        `offsets` is `[T, 1]`, or `[T, samples]`. A sample gets the shape `[*lead, *self.shape]`.
+        `offsets` is `[T, 1]` or `[T, samples]`, and a sample's T rows get the shape `lead`. They
+        are zero where `blanks`, `[samples, *lead]`, is true.
         """
-        views = [self._plan_view(at, picks, offsets, backend) for at in range(len(self.views))]
-        is_float = self._computes or self._spec.dtype in FLOATS
-        dtype = backend.floats if is_float else self._spec.dtype
-        inner, shape = (len(offsets), len(views), self._width), (*lead, *self.shape)
-        nbytes = len(offsets) * self._spec.nbytes
-        step = max(1, _PIECE_BYTES // nbytes)
+        takes = [self._plan_view(at, picks, offsets, backend) for at in range(len(self.views))]
+        dtype = backend.floats if self._is_float else self._spec.dtype
+        shape, nbytes = (-1, *lead, *self._shapes[-1]), len(offsets) * self._spec.nbytes
+        step, masks = max(1, _PIECE_BYTES // nbytes), list[Data]()
+        fits_as_stored = len(takes) == 1 and dtype == self._spec.dtype and not self._computes
 
-        def fill(out: Data, start: int) -> Batch:
-            for at in range(0, len(out), step):
-                room = out[at : at + step] if len(out) > step else out
-                for view in views:
-                    view(slice(start + at, start + at + len(room)), room)
-            return self._replace_nan(out.reshape(len(out), *shape), backend, is_float)
+        def make(first: int, count: int, out: Data | None) -> Data:
+            if fits_as_stored or (len(takes) == 1 and count <= step and out is None):
+                out = backend.cast(takes[0](first, first + count, out), dtype)
+            else:
+                inner = count, len(offsets), len(takes), self._width
+                out = backend.empty(inner, dtype) if out is None else out.reshape(inner)
+                for at in range(0, count, step):
+                    for view, take in enumerate(takes):
+                        rows = take(first + at, first + min(at + step, count), None)
+                        out[at : at + step, :, view] = rows.reshape(-1, len(offsets), self._width)
+            out = out.reshape(shape)
+            if blanks is not None:
+                out[backend.put(blanks[first : first + count])] = 0
+            if self.field.nan != "drop":
+                masks[:] = [self._fill_gaps(out, backend)]
+            return out
 
-        def read(these: slice) -> Batch:
-            size = (these.stop - these.start, *inner)
-            return fill(backend.output(self.name, size, dtype), these.start)
+        size, total = picks.moment.batch_size, len(picks.frames)
+        if len(takes) * nbytes <= _NARROW_BYTES:
+            # An action chunk is so small that calls would cost more than copies.
+            columns: Columns = {self.name: backend.split(make(0, total, None), size)}
+            return columns | {
+                self.name + end: backend.split(masks[0], size) for end in self.suffixes
+            }
 
-        if len(views) * nbytes > _NARROW_BYTES:
-            return read
-        # An action chunk is so small that calls would cost more than copies.
-        whole = fill(backend.empty((len(picks.frames), *inner), dtype), 0)
-        return lambda these: {name: backend.copy(values[these]) for name, values in whole.items()}
+        def batches() -> Iterator[Data]:
+            for first in range(0, total, size):
+                yield make(first, size, backend.buffer(self.name, (size, *shape[1:]), dtype))
 
-    def _plan_view(
-        self, at: int, picks: Picks, offsets: Array, backend: Backend
-    ) -> Callable[[slice, Data], None]:
-        """The result fills view `at` of `[samples, T, views, width]`."""
+        latest = (masks[0] for _ in range(0, total, size))
+        return {self.name: batches()} | {self.name + end: latest for end in self.suffixes}
+
+    def _plan_view(self, at: int, picks: Picks, offsets: Array, backend: Backend) -> Take:
         table, logvar = self.views[at]
         take = _plan_take(table, picks, offsets, backend)
-        stored = backend.dtype(self._spec.dtype)
+        if not self._computes:
+            return take
         needs_all = self._spec.dtype in _WIDER_THAN_FLOAT32 or backend.floats == "float64"
-        work = backend.widest if needs_all else "float32"
-        may_be_direct = len(self.views) == 1 and (work == self._spec.dtype or not self._computes)
+        dtype = backend.widest if needs_all else "float32"
         if logvar:
             take_logvar = _plan_take(logvar, picks, offsets, backend)
             seeds = noise.seeds(table.rows.key, picks, offsets)
         if self.stats:
-            normalize = self._plan_normalize(self.stats, at, len(offsets), backend, work)
+            normalize = self._plan_normalize(self.stats, at, len(offsets), backend, dtype)
 
-        def fill(these: slice, out: Data) -> None:
-            is_direct = may_be_direct and out.dtype == stored
-            rows = take(these, out if is_direct else None)
-            if self._computes:
-                rows = backend.cast(rows, work)
+        def compute(first: int, stop: int, _: None) -> Data:
+            rows = backend.cast(take(first, stop, None), dtype)
             if logvar:
-                spread = backend.cast(take_logvar(these, None), work)
+                spread = backend.cast(take_logvar(first, stop, None), dtype)
                 spread *= 0.5
                 backend.xp.exp(spread, out=spread)
-                spread *= noise.normal(seeds[these], self._width, backend)
+                spread *= noise.normal(seeds[first:stop], self._width, backend).reshape(rows.shape)
                 rows += spread
             if self.stats:
-                normalize(rows)
-            if not is_direct:
-                out[:, :, at] = rows
+                normalize(rows, stop - first)
+            return rows
 
-        return fill
+        return compute
 
     def _plan_normalize(
         self, stats: Stats, at: int, rows: int, backend: Backend, dtype: str
-    ) -> Callable[[Data], None]:
+    ) -> Callable[[Data, int], None]:
         # Short samples go several to a row, since broadcasting along a short axis is slow.
         size = rows * self._width
         most = 64 if size < 64 else 1
 
         def spread() -> Array:
-            both = np.array(
-                [np.broadcast_to(by, self.shape) for by in (stats.mean, stats.std)], dtype
-            )
-            own = both.reshape(2, self._block, len(self.views), -1)[:, :, at].reshape(2, -1)
-            return np.tile(own, most * rows // self._block)
+            both = [np.broadcast_to(by, self._shapes[-1]) for by in (stats.mean, stats.std)]
+            own = np.array(both, dtype).reshape(2, self._block, len(self.views), -1)[:, :, at]
+            return np.tile(own.reshape(2, -1), most * rows // self._block)
 
         mean, std = backend.constant((self, at), spread)
 
-        def normalize(values: Data) -> None:
-            width = math.gcd(len(values), most) * size
+        def normalize(values: Data, samples: int) -> None:
+            width = math.gcd(samples, most) * size
             flat = values.reshape(-1, width)
             flat -= mean[:width]
             flat /= std[:width]
 
         return normalize
 
-    def _replace_nan(self, values: Data, backend: Backend, is_float: bool) -> Batch:
-        batch, nan = {self.name: values}, self.field.nan
-        if nan == "mask" or (nan != "drop" and is_float):
-            gaps = ~backend.xp.isfinite(values)
-            if is_float:
-                values[gaps] = 0 if nan == "mask" else float(nan)
-            batch |= {self.name + suffix: gaps for suffix in self.suffixes}
-        return batch
+    def _fill_gaps(self, values: Data, backend: Backend) -> Data:
+        """Returns where they were."""
+        gaps = ~backend.xp.isfinite(values)
+        if self._is_float:
+            values[gaps] = 0 if self.field.nan == "mask" else float(self.field.nan)
+        return gaps
 
     def _join(self, stats: Sequence[Stats]) -> Stats:
         """Statistics that fit the values as a batch has them, so that they undo the scaling."""
@@ -178,13 +185,10 @@ class Values:
         if len(self._shapes) == 1:
             return given
         spread = (np.broadcast_to(by, fitting[0]) for by in (given.mean, given.std))
-        return Stats(*(np.resize(by, self.shape) for by in spread))
+        return Stats(*(np.resize(by, self._shapes[-1]) for by in spread))
 
 
-def _plan_take(
-    table: Table, picks: Picks, offsets: Array, backend: Backend
-) -> Callable[[slice, Data], Data]:
-    """The result gathers `[samples, T, width]`, into the room that it is given, if any."""
+def _plan_take(table: Table, picks: Picks, offsets: Array, backend: Backend) -> Take:
     if table not in picks.located:
         shards, own = backend.locate(table, picks.blocks)
         if table.variants > 1:
@@ -192,24 +196,15 @@ def _plan_take(
         else:
             own += picks.frames
         picks.located[table] = shards, own
-    shards, own = picks.located[table]
-    rows, run = len(offsets), 1
+    (shards, own), run = picks.located[table], 1
     if table.variants > 1:
         offsets = offsets * table.variants
     elif offsets.shape[1] == 1 and (np.diff(offsets[:, 0]) == 1).all():
-        offsets, run = offsets[:1], rows
+        offsets, run = offsets[:1], len(offsets)
     places = np.empty((len(own), len(offsets)), np.int64)
     for column, offset in zip(places.T, offsets, strict=True):
         np.add(own, offset, out=column)
-
-    def take(these: slice, out: Data) -> Data:
-        room = None if out is None else out.reshape(-1, run * table.width)
-        taken = backend.take(
-            table, None if shards is None else shards[these], places[these], run, room
-        )
-        return taken.reshape(-1, rows, table.width)
-
-    return take
+    return backend.plan_take(table, shards, places, run)
 
 
 def _broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:

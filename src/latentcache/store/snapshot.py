@@ -172,7 +172,7 @@ class Rows:
     def _files(self) -> dict[int, TensorFile]:
         return {}
 
-    def _file(self, shard: int) -> TensorFile:
+    def file(self, shard: int) -> TensorFile:
         if shard not in self._files:
             folder = self.snapshot.folder
             self._files[shard] = folder.open_shard(self.stream, self.stream.shards[shard])
@@ -181,14 +181,14 @@ class Rows:
     def array(self, shard: int, tensor: str = "") -> Array:
         """All rows of one shard, mapped."""
         if (shard, tensor) not in self._maps:
-            self._maps[shard, tensor] = self._file(shard).map(tensor or self.tensor)
+            self._maps[shard, tensor] = self.file(shard).map(tensor or self.tensor)
         return self._maps[shard, tensor]
 
     def verified(self, uid: int) -> Array:
         """The block of an episode or text that is present, read past the map and checksummed."""
         line = int(np.searchsorted(self.index["episode"], np.uint64(uid)))
         [block] = table_to_blocks({name: self.index[name][line : line + 1] for name in self.index})
-        file, content = self._file(int(self.index["shard"][line])), bytearray()
+        file, content = self.file(int(self.index["shard"][line])), bytearray()
         try:
             for tensor, piece in read_block(file, block, self.stream.tensors):
                 content += piece if tensor == self.tensor else b""

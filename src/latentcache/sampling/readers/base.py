@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentcache.sampling.gather import Backend, Data
+from latentcache.sampling.gather import Backend
 from latentcache.sampling.picks import Picks
-from latentcache.sampling.values import Read, Values
+from latentcache.sampling.values import Columns, Values
 from latentcache.store.tensorfile import Array
 
 FAR = 1 << 60
@@ -25,10 +25,12 @@ class Reach(NamedTuple):
 class Reader(ABC):
     suffixes: list[str]
     """Of the names that it adds to a batch, besides its own."""
+    rows = 1
+    """How many it takes for a sample."""
 
     @abstractmethod
-    def plan(self, picks: Picks, backend: Backend) -> Read:
-        """Prepare to serve these samples, a slice at a time."""
+    def plan(self, picks: Picks, backend: Backend) -> Columns:
+        """Prepare to serve these samples."""
 
     def reach(self) -> Reach | None:
         """None if every frame will do."""
@@ -74,13 +76,22 @@ class OffsetReader(Reader):
         return clamped
 
 
-def beside(read: Read, extras: Mapping[str, Array], backend: Backend) -> Read:
-    """Add some small arrays, which have a row for each of the picks."""
-    if not extras:
-        return read
+def in_batches(arrays: Mapping[str, Array], picks: Picks, backend: Backend) -> Columns:
+    """Serve some small arrays, which have a row for each of the picks."""
+    columns: Columns = {}
+    for name, array in arrays.items():
+        values = backend.put(np.ascontiguousarray(array))
+        values = backend.cast(values, backend.floats) if array.dtype.kind == "f" else values
+        columns[name] = backend.split(values, picks.moment.batch_size)
+    return columns
 
-    def put(values: Array) -> Data:
-        placed = backend.put(values.copy())
-        return backend.cast(placed, backend.floats) if values.dtype.kind == "f" else placed
 
-    return lambda these: read(these) | {name: put(extras[name][these]) for name in extras}
+def plan_ragged(
+    values: Values, at: Picks, offsets: Array, counts: Array, backend: Backend
+) -> Columns:
+    """Take rows at those `offsets` that are from 0 to below a sample's count, and else zeros."""
+    wanted = offsets.reshape(-1, 1)
+    is_pad = ((wanted < 0) | (wanted >= counts)).T.reshape(-1, *offsets.shape)
+    inside = np.maximum(np.minimum(wanted, counts - 1), 0)
+    columns = values.plan(at, inside, offsets.shape, backend, is_pad)
+    return columns | in_batches({f"{values.name}_is_pad": is_pad.copy()}, at, backend)

@@ -9,9 +9,8 @@ from latentcache.errors import UsageError
 from latentcache.sampling.fields import Clip
 from latentcache.sampling.gather import Backend
 from latentcache.sampling.picks import Picks
-from latentcache.sampling.readers.base import Reader
-from latentcache.sampling.readers.ragged import plan_ragged
-from latentcache.sampling.values import Read, Values
+from latentcache.sampling.readers.base import Reader, plan_ragged
+from latentcache.sampling.values import Columns, Values
 from latentcache.store.clips import RECORD
 from latentcache.store.snapshot import Rows
 from latentcache.store.tensorfile import Array
@@ -61,6 +60,7 @@ class ClipReader(Reader):
                 f"The encoder of {clips.key} is not known to be causal, so no frames lie between "
                 f"its latents. Take {values.name!r} with a Window, from the clip's first frame."
             )
+        self.rows = self._offsets.size
 
     def spoiled_clips(self) -> Array:
         episodes, frames = self.values.gaps()
@@ -68,7 +68,7 @@ class ClipReader(Reader):
         spoiled: Array = np.searchsorted(gaps, first) < np.searchsorted(gaps, first + self._counts)
         return spoiled
 
-    def plan(self, picks: Picks, backend: Backend) -> Read:
+    def plan(self, picks: Picks, backend: Backend) -> Columns:
         counts = self._counts[picks.clips]
         # A clip of one frame takes no rows, and may begin where a short column has none.
         at = Picks(picks.moment, picks.blocks, self._first[picks.clips] * (counts > 0))

@@ -9,8 +9,8 @@ from latentcache.sampling import order
 from latentcache.sampling.fields import Goal
 from latentcache.sampling.gather import Backend
 from latentcache.sampling.picks import Moment, Picks
-from latentcache.sampling.readers.base import FAR, OffsetReader, Reach, beside
-from latentcache.sampling.values import Read, Values
+from latentcache.sampling.readers.base import FAR, OffsetReader, Reach, in_batches
+from latentcache.sampling.values import Columns, Values
 from latentcache.store.tensorfile import Array
 
 Anywhere = tuple[int, Callable[[Array, Moment], Picks]]
@@ -59,7 +59,7 @@ class GoalReader(OffsetReader):
             episodes = episodes[frames == self._last[episodes]]
             yield episodes, np.zeros_like(episodes), np.full_like(episodes, FAR)
 
-    def plan(self, picks: Picks, backend: Backend) -> Read:
+    def plan(self, picks: Picks, backend: Backend) -> Columns:
         name, moment = self.values.name, picks.moment
         left = self._last.take(picks.blocks) - picks.frames
         chosen = [self._steps(kind, left, moment) for kind in self._shares]
@@ -88,8 +88,8 @@ class GoalReader(OffsetReader):
             mask = is_away.astype(np.float32)
             extras |= {f"{name}_reward": 0 - mask, f"{name}_mask": mask}
             at, offsets = Picks(moment, blocks, frames), np.zeros(1, int)
-        read = self.values.plan(at, offsets[None], (), backend)
-        return beside(read, {f"{name}_offset": steps} | extras, backend)
+        columns = self.values.plan(at, offsets[None], (), backend)
+        return columns | in_batches({f"{name}_offset": steps} | extras, picks, backend)
 
     def _is(self, kinds: Array, kind: str) -> Array:
         is_kind: Array = np.array([each == kind for each in self._shares])[kinds]
@@ -98,7 +98,7 @@ class GoalReader(OffsetReader):
     def _steps(self, kind: str, left: Array, moment: Moment) -> Array:
         """`left` counts the frames after the sample's."""
         if kind == "final":
-            return -(-left.clip(min=0) // self._stride)
+            return np.asarray(-(-left.clip(min=0) // self._stride))
         if kind in ("current", "random"):
             return np.zeros_like(left)
         most = self._most[0]

@@ -7,8 +7,8 @@ from latentcache.errors import NotFoundError
 from latentcache.sampling.fields import Label
 from latentcache.sampling.gather import Backend
 from latentcache.sampling.picks import Picks
-from latentcache.sampling.readers.base import Reader, beside
-from latentcache.sampling.values import Read
+from latentcache.sampling.readers.base import Reader, in_batches
+from latentcache.sampling.values import Columns
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.tensorfile import Array
 
@@ -30,5 +30,5 @@ class LabelReader(Reader):
                 )
             self._classes[position] = field.classes.index(value)
 
-    def plan(self, picks: Picks, backend: Backend) -> Read:
-        return beside(lambda _: {}, {self._name: self._classes[picks.blocks]}, backend)
+    def plan(self, picks: Picks, backend: Backend) -> Columns:
+        return in_batches({self._name: self._classes[picks.blocks]}, picks, backend)

@@ -6,10 +6,9 @@ from latentcache.errors import UsageError
 from latentcache.sampling.fields import Text
 from latentcache.sampling.gather import Backend
 from latentcache.sampling.picks import Picks
-from latentcache.sampling.readers.base import Reader
+from latentcache.sampling.readers.base import Reader, plan_ragged
 from latentcache.sampling.readers.clips import ClipList
-from latentcache.sampling.readers.ragged import plan_ragged
-from latentcache.sampling.values import Read, Values
+from latentcache.sampling.values import Columns, Values
 from latentcache.store.tables import task_lists
 from latentcache.store.texts import task_at
 
@@ -21,8 +20,8 @@ class TextReader(Reader):
         self.values, self.suffixes = values, ["_is_pad"]
         rows, self._counts = values.tables[0].rows, values.tables[0].counts
         self._dropout, longest = field.dropout * training, int(self._counts.max())
-        self._tokens = field.tokens or longest
-        if self._tokens < longest:
+        self.rows = field.tokens or longest
+        if self.rows < longest:
             raise UsageError(
                 f"{rows.key} has a text of {longest} tokens, and its rows hold only as a whole. "
                 f"Give tokens={longest} or more, or encode with a lower --max-tokens."
@@ -38,7 +37,7 @@ class TextReader(Reader):
         self._lines = rows.find_texts(clips.texts if clips else [task for _, task in changes])[0]
         self._empty = rows.text_line("") if self._dropout else 0
 
-    def plan(self, picks: Picks, backend: Backend) -> Read:
+    def plan(self, picks: Picks, backend: Backend) -> Columns:
         if (which := picks.clips) is None:
             places = self._lists[picks.blocks] << 32 | picks.frames
             which = np.searchsorted(self._changes, places, side="right") - 1
@@ -46,4 +45,4 @@ class TextReader(Reader):
         if self._dropout:
             lines[picks.moment.draw("dropout") < self._dropout * 2**32] = self._empty
         at = Picks(picks.moment, lines, np.zeros_like(lines))
-        return plan_ragged(self.values, at, np.arange(self._tokens), self._counts[lines], backend)
+        return plan_ragged(self.values, at, np.arange(self.rows), self._counts[lines], backend)

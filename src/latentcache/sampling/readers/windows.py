@@ -7,8 +7,8 @@ import numpy as np
 from latentcache.sampling.fields import Window
 from latentcache.sampling.gather import Backend
 from latentcache.sampling.picks import Picks
-from latentcache.sampling.readers.base import OffsetReader, Reach, beside
-from latentcache.sampling.values import Read, Values
+from latentcache.sampling.readers.base import OffsetReader, Reach, in_batches
+from latentcache.sampling.values import Columns, Values
 from latentcache.store.tensorfile import Array
 
 
@@ -18,6 +18,7 @@ class WindowReader(OffsetReader):
         offsets = np.array(field.offsets, np.int64)
         self._lead = offsets.shape
         self._offsets = np.add.outer(offsets, np.arange(field.block)) if field.block else offsets
+        self.rows = self._offsets.size
 
     def reach(self) -> Reach | None:
         return self._reach(int(self._offsets.min()), int(self._offsets.max()))
@@ -25,10 +26,11 @@ class WindowReader(OffsetReader):
     def spoiled(self) -> Iterator[tuple[Array, Array, Array]]:
         return self._spoiled(np.unique(self._offsets).tolist())
 
-    def plan(self, picks: Picks, backend: Backend) -> Read:
+    def plan(self, picks: Picks, backend: Backend) -> Columns:
         wanted = self._offsets.reshape(-1, 1)
         offsets, extras = self._clamp(picks, wanted), {}
         if self._pad:
             is_pad = (offsets != wanted).T.reshape(-1, *self._offsets.shape)
             extras[f"{self.values.name}_is_pad"] = is_pad
-        return beside(self.values.plan(picks, offsets, self._lead, backend), extras, backend)
+        columns = self.values.plan(picks, offsets, self._lead, backend)
+        return columns | in_batches(extras, picks, backend)
