@@ -42,6 +42,7 @@ peers: setup .venv-peers/.ready .venv-lerobot/.ready
 
 bench: setup .venv-peers/.ready
 	$(PEERS)/python -m benchmarks.sampling
+	$(BIN)/python -m benchmarks.large
 	$(BIN)/python -m benchmarks.encoding
 	$(BIN)/python -m benchmarks.clips
 	$(BIN)/python -m benchmarks.memory

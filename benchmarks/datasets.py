@@ -1,10 +1,12 @@
 """Synthetic data of realistic size."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
 from tests import builders
@@ -15,14 +17,19 @@ EPISODES, WIDTH = 18_685, 192
 os.environ.setdefault("SVT_LOG", "1")
 
 
-def reference_latents(root: Path) -> Path:
+def random_rows(count: int, *shape: int) -> np.ndarray:
+    """Distinct float16 rows that take little memory, as they overlap."""
+    width = math.prod(shape)
+    values = np.random.default_rng(0).standard_normal(count + width - 1, np.float32)
+    return sliding_window_view(values.astype(np.float16), width).reshape(count, *shape)
+
+
+def reference_latents(root: Path, longer: int = 1) -> Path:
     """Random `flat-npy` files, with each episode's last action NaN as recorders leave it."""
     rng = np.random.default_rng(0)
-    lengths = rng.integers(50, 201, EPISODES)
+    lengths = rng.integers(50, 201, EPISODES) * longer
     rows = int(lengths.sum())
-    latents = np.empty((rows, WIDTH), np.float16)
-    for piece in np.array_split(latents, 100):
-        piece[:] = rng.standard_normal(piece.shape, np.float32)
+    latents = random_rows(rows, WIDTH)
     actions = rng.normal(250, 100, (rows, 2)).astype(np.float32)
     actions[np.cumsum(lengths) - 1] = np.nan
     stats = {"latent_dim": WIDTH, "action_mean": [250, 250], "action_std": [100, 100]}

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -12,6 +14,9 @@ import builders
 import latentcache as lc
 
 DATA = Path(__file__).parent / "data"
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def blocks(pixels):
@@ -39,7 +44,7 @@ def encode(source, cache, encoder=blocks, **options):
 
 
 def run_example(name, *words):
-    script = Path(__file__).parent.parent / "examples" / f"{name}.py"
+    script = EXAMPLES / f"{name}.py"
     with mock.patch.object(sys, "argv", [str(script), *map(str, words)]):
         return runpy.run_path(str(script), run_name="__main__")
 
@@ -57,6 +62,15 @@ def expected_stamps(episodes):
 def contents(cache):
     opened = lc.open(cache)
     return {(k, e): opened.read(k, e).tobytes() for k in opened.keys() for e in opened.episodes}  # noqa: SIM118
+
+
+def gather(samples, batch_size=7, **options):
+    """All batches, joined as arrays."""
+    batches = [
+        {name: np.asarray(values).copy() for name, values in batch.items()}
+        for batch in samples.batches(batch_size, **options)
+    ]
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
 def tree(folder):

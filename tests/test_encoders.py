@@ -8,10 +8,9 @@ from PIL import Image, ImageOps
 
 import builders
 import latentcache as lc
-from support import Counting, blocks, encode, expected_stamps, stamps
+from support import Counting, blocks, encode, expected_stamps, needs_cuda, stamps
 
 NOISE = np.random.default_rng(0).integers(0, 256, (1, 3, 40, 80, 3), np.uint8)
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 @pytest.fixture

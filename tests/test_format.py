@@ -4,13 +4,16 @@ A failure here means that a change breaks users' caches or runs. Correct the cha
 """
 
 import hashlib
+import math
 import re
 import shutil
 from pathlib import Path
+from statistics import NormalDist
 
 import numpy as np
 import pytest
 from safetensors import safe_open
+from safetensors.numpy import load_file
 
 import builders
 import latentcache as lc
@@ -164,3 +167,60 @@ def test_a_cache_is_read_without_latentcache_as_the_specification_shows(dataset,
     for file in cache.rglob("*.safetensors"):
         with safe_open(file, "np") as opened:
             assert opened.keys()
+
+
+def plain_bits(key, counter):
+    """`bits` as docs/format.md specifies it."""
+    x = (key + counter * 0x9E3779B97F4A7C15) % 2**64
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31
+
+
+def word(text, at=0):
+    return int.from_bytes(hashlib.blake2b(text.encode()).digest()[8 * at : 8 * at + 8], "little")
+
+
+def test_format_1_variants_are_still_current_and_drawn_as_specified(pinned):
+    source, cache = pinned / "variants/dataset", lc.open(pinned / "variants/cache")
+    [shard] = (f for f in cache.path.glob("shards/*/*") if b"variants/mu" in f.read_bytes())
+    stored = load_file(shard)
+
+    [batch] = cache.samples({"z": lc.Window("vae/frames/mu")}).batches(4, seed=5, shuffle=False)
+
+    plain = np.concatenate([cache.read("vae/frames/mu", e) for e in (0, 1)])
+    for at, z in enumerate(batch["z"].numpy()):
+        row = stored["rows/mu"].tolist().index(plain[at].tolist())
+        variant = (plain_bits(word("variant:5:0"), at) >> 32) * 2 >> 32
+        np.testing.assert_array_equal(z, stored["variants/mu"][row, variant])
+    options = {"name": "vae", "args": {"cells": 2}, "variants": 2}
+    assert encode(source, cache.path, f"{pinned}/encoder.py:posterior", **options).new_bytes == 0
+    assert lc.verify(cache.path, reencode=2, trust_code=True).ok
+
+
+def test_noise_follows_its_specification(dataset, cache):
+    encode(dataset, cache, lambda x: dict.fromkeys(["mu", "logvar"], x.new_zeros(len(x), 6)))
+    samples = lc.open(cache).samples({"z": lc.Window("blocks/top", 1, draw=True)})
+
+    batch = next(samples.batches(9, seed=2, epoch=3))
+
+    key = word("noise:blocks/observation.images.top/mu:2:3")
+    for at, (z, e, t) in enumerate(
+        zip(*(values.tolist() for values in batch.values()), strict=True)
+    ):
+        seed = plain_bits(plain_bits(key, at), (e << 32) + t + 1)
+        levels = [plain_bits(seed, n // 4) >> 16 * (n % 4) & 0xFFFF for n in range(6)]
+        assert z == pytest.approx([NormalDist().inv_cdf((n + 0.5) / 2**16) for n in levels])
+
+
+def test_mixed_goals_follow_their_specification(flat_cache):
+    goal = lc.Goal("latents", mix={"random": 0.25, "geometric": 0.75}, discount=0.5)
+
+    [batch] = flat_cache(40).samples({"goal": goal}).batches(40, shuffle=False)
+
+    purpose = 'goal:[[[0.0,0]],1,{"geometric":0.75,"random":0.25},0.5]:0:0'
+    for t, frame in enumerate(batch["goal"][:, 0].tolist()):
+        steps, kind, anywhere = (plain_bits(word(purpose, at), t) for at in range(3))
+        ahead = min(39, t + 1 + math.log(((steps >> 32) + 1) / 2**32) // math.log(0.5))
+        signed = anywhere - (anywhere >> 63 << 64)
+        assert frame == (ahead if kind >> 32 < 0.75 * 2**32 else signed % 40)

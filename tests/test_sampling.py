@@ -6,19 +6,12 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import builders
 import latentcache as lc
-from latentcache.store import parts
+from support import gather
 
 FIELDS = {"z": lc.Window("latents"), "goal": lc.Goal("latents", max_steps=4)}
-
-
-def gather(samples, batch_size=7, **options):
-    batches = list(samples.batches(batch_size, **options))
-    return {name: torch.cat([batch[name] for batch in batches]).numpy() for name in batches[0]}
 
 
 def order(samples, batch_size=7, **options):
@@ -28,67 +21,6 @@ def order(samples, batch_size=7, **options):
         for b in batches
         for pair in zip(b["z"][:, 0].tolist(), b["goal_offset"].tolist(), strict=True)
     ]
-
-
-LENGTHS = [1, 3, 10, 2, 17, 6, 25, 4]
-GAPS = {(2, 9), (4, 0), (4, 7), (4, 8), (6, 24)}
-
-
-@pytest.fixture(scope="module", params=[parts.SHARD_BYTES, 100], ids=["one shard", "many"])
-def gappy(request, tmp_path_factory):
-    root = tmp_path_factory.mktemp("gappy")
-    frames = [(e, t) for e, length in enumerate(LENGTHS) for t in range(length)]
-    latents = np.array([[1000 * e + t] for e, t in frames], np.float32)
-    actions = np.where([[frame in GAPS] for frame in frames], np.nan, latents).astype(float)
-    builders.write_flat_npy(root / "flat", latents, actions, np.array(LENGTHS))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parts, "SHARD_BYTES", request.param)
-        lc.import_latents(root / "flat", root / "cache", format="flat-npy")
-    return lc.open(root / "cache")
-
-
-offsets = st.one_of(
-    st.lists(st.integers(-6, 6), min_size=1, max_size=4),
-    st.builds(
-        lambda start, n: list(range(start, start + n)), st.integers(-5, 3), st.integers(1, 5)
-    ),
-)
-
-
-@settings(max_examples=150)
-@given(offsets, offsets, st.integers(1, 4), st.integers(1, 3), st.booleans(), st.booleans())
-def test_samples_equal_a_plain_loop(gappy, context, chunk, most, stride, pad, gappy_goal):
-    def clamp(episode, frame):
-        return min(max(frame, 0), LENGTHS[episode] - 1)
-
-    expected, at_edges = [], 0
-    for e, length in enumerate(LENGTHS):
-        for t in range(length):
-            goals = [k * stride for k in range(1, most + 1) if k == 1 or t + k * stride < length]
-            if not pad and not all(0 <= t + o < length for o in [*context, *chunk, *goals]):
-                at_edges += 1
-            elif not any((e, clamp(e, t + o)) in GAPS for o in chunk + goals * gappy_goal):
-                expected.append((e, t))
-    fields = {
-        "context": lc.Window("latents", context),
-        "chunk": lc.Window("action", chunk),
-        "goal": lc.Goal("action" if gappy_goal else "latents", max_steps=most, stride=stride),
-    }
-
-    samples = gappy.samples(fields, edges="pad" if pad else "drop")
-    found = gather(samples)
-
-    frames = list(zip(found["episode"].tolist(), found["frame"].tolist(), strict=True))
-    assert sorted(frames) == expected
-    nan = sum(LENGTHS) - len(expected) - at_edges
-    assert samples.dropped == {"edges": at_edges, "nan": nan, "missing": 0}
-    for row, (e, t) in enumerate(frames):
-        steps = found["goal_offset"][row]
-        assert 1 <= steps <= most
-        for name, taken in (("context", context), ("chunk", chunk), ("goal", [steps * stride])):
-            assert found[name][row].ravel().tolist() == [1000 * e + clamp(e, t + o) for o in taken]
-            padded = found[f"{name}_is_pad"][row].ravel().tolist() if pad else [False] * len(taken)
-            assert padded == [clamp(e, t + o) != t + o for o in taken]
 
 
 def test_windows_stay_in_their_episode_and_short_ones_are_counted(flat_cache):
@@ -167,35 +99,6 @@ def test_small_epochs_take_every_order_equally(flat_cache):
     assert len(orders) == 6 and all(30 < count < 70 for count in orders.values())
 
 
-def test_goals_are_uniform_over_what_is_left_and_agree_across_keys(flat_cache):
-    fields = {
-        "a": lc.Goal("latents", max_steps=4, stride=2),
-        "b": lc.Goal("action", max_steps=4, stride=2),
-    }
-    samples = flat_cache(*[12] * 200).samples(fields)
-    epochs = [gather(samples, 512, epoch=epoch) for epoch in range(10)]
-    frames, steps = (np.concatenate([e[name] for e in epochs]) for name in ("frame", "a_offset"))
-
-    np.testing.assert_array_equal(epochs[0]["a"][:, 0], epochs[0]["b"][:, 0])
-    for frame, choices in ((0, 4), (5, 3), (7, 2), (9, 1)):
-        shares = np.bincount(steps[frames == frame])[1:] / 2000
-        np.testing.assert_allclose(shares, [1 / choices] * choices, atol=0.035)
-
-
-def test_a_kept_batch_never_changes(flat_cache):
-    samples = flat_cache(50).samples({**FIELDS, "chunk": lc.Window("action", range(2))})
-    batches = samples.batches(5)
-    kept = next(batches)
-    copy = {name: tensor.clone() for name, tensor in kept.items()}
-
-    for batch in batches:
-        for tensor in batch.values():
-            tensor.zero_()
-
-    torch.testing.assert_close(kept, copy)
-    torch.testing.assert_close(next(samples.batches(5)), copy)
-
-
 def test_statistics_come_from_training_skip_nan_and_floor_the_deviation(flat_cache):
     cache = flat_cache(4, 4, 4, edit=lambda _, actions: actions[3].fill(np.nan))
     values = np.array([0, 1, 2, 1000, 1001, 1002, 1003])
@@ -268,6 +171,19 @@ def test_an_empty_side_takes_the_nearest_episode(fraction, sizes, flat_cache):
         (lambda c: lc.Window("latents", [0.5]), "whole numbers"),
         (lambda c: lc.Window("latents", normalize="unit"), "zscore, minmax, quantile"),
         (lambda c: lc.Goal("latents", stride=0), "stride"),
+        (lambda c: lc.Goal("latents", max_steps={1: 2}), "from 0 on"),
+        (lambda c: lc.Goal("latents", mix={"final": 0.5}), "add up to 1"),
+        (lambda c: lc.Goal("latents", mix="future"), "uniform, geometric"),
+        (lambda c: lc.Goal("latents", discount=1), "between 0 and 1"),
+        (lambda c: lc.Window([]), "a list of keys"),
+        (lambda c: lc.Window("action", block=0), "block"),
+        (lambda c: lc.Window("action", nan=np.nan), "finite number"),
+        (lambda c: lc.Text("task", dropout=2), "share from 0 to 1"),
+        (lambda c: lc.Label("goal", ["a", "a"]), "once"),
+        (lambda c: c.samples(FIELDS).batches(2, numpy=True, resident=True), "plain arrays"),
+        (lambda c: c.samples(FIELDS).batches(2, device="cuda:99"), "not available"),
+        (lambda c: c.samples(FIELDS).dataset()[8], "8 samples"),
+        (lambda c: c.samples(FIELDS).dataset()[1:3], "whole numbers"),
         (lambda c: lc.Stats([np.nan], [1]), "NaN"),
     ],
 )

@@ -1,6 +1,7 @@
 """Samples as a map-style dataset, for `DataLoader` and the trainers that are built on it."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from functools import cached_property
 from multiprocessing.context import get_spawning_popen
@@ -75,14 +76,13 @@ class SampleDataset(Dataset[Batch]):
         np.frombuffer(self._reads, np.uint16).fill(0)
 
     def _read(self, indices: Sequence[int]) -> Batch:
-        numbers, size = np.asarray(indices), len(self)
-        if numbers.dtype.kind not in "iu" or numbers.ndim != 1:
-            raise UsageError(
-                "A dataset is indexed by whole numbers. Give one, or a list to `__getitems__`."
-            )
-        if numbers.min() < -size or numbers.max() >= size:
+        try:
+            numbers, size = np.frombuffer(array("q", indices), np.int64), len(self)
+        except TypeError:
+            raise UsageError("A dataset is indexed by whole numbers. Give one at a time.") from None
+        if (least := numbers.min()) < -size or numbers.max() >= size:
             raise NoSuchSampleError(f"There are {size:,} samples. Give an index below that.")
-        numbers = numbers.astype(np.int64) % size
+        numbers = numbers % size if least < 0 else numbers
         positions = numbers + size * self._count_reads(numbers)
         epoch = max(self._epoch[0], 0)
         moment = Moment(

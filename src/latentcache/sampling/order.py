@@ -5,6 +5,7 @@ every NumPy and in every release. Nothing has state, so any process can start an
 """
 
 import hashlib
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -51,11 +52,14 @@ def shuffle(positions: Array, size: int, seed: int, epoch: int) -> Array:
     """The values at these positions of a permutation of `range(size)`."""
     round_keys = keys("order", seed, epoch).astype(np.uint32)
     bits = max(_FEWEST_BITS, (size - 1).bit_length())
-    values = _feistel(positions, bits, round_keys)
+    step = partial(_feistel, bits=bits, round_keys=round_keys)
+    if bits == _FEWEST_BITS:  # Walks are long in a tiny epoch, so each step is looked up.
+        step = partial(np.take, step(np.arange(1 << bits)))
+    values = step(positions)
     # The network permutes a power of two. Values beyond the size walk on until they are inside.
     outside = np.flatnonzero(values >= size)
     while len(outside):
-        values[outside] = again = _feistel(values[outside], bits, round_keys)
+        values[outside] = again = step(values[outside])
         outside = outside[again >= size]
     return values
 

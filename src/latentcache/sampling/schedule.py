@@ -49,10 +49,7 @@ class Schedule:
             positions = np.add.outer(np.arange(start, end, step), own).ravel()
             yield Steps(positions, self.batch_size, range(start + step, end + 1, step))
             # The first batch does not wait for the arithmetic of many.
-            start, together = (
-                end,
-                max(1, min(4 * together, most)),
-            )
+            start, together = end, max(1, min(4 * together, most))
         for count in short:
             low, high = (-(-count * rank // self.world_size) for rank in (self.rank, self.rank + 1))
             start += count

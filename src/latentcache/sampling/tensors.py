@@ -75,6 +75,8 @@ class TensorBackend(Backend):
         return self.empty(values.shape, dtype).copy_(values)
 
     def split(self, values: Tensor, size: int) -> list[Tensor]:
+        if values.shape[0] == size:
+            return [values]
         if self.on_cpu and values.dtype != torch.bfloat16:  # Storages of their own, with no copy.
             return list(map(torch.from_numpy, super().split(values.numpy(), size)))
         return [batch.clone() for batch in values.split(size)]

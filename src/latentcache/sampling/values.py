@@ -147,12 +147,13 @@ class Values:
         size = rows * self._width
         most = 64 if size < 64 else 1
 
-        def spread() -> Array:
-            both = [np.broadcast_to(by, self._shapes[-1]) for by in (stats.mean, stats.std)]
-            own = np.array(both, dtype).reshape(2, self._block, len(self.views), -1)[:, :, at]
-            return np.tile(own.reshape(2, -1), most * rows // self._block)
+        def spread(by: Array) -> Array:
+            whole = np.broadcast_to(by, self._shapes[-1]).astype(dtype)
+            own = whole.reshape(self._block, len(self.views), -1)[:, at]
+            return np.tile(own.ravel(), most * rows // self._block)
 
-        mean, std = backend.constant((self, at), spread)
+        mean = backend.constant((self, at, "mean"), lambda: spread(stats.mean))
+        std = backend.constant((self, at, "std"), lambda: spread(stats.std))
 
         def normalize(values: Data, samples: int) -> None:
             width = math.gcd(samples, most) * size
@@ -199,12 +200,16 @@ def _plan_take(table: Table, picks: Picks, offsets: Array, backend: Backend) -> 
     (shards, own), run = picks.located[table], 1
     if table.variants > 1:
         offsets = offsets * table.variants
-    elif offsets.shape[1] == 1 and (np.diff(offsets[:, 0]) == 1).all():
+    elif offsets.shape[1] == 1 and _is_run(offsets[:, 0].tolist()):
         offsets, run = offsets[:1], len(offsets)
     places = np.empty((len(own), len(offsets)), np.int64)
     for column, offset in zip(places.T, offsets, strict=True):
         np.add(own, offset, out=column)
     return backend.plan_take(table, shards, places, run)
+
+
+def _is_run(offsets: list[int]) -> bool:
+    return offsets == list(range(offsets[0], offsets[0] + len(offsets)))
 
 
 def _broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:
