@@ -23,7 +23,7 @@ from benchmarks.sampling import BATCH, FIELDS, ours
 from tests import builders
 
 WIDE_BATCH, WINDOW, TOKENS = 64, 4, (256, 384)
-COLD_BATCHES = 6
+COLD_BATCHES = 5
 
 
 def wide_rows(scratch: Path) -> None:
@@ -77,13 +77,14 @@ def start(cache: Path) -> tuple[float, float]:
     return 1000 * seconds, private_megabytes() - before
 
 
-def cold_cache(cache: Path) -> float:
-    samples = lc.open(cache).samples(FIELDS)
+def cold_cache(cache: Path, *, whole: bool) -> float:
+    """`whole` samples have a goal and actions beside their window of latents."""
+    samples = lc.open(cache).samples(FIELDS if whole else {"context": FIELDS["context"]})
     batches = itertools.islice(samples.batches(BATCH), COLD_BATCHES)
     return COLD_BATCHES * BATCH / timed(lambda: list(batches))
 
 
-def cold_map(files: Path) -> float:
+def cold_map(files: Path, *, whole: bool) -> float:
     """The same rows, by one `take` for each field."""
     latents, actions = (np.load(files / f"{n}.npy", mmap_mode="r") for n in ("latents", "actions"))
     rng = np.random.default_rng()
@@ -91,8 +92,9 @@ def cold_map(files: Path) -> float:
     def work() -> None:
         for rows in rng.integers(10, len(latents) - 25, (COLD_BATCHES, BATCH, 1)):
             latents.take(rows + np.array([-10, -5, 0]), 0)
-            latents.take(rows + 5 * rng.integers(1, 6, rows.shape), 0)
-            actions.take(rows + np.arange(-10, 5), 0)
+            if whole:
+                latents.take(rows + 5 * rng.integers(1, 6, rows.shape), 0)
+                actions.take(rows + np.arange(-10, 5), 0)
 
     return COLD_BATCHES * BATCH / timed(work)
 
@@ -111,9 +113,13 @@ def long_episodes(scratch: Path) -> None:
     for longer, cache in zip((1, 10), caches.values(), strict=True):
         files = reference_latents(scratch / "flat", longer)
         lc.import_latents(files, cache, format="flat-npy")
-    colds = {"latentcache": (cold_cache, cache), "a plain memory map": (cold_map, files)}
-    colds = {name: partial(in_new_process, *each, cold=True) for name, each in colds.items()}
-    print_table(take_turns(colds, rounds=5), "latentcache", "samples/s from disk")
+    ways = {"latentcache": (cold_cache, cache), "a plain memory map": (cold_map, files)}
+    for whole, unit in ((False, "windows/s from disk"), (True, "samples/s from disk")):
+        colds = {
+            name: partial(in_new_process, partial(measure, whole=whole), folder, cold=True)
+            for name, (measure, folder) in ways.items()
+        }
+        print_table(take_turns(colds, rounds=5), "latentcache", unit)
 
     shutil.rmtree(files)
     for cache in caches.values():

@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 
 import builders
 import latentcache as lc
-from latentcache.sampling import gather as copying
 from latentcache.sampling import values
 from latentcache.store import parts
 from support import gather
@@ -148,9 +147,8 @@ def test_samples_equal_a_plain_loop(
     held_out = list(range(1, len(lengths), 2))
     with (
         random_cache(lengths, width, seed, 100 if is_large else 1 << 30) as (cache, arrays),
-        # So these few rows go the ways of wide rows in many shards.
+        # So these few rows go the way of wide ones.
         mock.patch.object(values, "_PIECE_BYTES", 2000 if is_large else 1 << 20),
-        mock.patch.object(copying, "_WIDE_BYTES", 500),
     ):
         train, val = cache.split(val=held_out)
         side = val if is_val else train

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -55,6 +55,9 @@ class Batches(Iterator[Batch]):
     def __next__(self) -> Batch:
         batch, self._place = next(self._launched)
         return batch()
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("Batches cannot be pickled or copied. Save their `state_dict()` instead.")
 
     def close(self) -> None:
         """Stop working ahead. Dropping the iterator does the same."""

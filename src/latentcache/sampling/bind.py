@@ -112,8 +112,7 @@ class Bound:
     def _table(self, rows: Rows) -> Table:
         if rows not in self.tables:
             table = self.tables[rows] = Table(rows, self.episodes, varied=self.spec.training)
-            for shard in table.shards():
-                table.array(shard)  # A truncated shard should stop a run now, not hours into it.
+            _ = table.span  # A truncated shard should stop a run now, not hours into it.
         return self.tables[rows]
 
     def _clips(self) -> ClipList | None:

@@ -7,7 +7,8 @@ import numpy as np
 
 from latentcache.errors import UsageError
 from latentcache.sampling.paging import Pager
-from latentcache.sampling.table import Table, stretches
+from latentcache.sampling.span import Span
+from latentcache.sampling.table import Table
 from latentcache.store.tensorfile import Array, numpy_dtype
 
 Data = Any
@@ -15,10 +16,10 @@ Data = Any
 Batch = dict[str, Data]
 Take = Callable[[int, int, Data], Data]
 """Gives the rows of the samples from one number up to another, in the room that it may be given."""
+Select = Callable[[Data, Data], object]
+"""Fills each row of its second argument with bytes, from the unit that its first names."""
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
-_WIDE_BYTES = 32 << 10
-"""A sample of this size takes longer to copy than a call takes."""
 
 
 class Backend:
@@ -80,36 +81,20 @@ class Backend:
         """Into batches, each of which can be kept, changed or saved without the others."""
         return list(values.reshape(-1, size, *values.shape[1:]))
 
-    def locate(self, table: Table, blocks: Array) -> tuple[Array | None, Array]:
-        """Each block's shard, unless there is only one, and the place of its first row."""
-        many = len(table.rows.stream.shards) > 1
-        return table.shard.take(blocks) if many else None, table.start.take(blocks)
+    def span(self, table: Table) -> Span:
+        return table.span
 
-    def plan_take(self, table: Table, shards: Array | None, places: Array, run: int) -> Take:
-        """To gather `run` rows at each of `places`, `[B, T]`, as `[B * T, run * width]`."""
-        each, width, starts = places.shape[1], run * table.width, places.ravel()
-
-        def copy(shard: int, starts: Array, out: Data) -> Data:
-            self._pager.announce(table, shard, starts, run)
-            return self._select(self._source(table, shard, run), starts, out)
+    def plan_take(self, table: Table, places: Array, run: int) -> Take:
+        """To gather `run` rows at each of the units `places`, `[B, T]`: `[B * T, run * width]`."""
+        span = self.span(table)
+        select = self._plan_select(span.units, run * span.step)
 
         def take(first: int, stop: int, out: Data) -> Data:
-            shape = (stop - first) * each, width
+            starts = places[first:stop].ravel()
+            shape = len(starts), run * table.width
             out = self._staging(shape, table.spec.dtype) if out is None else out.reshape(shape)
-            if shards is None:
-                return copy(0, starts[first * each : stop * each], out)
-            owners, wanted, target = shards[first:stop], places[first:stop], out
-            # Narrow samples are sorted by shard, copied a shard at a time, and put back in order.
-            if is_narrow := each * run * table.spec.nbytes < _WIDE_BYTES:
-                order = np.argsort(owners)
-                owners, wanted = owners[order], wanted[order]
-                target = self._staging(shape, table.spec.dtype)
-            for some in stretches(owners):
-                room = target[some.start * each : some.stop * each]
-                copy(int(owners[some.start]), wanted[some].ravel(), room)
-            if is_narrow:
-                samples = stop - first, -1
-                self._select(target.reshape(samples), np.argsort(order), out.reshape(samples))
+            self._pager.announce(span, starts, run)
+            select(starts, out)
             return out
 
         return take
@@ -117,13 +102,10 @@ class Backend:
     def _staging(self, shape: tuple[int, int], dtype: str) -> Data:
         return self.empty(shape, dtype)
 
-    def _source(self, table: Table, shard: int, run: int) -> Data:
-        """What `_select` takes `run` rows at a time from."""
-        return table.array(shard)
+    def _plan_select(self, units: Data, count: int) -> Select:
+        def select(starts: Array, out: Array) -> None:
+            places = np.add.outer(starts, np.arange(count)).ravel() if count > 1 else starts
+            # Any other mode copies twice. The places come from the index, which is checksummed.
+            units.take(places, 0, out.view(np.uint8).reshape(len(places), -1), mode="clip")
 
-    def _select(self, source: Data, starts: Array, out: Data) -> Data:
-        run = out.shape[1] // source.shape[1]
-        places = np.add.outer(starts, np.arange(run)).ravel() if run > 1 else starts
-        # Any other mode copies twice. The places come from the index, which is checksummed.
-        source.take(places, 0, out.reshape(len(places), -1), mode="clip")
-        return out
+        return select

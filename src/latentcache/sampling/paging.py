@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
+from latentcache.sampling.span import Span
 from latentcache.sampling.table import Extent, Table, ranges
 from latentcache.store.tensorfile import Array
 
@@ -58,18 +59,19 @@ class Pager:
                 work = extents, weakref.ref(self)
                 threading.Thread(None, _sweep, "latentcache-sweep", work, daemon=True).start()
 
-    def announce(self, table: Table, shard: int, starts: Array, run: int) -> None:
-        """Start reading `run` rows at each of `starts`."""
+    def announce(self, span: Span, starts: Array, run: int) -> None:
+        """Start reading `run` rows at each of the units `starts`."""
         if not self._batches_left:
             return
-        addresses = table.array(shard).ctypes.data + np.sort(starts) * table.spec.nbytes
+        unit = span.units.shape[1]
+        addresses = span.units.ctypes.data + np.sort(starts) * unit
         first = addresses // mmap.PAGESIZE
-        stop = (addresses + run * table.spec.nbytes - 1) // mmap.PAGESIZE + 1
+        stop = (addresses + run * span.step * unit - 1) // mmap.PAGESIZE + 1
         apart = first[1:] > stop[:-1]
         first, stop = first[np.r_[True, apart]], stop[np.r_[apart, True]]
-        span, part = ranges(np.zeros_like(first), -((first - stop) // _MOST_PAGES))
-        first = first[span] + part * _MOST_PAGES
-        pages = np.minimum(stop[span] - first, _MOST_PAGES)
+        whole, part = ranges(np.zeros_like(first), -((first - stop) // _MOST_PAGES))
+        first = first[whole] + part * _MOST_PAGES
+        pages = np.minimum(stop[whole] - first, _MOST_PAGES)
         for page, count in zip(first.tolist(), pages.tolist(), strict=True):
             _madvise(page * mmap.PAGESIZE, count * mmap.PAGESIZE, mmap.MADV_WILLNEED)
 

@@ -45,5 +45,5 @@ class Picks:
     frames: Array
     clips: Array | None = None
     """Lines of the list of clips, where clips are the samples."""
-    located: dict[Table, tuple[Array | None, Array]] = field(default_factory=dict)
-    """Each frame's shard and place, for the fields that share a table."""
+    located: dict[Table, Array] = field(default_factory=dict)
+    """Where each frame's row lies, for the fields that share a table."""

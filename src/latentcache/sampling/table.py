@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latentcache.sampling.span import Span, span_of
 from latentcache.store.shards import variants_of
 from latentcache.store.snapshot import Rows
 from latentcache.store.tensorfile import Array, nonfinite_rows
@@ -55,6 +56,11 @@ class Table:
         """`[rows, width]`, mapped."""
         return self.rows.array(shard, self._tensor).reshape(-1, self.width)
 
+    @cached_property
+    def span(self) -> Span:
+        arrays = {shard: self.array(shard) for shard in self.shards()}
+        return span_of(arrays, self.shard, self.start, self.spec.nbytes)
+
     def extents(self) -> Iterator[Extent]:
         """The part of each shard that the blocks lie in."""
         shards, nbytes = self.shard[self.blocks], self.spec.nbytes
@@ -99,12 +105,12 @@ class Table:
         step = max(1, _SCAN_BYTES // max(self.spec.nbytes, 16))
         shards, starts = self.shard[blocks], self.start[blocks] + first
         groups = np.cumsum(counts) // step + np.cumsum(np.diff(shards, prepend=0) != 0)
-        for group in stretches(groups):
+        for group in _stretches(groups):
             array, (_, places) = self.array(shards[group][0]), ranges(starts[group], counts[group])
             yield from (array.take(places[at : at + step], 0) for at in range(0, len(places), step))
 
 
-def stretches(values: Array) -> list[slice]:
+def _stretches(values: Array) -> list[slice]:
     """Cut an array wherever its value changes."""
     cuts = (np.flatnonzero(values[1:] != values[:-1]) + 1).tolist()
     return list(map(slice, [0, *cuts], [*cuts, len(values)])) if len(values) else []

@@ -1,7 +1,6 @@
 """The backends that make torch tensors."""
 
 from collections.abc import Callable, Iterable
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,16 +9,14 @@ from torch import Tensor
 
 from latentcache import text
 from latentcache.errors import UsageError
-from latentcache.sampling.gather import Backend, Batch, Take
+from latentcache.sampling.gather import Backend, Batch, Data, Select, Take
 from latentcache.sampling.paging import Pager
+from latentcache.sampling.span import Span
 from latentcache.sampling.table import Table
 from latentcache.store.tensorfile import Array
 
-Residents = dict[Table, tuple[Array, Tensor]]
-"""A table's rows on a device, and where each block begins there."""
-
-_UNSIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-"""torch cannot gather these types, so their bits travel as others."""
+Residents = dict[Table, Span]
+"""Tables' rows on one device."""
 
 
 class TensorBackend(Backend):
@@ -32,7 +29,6 @@ class TensorBackend(Backend):
         self.device, self.on_cpu = device, device.type == "cpu"
         self.widest = "float32" if device.type == "mps" else "float64"
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._sources: dict[tuple[Table, int, int], Tensor] = {}
 
     def reuse(self, batches: int) -> None:
         if self.on_cpu:  # An accelerator's allocator reuses memory by itself, and safely.
@@ -81,8 +77,8 @@ class TensorBackend(Backend):
             return list(map(torch.from_numpy, super().split(values.numpy(), size)))
         return [batch.clone() for batch in values.split(size)]
 
-    def plan_take(self, table: Table, shards: Array | None, places: Array, run: int) -> Take:
-        take = super().plan_take(table, shards, places, run)
+    def plan_take(self, table: Table, places: Array, run: int) -> Take:
+        take = super().plan_take(table, places, run)
         # `reuse` gives no room on a device.
         return take if self.on_cpu else lambda first, stop, _: self._send(take(first, stop, None))
 
@@ -100,13 +96,14 @@ class TensorBackend(Backend):
         pinned = self._stream is not None
         return torch.empty(shape, dtype=self.dtype(dtype), device="cpu", pin_memory=pinned)
 
-    def _source(self, table: Table, shard: int, run: int) -> Tensor:
-        if (source := self._sources.get((table, shard, run))) is None:
-            source = self._sources[table, shard, run] = _runs(_alias(table.array(shard)), run)
-        return source
-
-    def _select(self, source: Tensor, starts: Array, out: Tensor) -> Tensor:
-        return _select(source, torch.from_numpy(starts), out)
+    def _plan_select(self, units: Data, count: int) -> Select:
+        units = torch.as_tensor(units, device=units.device)
+        # In this view, row i is units i to `i + count`, so that each run is copied at once.
+        length, width = units.shape
+        runs = units.as_strided((max(0, length - count + 1), count * width), (width, 1))
+        return lambda starts, out: torch.index_select(
+            runs, 0, torch.as_tensor(starts, device=runs.device), out=out.view(torch.uint8)
+        )
 
 
 class ResidentBackend(TensorBackend):
@@ -128,28 +125,32 @@ class ResidentBackend(TensorBackend):
             ) from error
         self._residents = residents
 
-    def locate(self, table: Table, blocks: Array) -> tuple[None, Array]:
-        return None, self._residents[table][0].take(blocks)
+    def span(self, table: Table) -> Span:
+        return self._residents[table]
 
-    def plan_take(self, table: Table, shards: Array | None, places: Array, run: int) -> Take:
-        source, starts = _runs(self._residents[table][1], run), self.put(places)
+    def plan_take(self, table: Table, places: Array, run: int) -> Take:
+        select, starts = self._plan_select(self.span(table).units, run), self.put(places)
 
         def take(first: int, stop: int, out: Tensor | None) -> Tensor:
-            shape = (stop - first) * places.shape[1], source.shape[1]
-            room = source.new_empty(shape) if out is None else out.view(shape)
-            return _select(source, starts[first:stop].ravel(), room)
+            shape = (stop - first) * places.shape[1], run * table.width
+            room = self.empty(shape, self._kept_as(table)) if out is None else out.view(shape)
+            select(starts[first:stop].ravel(), room)
+            return room
 
         return take
 
-    def _load(self, table: Table) -> tuple[Array, Tensor]:
+    def _kept_as(self, table: Table) -> str:
+        return self.widest if table.spec.dtype == "float64" else table.spec.dtype
+
+    def _load(self, table: Table) -> Span:
         counts, starts = table.counts[table.blocks], np.zeros_like(table.start)
         starts[table.blocks] = np.cumsum(counts) - counts
-        dtype = self.widest if table.spec.dtype == "float64" else table.spec.dtype
-        rows, done = self.empty((int(counts.sum()), table.width), dtype), 0
+        rows, done = self.empty((int(counts.sum()), table.width), self._kept_as(table)), 0
         for piece in table.scan():
-            rows[done : done + len(piece)] = _alias(piece).to(rows.dtype)
+            stored = torch.from_numpy(piece.view(np.uint8)).view(self.dtype(table.spec.dtype))
+            rows[done : done + len(piece)] = stored.to(rows.dtype)
             done += len(piece)
-        return starts, rows
+        return Span(rows.view(torch.uint8), starts, 1)
 
 
 def find_device(device: torch.device | str) -> torch.device:
@@ -159,23 +160,3 @@ def find_device(device: torch.device | str) -> torch.device:
         raise UsageError(
             f"The device {str(device)!r} is not available. Use one that this torch build sees."
         ) from error
-
-
-def _runs(rows: Tensor, run: int) -> Tensor:
-    """A view whose row i is rows i to `i + run`, so that each run is copied at once."""
-    count, width = rows.shape
-    return rows.as_strided((max(0, count - run + 1), run * width), (width, 1))
-
-
-def _select(source: Tensor, starts: Tensor, out: Tensor) -> Tensor:
-    if bits := _UNSIGNED.get(source.dtype):
-        return _select(source.view(bits), starts, out.view(bits)).view(source.dtype)
-    return torch.index_select(source, 0, starts, out=out)
-
-
-def _alias(array: Array) -> Tensor:
-    """torch has no read-only tensors, and warns about such arrays. This one is only ever read."""
-    bits = array.view(np.uint8)
-    interface = {**bits.__array_interface__, "data": (bits.ctypes.data, False)}
-    writable = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
-    return torch.from_numpy(writable).view(getattr(torch, array.dtype.name))

@@ -190,22 +190,18 @@ class Values:
 
 
 def _plan_take(table: Table, picks: Picks, offsets: Array, backend: Backend) -> Take:
+    span, run = backend.span(table), 1
     if table not in picks.located:
-        shards, own = backend.locate(table, picks.blocks)
+        rows = picks.frames
         if table.variants > 1:
-            own += picks.frames * table.variants + picks.moment.below(table.variants, "variant")
-        else:
-            own += picks.frames
-        picks.located[table] = shards, own
-    (shards, own), run = picks.located[table], 1
-    if table.variants > 1:
-        offsets = offsets * table.variants
-    elif offsets.shape[1] == 1 and _is_run(offsets[:, 0].tolist()):
+            rows = rows * table.variants + picks.moment.below(table.variants, "variant")
+        picks.located[table] = span.starts.take(picks.blocks) + rows * span.step
+    if table.variants == 1 == offsets.shape[1] and _is_run(offsets[:, 0].tolist()):
         offsets, run = offsets[:1], len(offsets)
-    places = np.empty((len(own), len(offsets)), np.int64)
-    for column, offset in zip(places.T, offsets, strict=True):
-        np.add(own, offset, out=column)
-    return backend.plan_take(table, shards, places, run)
+    places = np.empty((len(picks.frames), len(offsets)), np.int64)
+    for column, offset in zip(places.T, offsets * (table.variants * span.step), strict=True):
+        np.add(picks.located[table], offset, out=column)
+    return backend.plan_take(table, places, run)
 
 
 def _is_run(offsets: list[int]) -> bool:
