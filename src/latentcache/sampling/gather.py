@@ -16,7 +16,7 @@ Data = Any
 Batch = dict[str, Data]
 Take = Callable[[int, int, Data], Data]
 """Gives the rows of the samples from one number up to another, in the room that it may be given."""
-Select = Callable[[Data, Data], object]
+Select = Callable[[Data, Data], None]
 """Fills each row of its second argument with bytes, from the unit that its first names."""
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -37,6 +37,7 @@ class Backend:
         self._pager = pager
         self._buffers: list[dict[str, Data]] = []
         self._constants: dict[Hashable, Data] = {}
+        self._selects: dict[tuple[Table, int], Select] = {}
 
     def reuse(self, batches: int) -> None:
         """From now on, write each batch over the one that was made `batches` before it."""
@@ -86,8 +87,7 @@ class Backend:
 
     def plan_take(self, table: Table, places: Array, run: int) -> Take:
         """To gather `run` rows at each of the units `places`, `[B, T]`: `[B * T, run * width]`."""
-        span = self.span(table)
-        select = self._plan_select(span.units, run * span.step)
+        span, select = self.span(table), self._select(table, run)
 
         def take(first: int, stop: int, out: Data) -> Data:
             starts = places[first:stop].ravel()
@@ -101,6 +101,12 @@ class Backend:
 
     def _staging(self, shape: tuple[int, int], dtype: str) -> Data:
         return self.empty(shape, dtype)
+
+    def _select(self, table: Table, run: int) -> Select:
+        if (table, run) not in self._selects:
+            span = self.span(table)
+            self._selects[table, run] = self._plan_select(span.units, run * span.step)
+        return self._selects[table, run]
 
     def _plan_select(self, units: Data, count: int) -> Select:
         def select(starts: Array, out: Array) -> None:

@@ -101,9 +101,12 @@ class TensorBackend(Backend):
         # In this view, row i is units i to `i + count`, so that each run is copied at once.
         length, width = units.shape
         runs = units.as_strided((max(0, length - count + 1), count * width), (width, 1))
-        return lambda starts, out: torch.index_select(
-            runs, 0, torch.as_tensor(starts, device=runs.device), out=out.view(torch.uint8)
-        )
+
+        def select(starts: Data, out: Tensor) -> None:
+            starts = starts if isinstance(starts, Tensor) else torch.from_numpy(starts)
+            torch.index_select(runs, 0, starts, out=out.view(torch.uint8))
+
+        return select
 
 
 class ResidentBackend(TensorBackend):
@@ -129,7 +132,7 @@ class ResidentBackend(TensorBackend):
         return self._residents[table]
 
     def plan_take(self, table: Table, places: Array, run: int) -> Take:
-        select, starts = self._plan_select(self.span(table).units, run), self.put(places)
+        select, starts = self._select(table, run), self.put(places)
 
         def take(first: int, stop: int, out: Tensor | None) -> Tensor:
             shape = (stop - first) * places.shape[1], run * table.width

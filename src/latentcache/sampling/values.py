@@ -199,8 +199,7 @@ def _plan_take(table: Table, picks: Picks, offsets: Array, backend: Backend) -> 
     if table.variants == 1 == offsets.shape[1] and _is_run(offsets[:, 0].tolist()):
         offsets, run = offsets[:1], len(offsets)
     places = np.empty((len(picks.frames), len(offsets)), np.int64)
-    for column, offset in zip(places.T, offsets * (table.variants * span.step), strict=True):
-        np.add(picks.located[table], offset, out=column)
+    np.add(picks.located[table], offsets * (table.variants * span.step), out=places.T, order="C")
     return backend.plan_take(table, places, run)
 
 
