@@ -1,6 +1,7 @@
 """Fields beyond plain windows: other libraries' recipes, scaling, texts, clips and labels."""
 
 import json
+import re
 
 import h5py
 import numpy as np
@@ -233,3 +234,16 @@ def test_labelled_samples_come_with_their_numbers_and_classes(tmp_path, cache):
         opened.samples({"y": lc.Label("goal", classes[1:])})
     with pytest.raises(lc.NotFoundError, match="no label 'gaol'.*goal, tta"):
         opened.samples({"y": lc.Label("gaol", classes)})
+
+
+def test_the_documented_recipe_pads_as_lerobot_does(dataset, cache):
+    encode(dataset, cache, name="dino")
+    page = (DATA.parent.parent / "docs/recipes.md").read_text()
+    scope = {"lc": lc, "cache": lc.open(cache).select([0])}
+
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], scope)
+
+    found = gather(scope["samples"], shuffle=False)
+    assert found["action"][..., 0].tolist() == [[0, 3, 4], [1, 4, 4], *([t, 4, 4] for t in (2, 3, 4))]
+    assert found["action_is_pad"].sum(1).tolist() == [1, 1, 2, 2, 2]
+    assert builders.read_stamps(found["observation.images.top"][:, 0]) == [0, 0, 0, 0, 1]
