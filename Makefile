@@ -11,8 +11,9 @@ setup: .venv/.ready
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+# Two workers with a thread each finish sooner than one with two.
 test: setup
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
 test-slow: setup
 	$(BIN)/pytest -m slow
@@ -45,6 +46,7 @@ bench: setup .venv-peers/.ready
 	$(BIN)/python -m benchmarks.large
 	$(BIN)/python -m benchmarks.encoding
 	$(BIN)/python -m benchmarks.clips
+	$(BIN)/python -m benchmarks.stepping
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.startup
 

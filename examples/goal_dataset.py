@@ -64,7 +64,8 @@ class GoalDataset(Dataset):
 
     def rewind(self) -> None:
         """Each pass draws new goals. After this, it draws those of the first pass again."""
-        self._data.set_epoch(self.max_offset)
+        for stage in (0, self.max_offset):
+            self._data.set_epoch(stage)
 
     def __len__(self) -> int:
         return len(self._data)

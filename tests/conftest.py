@@ -9,6 +9,8 @@ from hypothesis import settings
 import builders
 import latentcache as lc
 import models
+import shipping
+from latentcache.bundle import check, trial
 from latentcache.cli import run
 
 os.environ.setdefault("SVT_LOG", "1")
@@ -79,3 +81,15 @@ def wan(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vlm(tmp_path_factory):
     return models.write_vlm(tmp_path_factory.mktemp("models") / "vlm")
+
+
+@pytest.fixture
+def fresh_lab(tmp_path):
+    return shipping.Lab(tmp_path)
+
+
+@pytest.fixture
+def lab(fresh_lab, monkeypatch):
+    """Its bundles are replayed in this process, which saves seconds for each."""
+    monkeypatch.setattr(check, "try_in_fresh_process", trial.try_out)
+    return fresh_lab

@@ -100,6 +100,10 @@ def test_a_state_carries_on_across_epochs_batch_sizes_and_a_move(flat_cache, tmp
         (lambda make: make(40, 45).select([1]).samples(FIELDS), "the episodes"),
         (lambda make: make(40, 45, edit=lambda z, _: z[3].fill(9)).samples(FIELDS), "rows of lat"),
         (lambda make: make(40, 45).samples(FIELDS | {"goal": lc.Goal("latents")}), "field goal"),
+        (
+            lambda make: make(40, 45).samples(FIELDS | {"goal": lc.Goal(["latents"], max_steps=4)}),
+            "field goal",
+        ),
         (lambda make: make(40, 45).samples(FIELDS, edges="pad"), "edges"),
     ],
 )

@@ -130,6 +130,8 @@ def test_kills_at_random_moments_add_up_to_a_clean_run(tmp_path, cache):
 
     for _ in range(6):
         process = started_build(source, cache)
+        while process.is_alive() and not any(cache.glob("parts/*/*.safetensors")):
+            time.sleep(0.01)
         time.sleep(moments.uniform(0, 0.4))
         process.kill()
         exit_code(process)

@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 
 import latentcache as lc
+from latentcache.sampling import dataset
 from support import gather
 
 FIELDS = {
@@ -88,3 +89,25 @@ def test_a_pickled_dataset_holds_no_rows(flat_cache):
 
     assert len(sent) < 5000
     torch.testing.assert_close(pickle.loads(sent)[70_000], data[70_000])
+
+
+def test_no_draw_repeats_within_a_batch_a_repeated_epoch_or_another_rank(flat_cache, monkeypatch):
+    samples = flat_cache(5000).samples({"goal": lc.Goal("latents")})
+    drawn = []
+    for rank in (0, 1):
+        monkeypatch.setattr(dataset, "place_in_world", lambda *_, rank=rank: (rank, 2))
+        data = samples.dataset()
+        drawn += data.__getitems__([5, 5, 5])
+    for _ in range(2):
+        data.set_epoch(3)
+        drawn += data.__getitems__([5, 5])
+
+    assert len({int(item["goal_offset"]) for item in drawn}) == 10
+
+
+def test_validation_goals_ignore_the_epoch(flat_cache):
+    data = flat_cache(30, 20).samples(FIELDS, training=False).dataset()
+
+    first, second = passes(data, 2)
+
+    assert first == second

@@ -18,7 +18,7 @@ def test_a_short_demo_runs_every_stage(tmp_path):
     )
 
     assert [line[:3] for line in lines if not line.startswith(" ")] == [
-        f"{n}/5" for n in range(1, 6)
+        f"{n}/6" for n in range(1, 7)
     ]
     assert Image.open(result.picture).width > 300
 

@@ -12,6 +12,7 @@ import builders
 import latentcache as lc
 from builders import TOP, WRIST, episode, write_lerobot
 from latentcache.sampling import measure
+from latentcache.store import parts
 from support import DATA, blocks, encode, encode_wan, first_and_last, gather
 
 KINDS = DATA / "format-1/kinds.py"
@@ -244,6 +245,40 @@ def test_the_documented_recipe_pads_as_lerobot_does(dataset, cache):
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], scope)
 
     found = gather(scope["samples"], shuffle=False)
-    assert found["action"][..., 0].tolist() == [[0, 3, 4], [1, 4, 4], *([t, 4, 4] for t in (2, 3, 4))]
+    assert found["action"][..., 0].tolist() == [
+        [0, 3, 4],
+        [1, 4, 4],
+        *([t, 4, 4] for t in (2, 3, 4)),
+    ]
     assert found["action_is_pad"].sum(1).tolist() == [1, 1, 2, 2, 2]
     assert builders.read_stamps(found["observation.images.top"][:, 0]) == [0, 0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("options", [{}, {"nan": 0}, {"normalize": lc.Stats(0, 0.5)}])
+def test_float16_never_turns_a_value_into_infinity(options, flat_cache):
+    cache = flat_cache(3, 2, edit=lambda _, actions: actions.put(9, 7e4))
+    fields = {"a": lc.Window("action", **options)}
+
+    assert gather(cache.select([0]).samples(fields), dtype="float16")["a"].max() in (7, 14)
+    with pytest.raises(lc.UsageError, match="beyond float16's 65,504"):
+        gather(cache.samples(fields), dtype="float16")
+
+
+def test_a_goal_that_padding_puts_behind_the_frame_counts_as_reached(tmp_path, cache):
+    encode(builders.write_frames_npy(tmp_path / "data", builders.episodes(4)), cache)
+
+    samples = lc.open(cache).samples({"g": lc.Goal("actions", mix="final")}, edges="pad")
+
+    assert gather(samples, shuffle=False)["g_reward"].tolist() == [-1, -1, 0, 0]
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "uint16", "int32", "uint64", "float16"])
+def test_columns_of_every_width_and_type_are_gathered_across_shards(dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "SHARD_BYTES", 10)
+    actions = (np.arange(60).reshape(20, 3) % 7).astype(dtype)
+    opened = import_actions(tmp_path, actions)
+
+    for numpy in (False, True):
+        found = gather(opened.samples({"a": lc.Window("action", [0, 1])}), numpy=numpy)
+        rows = (13 * found["episode"] + found["frame"])[:, None] + [0, 1]
+        np.testing.assert_array_equal(found["a"], actions[rows])

@@ -1,9 +1,10 @@
-"""What every release must reproduce: format-1 caches, and the split and shuffle sequences.
+"""What every release must reproduce: format-1 caches and bundles, and the split and shuffle sequences.
 
 A failure here means that a change breaks users' caches or runs. Correct the change, not the test.
 """
 
 import hashlib
+import json
 import math
 import re
 import shutil
@@ -204,11 +205,13 @@ def test_noise_follows_its_specification(dataset, cache):
 
     batch = next(samples.batches(9, seed=2, epoch=3))
 
+    table = json.loads(max(cache.glob("versions/*")).read_text())["episodes"]
+    uids = load_file(cache / f"tables/{table}.safetensors")["uid"]
     key = word("noise:blocks/observation.images.top/mu:2:3")
     for at, (z, e, t) in enumerate(
         zip(*(values.tolist() for values in batch.values()), strict=True)
     ):
-        seed = plain_bits(plain_bits(key, at), (e << 32) + t + 1)
+        seed = plain_bits(plain_bits(key, at), int(uids[e]) + t + 1)
         levels = [plain_bits(seed, n // 4) >> 16 * (n % 4) & 0xFFFF for n in range(6)]
         assert z == pytest.approx([NormalDist().inv_cdf((n + 0.5) / 2**16) for n in levels])
 
@@ -224,3 +227,14 @@ def test_mixed_goals_follow_their_specification(flat_cache):
         ahead = min(39, t + 1 + math.log(((steps >> 32) + 1) / 2**32) // math.log(0.5))
         signed = anywhere - (anywhere >> 63 << 64)
         assert frame == (ahead if kind >> 32 < 0.75 * 2**32 else signed % 40)
+
+
+def test_a_format_1_bundle_loads_and_acts_as_its_policy_did():
+    frames = builders.stamped([1, 2, 3], (8, 8))
+    runner = lc.load_bundle(DATA / "bundle-1", trust_code=True)
+
+    runner.reset(task="go", goal={"top": frames[0]})
+    actions = [runner.step({"top": f, "wrist": f, "state": np.ones(3)}) for f in frames]
+
+    expected = [[115.3696, 1.6109], [117.1436, 1.3012], [114.1055, 1.7080]]
+    np.testing.assert_allclose(actions, expected, rtol=2e-3)

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+import latentcache as lc
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -40,7 +42,20 @@ def encode_with(environment, dataset, factory):
     return json.loads(call(*command, "--json", cwd=environment))["encoded"]
 
 
-def test_an_installed_copy_encodes(requirement, tmp_path, dataset, factory):
+def replay_with(environment, bundle):
+    """With the hub's cache empty, and the hub switched off."""
+    offline = (
+        "env",
+        f"HF_HOME={environment}/hub",
+        f"HF_HUB_CACHE={environment}/hub",
+        "HF_HUB_OFFLINE=1",
+    )
+    command = *offline, environment / "bin/latentcache", "bundle", "check", bundle, "--trust-code"
+    report = json.loads(call(*command, "--json", cwd=environment))
+    return report["ok"] and report["replayed"]
+
+
+def test_an_installed_copy_encodes_and_replays(requirement, tmp_path, dataset, factory):
     """Dependencies are borrowed from this environment, which keeps the test quick."""
     fresh = tmp_path / "venv"
     call(sys.executable, "-m", "venv", fresh, cwd=tmp_path)
@@ -49,14 +64,20 @@ def test_an_installed_copy_encodes(requirement, tmp_path, dataset, factory):
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
 
     assert encode_with(fresh, dataset, factory) == 4
+    assert replay_with(fresh, ROOT / "tests/data/bundle-1")
     where = call(fresh / "bin/python", "-c", "import latentcache; print(latentcache)", cwd=fresh)
     assert str(packages) in where.decode()
 
 
 @pytest.mark.slow
-def test_the_declared_dependencies_are_enough(requirement, tmp_path, dataset):
+def test_the_declared_dependencies_are_enough(requirement, tmp_path, dataset, lab):
     fresh = tmp_path / "venv"
     call(sys.executable, "-m", "venv", fresh, cwd=tmp_path)
     call(fresh / "bin/pip", "install", "-c", ROOT / "constraints.txt", requirement, cwd=tmp_path)
 
     assert encode_with(fresh, dataset, "facebook/dinov2-small") == 4
+    lab.encode("facebook/dinov2-small", name="dino", size=28, pool="cls")
+    lab.prepare({"z": lc.Window("dino/top"), "a": lc.Window("action")})
+    lab.save()
+    shutil.rmtree(lab.repo)
+    assert replay_with(fresh, lab.out)

@@ -166,6 +166,8 @@ def test_an_empty_side_takes_the_nearest_episode(fraction, sizes, flat_cache):
         (lambda c: c.samples(FIELDS).batches(2, start=99), "start"),
         (lambda c: c.samples(FIELDS).batches(2, dtype="int8"), "floating-point"),
         (lambda c: pickle.dumps(c.samples(FIELDS).batches(2)), "state_dict"),
+        (lambda c: c.samples(FIELDS).dataset().set_epoch(None), "whole number"),
+        (lambda c: c.samples({0: lc.Window("latents")}), "dict of Window"),
         (lambda c: c.split(1.5), "fraction"),
         (lambda c: c.split([0, 1]), "every episode"),
         (lambda c: c.select([1]).read("action", 0), "no episode 0"),

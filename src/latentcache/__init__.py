@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from latentcache.errors import (
+    BundleError,
     CacheError,
     EncoderError,
     LatentCacheError,
@@ -19,6 +20,10 @@ from latentcache.errors import (
 )
 
 if TYPE_CHECKING:
+    from latentcache.bundle.check import check_bundle
+    from latentcache.bundle.loading import load_bundle
+    from latentcache.bundle.save import save_bundle
+    from latentcache.bundle.sets import build_bundle
     from latentcache.cache import Cache, open
     from latentcache.exporting import export
     from latentcache.pipeline.encode import encode
@@ -33,6 +38,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "BundleError",
     "Cache",
     "CacheError",
     "Clip",
@@ -49,12 +55,16 @@ __all__ = [
     "Text",
     "UsageError",
     "Window",
+    "build_bundle",
+    "check_bundle",
     "drop",
     "encode",
     "export",
     "gc",
     "import_latents",
+    "load_bundle",
     "open",
+    "save_bundle",
     "status",
     "verify",
 ]
@@ -70,6 +80,10 @@ _HOMES = {
     "gc": "pipeline.upkeep",
     "verify": "pipeline.verify",
     **dict.fromkeys(["Clip", "Goal", "Label", "Text", "Window"], "sampling.fields"),
+    "build_bundle": "bundle.sets",
+    "check_bundle": "bundle.check",
+    "load_bundle": "bundle.loading",
+    "save_bundle": "bundle.save",
     "Samples": "sampling.samples",
     "Stats": "sampling.stats",
 }

@@ -38,6 +38,10 @@ class MismatchError(LatentCacheError):
     """Going on would mix latents of different recipes or datasets."""
 
 
+class BundleError(LatentCacheError):
+    """A policy cannot be exported, or a bundle is damaged or does not do what it did."""
+
+
 class LatentCacheWarning(UserWarning):
     """Something was left out or put aside, and the work went on."""
 
@@ -71,6 +75,7 @@ def explain_disk_errors(folder: object) -> Iterator[None]:
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = "Free some disk space" if full else "Check the path and its permissions"
+        remedy = "Raise `ulimit -n`" if error.errno == errno.EMFILE else remedy
         raise CacheError(
             f"Cannot work on {folder}: {error}. {remedy}, then run the same command again. "
             "Published data and finished work are kept."

@@ -14,12 +14,12 @@ from latentcache.encoders.settings import Fit, Interpolation, Kind, Padding, Pre
 def demo(
     dir: Path = Path("latentcache-demo"), /, *, device: str = "auto", json: Json = False
 ) -> int:
-    """Record a small reach task, encode it with DINOv2, train on the cache, and drive the task.
+    """Record a reach task, encode it with DINOv2, train on the cache, and drive it by a bundle.
 
     Parameters
     ----------
     dir
-        Where the dataset, the cache and a picture of the rollouts go. Default: latentcache-demo.
+        Where the dataset, cache, bundle and picture of the rollouts go. Default: latentcache-demo.
     device
         cpu, cuda, cuda:1 or mps. Default: the fastest there is.
     """

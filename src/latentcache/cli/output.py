@@ -5,6 +5,7 @@ come from users' files.
 """
 
 import json
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from latentcache import text
 
 if TYPE_CHECKING:
+    from latentcache.bundle.check import BundleReport
     from latentcache.demo import DemoResult
     from latentcache.layouts.stage import Outcome
     from latentcache.pipeline.result import BuildResult
@@ -161,6 +163,38 @@ def collected(result: "Collected") -> Iterator[str]:
     )
 
 
+def bundle(report: "BundleReport") -> Iterator[str]:
+    yield f"{report.path}: {text.count(report.files, 'file')}, {text.size(report.bytes)}"
+    columns: dict[str, Callable[[dict[str, Any]], Any]] = {
+        "policy": lambda p: p["label"],
+        "held-out error": lambda p: p["held_out"] and f"{p['held_out']['error']:.3g}",
+        "of the mean": lambda p: p["held_out"] and f"{p['held_out']['error_of_the_mean']:.3g}",
+        "step": lambda p: p.get("latency") and f"{1000 * p['latency']:,.1f} ms",
+        "budget": lambda p: p["action_hz"] and f"{1000 / p['action_hz']:,.1f} ms",
+        "size": lambda p: text.size(p["bytes"]),
+        "encoder": lambda p: text.size(p["encoder_bytes"]),
+    }
+    shown = {title: cell for title, cell in columns.items() if any(map(cell, report.policies))}
+    if rows := [[cell(policy) or "-" for cell in shown.values()] for policy in report.policies]:
+        yield ""
+        yield from _table(list(shown), rows, left=1)
+    yield from _section("Notes", report.notes)
+    yield from _section("Problems", report.problems)
+    if report.changed or report.missing or report.unexpected:
+        yield "\nCopy the bundle again, and keep other files outside it."
+    elif report.ok and report.replayed:
+        latents, actions = (
+            max(policy[name] or 0 for policy in report.policies)
+            for name in ("latent_error", "action_error")
+        )
+        yield (
+            "\nThe files are whole, and recorded pixels replay: the relative error is "
+            f"{latents:.2g} in latents and {actions:.2g} in actions."
+        )
+    elif report.ok:
+        yield "\nThe files are whole. --trust-code also replays the policies, and times them."
+
+
 def demo(result: "DemoResult") -> Iterator[str]:
     successes = {"trained on the cache": result.successes, "random": result.random_successes}
     rows = [(name, f"{count} of {result.trials}") for name, count in successes.items()]
@@ -170,6 +204,7 @@ def demo(result: "DemoResult") -> Iterator[str]:
     rows = [(name, f"{rate:,.0f}") for name, rate in rates.items()]
     yield from _table(("training", "samples/s"), rows, left=1)
     yield f"\nSpeed-up: {result.speedup:,.0f}x. Rollouts: {result.picture}"
+    yield f"Try: latentcache bundle check {shlex.quote(str(result.bundle))} --trust-code"
 
 
 def _section(title: str, lines: Sequence[str]) -> Iterator[str]:

@@ -1,6 +1,7 @@
-"""The built-in example: record, encode, train on the cache, and drive the simulator."""
+"""The built-in example: record, encode, train on the cache, ship, and drive the simulator."""
 
 import copy
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +10,13 @@ import numpy as np
 import torch
 
 from latentcache import cache as caches
+from latentcache.bundle.loading import load_bundle
+from latentcache.bundle.save import save_bundle
+from latentcache.demo import head as policy_source
 from latentcache.demo import reach
-from latentcache.demo.head import Head, forever, train, training_rate
+from latentcache.demo.head import Head
 from latentcache.demo.picture import draw_rollouts
+from latentcache.demo.training import forever, train, training_rate
 from latentcache.errors import explain_disk_errors
 from latentcache.pipeline.encode import encode
 from latentcache.sampling.fields import Window
@@ -30,6 +35,7 @@ class DemoResult:
     live_rate: float
     """The same, with the encoder run on frames in memory at every step."""
     speedup: float
+    bundle: Path
     picture: Path
 
 
@@ -43,28 +49,30 @@ def run_demo(
     trials: int = 40,
     timing_seconds: float = 4,
 ) -> DemoResult:
-    dataset, picture = folder / "reach-dataset", folder / "reach-rollouts.png"
+    dataset, bundle = folder / "reach-dataset", folder / "reach-bundle"
+    picture = folder / "reach-rollouts.png"
     rng = np.random.default_rng(0)
-    say(f"1/5 Recording {episodes} episodes of a reach task in {dataset}")
+    say(f"1/6 Recording {episodes} episodes of a reach task in {dataset}")
     with explain_disk_errors(folder):
         reach.record(dataset, episodes, _RECORDED_STEPS, rng)
 
-    say(f"2/5 Encoding them with {_ENCODER}")
+    say(f"2/6 Encoding them with {_ENCODER}")
     built = encode(
         dataset, folder / "reach-cache", _ENCODER, name="dino", size=reach.SIZE, device=device
     )
     say(f"    Encoded {built.encoded} episodes, and reused {built.reused}")
 
-    say("3/5 Training a head on the cache")
+    say("3/6 Training a head on the cache")
     cache = caches.open(folder / "reach-cache")
     fields = {"view": Window("dino/frames", normalize="zscore"), "action": Window("actions")}
     samples = cache.samples(fields)
     cells, width = cache.read("dino/frames", episode=0).shape[1:]
     torch.manual_seed(0)
-    head = Head(cells, width, actions=2)
+    args = {"cells": cells, "width": width, "actions": 2}
+    head = Head(**args)
     train(head, samples, steps)
 
-    say(f"4/5 Driving {trials} new trials from pixels")
+    say("4/6 Timing training from the cache, and with the encoder in the loop")
     encoder = cache.encoder("dino", device=device)
 
     def see(frames: reach.Frames) -> torch.Tensor:
@@ -72,19 +80,6 @@ def run_demo(
         assert isinstance(latents, torch.Tensor)
         return samples.stats["view"].normalize(latents.cpu())
 
-    policies: dict[str, reach.Policy] = {
-        "Trained on the cache": lambda frames: head(see(frames)).detach().double().numpy(),
-        "Random actions": lambda frames: rng.uniform(-1, 1, (len(frames), 2)),
-    }
-    start = reach.Reach(trials, rng)
-    rollouts = {
-        title: reach.roll_out(copy.deepcopy(start), policy, _ROLLOUT_STEPS)
-        for title, policy in policies.items()
-    }
-    with explain_disk_errors(folder):
-        draw_rollouts(picture, start, rollouts)
-
-    say("5/5 Timing training from the cache, and with the encoder in the loop")
     frames = np.load(dataset / "frames.npy")
     actions = cache.samples({"action": fields["action"]})
     live = (
@@ -95,6 +90,32 @@ def run_demo(
         training_rate(lambda: copy.deepcopy(head), batches, timing_seconds)
         for batches in (forever(samples), live)
     )
+
+    say(f"5/6 Bundling the head with its encoder in {bundle}")
+    with explain_disk_errors(folder):
+        source = shutil.copyfile(policy_source.__file__, folder / "reach_head.py")
+    build = f"{source}:Head"
+    save_bundle(
+        bundle, head, samples=samples, inputs=["view"], target="action", build=build, args=args
+    )
+
+    say(f"6/6 Driving {trials} new trials from pixels, through the loaded bundle")
+    runner = load_bundle(bundle, trust_code=True, device=device)
+
+    def trained() -> reach.Policy:
+        runner.reset()
+        return lambda frame: runner.step({"frames": frame})
+
+    def random() -> reach.Policy:
+        return lambda frame: rng.uniform(-1, 1, 2)
+
+    start = reach.Reach(trials, rng)
+    rollouts = {
+        title: reach.roll_out(start, begin, _ROLLOUT_STEPS)
+        for title, begin in (("Trained on the cache", trained), ("Random actions", random))
+    }
+    with explain_disk_errors(folder):
+        draw_rollouts(picture, start, rollouts)
     successes, random_successes = (int(reached.sum()) for _, reached in rollouts.values())
     return DemoResult(
         trials=trials,
@@ -103,5 +124,6 @@ def run_demo(
         cached_rate=cached_rate,
         live_rate=live_rate,
         speedup=cached_rate / live_rate,
+        bundle=bundle,
         picture=picture,
     )

@@ -1,5 +1,6 @@
 """A small simulated task: steer a blue hand onto a red target, seeing only pixels."""
 
+import copy
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 Points = NDArray[np.float64]
 Frames = NDArray[np.uint8]
 Policy = Callable[[Frames], Points]
-"""From `[N, H, W, 3]` frames to `[N, 2]` velocities, each within -1..1."""
+"""From a frame to a velocity, `[2]`, within -1..1."""
 
 SIZE = 56
 TARGET_RADIUS = 0.08
@@ -65,13 +66,18 @@ def record(folder: Path, episodes: int, steps: int, rng: np.random.Generator) ->
     np.save(folder / "actions.npy", np.stack(actions, axis=1).astype(np.float32))
 
 
-def roll_out(task: Reach, policy: Policy, steps: int) -> tuple[Points, NDArray[np.bool_]]:
+def roll_out(
+    start: Reach, begin: Callable[[], Policy], steps: int
+) -> tuple[Points, NDArray[np.bool_]]:
     """Drive each copy until it arrives. Returns the paths, `[N, steps + 1, 2]`, and who did."""
-    paths = [task.hand]
-    for _ in range(steps):
-        action = np.zeros_like(task.hand)
-        if (moving := task.distance() > TARGET_RADIUS).any():
-            action[moving] = policy(task.render()[moving])
-        task.step(action)
-        paths.append(task.hand)
-    return np.stack(paths, axis=1), task.distance() <= TARGET_RADIUS
+    paths, arrived = np.empty((len(start.hand), steps + 1, 2)), []
+    for at, path in enumerate(paths):
+        task, policy = copy.copy(start), begin()
+        task.hand, task.target = start.hand[[at]], start.target[[at]]
+        path[:] = task.hand
+        for step in range(1, steps + 1):
+            if task.distance()[0] > TARGET_RADIUS:
+                task.step(policy(task.render()[0]))
+            path[step] = task.hand[0]
+        arrived.append(task.distance()[0] <= TARGET_RADIUS)
+    return paths, np.array(arrived)

@@ -80,7 +80,7 @@ class Encoder(ABC):
             torch.autocast(self.device.type, enabled=False)
             if precision == "float32"
             else torch.autocast(self.device.type, getattr(torch, precision)),
-            _eval_mode(model.module),
+            eval_mode(model.module),
             explain_failure("Encoding"),
         ):
             # Copied, since a model may hand out a buffer that its next call overwrites.
@@ -132,7 +132,7 @@ def join(parts: list[Outputs]) -> Outputs:
 
 
 @contextmanager
-def _eval_mode(module: nn.Module) -> Iterator[None]:
+def eval_mode(module: nn.Module) -> Iterator[None]:
     """The caller may go on to train the module, so its mode is put back."""
     training = [part for part in module.modules() if part.training]
     if training:

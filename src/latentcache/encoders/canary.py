@@ -17,7 +17,7 @@ Answer = Mapping[str, NDArray[Any]]
 
 TOLERANCE = 1e-4
 """Above float32's differences between devices, and below float16's rounding."""
-_HALF_PRECISION_TOLERANCE = 0.1
+HALF_PRECISION_TOLERANCE = 0.1
 
 
 def ask(encoder: Encoder, batch: Batch) -> Answer:
@@ -32,7 +32,7 @@ def require_repeatable(encoder: Encoder, batch: Batch, answer: Answer) -> None:
     except (KeyError, ValueError):
         joined = {}
     error = relative_error(joined, answer)
-    if error > (10 * TOLERANCE if encoder.model().exact else _HALF_PRECISION_TOLERANCE):
+    if error > (10 * TOLERANCE if encoder.model().exact else HALF_PRECISION_TOLERANCE):
         raise EncoderError(
             f"The encoder gives one {encoder.item} different results alone and in a batch, or from "
             f"call to call (relative error {error:.2g}), so its latents cannot be cached. Remove "

@@ -37,9 +37,18 @@ def call_factory(module: Path | str, name: str, args: Mapping[str, Any]) -> Call
     return model
 
 
+def has_run(file: Path) -> bool:
+    """Whether this process has been asked to run an encoder from that file."""
+    return _module_name(file) in sys.modules
+
+
+def _module_name(file: Path) -> str:
+    return f"_latentcache_encoder_{digest(str(file.resolve()))[:8]}"
+
+
 def _run_file(file: Path) -> ModuleType:
     # Compiled afresh: cached bytecode misses an edit that keeps the size and the second.
-    module = ModuleType(f"_latentcache_encoder_{digest(str(file))[:8]}")
+    module = ModuleType(_module_name(file))
     module.__file__ = str(file)
     sys.modules[module.__name__] = module
     exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
@@ -68,7 +77,11 @@ def _importing_from(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def explain_failure(doing: str) -> Iterator[None]:
+def explain_failure(
+    doing: str,
+    kind: type[LatentCacheError] = EncoderError,
+    remedy: str = "Correct the encoder or its options, then run the command again.",
+) -> Iterator[None]:
     """Report an error in a model's code with its place, in one line."""
     try:
         yield
@@ -76,9 +89,9 @@ def explain_failure(doing: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
-        libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parent), "<")
+        libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
         place = next((f for f in frames[::-1] if not f.filename.startswith(libraries)), frames[-1])
-        raise EncoderError(
+        raise kind(
             f"{doing} failed at {place.filename}:{place.lineno} with {type(error).__name__}: "
-            f"{error}\nCorrect the encoder or its options, then run the command again."
+            f"{error}\n{remedy}"
         ) from error

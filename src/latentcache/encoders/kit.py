@@ -78,6 +78,10 @@ class Kit:
         is_posterior = {"mu", "logvar"} <= outputs.keys()
         self.settings = replace(self.settings, dtype="float32" if is_posterior else "float16")
 
+    def model(self) -> Model:
+        """The one of its usual kind."""
+        return self._model(self.settings.kind)
+
     def _model(self, kind: Kind) -> Model:
         if kind not in self._loaded:
             if self._loaded:

@@ -98,7 +98,7 @@ class Origin:
             return {"folder": hint_of(self.checkpoint.folder, cache), "hub_name": self.hub_name}
         if self.module is None:
             return {"object": self.label}
-        paths = {key: path for key, value in self.args.items() if (path := _as_path(value))}
+        paths = {key: path for key, value in self.args.items() if (path := as_path(value))}
         hint = {
             "factory": self.factory,
             "args": self.portable_args(),
@@ -110,12 +110,12 @@ class Origin:
 
     def lacks_files(self, hint: Json) -> bool:
         """Whether an argument that named a file no longer does."""
-        return any(not _as_path(self.args.get(key)) for key in hint.get("path_args", ()))
+        return any(not as_path(self.args.get(key)) for key in hint.get("path_args", ()))
 
     def portable_args(self) -> Json:
         """The arguments as JSON, with paths that hold from any working folder."""
         return {
-            key: str(path) if (path := _as_path(value)) else _as_json(key, value)
+            key: str(path) if (path := as_path(value)) else as_json(key, value)
             for key, value in self.args.items()
         }
 
@@ -159,7 +159,7 @@ def _hinted_args(hint: Json, cache: Path) -> Json:
     return {**hint.get("args", {}), **paths}
 
 
-def _as_path(value: object) -> Path | None:
+def as_path(value: object) -> Path | None:
     """The file or folder that an argument names, if it does."""
     if not isinstance(value, str | os.PathLike):
         return None
@@ -169,7 +169,7 @@ def _as_path(value: object) -> Path | None:
     return path if os.path.isfile(path) or (is_folder_like and os.path.isdir(path)) else None
 
 
-def _as_json(key: str, value: object) -> Any:
+def as_json(key: str, value: object) -> Any:
     try:
         return json.loads(json.dumps(value, default=os.fspath, allow_nan=False))
     except (TypeError, ValueError) as error:
@@ -184,8 +184,8 @@ def _argument_identity(key: str, value: object, memo: Memo) -> Any:
         return [_argument_identity(key, item, memo) for item in value]
     if isinstance(value, dict):
         return {str(name): _argument_identity(key, item, memo) for name, item in value.items()}
-    if (path := _as_path(value)) is None:
-        return _as_json(key, value)
+    if (path := as_path(value)) is None:
+        return as_json(key, value)
     files = list(itertools.islice(files_under(path), _MOST_FILES_IN_AN_ARGUMENT + 1))
     if len(files) > _MOST_FILES_IN_AN_ARGUMENT:
         raise UsageError(

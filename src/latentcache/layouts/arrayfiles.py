@@ -4,16 +4,13 @@ import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from latentcache.errors import SourceError
 from latentcache.hashing import raw
 from latentcache.store.tensorfile import Array
-
-if TYPE_CHECKING:
-    import torch
 
 
 def write_npy(path: Path, shape: tuple[int, ...], dtype: str, blocks: Iterable[Array]) -> None:
@@ -22,15 +19,6 @@ def write_npy(path: Path, shape: tuple[int, ...], dtype: str, blocks: Iterable[A
         np.lib.format.write_array_header_1_0(file, header)
         written = sum(file.write(raw(block.astype(dtype, copy=False))) for block in blocks)
     assert written == math.prod(shape) * np.dtype(dtype).itemsize
-
-
-def to_tensor(array: Array) -> "torch.Tensor":
-    """With a storage of its own, since a view would be saved with all that it is cut from."""
-    import torch
-
-    if array.dtype.name == "bfloat16":
-        return torch.from_numpy(np.array(array).view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(np.array(array))
 
 
 def save_torch(path: Path, value: object) -> None:

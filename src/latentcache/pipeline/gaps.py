@@ -5,7 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from latentcache.encoders.settings import Settings
 from latentcache.store.tensorfile import Array
+
+# The relative error that rounding alone can give one row, by storage type and by compute type.
+# Another batch or device changes the order of the sums.
+_STORAGE_ERROR = {"float32": 1e-4, "float16": 1e-3, "bfloat16": 8e-3}
+_COMPUTE_ERROR = {"float32": 0.0, "float16": 0.02, "bfloat16": 0.15}
+
+
+def rounding_error(settings: Settings, *, exact: bool) -> float:
+    precision = settings.precision if exact else "bfloat16"
+    return _STORAGE_ERROR[str(settings.dtype)] + _COMPUTE_ERROR[precision]
 
 
 @dataclass

@@ -13,7 +13,7 @@ from latentcache.hashing import Memo
 from latentcache.pipeline.census import Census
 from latentcache.pipeline.drift import reopen
 from latentcache.pipeline.feed import default_threads
-from latentcache.pipeline.gaps import Gap
+from latentcache.pipeline.gaps import Gap, rounding_error
 from latentcache.pipeline.survey import Findings, Problem, SourceChanged
 from latentcache.pipeline.tasks import Task
 from latentcache.pipeline.work import Worker
@@ -23,22 +23,15 @@ from latentcache.store.snapshot import Snapshot
 from latentcache.store.tensorfile import Array
 from latentcache.store.texts import texts_of
 
-# The relative error that rounding alone can give one row, by storage type and by compute type.
-# Another batch or device changes the order of the sums.
-_STORAGE_ERROR = {"float32": 1e-4, "float16": 1e-3, "bfloat16": 8e-3}
-_COMPUTE_ERROR = {"float32": 0.0, "float16": 0.02, "bfloat16": 0.15}
-
 
 def compare(
     snapshot: Snapshot, name: str, kit: Kit, path: Path, count: int, *, show: bool
 ) -> tuple[list[Json], list[str]]:
     """Compare `count` evenly spread episodes. Returns the comparisons, and the problems."""
-    folder, manifest, settings = snapshot.folder, snapshot.manifest, kit.settings
+    folder, manifest = snapshot.folder, snapshot.manifest
     if not path.exists():
         raise SourceError(f"The source is no longer at {path}. Say where it is with --source.")
-    precision = settings.precision if kit.exact else "bfloat16"
-    tolerance = _STORAGE_ERROR[str(settings.dtype)] + _COMPUTE_ERROR[precision]
-    tally = _Tally(snapshot)
+    tolerance, tally = rounding_error(kit.settings, exact=kit.exact), _Tally(snapshot)
     with closing(reopen(manifest, path).source) as source:
         memo = Memo(folder.read_note("digests"))
         census = Census(folder, manifest, source, memo, threads=default_threads(), show=show)

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from latentcache import text
+from latentcache.arrays import to_array
 from latentcache.encoders.base import COUNTS, Batch, Encoder, Outputs, join
 from latentcache.errors import EncoderError, warn
 from latentcache.pipeline.inputs import Items, Piece
 from latentcache.pipeline.tasks import Task
 from latentcache.store.shards import tensor_name, variants_of
-from latentcache.store.tensorfile import Array, numpy_dtype
+from latentcache.store.tensorfile import Array
 
 _VALUES_PER_FRAME = 3 * 224 * 224
 _FRAMES_PER_ACCELERATOR_BATCH = 128
@@ -133,7 +134,7 @@ class Runner:
         def wait() -> dict[str, Array]:
             if copied is not None:
                 copied.synchronize()
-            return {tensor_name(name): _to_numpy(rows) for name, rows in copies.items()}
+            return {tensor_name(name): to_array(rows) for name, rows in copies.items()}
 
         return wait
 
@@ -181,9 +182,3 @@ def _share_out(
         stop = start + (items if counts is None else int(counts[item : item + items].sum()))
         yield Share(task, {name: rows[start:stop] for name, rows in tensors.items()}, items)
         item, start = item + items, stop
-
-
-def _to_numpy(tensor: torch.Tensor) -> Array:
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
-    return tensor.numpy()

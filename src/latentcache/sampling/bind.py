@@ -49,7 +49,9 @@ class Spec:
         require_choice("edges", self.edges, get_args(Edges))
         require_choice("missing", self.missing, get_args(Missing))
         fields = dict(self.fields) if isinstance(self.fields, Mapping) else {}
-        if not fields or not all(isinstance(field, Field) for field in fields.values()):
+        if not fields or not all(
+            isinstance(n, str) and isinstance(fields[n], Field) for n in fields
+        ):
             raise UsageError(
                 "Give the fields as a dict of Window, Goal, Clip, Text or Label values, such as "
                 '{"action": lc.Window("action", range(5))}.'

@@ -16,6 +16,7 @@ from latentcache.errors import NotFoundError, UsageError, require_whole, warn
 from latentcache.sampling.fields import Goal
 from latentcache.sampling.gather import Batch
 from latentcache.sampling.picks import Moment
+from latentcache.sampling.schedule import place_in_world
 from latentcache.sampling.tensors import TensorBackend
 from latentcache.store.tensorfile import Array
 
@@ -32,13 +33,15 @@ class NoSuchSampleError(NotFoundError, IndexError):
 class SampleDataset(Dataset[Batch]):
     """Item i is the i-th sample, by episode and then by frame.
 
-    Its draws depend on the seed, the epoch, and how often it has been read since `set_epoch`. So
-    they are fresh even where nothing calls that, and the same for any number of workers.
+    Its draws depend on the seed, the epoch, and how often it has been read in that epoch. So they
+    are fresh even where nothing calls `set_epoch`, and the same for any number of workers.
     """
 
     def __init__(self, samples: "Samples", seed: int, dtype: torch.dtype | str) -> None:
         self.samples, self._seed, self._dtype = samples, seed, dtype
         self._backend = TensorBackend(dtype, samples._pager, torch.device("cpu"))
+        self._rank = 0
+        """That of the process that spawned this one."""
         # Workers share these with the process that made the dataset.
         self._epoch: Any = RawArray("q", [_UNSET])
         self._reads: Any = RawArray("H", len(samples) if samples.training else 0)
@@ -46,14 +49,14 @@ class SampleDataset(Dataset[Batch]):
     def __reduce__(self) -> tuple[Any, ...]:
         made = type(self), (self.samples, self._seed, self._dtype)
         if get_spawning_popen():
-            return *made, (self._epoch, self._reads)
-        return *made, ([self._epoch[0]], None)
+            return *made, (self._epoch, self._reads, place_in_world(None, None)[0])
+        return *made, ([self._epoch[0]], None, 0)
 
-    def __setstate__(self, state: tuple[Any, Any]) -> None:
+    def __setstate__(self, state: tuple[Any, Any, int]) -> None:
         if state[1] is None:
             self._epoch[:] = state[0]
         else:
-            self._epoch, self._reads = state
+            self._epoch, self._reads, self._rank = state
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -70,17 +73,20 @@ class SampleDataset(Dataset[Batch]):
         return items.batch if isinstance(items, Stacked) else dict(default_collate(list(items)))
 
     def set_epoch(self, epoch: int) -> None:
-        """Call it before each epoch. It reaches running workers too."""
-        require_whole(0, epoch=epoch)
-        self._epoch[0] = epoch
-        np.frombuffer(self._reads, np.uint16).fill(0)
+        """Call it before each epoch. It reaches running workers too, and validation ignores it."""
+        require_whole(0, epoch=-1 if epoch is None else epoch)
+        # Accelerate repeats its epoch after a pass that was cut short.
+        if self.samples.training and epoch != self._epoch[0]:
+            self._epoch[0] = epoch
+            np.frombuffer(self._reads, np.uint16).fill(0)
 
     def _read(self, indices: Sequence[int]) -> Batch:
         try:
             numbers, size = np.frombuffer(array("q", indices), np.int64), len(self)
-        except TypeError:
+            least = numbers.min()
+        except (TypeError, ValueError):
             raise UsageError("A dataset is indexed by whole numbers. Give one at a time.") from None
-        if (least := numbers.min()) < -size or numbers.max() >= size:
+        if least < -size or numbers.max() >= size:
             raise NoSuchSampleError(f"There are {size:,} samples. Give an index below that.")
         numbers = numbers % size if least < 0 else numbers
         positions = numbers + size * self._count_reads(numbers)
@@ -99,16 +105,28 @@ class SampleDataset(Dataset[Batch]):
         if not self.samples.training:
             return 0
         reads = np.frombuffer(self._reads, np.uint16)
-        before = reads[numbers]
-        reads[numbers] = before + 1
-        if self._epoch[0] == _UNSET and self._has_curriculum and before.all():
+        before = reads[numbers] + _repeats(numbers)
+        reads[numbers] = before + 1  # Of an index that comes twice, the later count stays.
+        if self._epoch[0] != _UNSET:
+            return before
+        if self._has_curriculum and before.all():
             warn("The curriculum is still at epoch 0. Call the dataset's `set_epoch` each epoch.")
-        return before.astype(np.int64)
+        # Each rank counts only its own reads, and the next pass may give the item to another.
+        return before + ((place_in_world(None, None)[0] or self._rank) << 16)
 
     @cached_property
     def _has_curriculum(self) -> bool:
         goals = (field for field in self.samples.fields.values() if isinstance(field, Goal))
         return any(isinstance(goal.max_steps, dict) for goal in goals)
+
+
+def _repeats(numbers: Array) -> Array:
+    """How often each has come before, as under a sampler that draws with replacement."""
+    counts, ordered = np.zeros_like(numbers), np.sort(numbers)
+    if (ordered[1:] == ordered[:-1]).any():
+        earlier = np.arange(len(numbers)) - np.searchsorted(ordered, ordered)
+        counts[np.argsort(numbers, kind="stable")] = earlier
+    return counts
 
 
 class Stacked(Sequence[Batch]):

@@ -36,7 +36,7 @@ class RowField:
             object.__setattr__(self, "key", keys)
         if not (self.normalize is None or isinstance(self.normalize, Stats)):
             require_choice("normalize", self.normalize, (*get_args(Method), "lc.Stats(mean, std)"))
-        if not (self.nan in ("drop", "mask") or _is_within(self.nan, -math.inf, math.inf)):
+        if not (str(self.nan) in ("drop", "mask") or _is_within(self.nan, -math.inf, math.inf)):
             raise UsageError(f'nan cannot be {self.nan!r}. Use "drop", "mask" or a finite number.')
 
 

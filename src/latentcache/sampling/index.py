@@ -24,7 +24,7 @@ class FrameIndex:
         ends = np.cumsum(counts)
         begins = ends - counts
         spoiled = (begins[e] + frames - first[e] for e, frames in _spoiled(first, last, readers))
-        holes = np.unique(np.concatenate([begins[:0], *spoiled]))
+        holes = _union(spoiled)
         self.at_edges, self.with_nan = int(lengths[episodes].sum() - counts.sum()), len(holes)
 
         starts, stops = np.sort(np.r_[begins, holes + 1]), np.sort(np.r_[ends, holes])
@@ -67,6 +67,17 @@ class ClipIndex:
 
     def find(self, samples: Array, moment: Moment) -> Picks:
         return Picks(moment, self.episodes[samples], self._starts[samples], self._clips[samples])
+
+
+def _union(arrays: Iterator[Array]) -> Array:
+    """Merged as they come, since a distant goal names the same frames again and again."""
+    held, room = [np.empty(0, np.int64)], 1 << 20
+    for array in arrays:
+        held.append(array)
+        if (room := room - len(array)) < 0:
+            held = [np.unique(np.concatenate(held))]
+            room = len(held[0]) + (1 << 20)
+    return np.unique(np.concatenate(held))
 
 
 def _bounds(lengths: Array, readers: Sequence[Reader]) -> tuple[Array, Array]:

@@ -11,16 +11,17 @@ import numpy as np
 from latentcache.sampling import order
 from latentcache.sampling.gather import Backend, Data
 from latentcache.sampling.picks import Picks
+from latentcache.store.snapshot import Rows
 from latentcache.store.tensorfile import Array
 
 _LEVELS = 1 << 16
 
 
-def seeds(key: str, picks: Picks, offsets: Array) -> Array:
+def seeds(rows: Rows, picks: Picks, offsets: Array) -> Array:
     """64 bits for each sample and offset: `[samples, T]`."""
-    moment = picks.moment
+    moment, key = picks.moment, rows.key
     samples = order.bits(order.keys(f"noise:{key}", moment.seed, moment.epoch)[0], moment.positions)
-    frames = (picks.blocks << 32) + picks.frames + offsets
+    frames = rows.snapshot.uids[picks.blocks].view(np.int64) + picks.frames + offsets
     return np.ascontiguousarray(order.bits(samples, frames).T)
 
 

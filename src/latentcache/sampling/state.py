@@ -31,6 +31,7 @@ def identify(bound: Bound) -> Identity:
     for name, field in spec.fields.items():
         values = bound.values.get(name)
         keys = [table.rows.key for table in values.tables] if values else []
+        keys += ["joined"] * isinstance(values and values.field.key, tuple)
         identity[f"the field {name}"] = digest(type(field).__name__, keys, _options(field))
         if values and (stats := values.stats):
             # In float32, since sums in float64 differ from one processor to another.
@@ -61,5 +62,5 @@ def _options(field: Field) -> dict[str, str]:
 def _plain(value: object) -> str:
     """The same for 1, 1.0 and NumPy's."""
     if isinstance(value, dict | tuple):
-        return ",".join(map(_plain, value.items() if isinstance(value, dict) else value))
+        return str([*map(_plain, value.items() if isinstance(value, dict) else value)])
     return repr(float(value)) if isinstance(value, int | float | np.number) else repr(value)

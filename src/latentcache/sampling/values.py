@@ -19,6 +19,7 @@ Columns = dict[str, Iterable[Data]]
 """For each name in a batch, its value in one batch after another."""
 
 _WIDER_THAN_FLOAT32 = ("float64", "int32", "int64", "uint32", "uint64")
+_LARGEST_FLOAT16 = 65504
 _NARROW_BYTES = 256
 _PIECE_BYTES = 8 << 20
 """Rows are converted so many at a time that they are still in the processor's cache."""
@@ -80,6 +81,10 @@ class Values:
         shape, nbytes = (-1, *lead, *self._shapes[-1]), len(offsets) * self._spec.nbytes
         step, masks = max(1, _PIECE_BYTES // nbytes), list[Data]()
         fits_as_stored = len(takes) == 1 and dtype == self._spec.dtype and not self._computes
+        if dtype == "float16" and (self._computes or self._spec.dtype != dtype):
+            takes = [self._within_float16(take) for take in takes]
+        if dtype == "float16" and not isinstance(self.field.nan, str):
+            self._require_float16(abs(self.field.nan) > _LARGEST_FLOAT16)
 
         def make(first: int, count: int, out: Data | None) -> Data:
             if fits_as_stored or (len(takes) == 1 and count <= step and out is None):
@@ -93,7 +98,9 @@ class Values:
                         out[at : at + step, :, view] = rows.reshape(-1, len(offsets), self._width)
             out = out.reshape(shape)
             if blanks is not None:
-                out[backend.put(blanks[first : first + count])] = 0
+                # torch cannot write to some elements of unsigned types.
+                signed = out.view(backend.dtype(dtype.removeprefix("u")))
+                signed[backend.put(blanks[first : first + count])] = 0
             if self.field.nan != "drop":
                 masks[:] = [self._fill_gaps(out, backend)]
             return out
@@ -122,7 +129,7 @@ class Values:
         dtype = backend.widest if needs_all else "float32"
         if logvar:
             take_logvar = _plan_take(logvar, picks, offsets, backend)
-            seeds = noise.seeds(table.rows.key, picks, offsets)
+            seeds = noise.seeds(table.rows, picks, offsets)
         if self.stats:
             normalize = self._plan_normalize(self.stats, at, len(offsets), backend, dtype)
 
@@ -162,6 +169,21 @@ class Values:
             flat /= std[:width]
 
         return normalize
+
+    def _within_float16(self, take: Take) -> Take:
+        def checked(first: int, stop: int, out: Data) -> Data:
+            sizes = abs(rows := take(first, stop, out))
+            self._require_float16(((sizes > _LARGEST_FLOAT16) & (sizes < math.inf)).any())
+            return rows
+
+        return checked
+
+    def _require_float16(self, overflows: bool) -> None:
+        if overflows:
+            raise UsageError(
+                f"{self.name!r} has values beyond float16's {_LARGEST_FLOAT16:,}. Use bfloat16 or "
+                "float32, or scale it otherwise."
+            )
 
     def _fill_gaps(self, values: Data, backend: Backend) -> Data:
         """Returns where they were."""

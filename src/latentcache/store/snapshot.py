@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from latentcache import text
-from latentcache.errors import CacheError, NotFoundError, UsageError
+from latentcache.errors import CacheError, NotFoundError, UsageError, explain_disk_errors
 from latentcache.hashing import Hasher, digest, raw
 from latentcache.store.clips import RECORD, Clip, read_clips
 from latentcache.store.folder import Folder
@@ -41,6 +41,7 @@ class Snapshot:
             for key, tensor in stream.keys(name).items()
         }
         self._rows: dict[str, Rows] = {}
+        self._files: dict[tuple[str, str], TensorFile] = {}
 
     def __reduce__(self) -> tuple[type["Snapshot"], tuple[Folder, Manifest]]:
         # A worker process gets the manifest and makes its own maps.
@@ -57,6 +58,11 @@ class Snapshot:
             name, tensor = self.keys[key]
             self._rows[key] = self._locate(key, self.manifest.streams[name], tensor)
         return self._rows[key]
+
+    def file(self, stream: Stream, shard: int) -> TensorFile:
+        if (key := (stream.lineage, stream.shards[shard].digest)) not in self._files:
+            self._files[key] = self.folder.open_shard(stream, stream.shards[shard])
+        return self._files[key]
 
     def tasks(self, position: int) -> Tasks:
         return self._task_lists[int(self.table["tasks"][position])]
@@ -168,20 +174,14 @@ class Rows:
     def _maps(self) -> dict[tuple[int, str], Array]:
         return {}
 
-    @cached_property
-    def _files(self) -> dict[int, TensorFile]:
-        return {}
-
     def file(self, shard: int) -> TensorFile:
-        if shard not in self._files:
-            folder = self.snapshot.folder
-            self._files[shard] = folder.open_shard(self.stream, self.stream.shards[shard])
-        return self._files[shard]
+        return self.snapshot.file(self.stream, shard)
 
     def array(self, shard: int, tensor: str = "") -> Array:
         """All rows of one shard, mapped."""
         if (shard, tensor) not in self._maps:
-            self._maps[shard, tensor] = self.file(shard).map(tensor or self.tensor)
+            with explain_disk_errors(self.snapshot.folder.path):
+                self._maps[shard, tensor] = self.file(shard).map(tensor or self.tensor)
         return self._maps[shard, tensor]
 
     def verified(self, uid: int) -> Array:

@@ -7,7 +7,8 @@ the store depends on both. The container is simple: a length, a JSON header, the
 import json
 import math
 import mmap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -63,10 +64,14 @@ def header(layout: Layout, metadata: Mapping[str, str], *, multiple_of: int = 8)
 
 
 def serialize(tensors: Mapping[str, Array]) -> bytes:
+    return b"".join(pieces(tensors, {}))
+
+
+def pieces(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> Iterator[memoryview]:
     # Wide types first, so that every tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
-    layout = {name: (array.dtype.name, array.shape) for name, array in ordered}
-    return b"".join([header(layout, {}), *(raw(array) for _, array in ordered)])
+    yield memoryview(header({name: (a.dtype.name, a.shape) for name, a in ordered}, metadata))
+    yield from (raw(array) for _, array in ordered)
 
 
 class TensorFile:
@@ -85,7 +90,8 @@ class TensorFile:
             self.metadata: dict[str, str] = entries.pop("__metadata__", {})
             self.layout = {n: (_NAMES[e["dtype"]], tuple(e["shape"])) for n, e in entries.items()}
             self.offsets = {n: 8 + length + int(e["data_offsets"][0]) for n, e in entries.items()}
-            needed = max(self.offsets[n] + nbytes(*self.layout[n]) for n in entries)
+            ends = (self.offsets[n] + nbytes(*self.layout[n]) for n in entries)
+            needed = max(ends, default=8 + length)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError("its header is garbled") from error
         if size != needed:
@@ -101,6 +107,10 @@ class TensorFile:
     def map(self, name: str) -> Array:
         """A read-only view of a tensor, paged in on use."""
         dtype, shape = self.layout[name]
+        return np.ndarray(shape, numpy_dtype(dtype), self._memory, self.offsets[name])
+
+    @cached_property
+    def _memory(self) -> mmap.mmap:
+        """One for all tensors, since each map holds the file open."""
         with self.path.open("rb") as file:
-            memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.ndarray(shape, numpy_dtype(dtype), memory, self.offsets[name])
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

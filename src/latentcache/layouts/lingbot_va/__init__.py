@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from latentcache import text
+from latentcache.arrays import to_tensor
 from latentcache.errors import CacheError, SourceError, UsageError, warn
-from latentcache.layouts.arrayfiles import save_torch, to_tensor
+from latentcache.layouts.arrayfiles import save_torch
 from latentcache.layouts.contents import Contents
 from latentcache.layouts.lingbot_va import dataset
 from latentcache.layouts.lingbot_va.names import EMPTY_TEXT, LATENT_FILES, LATENTS, latent_file

@@ -75,6 +75,7 @@ class GoalReader(OffsetReader):
         extras = {f"{name}_is_pad": offsets != wanted} if self._pad else {}
         if self._is_mix:
             blocks, frames = picks.blocks, picks.frames + offsets
+            is_away = offsets > 0  # Padding can put a short column's last row behind the frame.
             if self._anywhere:
                 size, find = self._anywhere
                 key = order.keys(self._purpose, moment.seed, moment.epoch)[2]
@@ -83,8 +84,8 @@ class GoalReader(OffsetReader):
                 blocks = np.where(is_random, other.blocks, blocks)
                 frames = np.where(is_random, other.frames, frames)
                 extras = {each: is_pad & ~is_random for each, is_pad in extras.items()}
-            is_away = (blocks != picks.blocks) | (frames != picks.frames)
-            steps = np.where(self._is(kinds, "random") & is_away, -1, steps)
+                is_other = is_random & ((blocks != picks.blocks) | (frames != picks.frames))
+                is_away, steps = is_away | is_other, np.where(is_other, -1, steps)
             mask = is_away.astype(np.float32)
             extras |= {f"{name}_reward": 0 - mask, f"{name}_mask": mask}
             at, offsets = Picks(moment, blocks, frames), np.zeros(1, int)

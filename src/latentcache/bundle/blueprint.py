@@ -1,0 +1,108 @@
+"""How a policy or an encoder is made again: a function, its arguments, and the files they name."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from latentcache.bundle import packing
+from latentcache.bundle.runtime import Runtime
+from latentcache.bundle.sums import inside
+from latentcache.encoders.origin import as_json, as_path
+from latentcache.errors import BundleError
+from latentcache.hashing import digest, file_digest, files_under
+
+_FILE = "<file>"
+"""An argument that is a dict of only this key is a path in the bundle."""
+_CONVERTED = ".converted.safetensors"
+_PICKLES = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".pkl", ".pickle")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    maker: str
+    """`module:name`."""
+    args: dict[str, Any]
+
+    @classmethod
+    def store(cls, maker: str, args: Mapping[str, Any], root: Path) -> "Blueprint":
+        return cls(maker, {name: _store(name, value, root) for name, value in args.items()})
+
+    @property
+    def has_files(self) -> bool:
+        return repr(_FILE) in repr(self.args)
+
+    def make(self, runtime: Runtime, root: Path) -> Any:
+        args = {name: _locate(value, root) for name, value in self.args.items()}
+        maker = runtime.find(self.maker)
+        with _reading_converted_checkpoints():
+            return maker(**args)
+
+
+def _store(name: str, value: Any, root: Path) -> Any:
+    if isinstance(value, list | tuple):
+        return [_store(name, item, root) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): _store(name, item, root) for key, item in value.items()}
+    if (path := as_path(value)) is None:
+        return as_json(name, value)
+    files = {f: f.relative_to(path.parent) for f in files_under(path) if f.is_file()}
+    folder = Path("files", digest([(str(own), file_digest(f)) for f, own in files.items()])[:12])
+    (root / folder).mkdir(parents=True, exist_ok=True)
+    if _is_pickle(path):
+        _convert(name, path, root / (place := folder / f"{path.stem}{_CONVERTED}"))
+        return {_FILE: place.as_posix()}
+    for file, own in files.items():
+        if not _is_pickle(file):
+            (root / folder / own).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, root / folder / own)
+    return {_FILE: (folder / path.name).as_posix()}
+
+
+def _locate(value: Any, root: Path) -> Any:
+    if isinstance(value, dict) and value.keys() == {_FILE}:
+        return str(inside(root, value[_FILE]))
+    if isinstance(value, dict):
+        return {key: _locate(item, root) for key, item in value.items()}
+    return [_locate(item, root) for item in value] if isinstance(value, list) else value
+
+
+def _is_pickle(path: Path) -> bool:
+    if not (path.is_file() and path.suffix in _PICKLES):
+        return False
+    with path.open("rb") as file:
+        return file.read(2).startswith((b"PK", b"\x80"))
+
+
+def _convert(name: str, checkpoint: Path, target: Path) -> None:
+    try:
+        packing.write(target, torch.load(checkpoint, "cpu", weights_only=True))
+    except OSError:
+        raise
+    except Exception as error:
+        raise BundleError(
+            f"The argument {name} names {checkpoint}, a pickle of more than tensors and plain "
+            "values, and a bundle holds no pickle. Save just those with `torch.save`."
+        ) from error
+
+
+@contextmanager
+def _reading_converted_checkpoints() -> Iterator[None]:
+    """The user's code calls `torch.load` on its argument, which is no longer a pickle."""
+    original: Callable[..., Any] = torch.load
+
+    def load(f: Any, *args: Any, **options: Any) -> Any:
+        name = os.fspath(f) if isinstance(f, os.PathLike) else getattr(f, "name", f)
+        is_ours = isinstance(name, str) and name.endswith(_CONVERTED)
+        return packing.read(Path(name)) if is_ours else original(f, *args, **options)
+
+    torch.load = load
+    try:
+        yield
+    finally:
+        torch.load = original

@@ -1,0 +1,96 @@
+"""What a policy is given and what it returns, in terms of a robot's cameras and columns."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from latentcache.store.manifest import Json
+
+
+@dataclass(frozen=True, kw_only=True)
+class Key:
+    """One of the cache's keys."""
+
+    input: str
+    """The camera, the column, or "task"."""
+    kind: Literal["frames", "texts", "column"]
+    dtype: str
+    shape: list[int]
+    encoder: str | None
+    output: str
+    """Its name among the encoder's outputs."""
+    parent: str | None
+    """The key whose rows a head is given."""
+    reads: Json
+    frame_size: list[int] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feed:
+    """One of a batch's values."""
+
+    name: str
+    kind: Literal["window", "goal", "text"]
+    keys: list[str]
+    offsets: list[int]
+    """Of a window, with its blocks written out."""
+    mask: Literal["pad", "nan"] | None
+    """It is this mask of its field, and not the values."""
+    fill: float | None
+    """What is served for NaN and infinity, unless they are refused."""
+    normalized: bool
+    dtype: str
+    shape: list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contract:
+    policy: Json
+    """A blueprint."""
+    call: str | None
+    inputs: list[list[Feed]]
+    """The feeds of one input are joined along their last axis, as are those of the target."""
+    target: list[Feed]
+    output: Literal["normalized", "raw"]
+    exec_n: int
+    action_hz: float | None
+    keys: dict[str, Key]
+    encoders: dict[str, Json]
+    """By name: the cache's `recipe`, a `folder`, and for the user's own a `blueprint`."""
+    names: list[str]
+    """All the dataset's cameras and columns, used or not."""
+
+    @classmethod
+    def from_json(cls, data: Json) -> "Contract":
+        typed: Json = {
+            "inputs": [[Feed(**feed) for feed in port] for port in data["inputs"]],
+            "target": [Feed(**feed) for feed in data["target"]],
+            "keys": {name: Key(**key) for name, key in data["keys"].items()},
+        }
+        return cls(**data | typed)
+
+    def feeds(self, kind: str) -> Iterator[Feed]:
+        return (feed for port in self.inputs for feed in port if feed.kind == kind)
+
+    def offsets(self, kind: str) -> dict[str, set[int]]:
+        """The keys that inputs of this kind take, each with its offsets."""
+        found: dict[str, set[int]] = {}
+        for feed in self.feeds(kind):
+            for key in feed.keys:
+                found.setdefault(key, set()).update(feed.offsets)
+        return found
+
+    @property
+    def actions(self) -> list[str]:
+        """The target's columns."""
+        return [feed.keys[0] for feed in self.target]
+
+    @property
+    def chunk(self) -> list[int]:
+        """The offsets of the actions that can be executed: evenly spaced, from 0."""
+        return [offset for offset in self.target[0].offsets if offset >= 0]
+
+    @property
+    def hold(self) -> int:
+        """For how many source frames an action lasts."""
+        return self.chunk[1] if len(self.chunk) > 1 else 1

@@ -1,0 +1,113 @@
+"""A cache's encoders, into a bundle and out of it. Each set of weights is stored once."""
+
+import json
+import shutil
+from dataclasses import asdict, fields
+from pathlib import Path
+
+import torch
+
+from latentcache.bundle import packing, state
+from latentcache.bundle.blueprint import Blueprint
+from latentcache.bundle.folder import RUNTIME, write_json
+from latentcache.bundle.runtime import Runtime
+from latentcache.bundle.sources import Sources
+from latentcache.bundle.sums import inside
+from latentcache.encoders.checkpoint import TOKENIZER_FILES, Checkpoint
+from latentcache.encoders.factories import explain_failure
+from latentcache.encoders.kit import Kit
+from latentcache.encoders.origin import Origin
+from latentcache.encoders.settings import Settings
+from latentcache.errors import BundleError
+from latentcache.hashing import Memo, digest, file_digest, files_under
+from latentcache.store.manifest import Json
+
+_WEIGHTS = "encoder.safetensors"
+
+
+def store_encoder(kit: Kit, root: Path, scratch: Path, libraries: set[str]) -> Json:
+    """Returns its entry in a contract. Adds to `libraries` those that its source imports."""
+    origin, recipe = kit.origin, kit.recipe()
+    entry: Json = {"recipe": _without_paths(recipe)}
+    model = {k: v for k, v in recipe.items() if k not in {field.name for field in fields(Settings)}}
+    if origin.checkpoint:
+        name = f"{origin.checkpoint.model_type}-{digest(model)[:12]}"
+        if not (folder := root / "encoders" / name).exists():
+            _copy_checkpoint(origin.checkpoint, folder, has_texts="tokenizer" in recipe)
+        return entry | {"folder": f"encoders/{name}"}
+    if not (origin.module and origin.factory):
+        raise BundleError(
+            f"The encoder {origin.label} is a Python object, and a bundle needs its source. Give "
+            'encoder="file.py:factory", for a function without arguments that returns it.'
+        )
+    sources = Sources(scratch / "encoder" / RUNTIME)
+    sources.folder.mkdir(parents=True)
+    maker = f"{sources.add(origin.module)}:{origin.factory}"
+    blueprint = Blueprint.store(maker, origin.args, sources.folder.parent)
+    libraries |= sources.libraries
+    code = [(f.name, file_digest(f)) for f in files_under(sources.folder)]
+    name = f"{origin.factory}-{digest(model, asdict(blueprint), code)[:12]}"
+    if (folder := root / "encoders" / name).exists():
+        shutil.rmtree(sources.folder.parent)
+    else:
+        folder.parent.mkdir(exist_ok=True)
+        sources.folder.parent.rename(folder)
+        if not blueprint.has_files:  # Or else its weights are among them.
+            packing.write(folder / _WEIGHTS, dict(kit.model().module.state_dict()))
+    return entry | {"folder": f"encoders/{name}", "blueprint": asdict(blueprint)}
+
+
+def load_encoder(entry: Json, root: Path, device: torch.device) -> Kit:
+    folder, settings = inside(root, entry["folder"]), Settings.from_recipe(entry["recipe"])
+    if "blueprint" not in entry:
+        return Kit(Origin(checkpoint=Checkpoint(folder)), settings, device, Memo())
+    blueprint = Blueprint(**entry["blueprint"])
+    remedy = "Have the factory get every file through an argument, and fetch nothing."
+    with explain_failure(f"Making the encoder {blueprint.maker}", BundleError, remedy):
+        model = blueprint.make(Runtime(folder / RUNTIME), folder)
+    kit = Kit(Origin(model=model), settings, device, Memo())
+    if not blueprint.has_files:
+        state.restore(kit.model().module, packing.read(folder / _WEIGHTS))
+        kit.model().module.to(device)
+    return kit
+
+
+def _copy_checkpoint(checkpoint: Checkpoint, target: Path, *, has_texts: bool) -> None:
+    """All that is read of it, laid out as it was."""
+    for part in filter(None, (checkpoint, checkpoint.text_encoder)):
+        folder = target / part.model_folder.relative_to(checkpoint.folder)
+        folder.mkdir(parents=True)
+        # The name under which it was saved is often a path.
+        _copy_json(part.model_folder / "config.json", folder)
+        for file in part.model_folder.glob("*processor_config.json"):
+            _copy_json(file, folder)
+        if has_texts or part is not checkpoint:
+            home = target if part is checkpoint else target / "tokenizer"
+            home.mkdir(exist_ok=True)
+            for file in {f for name in TOKENIZER_FILES for f in part.tokenizer_folder.glob(name)}:
+                is_config = file.name.endswith("config.json")
+                _copy_json(file, home) if is_config else shutil.copyfile(file, home / file.name)
+        weights = part.weight_files()
+        if weights[0].suffix == ".safetensors":
+            for file in (*weights, *part.model_folder.glob("*.safetensors.index.json")):
+                shutil.copyfile(file, folder / file.name)
+        else:
+            tensors = {
+                n: t for f in weights for n, t in torch.load(f, "cpu", weights_only=True).items()
+            }
+            stem = weights[0].stem if weights[0].stem.startswith("diffusion") else "model"
+            packing.write(folder / f"{stem}.safetensors", tensors)
+
+
+def _copy_json(file: Path, folder: Path) -> None:
+    content = json.loads(file.read_bytes())
+    write_json(folder / file.name, _without_paths(content))
+
+
+def _without_paths(config: Json) -> Json:
+    """Libraries note where they loaded a model from."""
+    return {
+        name: _without_paths(value) if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name not in ("_name_or_path", "name_or_path")
+    }

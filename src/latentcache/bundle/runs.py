@@ -1,0 +1,163 @@
+"""The samples that a set file says a run was trained on."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+from latentcache import cache as caches
+from latentcache import text
+from latentcache.bundle.describe import Description, Port
+from latentcache.bundle.setfile import Entry
+from latentcache.bundle.state import attribute
+from latentcache.cache import Cache
+from latentcache.errors import BundleError, UsageError
+from latentcache.hashing import digest
+from latentcache.hints import absolute
+from latentcache.pipeline.encode import encode
+from latentcache.pipeline.selection import Selection
+from latentcache.sampling.fields import Field, Goal, Text, Window
+from latentcache.sampling.stats import Stats
+from latentcache.sources import Episode, open_source
+from latentcache.store.tensorfile import Array
+
+_SCALED = ("obs", "proprio", "action")
+_ENCODE_OPTIONS = {"args", "source_args", "size", "fit", "interpolation", "pool", "precision"}
+_ENCODE_OPTIONS |= {"dtype", "device", "batch_size", "max_tokens", "text_padding"}
+_OF_TEXTS = {"max_tokens", "text_padding"}
+
+
+class Data(NamedTuple):
+    train: Cache
+    held_out: Cache | None
+    encoder: str
+    text_encoder: str | None
+    """Both as the cache names them."""
+
+
+def describe_run(
+    entry: Entry, policy: nn.Module, scratch: Path, *, show: bool
+) -> tuple[Description, Array | None]:
+    """Returns the positions of the held-out episodes too."""
+    if unknown := entry.normalize.keys() - {*_SCALED}:
+        raise UsageError(f"normalize has no {text.listing(unknown)}. Use: {', '.join(_SCALED)}.")
+    data = _cached(entry, entry.cache) if entry.cache else _encoded(entry, scratch, show=show)
+    views = [_view(data.train, data.encoder, view) for view in entry.views]
+    past = range((1 - entry.obs_horizon) * entry.stride, 1, entry.stride)
+    ahead = range(0, entry.chunk * entry.stride, entry.stride)
+    [scale] = _scales(entry, "obs", policy, [0])
+    fields: dict[str, Field] = {
+        "obs": Window(views, past, normalize=scale),
+        "goal": Goal(views, mix="final", normalize=scale),
+    }
+    ports: dict[str, Port] = {}
+    for port, columns, offsets in (
+        ("proprio", entry.proprio_fields, past),
+        ("action", entry.act_fields, ahead),
+    ):
+        widths = [int(np.prod(data.train._snapshot.rows(name).spec.shape)) for name in columns]
+        own = zip(columns, _scales(entry, port, policy, widths), strict=True)
+        windows = {f"{port}:{n}": Window(n, offsets, block=1, normalize=scale) for n, scale in own}
+        fields |= windows
+        ports |= {port: list(windows)} if windows else {}
+    if data.text_encoder:
+        fields["task"] = Text(f"{data.text_encoder}/task", tokens=entry.text_tokens)
+    usual = [name for name in ("obs", "proprio", "task") if name in fields | ports]
+    inputs = [ports.get(name, name) for name in entry.inputs or usual]
+    samples = data.train.samples(fields, edges="pad", missing="drop")
+    description = Description(samples, inputs, ports["action"])
+    _require_tokens(entry, data.train, views)
+    return description, description.positions_of(data.held_out)
+
+
+def _cached(entry: Entry, path: str) -> Data:
+    cache = caches.open(path)
+    names = cache._snapshot.manifest.encoders
+    encoder = text.resolve(entry.encoder, names, "encoder")
+    texts = entry.text_encoder and text.resolve(entry.text_encoder, names, "encoder")
+    if (val := entry.val) is None:
+        return Data(cache, None, encoder, texts)
+    if isinstance(val, str):
+        picked = Selection.parse(val).pick([Episode(number, "", 0) for number in cache.episodes])
+        val = [episode.number for episode in picked]
+    return Data(*cache.split(val, seed=entry.seed), encoder, texts)
+
+
+def _encoded(entry: Entry, scratch: Path, *, show: bool) -> Data:
+    """Only the episodes that the proof and the score need."""
+    if unknown := entry.encode.keys() - _ENCODE_OPTIONS:
+        raise UsageError(
+            f"encode has no {text.listing(unknown)}. Use: {text.listing(_ENCODE_OPTIONS)}."
+        )
+    if isinstance(entry.val, int | float):
+        raise UsageError(
+            "without a cache, `val` cannot be a share. Name the episodes, as in [3, 7]."
+        )
+    dataset = absolute(str(entry.dataset))
+    with closing(open_source(dataset, entry.encode.get("source_args"))) as source:
+        picked = Selection.parse(entry.val).pick(source.episodes)
+    episodes = [episode.number for episode in (picked[:1] if entry.val is None else picked)]
+    path = scratch / digest(str(dataset), entry.encode.get("source_args"))
+
+    def run(model: str, role: str, **options: Any) -> str:
+        name = f"{role}-{digest(model, options | {'cameras': None})[:8]}"
+        # Training saw latents that were not rounded for storage.
+        options.setdefault("dtype", "float32")
+        encode(dataset, path, model, name=name, episodes=episodes, progress=show, **options)
+        return name
+
+    of_images = {k: v for k, v in entry.encode.items() if k not in _OF_TEXTS}
+    encoder = run(entry.encoder, "image", cameras=entry.views, **of_images)
+    of_texts = {k: v for k, v in entry.encode.items() if k in {*_OF_TEXTS, "source_args", "device"}}
+    texts = entry.text_encoder and run(entry.text_encoder, "text", kind="texts", **of_texts)
+    cache = caches.open(path).select(episodes)
+    return Data(cache, None if entry.val is None else cache, encoder, texts)
+
+
+def _view(cache: Cache, encoder: str, view: str) -> str:
+    """`view` is a camera, or `CAMERA/OUTPUT`."""
+    return text.resolve(f"{encoder}/{view}", cache.keys(), "view")
+
+
+def _scales(entry: Entry, port: str, policy: nn.Module, widths: list[int]) -> list[Any]:
+    """For each of the fields that are joined in a port."""
+    given = entry.normalize.get(port)
+    if isinstance(given, str) and not entry.cache:
+        raise UsageError(
+            f"without a cache, training's statistics of {port} are unknown. In `normalize`, give "
+            "its `mean` and `std`, as numbers or as the policy's attributes."
+        )
+    if not isinstance(given, dict):
+        return [given] * len(widths)
+    if (
+        names := next((n for n in (("mean", "std"), ("low", "high")) if given.keys() == {*n}), None)
+    ) is None:
+        raise UsageError(f"normalize.{port} needs `mean` and `std`, or `low` and `high`.")
+    values = [_numbers(given[name], policy) for name in names]
+    stats = Stats(*values) if "mean" in given else Stats.from_range(*values)
+    if len(widths) == 1 or stats.mean.size == 1:
+        return [stats] * len(widths)
+    if stats.mean.size != sum(widths):
+        raise UsageError(f"normalize.{port} has {stats.mean.size} values. Give {sum(widths)}.")
+    parts = (np.split(each.ravel(), np.cumsum(widths)[:-1]) for each in (stats.mean, stats.std))
+    return list(map(Stats, *parts))
+
+
+def _numbers(given: Any, policy: nn.Module) -> Any:
+    if not isinstance(given, str):
+        return given
+    if (value := attribute(policy, given)) is None:
+        raise BundleError(f"the policy has no statistics in {given!r}. Name its attribute.")
+    return np.squeeze(value.detach().double().numpy() if isinstance(value, Tensor) else value)
+
+
+def _require_tokens(entry: Entry, cache: Cache, views: list[str]) -> None:
+    shape = cache._snapshot.rows(views[0]).spec.shape
+    each = shape[0] if len(shape) > 1 else 1
+    if entry.tokens not in (None, each * len(views)):
+        raise BundleError(
+            f"its config has {entry.tokens} tokens, and {text.count(len(views), 'view')} of "
+            f"{each} give {each * len(views)}. Correct its views, its size or its pooling."
+        )

@@ -1,0 +1,89 @@
+"""A bundle is built beside its place, and then takes that place whole."""
+
+import ctypes
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from latentcache import text
+from latentcache.bundle import sums
+from latentcache.bundle.folder import MARKER, previous_of
+from latentcache.errors import BundleError, warn
+from latentcache.store import files
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+@contextmanager
+def staged(out: Path) -> Iterator[tuple[Path, Path]]:
+    """Yield a folder that becomes `out` unless the block fails, and a folder for scratch."""
+    try:
+        _require_replaceable(out)
+        files.make_folder(out.parent)
+        with files.lock(out.with_name(f".{out.name}.lock")):
+            work, previous = out.with_name(f".{out.name}.building"), previous_of(out)
+            if previous.exists() and not out.exists():
+                previous.rename(out)
+            for leftover in (work, previous):  # Of an export that was killed.
+                shutil.rmtree(leftover, ignore_errors=True)
+            try:
+                for folder in (new := work / "bundle", work / "scratch"):
+                    folder.mkdir(parents=True)
+                yield new, work / "scratch"
+                _require_replaceable(out)
+                _sync(new)
+                _swap(new, out)
+            finally:
+                shutil.rmtree(work, ignore_errors=True)
+    except OSError as error:
+        raise BundleError(
+            f"Cannot export to {out}: {error}. Check the paths, their permissions and the free "
+            "disk space, then export again. Any earlier bundle is kept."
+        ) from error
+
+
+def _require_replaceable(out: Path) -> None:
+    is_own = (out / MARKER).is_file() and (out / sums.SUMS).is_file()
+    if out.exists() and not is_own and (not out.is_dir() or any(out.iterdir())):
+        raise BundleError(f"{out} exists, and is no bundle. Name a new or empty folder.")
+
+
+def _sync(root: Path) -> None:
+    for path in (*root.rglob("*"), root):
+        if path.is_dir():
+            files.sync_folder(path)
+        else:
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+
+
+def _swap(new: Path, out: Path) -> None:
+    if not (out / MARKER).exists():
+        new.rename(out)
+    else:
+        strangers = [name for name in sums.unlisted(out) if "__pycache__/" not in name]
+        if not _exchange(new, out):
+            previous = out.rename(previous_of(out))
+            try:
+                new.rename(out)
+            except BaseException:
+                previous.rename(out)
+                raise
+            previous.rename(new)
+        if strangers:
+            kept = new.rename(out.with_name(f"{out.name}-until-{time.strftime('%Y%m%d-%H%M%S')}"))
+            warn(
+                f"{out} held {text.count(len(strangers), 'file')} that no export wrote, such as "
+                f"{strangers[0]}, so it is kept as {kept}."
+            )
+    files.sync_folder(out.parent)
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """In one step, which Linux can do on local disks."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    places = _AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other)
+    return rename is not None and rename(*places, _RENAME_EXCHANGE) == 0

@@ -1,0 +1,2 @@
+def squash(x):
+    return x / 2
