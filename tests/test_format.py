@@ -1,4 +1,4 @@
-"""What every release must reproduce: format-1 caches and bundles, and the split and shuffle sequences.
+"""What every release must reproduce: format 1 of caches and bundles, and the seeded sequences.
 
 A failure here means that a change breaks users' caches or runs. Correct the change, not the test.
 """
