@@ -126,7 +126,7 @@ def test_a_truncated_shard_is_refused_and_a_rerun_restores_it(damage, dataset, c
     encode(dataset, cache)
     damage(largest_shard(cache))
 
-    with pytest.raises(lc.CacheError, match="truncated or damaged.*rerun"):
+    with pytest.raises(lc.CacheError, match="truncated or damaged.*--repair"):
         lc.open(cache).read("blocks/top", 0)
     with pytest.raises(lc.CacheError, match="truncated or damaged"):
         lc.open(cache).samples({"z": lc.Window("blocks/top")})
@@ -142,7 +142,7 @@ def test_a_flipped_bit_is_found_and_never_repacked_as_sound(dataset, cache):
     flip_byte(shard, 4096 + 6 * 384)
 
     assert "in episode 1." in lc.verify(cache).problems[0]
-    with pytest.raises(lc.CacheError, match="checksum fails.*delete that file"):
+    with pytest.raises(lc.CacheError, match="checksum fails.*--repair"):
         encode(dataset, cache)
     shard.unlink()
     encode(dataset, cache)

@@ -3,18 +3,24 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 from latentcache import text
 
 Advance = Callable[[int], None]
-_SECONDS_BETWEEN_LINES = 15
+Tell = Callable[[str], None]
+_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_TELLINGS = 15, 2
 
 
 @contextmanager
-def track(label: str, total: int, unit: str, *, show: bool) -> Iterator[Advance]:
-    """Yield a function that adds to the count of finished `unit`s. Call it from one thread."""
-    if not show or not total:
+def track(
+    label: str, total: int, unit: str, *, show: bool, tell: Tell | None = None
+) -> Iterator[Advance]:
+    """Yield a function that adds to the count of finished `unit`s. Call it from one thread at a
+    time. `tell` gets a line at the start and every few seconds, whether or not progress is shown.
+    """
+    if not (show or tell) or not total:
         yield lambda _: None
         return
     started, done = time.monotonic(), 0
@@ -25,12 +31,21 @@ def track(label: str, total: int, unit: str, *, show: bool) -> Iterator[Advance]
         left = text.duration((total - done) / rate) if done else "?"
         return f"{done:,}/{total:,} {unit}, {text.rate(rate)} {unit}/s, {left} left"
 
-    with (_bar if sys.stderr.isatty() else _lines)(label, total, summary) as update:
+    with ExitStack() as stack:
+        updates = [_lines(label, total, summary, tell, _SECONDS_BETWEEN_TELLINGS)] if tell else []
+        if tell:
+            tell(f"{label}: {summary()}")
+        if show and sys.stderr.isatty():
+            updates.append(stack.enter_context(_bar(label, total, summary)))
+        elif show:
+            say = partial(print, file=sys.stderr, flush=True)
+            updates.append(_lines(label, total, summary, say, _SECONDS_BETWEEN_LINES))
 
         def advance(amount: int) -> None:
             nonlocal done
             done += amount
-            update(done)
+            for update in updates:
+                update(done)
 
         yield advance
 
@@ -53,14 +68,15 @@ def _bar(label: str, total: int, summary: Callable[[], str]) -> Iterator[Advance
         yield lambda done: bar.update(task, completed=done, summary=summary())
 
 
-@contextmanager
-def _lines(label: str, total: int, summary: Callable[[], str]) -> Iterator[Advance]:
+def _lines(
+    label: str, total: int, summary: Callable[[], str], say: Tell, seconds: float
+) -> Advance:
     printed = time.monotonic()
 
     def update(done: int) -> None:
         nonlocal printed
-        if done < total and time.monotonic() - printed > _SECONDS_BETWEEN_LINES:
+        if done < total and time.monotonic() - printed > seconds:
             printed = time.monotonic()
-            print(f"{label}: {summary()}", file=sys.stderr, flush=True)
+            say(f"{label}: {summary()}")
 
-    yield update
+    return update

@@ -11,7 +11,6 @@ from latentcache.bundle import packing, state
 from latentcache.bundle.blueprint import Blueprint
 from latentcache.bundle.folder import RUNTIME, write_json
 from latentcache.bundle.runtime import Runtime
-from latentcache.bundle.sources import Sources
 from latentcache.bundle.sums import inside
 from latentcache.encoders.checkpoint import TOKENIZER_FILES, Checkpoint
 from latentcache.encoders.factories import explain_failure
@@ -19,7 +18,8 @@ from latentcache.encoders.kit import Kit
 from latentcache.encoders.origin import Origin
 from latentcache.encoders.settings import Settings
 from latentcache.errors import BundleError
-from latentcache.hashing import Memo, digest, file_digest, files_under
+from latentcache.hashing import Hasher, Memo, digest
+from latentcache.imports import Sources
 from latentcache.store.manifest import Json
 
 _WEIGHTS = "encoder.safetensors"
@@ -40,18 +40,19 @@ def store_encoder(kit: Kit, root: Path, scratch: Path, libraries: set[str]) -> J
             f"The encoder {origin.label} is a Python object, and a bundle needs its source. Give "
             'encoder="file.py:factory", for a function without arguments that returns it.'
         )
-    sources = Sources(scratch / "encoder" / RUNTIME)
-    sources.folder.mkdir(parents=True)
+    sources, draft = Sources(), scratch / "encoder"
     maker = f"{sources.add(origin.module)}:{origin.factory}"
-    blueprint = Blueprint.store(maker, origin.args, sources.folder.parent)
+    draft.mkdir()
+    sources.write(draft / RUNTIME)
+    blueprint = Blueprint.store(maker, origin.args, draft)
     libraries |= sources.libraries
-    code = [(f.name, file_digest(f)) for f in files_under(sources.folder)]
+    code = {str(name): Hasher(content).hexdigest() for name, content in sources.files.items()}
     name = f"{origin.factory}-{digest(model, asdict(blueprint), code)[:12]}"
     if (folder := root / "encoders" / name).exists():
-        shutil.rmtree(sources.folder.parent)
+        shutil.rmtree(draft)
     else:
         folder.parent.mkdir(exist_ok=True)
-        sources.folder.parent.rename(folder)
+        draft.rename(folder)
         if not blueprint.has_files:  # Or else its weights are among them.
             packing.write(folder / _WEIGHTS, dict(kit.model().module.state_dict()))
     return entry | {"folder": f"encoders/{name}", "blueprint": asdict(blueprint)}

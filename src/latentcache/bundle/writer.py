@@ -26,11 +26,11 @@ from latentcache.bundle.folder import Bundle, write_json
 from latentcache.bundle.options import Options, parse_reference
 from latentcache.bundle.policy import Policy, explain_policy
 from latentcache.bundle.runtime import Runtime, public_name
-from latentcache.bundle.sources import Sources, is_installed
 from latentcache.bundle.staging import staged
 from latentcache.encoders.factories import has_run
 from latentcache.errors import BundleError, UsageError
 from latentcache.hints import absolute, follow
+from latentcache.imports import Sources, is_installed
 from latentcache.pipeline.identity import restore_kit
 from latentcache.sampling.measure import measure
 from latentcache.store import tensorfile
@@ -60,32 +60,32 @@ def writing(out: str | os.PathLike[str]) -> Iterator["Writer"]:
     place = absolute(out).resolve()
     # Models are made here, which must not disturb a training run that goes on.
     with staged(place) as (root, scratch), torch.random.fork_rng([]):
-        yield (writer := Writer(root, scratch))
+        yield (writer := Writer(place, root, scratch))
         writer.finish()
-    writer.report.path = str(place)
 
 
 class Writer:
     report: check.BundleReport
 
-    def __init__(self, root: Path, scratch: Path) -> None:
-        self.root, self.scratch = root, scratch
+    def __init__(self, out: Path, root: Path, scratch: Path) -> None:
+        self._out, self.root, self.scratch = out, root, scratch
         self._rows: list[Json] = []
         self._libraries = set[str]()
         self._encoders: dict[tuple[Path, str, str], Json] = {}
         self._device = torch.device("cpu")
 
     def add_code(self, options: Options) -> Code:
-        sources = Sources(self.root / folder.RUNTIME)
+        sources = Sources()
 
         def add(option: str, written: str) -> str:
             module, name = parse_reference(option, written)
             return f"{sources.add(module)}:{name}"
 
         maker, call = add("build", options.build), options.call and add("call", options.call)
-        sources.add_files(options.files)
+        sources.add_files(options.files, but=self._out)
+        sources.write(runtime := self.root / folder.RUNTIME)
         self._libraries |= sources.libraries
-        return Code(Blueprint.store(maker, options.args, self.root), call, Runtime(sources.folder))
+        return Code(Blueprint.store(maker, options.args, self.root), call, Runtime(runtime))
 
     def make(self, code: Code) -> nn.Module:
         """A new policy, from the bundle's copy of its source."""
@@ -165,6 +165,7 @@ class Writer:
         sums.write_sums(self.root)
         self.report = check.inspect(bundle := Bundle(self.root))
         check.add_replay(self.report, bundle, str(self._device), timed=False)
+        self.report.path = str(self._out)
         if problems := self.report.problems:
             raise BundleError(
                 f"Nothing was exported, as it fails in a fresh process:{text.bullets(problems)}"

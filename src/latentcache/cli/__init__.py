@@ -13,8 +13,9 @@ from latentcache.cli import keeping, making, shipping  # noqa: F401  (they add t
 from latentcache.cli.app import app
 from latentcache.cli.output import say, show_json
 from latentcache.errors import LatentCacheError, LatentCacheWarning, UsageError
+from latentcache.signals import Terminated
 
-REFUSED, WRONG_USAGE, INTERRUPTED = 1, 2, 130
+REFUSED, WRONG_USAGE, INTERRUPTED, TERMINATED = 1, 2, 130, 143
 
 
 def main() -> NoReturn:
@@ -46,6 +47,9 @@ def run(words: Sequence[str]) -> int:
         except KeyboardInterrupt:
             advice = "Interrupted. Finished work is kept: run the same command to go on."
             return _fail(words, advice, INTERRUPTED)
+        except Terminated:
+            advice = "Terminated. Finished work is kept: run the same command to go on."
+            return _fail(words, advice, TERMINATED)
 
 
 def _fail(words: Sequence[str], message: str, code: int) -> int:

@@ -43,6 +43,7 @@ def verify(
     /,
     *,
     reencode: int = 0,
+    repair: bool = False,
     against: Path | None = None,
     name: Name = None,
     source: Path | None = None,
@@ -65,6 +66,8 @@ def verify(
         The cache's folder. --against needs none, given --encoder.
     reencode
         Run each encoder's canary, and encode this many episodes again.
+    repair
+        Encode the damaged episodes again, and no others.
     against
         Reproduce this lingbot-va latent file, video and text, and name the cause of a mismatch.
     name
@@ -94,6 +97,7 @@ def verify(
         report = lc.verify(
             cache,
             reencode=reencode,
+            repair=repair,
             against=against,
             name=name,
             source=source,

@@ -60,6 +60,9 @@ def encode(
     device: str = "auto",
     batch_size: int | None = None,
     threads: int | None = None,
+    workers: int | None = None,
+    shard: str | None = None,
+    ray: str | None = None,
     dry_run: bool = False,
     skip_bad: bool = False,
     replace: bool = False,
@@ -131,7 +134,14 @@ def encode(
     batch_size
         Frames, texts or samples in a batch. Default: by device and frame size.
     threads
-        Threads that decode and resize. Default: one for each core.
+        Threads that decode and resize, in each worker. Default: its share of the cores.
+    workers
+        Encode in this many child processes. Default: one for each GPU, if there are several.
+    shard
+        Do part I of N, counted from 0, as in 3/16. The last to finish publishes. Under torchrun,
+        auto.
+    ray
+        Encode on the Ray cluster at HOST:PORT or auto, or on one that is started here: local.
     dry_run
         Say what would be done and why, with disk and time, and write nothing.
     skip_bad
@@ -171,6 +181,9 @@ def encode(
             device=device,
             batch_size=batch_size,
             threads=threads,
+            workers=workers,
+            shard=shard,
+            ray=ray,
             dry_run=dry_run,
             skip_bad=skip_bad,
             replace=replace,

@@ -70,6 +70,9 @@ def build(result: "BuildResult", verb: str = "Encoded") -> Iterator[str]:
     done = f"{verb} {episodes}{work}{rate}" if result.encoded else f"{verb} no {unit}s"
     yield f"{done}; reused {result.reused:,}{skipped}."
     yield from notes
+    if result.waiting:
+        yield f"Other shards have {text.count(result.waiting, unit)} left. The last one publishes."
+        return
     state = "Published" if result.published else "Nothing new to publish. Still"
     yield f"{state} version {result.version}: {text.listing(result.keys)}"
 
@@ -132,6 +135,9 @@ def verification(report: "Verification") -> Iterator[str]:
             f"Checked {text.count(report.files, 'file')} ({text.size(report.bytes)}) of version "
             f"{report.version}."
         )
+    for name, episodes in report.repaired.items():
+        again = f", and made {text.episode_list(episodes)} again" if episodes else ""
+        yield f"Mended {name}{again}."
     errors = ("absolute_error", "relative_error")
     for compared, names, header in (
         (report.reencoded, ("key", "episode"), ("encoded again", "episode")),

@@ -13,6 +13,7 @@ from typing import Any
 from latentcache import text
 from latentcache.errors import EncoderError, LatentCacheError
 from latentcache.hashing import digest
+from latentcache.signals import Terminated
 
 _siblings: set[str] = set()
 """The modules that the last encoder file imported from its own folder."""
@@ -85,7 +86,7 @@ def explain_failure(
     """Report an error in a model's code with its place, in one line."""
     try:
         yield
-    except LatentCacheError:
+    except (LatentCacheError, Terminated):
         raise
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)

@@ -1,32 +1,35 @@
 """The one loop behind `encode` and `import`: plan, work, plan again, publish."""
 
-import itertools
-import shutil
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from latentcache import progress, text
+from latentcache import text
 from latentcache.errors import CacheError, MismatchError, SourceError, explain_disk_errors, warn
 from latentcache.hashing import ABSENT, Memo
 from latentcache.hints import follow
 from latentcache.layouts import Imported
 from latentcache.pipeline import shortcut
 from latentcache.pipeline.census import Census
-from latentcache.pipeline.cuts import count_trimmed
+from latentcache.pipeline.orders import Outcome
 from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.producer import Producer
 from latentcache.pipeline.publish import publish
-from latentcache.pipeline.result import BuildResult, losses
+from latentcache.pipeline.result import BuildResult, Tally, free_bytes, losses
 from latentcache.pipeline.selection import Selection
+from latentcache.pipeline.sharding import Notes, read_digests
 from latentcache.pipeline.sink import Sink
 from latentcache.pipeline.survey import Problem, SourceChanged, describe_problems
+from latentcache.progress import Tell
+from latentcache.signals import terminable
+from latentcache.sources import Episode, Source
 from latentcache.store import jobs, parts
 from latentcache.store.folder import Folder
 from latentcache.store.manifest import Json, Manifest
+
+Bad = dict[int, list[Problem]]
 
 _MOST_ROUNDS = 100
 _MOST_WORK_ROUNDS = 5
@@ -37,7 +40,7 @@ _DISK_RESERVE = 1 << 20
 class Build:
     folder: Folder
     path: Path
-    open: Callable[[Path], Imported]
+    open: Callable[[], Imported]
     source_args: Json = field(default_factory=dict)
     producer: Producer | None
     selection: Selection
@@ -51,27 +54,29 @@ class Build:
     dry_run: bool
     show: bool
 
-    _failures: dict[int, list[Problem]] = field(default_factory=dict)
-    _reasons: dict[int, str] = field(default_factory=dict)
-    _frames: dict[int, int] = field(default_factory=dict)
-    _trimmed: dict[int, int] = field(default_factory=dict)
-    _texts: set[str] = field(default_factory=set)
-    _copied: set[int] = field(default_factory=set)
-    _bytes: int = 0
-    _seconds: float = 0.0
+    _failures: Bad = field(default_factory=dict)
+    _tally: Tally = field(default_factory=Tally)
     _work_rounds: int = 0
-    _started: bool = False
+    _tell: Tell | None = None
+    """Set once the job is on record."""
+    _is_partial: bool = False
+    """Whether it looks at only some of the selected episodes, and so cannot publish."""
     _source_state: tuple[str, set[Path]] | None = None
 
     def run(self) -> BuildResult:
-        with explain_disk_errors(self.folder.path), ExitStack() as job:
+        with (
+            explain_disk_errors(self.folder.path),
+            terminable(),
+            ExitStack() as job,
+            closing(self.producer or ExitStack()),
+        ):
             self.folder.exists()
-            memo = Memo(self.folder.read_note("digests"))
-            self._source_state = shortcut.source_state(self.path)
+            memo = Memo(read_digests(self.folder))
+            self._source_state = None if self._is_partial else shortcut.source_state(self.path)
             # Each round starts from the source and the cache as they are now. That one rule
             # covers a source that changed during the work, and a rival that published first.
             for _ in range(_MOST_ROUNDS):
-                opened = self.open(self.path)
+                opened = self.open()
                 with closing(opened.source):
                     if result := self._round(opened, memo, job):
                         return result
@@ -84,39 +89,54 @@ class Build:
         plan, bad = self._plan(opened, memo)
         self._require_disk(plan)
         if self.dry_run:
-            self._count(plan)
-            if self.producer:
-                self._seconds = self.producer.estimate(plan)
+            self._tally.add(plan)
+            self._tally.seconds = self.producer.estimate(plan) if self.producer else 0.0
             return self._result(plan, bad, plan.census.base)
-        if not self._started:
-            self._started = True
+        if not self._tell:
             self.folder.create()
-            name = self.producer.request.name if self.producer else ""
-            job.enter_context(jobs.running(self.folder.path, name, self.command, self.remark))
+            running = jobs.running(self.folder.path, self._name, self.command, self.remark)
+            self._tell = job.enter_context(running)
             # Until the job was on record, `gc` was free to collect what the plan builds on.
             base = plan.census.base
             if self.folder.version_numbers()[-1:] != ([base.version] if base else []):
                 return None
+        if self.producer and plan.binding and not self.producer.settle(self.folder, plan.binding):
+            return None
+        self._take_notes(plan, memo)
+        if plan.tasks:
+            self._work(plan, opened, self._tell)
+            return None
+        return self._finish(plan, bad, opened, memo)
+
+    @property
+    def _name(self) -> str:
+        return self.producer.request.name if self.producer else ""
+
+    def _pick(self, source: Source) -> list[Episode]:
+        return self.selection.pick(source.episodes)
+
+    def _take_notes(self, plan: Plan, memo: Memo) -> None:
         if memo.used != memo.known:
             self.folder.write_note("digests", memo.used)
             memo.known = dict(memo.used)
-        if self.producer:
-            self.producer.prepare()
-        if plan.tasks:
-            self._work(plan, opened)
-            return None
+
+    def _finish(self, plan: Plan, bad: Bad, opened: Imported, memo: Memo) -> BuildResult | None:
         about = {"args": self.source_args, "unit": opened.source.unit}
         about |= {"latents": list(opened.latents)} if opened.latents else {}
         try:
             manifest = publish(plan, bad, about)
-        except FileNotFoundError:  # A rival has packed the same parts.
+        except FileNotFoundError:  # A rival has packed the same parts, or one was damaged.
             return None
         if manifest is None:
             return None
+        if (notes := Notes(self.folder, plan.census.drafts, self.selection)).read():
+            self.folder.write_note("digests", memo.used)
+            notes.clear()
+            jobs.forget_dead(self.folder.path, self._name)
         self._remember_source(plan, manifest)
         return self._result(plan, bad, manifest)
 
-    def _plan(self, opened: Imported, memo: Memo) -> tuple[Plan, dict[int, list[Problem]]]:
+    def _plan(self, opened: Imported, memo: Memo) -> tuple[Plan, Bad]:
         source, base = opened.source, self.folder.latest()
         if not source.episodes:
             raise SourceError(
@@ -127,7 +147,8 @@ class Build:
             base,
             source,
             memo,
-            selected=self.selection.pick(source.episodes),
+            selected=self._pick(source),
+            only_selected=self._is_partial,
             drafts=self.producer.drafts(source, base) if self.producer else {},
             threads=self.threads,
             show=self.show,
@@ -136,7 +157,7 @@ class Build:
         failed = {n: found for n, found in self._failures.items() if n in census.selected}
         bad = dict(sorted((failed | census.obstacles()).items()))
         good = sorted(census.selected - bad.keys())
-        if bad and not (self.skip_bad and good):
+        if bad and not (self.skip_bad and (good or self._is_partial)):
             remedy = "Repair or fetch them"
             if good:
                 remedy += f", or pass --skip-bad to go on with the other {len(good):,}"
@@ -144,11 +165,14 @@ class Build:
                 f"{source.path} has {text.count(len(bad), f'bad {source.unit}')}:"
                 f"{text.bullets(describe_problems(bad, source.unit))}\n{remedy}."
             )
-        binding = self.producer.bind(census, good, memo) if self.producer else None
-        if not (self.dry_run or self._started):
+        binding = self.producer.bind(census, good, memo) if self.producer and good else None
+        if not (self.dry_run or self._tell or self._is_partial):
             parts.discard_damaged_parts(self.folder, binding.name if binding else None)
         prune = self.prune or another_dataset
-        plan = Plan(census, binding, bad=bad, prune=prune, stats=opened.stats)
+        count_rows = self.producer.count_rows if self.producer else None
+        plan = Plan(
+            census, binding, bad=bad, prune=prune, stats=opened.stats, count_rows=count_rows
+        )
         self._check_source_args(plan)
         return plan, bad
 
@@ -178,6 +202,8 @@ class Build:
         """Whether the source has neither the place nor any content of the cache's own."""
         if census.base is None or census.matches.by_content:
             return False
+        if self._is_partial and not census.matches.cached:  # Its own episodes may all be new.
+            return False
         known = follow(census.base.source, self.folder.path)
         if known.exists() and known.samefile(census.source.path):
             return False
@@ -190,7 +216,7 @@ class Build:
         return True
 
     def _require_disk(self, plan: Plan) -> None:
-        needed, free = plan.bytes_needed() + _DISK_RESERVE, self._free_bytes()
+        needed, free = plan.bytes_needed() + _DISK_RESERVE, free_bytes(self.folder.path)
         if plan.tasks and needed > free:
             raise CacheError(
                 f"{self.folder.path} needs {text.size(needed)} of disk space, for "
@@ -198,84 +224,39 @@ class Build:
                 "is free. Free some, or store less with --pool, --size or --episodes."
             )
 
-    def _free_bytes(self) -> int:
-        path = self.folder.path
-        return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
-
-    def _work(self, plan: Plan, opened: Imported) -> None:
+    def _work(self, plan: Plan, opened: Imported, tell: Tell) -> None:
         self._work_rounds += 1
         if self._work_rounds > _MOST_WORK_ROUNDS:
             raise SourceError(
                 f"{opened.source.path} keeps changing while it is read. Run the command again "
                 "once nothing writes to it. Finished work is kept."
             )
-        self._count(plan)
-        columns = sorted(
-            (task for task in plan.tasks if not task.stream.encoder),
-            key=lambda task: task.episode.number,
+        self._tally.add(plan)
+        started, columns = time.perf_counter(), [t for t in plan.tasks if not t.stream.encoder]
+        sink = Sink(
+            self.folder, opened.source, columns, finite=opened.latents, skip_bad=self.skip_bad
         )
-        episodes = [list(tasks) for _, tasks in itertools.groupby(columns, lambda t: t.episode)]
-        started = time.perf_counter()
-        sink = Sink(plan, finite=opened.latents, skip_bad=self.skip_bad)
+        outcome = Outcome(sink.failures)
         try:
             with closing(sink):
-                with progress.track(
-                    "Copying", len(episodes), "episodes", show=self.show
-                ) as advance:
-                    for tasks in episodes:
-                        sink.copy_columns(tasks)
-                        advance(1)
-                if self.producer:
-                    self.producer.run(plan, sink)
+                sink.copy_columns(columns, show=self.show)
         except SourceChanged as changed:
-            warn(f"{changed} changed while it was read. Checking the source again.")
-        self._seconds += time.perf_counter() - started
-        self._failures |= sink.failures
+            outcome.changed = str(changed)
+        if self.producer and not outcome.changed:
+            outcome.add(self.producer.run(plan, tell))
+        if outcome.changed:
+            warn(f"{outcome.changed} changed while it was read. Checking the source again.")
+        self._tally.seconds += time.perf_counter() - started
+        for block, problem in outcome.failures.items():
+            for number in plan.users[block]:
+                known = self._failures.setdefault(number, [])
+                known += [problem] * (problem not in known)
 
-    def _count(self, plan: Plan) -> None:
-        """Later rounds only finish what the first one set out to do, or add to it."""
-        self._reasons = plan.reasons | self._reasons
-        self._copied |= plan.copied
-        frames: Counter[int] = Counter()
-        for task in plan.encoder_tasks():
-            episode = task.episode
-            if task.stream.kind == "texts":
-                self._texts.add(task.text)
-            else:
-                frames[episode.number] += task.items
-            if task.cuts:
-                segments = plan.census.survey.found[episode.number].segments
-                trimmed = count_trimmed(episode.length, segments, task.cuts)
-                self._trimmed |= dict.fromkeys(plan.users[task.name, task.input], trimmed)
-        self._frames = {**frames, **self._frames}
-        self._bytes = max(self._bytes, plan.new_bytes())
-
-    def _result(
-        self, plan: Plan, bad: dict[int, list[Problem]], manifest: Manifest | None
-    ) -> BuildResult:
-        for message in [*plan.warnings, *losses(plan, bad, dry_run=self.dry_run)]:
-            warn(message)
-        reasons = {n: reason for n, reason in sorted(self._reasons.items()) if n in plan.active}
-        streams = plan.binding.streams if plan.binding else plan.streams
-        return BuildResult(
-            encoded=len(reasons),
-            reused=len(plan.active) - len(reasons),
-            copied=len(self._copied),
-            skipped=[{"episode": n, "reason": "; ".join(map(str, p))} for n, p in bad.items()],
-            published=manifest is not plan.census.base,
-            version=manifest.version if manifest else None,
-            keys=[key for name, stream in streams.items() for key in stream.keys(name)],
-            reasons=reasons,
-            recipe_changes=plan.binding.differences if plan.binding else [],
-            frames=sum(self._frames.get(number, 0) for number in reasons),
-            trimmed={n: self._trimmed[n] for n in reasons if self._trimmed.get(n)},
-            texts=len(self._texts),
-            unit=plan.census.source.unit,
-            new_bytes=self._bytes,
-            free_bytes=self._free_bytes(),
-            seconds=self._seconds,
-            dry_run=self.dry_run,
-        )
+    def _result(self, plan: Plan, bad: Bad, manifest: Manifest | None) -> BuildResult:
+        if not self._is_partial:
+            for message in [*plan.warnings, *losses(plan, bad, dry_run=self.dry_run)]:
+                warn(message)
+        return self._tally.result(plan, bad, manifest, dry_run=self.dry_run)
 
 
 def flags(options: Mapping[str, object]) -> list[str]:

@@ -5,13 +5,12 @@ from functools import cached_property
 
 from latentcache.hashing import Memo
 from latentcache.pipeline.matching import match
+from latentcache.pipeline.parents import Parents
 from latentcache.pipeline.survey import NUMBERING, Findings, Problem, Survey
 from latentcache.sources import Episode, Source
 from latentcache.store.folder import Folder
 from latentcache.store.manifest import Manifest, Stream
-from latentcache.store.snapshot import Rows, Snapshot
 from latentcache.store.tables import CachedEpisode, table_to_episodes
-from latentcache.store.tensorfile import Array
 
 
 class Census:
@@ -28,7 +27,9 @@ class Census:
         drafts: Mapping[str, Stream] | None = None,
         threads: int,
         show: bool,
+        only_selected: bool = False,
     ) -> None:
+        """With `only_selected`, all other episodes seem to have left, so do not publish."""
         self.folder, self.base, self.source, self.drafts = folder, base, source, drafts or {}
         self.selected = {episode.number for episode in selected}
         self.cached = table_to_episodes(folder.read_table(base.episodes)) if base else []
@@ -38,11 +39,11 @@ class Census:
             for name, stream in self.streams.items()
         }
         """For each published stream, the input digest behind each episode's rows."""
-        self._parents: dict[str, tuple[Rows, dict[str, int]]] = {}
+        self.parents = Parents(folder, base)
 
         cameras = (stream.camera for stream in (*self.drafts.values(), *self.streams.values()))
         self.survey = Survey(source, filter(None, cameras), memo, threads=threads, show=show)
-        present = [episode for episode in self.cached if not episode.departed]
+        present = [episode for episode in self.cached if not (episode.departed or only_selected)]
         names = {episode.name for episode in present}
         self.survey.cover(
             e for e in source.episodes if e.number in self.selected or e.name in names
@@ -79,27 +80,12 @@ class Census:
     def obstacle(self, found: Findings, stream: Stream) -> Problem | None:
         if (problem := found.problem(stream)) or not stream.parent:
             return problem
-        name = stream.parent["stream"]
-        if name not in self.streams or found.input_digest(stream) not in self._parent(name)[1]:
+        if not self.parents.hold(stream, found.input_digest(stream)):
+            name = stream.parent["stream"]
             return Problem(
                 None, f"its rows in {name} are missing or out of date; encode that first"
             )
         return None
-
-    def parent_rows(self, stream: Stream, input_digest: str) -> Array:
-        """What a head is given."""
-        assert stream.parent
-        rows, lines = self._parent(stream.parent["stream"])
-        return rows.line(lines[input_digest], stream.parent["tensor"])
-
-    def _parent(self, name: str) -> tuple[Rows, dict[str, int]]:
-        """A stream's rows, and the line of its index for each input digest."""
-        if name not in self._parents:
-            assert self.base
-            rows = Snapshot(self.folder, self.base).rows(next(iter(self.streams[name].keys(name))))
-            lines = {digest: line for line, digest in enumerate(self.inputs[name].values())}
-            self._parents[name] = rows, lines
-        return self._parents[name]
 
     def departed(self) -> list[CachedEpisode]:
         """The cached episodes that the source does not have."""

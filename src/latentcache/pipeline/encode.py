@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,11 +23,14 @@ from latentcache.errors import UsageError, explain_disk_errors, require_whole
 from latentcache.hints import absolute
 from latentcache.layouts import Imported
 from latentcache.pipeline.build import Build, flags
+from latentcache.pipeline.crews import Staffing
 from latentcache.pipeline.feed import default_threads
 from latentcache.pipeline.producer import Producer
 from latentcache.pipeline.request import Request
 from latentcache.pipeline.result import BuildResult
 from latentcache.pipeline.selection import EpisodesLike, Selection
+from latentcache.pipeline.shard_build import ShardBuild
+from latentcache.pipeline.sharding import Shard, ShardLike
 from latentcache.sources import open_source
 from latentcache.store.folder import Folder
 from latentcache.store.manifest import Json
@@ -65,6 +69,9 @@ def encode(
     device: "str | torch.device" = "auto",
     batch_size: int | None = None,
     threads: int | None = None,
+    workers: int | None = None,
+    shard: ShardLike | None = None,
+    ray: str | None = None,
     dry_run: bool = False,
     skip_bad: bool = False,
     replace: bool = False,
@@ -105,7 +112,11 @@ def encode(
         variant_crop=variant_crop,
         variant_color=variant_color,
     )
-    require_whole(1, batch_size=batch_size, threads=threads)
+    require_whole(1, batch_size=batch_size, threads=threads, workers=workers)
+    if sum(option is not None for option in (workers, shard, ray)) > 1:
+        raise UsageError("--workers, --shard and --ray are three ways to share the work. Give one.")
+    share = None if shard is None else Shard.parse(shard)
+    staffing = Staffing(workers=workers, ray=ray, threads=threads, alone=bool(share))
     folder, selection = Folder(cache), Selection.parse(episodes)
     path = absolute(source)
     origin = Origin.parse(encoder, args)
@@ -130,6 +141,7 @@ def encode(
         | {"kind": kind, "size": write_sizes(sizes), "fps": fps}
         | {"episodes": None if episodes is None else selection, "batch_size": batch_size}
         | {"device": None if device == "auto" else device, "threads": threads}
+        | {"workers": workers, "ray": ray}
         | {"skip_bad": skip_bad, "replace": replace, "prune": prune}
     )
     request = Request(
@@ -141,24 +153,39 @@ def encode(
         sizes={camera: own for camera, own in sizes.items() if camera},
         fps=fps,
     )
-    return Build(
+    opener = partial(_open, path, options)
+    producer = Producer(
+        request=request,
+        open=opener,
+        staffing=Staffing(alone=True) if dry_run else staffing,
+        device=str(device),
+        batch_size=batch_size,
+        replace=replace,
+        skip_bad=skip_bad,
+        show=progress,
+    )
+    remarks = ["the encoder was an object: repeat the lc.encode call"] * bool(origin.model)
+    build: Callable[..., Build] = partial(ShardBuild, shard=share) if share else Build
+    return build(
         folder=folder,
         path=path,
-        open=lambda path: Imported(open_source(path, options), (), {}),
+        open=opener,
         source_args=options,
-        producer=Producer(
-            request=request, device=device, batch_size=batch_size, replace=replace, show=progress
-        ),
+        producer=producer,
         selection=selection,
         command=command,
-        remark="the encoder was an object: repeat the lc.encode call" if origin.model else "",
-        threads=threads or default_threads(),
+        remark="; ".join(remarks + [f"it ran as shard {share}"] * bool(share)),
+        threads=threads or default_threads(shared=bool(share)),
         skip_bad=skip_bad,
         replace=replace,
         prune=prune,
         dry_run=dry_run,
         show=progress,
     ).run()
+
+
+def _open(path: Path, options: Json) -> Imported:
+    return Imported(open_source(path, options), (), {})
 
 
 def _source_options(folder: Folder, path: Path, given: Mapping[str, Any] | None) -> Json:

@@ -13,9 +13,15 @@ _LONGEST_RUN = 2048
 _MOST_THREADS = 32
 
 
-def default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def default_threads(*, shared: bool = False) -> int:
+    """`shared` leaves their part to the other processes that torchrun started here."""
+    local = os.environ.get("LOCAL_WORLD_SIZE", "") if shared else ""
+    processes = max(1, int(local)) if local.isdecimal() else 1
+    return min(max(1, count_cores() // processes), _MOST_THREADS)
 
 
 class Feed(Generic[Item, Piece]):

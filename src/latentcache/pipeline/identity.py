@@ -1,7 +1,7 @@
 """Whether an encoder is the one that made a cache's streams."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -55,12 +55,8 @@ class Candidate:
                     raise
                 self._answer(drafts[name])
                 return ["the canary: the model no longer takes the labels that it took then"]
-            if error > canary.TOLERANCE:
-                how = "in shape" if error == float("inf") else f"by a relative error of {error:.2g}"
-                return [
-                    f"the canary: its output for fixed input differs {how}, so the encoder's "
-                    "code, a file that it reads or a library has changed"
-                ]
+            if found := _canary_differences(error):
+                return found
         return []
 
     def bind(
@@ -89,12 +85,16 @@ class Candidate:
             encoder=Encoder(recipe=self.kit.recipe(), hint=hint),
             streams=streams,
             differences=differences,
-            count_rows=self._count_rows,
+            canaries=[self._unsaved.pop(table) for table in list(self._unsaved)],
         )
 
-    def save_canaries(self) -> None:
-        while self._unsaved:
-            self.folder.write_table(self._unsaved.popitem()[1])
+    def differences_from(self, recipe: Json, streams: Iterable[Stream]) -> list[str]:
+        """How it differs from the encoder that a job has bound, which may be in another process."""
+        self.kit.settings = replace(self.kit.settings, dtype=recipe["dtype"])
+        if found := recipe_differences(recipe, self.kit.recipe()):
+            return found
+        errors = (self._error(stream, stream.canary) for stream in streams if stream.canary)
+        return _canary_differences(max(errors, default=0))
 
     def _intake(self, stream: Stream) -> Json:
         """What shapes one stream's rows, besides the recipe that all share."""
@@ -149,7 +149,7 @@ class Candidate:
         tensors |= {RECORD: RECORD_SPEC} if draft.kind == "clips" else {}
         return replace(draft, lineage=lineage(table), tensors=tensors, canary=table)
 
-    def _count_rows(self, task: Task) -> int:
+    def count_rows(self, task: Task) -> int:
         """Exact for the built-in models. For the user's own clips, a guess from the canary's."""
         if task.stream.kind == "texts":
             return self.kit.text_encoder().count_rows(task.text)
@@ -170,6 +170,15 @@ class Candidate:
 
     def _error(self, stream: Stream, table: str) -> float:
         return canary.relative_error(self._answer(stream), self.folder.read_table(table))
+
+
+def _canary_differences(error: float) -> list[str]:
+    how = "in shape" if error == float("inf") else f"by a relative error of {error:.2g}"
+    line = (
+        f"the canary: its output for fixed input differs {how}, so the encoder's code, a file "
+        "that it reads or a library has changed"
+    )
+    return [line] if error > canary.TOLERANCE else []
 
 
 def _as_asked(published: Stream, draft: Stream | None) -> Stream:

@@ -26,7 +26,7 @@ def import_latents(
     return Build(
         folder=Folder(cache),
         path=source,
-        open=lambda path: read_layout(format, path),
+        open=lambda: read_layout(format, source),
         producer=None,
         selection=Selection.parse(None),
         command=["latentcache", "import", str(source), None, *options],

@@ -9,7 +9,7 @@ import numpy as np
 from latentcache.encoders.base import Encoder
 from latentcache.encoders.kinds import Sample, SampleEncoder
 from latentcache.encoders.variants import prepare_variants
-from latentcache.pipeline.census import Census
+from latentcache.pipeline.parents import Parents
 from latentcache.pipeline.survey import Survey
 from latentcache.pipeline.tasks import Task
 from latentcache.sources import Episode
@@ -32,9 +32,9 @@ class Piece(NamedTuple):
         return sum(image.nbytes for sample in samples for image in sample.images)
 
 
-def read_items(census: Census, task: Task, encoder: Encoder) -> Iterator[Items]:
+def read_items(survey: Survey, parents: Parents, task: Task, encoder: Encoder) -> Iterator[Items]:
     """Yield a task's items in order. Raises `SourceError` for a bad episode."""
-    stream, survey = task.stream, census.survey
+    stream = task.stream
     prepare = partial(encoder.prepare, reads=stream.reads)
     if encoder.settings.variants:
         # Seeded by the input, so that blocks of one input stay interchangeable.
@@ -42,15 +42,14 @@ def read_items(census: Census, task: Task, encoder: Encoder) -> Iterator[Items]:
     if stream.kind == "texts":
         yield [task.text]
     elif stream.parent:
-        rows = census.parent_rows(stream, task.input)
+        rows = parents.rows(stream, task.input)
         few = max(1, PIECE_BYTES // rows[:1].nbytes)
         yield from (rows[at : at + few].astype(np.float32) for at in range(0, len(rows), few))
     elif isinstance(encoder, SampleEncoder):
         with explain_read_errors():
             images = [prepare(one)[0] for one in survey.source.frames(task.episode, stream.input)]
         survey.require_unchanged(task.episode, stream.input)
-        labels = survey.found[task.episode.number].visible_labels(stream.reads)
-        yield [encoder.sample(images, labels)]
+        yield [encoder.sample(images, task.labels or {})]
     else:
         yield from read_frames(survey, task.episode, stream.input, prepare, wanted_frames(task))
 

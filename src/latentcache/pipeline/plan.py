@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,7 +17,7 @@ from latentcache.pipeline.tasks import Task
 from latentcache.store.manifest import Encoder, Json, Stream
 from latentcache.store.parts import SHARD_BYTES, Stock
 from latentcache.store.shards import ROWS, RowSpec, row_bytes
-from latentcache.store.tables import CachedEpisode
+from latentcache.store.tables import CachedEpisode, Table
 from latentcache.store.texts import text_digest, text_uid, texts_of
 
 
@@ -30,7 +30,8 @@ class Binding:
     streams: dict[str, Stream]
     differences: list[str]
     """How it differs from the encoder that it replaces."""
-    count_rows: Callable[[Task], int]
+    canaries: list[Table]
+    """Those that may not be in the cache yet."""
 
 
 class Plan:
@@ -44,8 +45,9 @@ class Plan:
         bad: Collection[int],
         prune: bool,
         stats: Mapping[str, Json],
+        count_rows: Callable[[Sequence[Task]], list[int]] | None,
     ) -> None:
-        self.census, self.binding = census, binding
+        self.census, self.binding, self._count_rows = census, binding, count_rows
         self.episodes: list[CachedEpisode] = []
         self.warnings: list[str] = []
         self.streams = self._encoder_streams()
@@ -123,8 +125,12 @@ class Plan:
     @cached_property
     def _bytes_by_stream(self) -> dict[str, int]:
         rows: Counter[str] = Counter()
+        # Only the encoder knows how many rows a text or a clip gives.
+        unknown = [task for task in self.tasks if task.cuts or task.stream.kind == "texts"]
+        counts = self._count_rows(unknown) if unknown and self._count_rows else []
+        counted = dict(zip(unknown, counts, strict=True))
         for task in self.tasks:
-            rows[task.name] += self.binding.count_rows(task) if self.binding else task.items
+            rows[task.name] += counted.get(task, task.items)
         return {name: count * row_bytes(self.streams[name].tensors) for name, count in rows.items()}
 
     def _encoder_streams(self) -> dict[str, Stream]:

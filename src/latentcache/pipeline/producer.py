@@ -1,40 +1,47 @@
 """The encoder's side of a build. Nothing imports torch until the source has proved sound."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from functools import partial
 
 from latentcache import text
 from latentcache.encoders.settings import Settings, Size
 from latentcache.errors import SourceError, UsageError, warn
 from latentcache.hashing import Memo
+from latentcache.layouts import Imported
 from latentcache.pipeline.census import Census
+from latentcache.pipeline.crews import Crew, Staffing, Workload
+from latentcache.pipeline.orders import Brief, Order, Outcome
 from latentcache.pipeline.plan import Binding, Plan
 from latentcache.pipeline.request import Request
-from latentcache.pipeline.sink import Sink
-from latentcache.sources import Source
+from latentcache.pipeline.tasks import Task, by_kind
+from latentcache.progress import track
+from latentcache.sources import Episode, Source
 from latentcache.sources.base import explain_read_errors
+from latentcache.store import jobs, parts
+from latentcache.store.folder import Folder
 from latentcache.store.manifest import Json, Manifest, Stream
-
-if TYPE_CHECKING:
-    import torch
-
-    from latentcache.pipeline.identity import Candidate
-    from latentcache.pipeline.work import Worker
 
 
 @dataclass(kw_only=True)
 class Producer:
     request: Request
-    device: "str | torch.device"
+    open: Callable[[], Imported]
+    staffing: Staffing
+    device: str
     batch_size: int | None
     replace: bool
+    skip_bad: bool
     show: bool
+    examples: Sequence[Episode] = ()
+    """The samples that a canary may imitate, if not all."""
     _settings: Settings | None = None
-    _worker: "Worker | None" = None
-    _candidate: "Candidate" = field(init=False)
+    _crew: Crew | None = None
     _hint: Json = field(init=False)
+    _device: str = field(init=False)
+    _fields: list[str] | None = field(init=False)
+    _bind: Callable[[], Binding] = field(init=False)
 
     def drafts(self, source: Source, base: Manifest | None) -> dict[str, Stream]:
         is_first = self._settings is None
@@ -50,7 +57,7 @@ class Producer:
     def bind(self, census: Census, episodes: Sequence[int], memo: Memo) -> Binding:
         """Load the encoder, and find or make the streams that the census was asked about."""
         assert self._settings
-        origin, drafts = self.request.origin, dict(census.drafts)
+        drafts = dict(census.drafts)
         if self._settings.kind in ("frames", "clips"):
             for name, draft in drafts.items():
                 if draft.camera:
@@ -59,42 +66,106 @@ class Producer:
         found = (census.survey.found[number] for number in episodes)
         if self._settings.kind == "texts" and not any(f.tasks or f.segments for f in found):
             raise SourceError(f"{census.source.path} has no task texts. Name a dataset with some.")
-        if self._worker is None:
-            from latentcache.encoders.kit import Kit
-            from latentcache.pipeline.identity import Candidate
-            from latentcache.pipeline.work import Worker
+        crew = self._hire(census.folder, census.survey.threads, memo)
+        if self._settings.kind == "samples" and not self.request.origin.checkpoint:
+            census.survey.cover(self.examples)
+            numbers = [episode.number for episode in self.examples] or episodes
+            drafts = {n: _with_example(census, numbers, d, self._fields) for n, d in drafts.items()}
+        self._bind = lambda: crew.ask("bind", census.base, drafts, self._hint, self.replace)
+        return self._bind()
 
-            # Before the load, so that an edit to the code during it cannot pass for the original.
-            self._hint = origin.hint(census.folder.path, memo)
-            kit = Kit(origin, self._settings, self.device, memo)
-            self._candidate = Candidate(census.folder, self.request.name, kit)
-            self._worker = Worker(kit, self.batch_size, show=self.show)
-        if self._settings.kind == "samples" and not origin.checkpoint:
-            fields = self._candidate.kit.recipe().get("fields")
-            drafts = {n: _with_example(census, episodes, d, fields) for n, d in drafts.items()}
-        return self._candidate.bind(census.base, drafts, self._hint, may_replace=self.replace)
+    def count_rows(self, tasks: Sequence[Task]) -> list[int]:
+        assert self._crew
+        return list(self._crew.ask("count_rows", tasks))
 
-    def prepare(self) -> None:
-        """Write what must be in the cache before any rows are."""
-        self._candidate.save_canaries()
+    def settle(self, folder: Folder, binding: Binding) -> bool:
+        """Put new streams' canaries on record, unless another job has just done so.
 
-    def run(self, plan: Plan, sink: Sink) -> None:
-        assert self._worker
+        Two devices' canaries differ in their last digits. The first is the standard for both.
+        """
+        if binding.canaries:
+            with jobs.no_new_jobs(folder.path):
+                if self._bind().streams != binding.streams:
+                    return False
+                for table in binding.canaries:
+                    folder.write_table(table)
+                for stream in binding.streams.values():
+                    parts.write_label(folder, stream)
+        return True
+
+    def run(self, plan: Plan, tell: Callable[[str], None]) -> Outcome:
+        """`tell` is given a line of progress now and then."""
+        outcome = Outcome()
         self._warn_of_cut_texts(plan)
-        self._worker.run(plan.census, plan.encoder_tasks(), sink)
+
+        def undone(some: Sequence[Task]) -> list[Task]:
+            names = {task.name for task in some}
+            stocks = {name: parts.Stock(plan.census.folder, plan.streams[name]) for name in names}
+            return [task for task in some if task.input not in stocks[task.name]]
+
+        for kind, own in by_kind(plan.encoder_tasks()).items():
+            assert self._crew
+            size = self._crew.size
+            label = (
+                f"Encoding {self.request.name} on {f'{size} workers' if size > 1 else self._device}"
+            )
+            total, unit = sum(task.items for task in own), "frames" if kind == "clips" else kind
+            with track(label, total, unit, show=self.show, tell=tell) as advance:
+                load = Workload(own, partial(self._order, plan), undone, advance)
+                outcome.add(self._crew.work(load))
+        return outcome
 
     def estimate(self, plan: Plan) -> float:
-        assert self._worker
+        if not (self._crew and (tasks := plan.encoder_tasks())):
+            return 0.0
         self._warn_of_cut_texts(plan)
-        return self._worker.estimate_seconds(plan.census, plan.encoder_tasks())
+        return float(self._crew.ask("estimate", self._order(plan, tasks)))
+
+    def close(self) -> None:
+        if self._crew:
+            self._crew.close()
+
+    def _hire(self, folder: Folder, threads: int, memo: Memo) -> Crew:
+        if self._crew is None:
+            assert self._settings
+            origin, own = self.request.origin, Memo(memo.known)
+            # Before the load, so that an edit to the code during it cannot pass for the original.
+            self._hint = origin.hint(folder.path, own)
+            origin.identity(self._settings.kind, own)
+            memo.used |= own.used
+            brief = Brief(
+                folder=folder,
+                name=self.request.name,
+                origin=origin,
+                settings=self._settings,
+                digests=own.used,
+                open=self.open,
+                device=self.device,
+                batch_size=self.batch_size,
+                threads=threads,
+            )
+            self._crew = self.staffing.hire(brief)
+            self._device, recipe = self._crew.ask("describe")
+            self._fields = recipe.get("fields")
+        return self._crew
+
+    def _order(self, plan: Plan, tasks: Sequence[Task]) -> Order:
+        assert plan.binding
+        return Order.of(tasks, plan.census, plan.binding.encoder.recipe, self.skip_bad)
 
     def _warn_of_cut_texts(self, plan: Plan) -> None:
-        kit = self._candidate.kit
-        limit, lines = kit.settings.max_tokens, []
-        for task in plan.tasks if limit else ():
-            if task.text and (tokens := kit.text_encoder().count_tokens(task.text)) > (limit or 0):
-                users = text.episode_list(plan.users[task.name, task.input])
-                lines.append(f"{users}: {text.quote(task.text)} has {tokens:,}")
+        limit, tasks = (
+            self._settings and self._settings.max_tokens,
+            [t for t in plan.tasks if t.text],
+        )
+        if not (limit and tasks and self._crew):
+            return
+        counts = self._crew.ask("count_tokens", [task.text for task in tasks])
+        lines = [
+            f"{text.episode_list(plan.users[t.name, t.input])}: {text.quote(t.text)} has {tokens:,}"
+            for t, tokens in zip(tasks, counts, strict=True)
+            if tokens > limit
+        ]
         if lines:
             warn(f"Texts are cut at {limit} tokens, which --max-tokens sets:{text.bullets(lines)}")
 
@@ -132,7 +203,7 @@ def _with_example(
 ) -> Stream:
     """The canary of the user's own model imitates a real sample, whatever their order."""
     reads: Json = {} if fields is None else {"fields": fields}
-    found = [census.survey.found[number] for number in episodes]
+    found = [f for n in episodes if draft.input in (f := census.survey.found[n]).cameras]
     for each in sorted(found, key=lambda f: (f.cameras[draft.input].digest, f.labels)):
         with suppress(SourceError), explain_read_errors():
             images = len(list(census.source.frames(each.episode, draft.input)))

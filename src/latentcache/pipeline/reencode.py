@@ -16,7 +16,7 @@ from latentcache.pipeline.feed import default_threads
 from latentcache.pipeline.gaps import Gap, rounding_error
 from latentcache.pipeline.survey import Findings, Problem, SourceChanged
 from latentcache.pipeline.tasks import Task
-from latentcache.pipeline.work import Worker
+from latentcache.pipeline.work import run_tasks
 from latentcache.store.manifest import Json, Stream
 from latentcache.store.shards import variants_of
 from latentcache.store.snapshot import Snapshot
@@ -39,7 +39,7 @@ def compare(
             if stream.encoder == name:
                 tally.choose(census, stream_name, stream, count)
         try:
-            Worker(kit, None, show=show).run(census, list(tally.gaps), tally)
+            run_tasks(kit, census, list(tally.gaps), tally, show=show)
         except SourceChanged as changed:
             raise SourceError(f"{changed} changed while it was read. Verify again.") from None
     compared = list(tally.results(tolerance))

@@ -1,12 +1,16 @@
 """What a build tells its caller."""
 
+import shutil
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from latentcache import text
+from latentcache.pipeline.cuts import count_trimmed
 from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.survey import Problem, describe_problems
-from latentcache.store.manifest import Json
+from latentcache.store.manifest import Json, Manifest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +46,72 @@ class BuildResult:
     seconds: float
     """Spent on making rows, or in a dry run, an estimate of it."""
     dry_run: bool
+    waiting: int = 0
+    """After a shard, the episodes that other shards have yet to finish."""
+
+
+@dataclass
+class Tally:
+    """The work of all rounds. Later ones only finish what the first set out to do, or add to it."""
+
+    seconds: float = 0.0
+    _reasons: dict[int, str] = field(default_factory=dict)
+    _frames: dict[int, int] = field(default_factory=dict)
+    _trimmed: dict[int, int] = field(default_factory=dict)
+    _texts: set[str] = field(default_factory=set)
+    _copied: set[int] = field(default_factory=set)
+    _bytes: int = 0
+
+    def add(self, plan: Plan) -> None:
+        self._reasons = plan.reasons | self._reasons
+        self._copied |= plan.copied
+        frames: Counter[int] = Counter()
+        for task in plan.encoder_tasks():
+            episode = task.episode
+            if task.stream.kind == "texts":
+                self._texts.add(task.text)
+            else:
+                frames[episode.number] += task.items
+            if task.cuts:
+                segments = plan.census.survey.found[episode.number].segments
+                trimmed = count_trimmed(episode.length, segments, task.cuts)
+                self._trimmed |= dict.fromkeys(plan.users[task.name, task.input], trimmed)
+        self._frames = {**frames, **self._frames}
+        self._bytes = max(self._bytes, plan.new_bytes())
+
+    def result(
+        self,
+        plan: Plan,
+        bad: Mapping[int, Sequence[Problem]],
+        manifest: Manifest | None,
+        *,
+        dry_run: bool,
+    ) -> BuildResult:
+        reasons = {n: reason for n, reason in sorted(self._reasons.items()) if n in plan.active}
+        streams = plan.binding.streams if plan.binding else plan.streams
+        return BuildResult(
+            encoded=len(reasons),
+            reused=len(plan.active) - len(reasons),
+            copied=len(self._copied),
+            skipped=[{"episode": n, "reason": "; ".join(map(str, p))} for n, p in bad.items()],
+            published=manifest is not plan.census.base,
+            version=manifest.version if manifest else None,
+            keys=[key for name, stream in streams.items() for key in stream.keys(name)],
+            reasons=reasons,
+            recipe_changes=plan.binding.differences if plan.binding else [],
+            frames=sum(self._frames.get(number, 0) for number in reasons),
+            trimmed={n: self._trimmed[n] for n in reasons if self._trimmed.get(n)},
+            texts=len(self._texts),
+            unit=plan.census.source.unit,
+            new_bytes=self._bytes,
+            free_bytes=free_bytes(plan.census.folder.path),
+            seconds=self.seconds,
+            dry_run=dry_run,
+        )
+
+
+def free_bytes(path: Path) -> int:
+    return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free
 
 
 def losses(plan: Plan, bad: Mapping[int, Sequence[Problem]], *, dry_run: bool) -> list[str]:

@@ -1,18 +1,22 @@
 """Where finished rows go: checked, gathered into blocks, and written as parts."""
 
+import itertools
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack, closing
 
 from latentcache import text
 from latentcache.errors import EncoderError, SourceError
-from latentcache.pipeline.plan import Plan
+from latentcache.pipeline.orders import Failures
 from latentcache.pipeline.survey import Problem, SourceChanged, column_digest
 from latentcache.pipeline.tasks import Task
+from latentcache.progress import track
+from latentcache.sources import Source
 from latentcache.sources.base import explain_read_errors
 from latentcache.store import parts
 from latentcache.store.clips import RECORD
+from latentcache.store.folder import Folder
 from latentcache.store.shards import ROWS, BlockBuffer
 from latentcache.store.tensorfile import Array, nonfinite_rows
 
@@ -23,22 +27,31 @@ PART_SECONDS = 3.0
 class Sink:
     """Used by one thread at a time. Closing it commits every finished block."""
 
-    def __init__(self, plan: Plan, *, finite: Collection[str], skip_bad: bool) -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        source: Source,
+        tasks: Iterable[Task],
+        *,
+        finite: Collection[str],
+        skip_bad: bool,
+    ) -> None:
         """`finite` names the columns that, like latents, must hold no NaN or infinity."""
-        self.failures: dict[int, list[Problem]] = {}
-        self._plan, self._finite, self._skip_bad = plan, finite, skip_bad
-        self._unit = plan.census.source.unit
+        self.failures: Failures = {}
+        self._failed: set[int] = set()
+        self._source, self._finite, self._skip_bad = source, finite, skip_bad
+        self._unit = source.unit
         self._committed = time.monotonic()
         self._buffers: dict[Task, BlockBuffer] = {}
         self._items: Counter[Task] = Counter()
         self._writers: dict[str, parts.PartWriter] = {}
-        for name in dict.fromkeys(task.name for task in plan.tasks):
-            parts.write_label(plan.census.folder, plan.streams[name])
-            self._writers[name] = parts.PartWriter(plan.census.folder, plan.streams[name])
+        for name, stream in {task.name: task.stream for task in tasks}.items():
+            parts.write_label(folder, stream)
+            self._writers[name] = parts.PartWriter(folder, stream)
 
     def write(self, task: Task, tensors: Mapping[str, Array], items: int) -> None:
         """Add the rows that the next `items` of a task gave."""
-        if task.episode.number in self.failures:
+        if task.episode.number in self._failed:
             return
         stream = task.stream
         found = {name: (rows.dtype.name, rows.shape[1:]) for name, rows in tensors.items()}
@@ -63,14 +76,21 @@ class Sink:
                 self.commit()
 
     def fail(self, task: Task, problem: Problem) -> None:
-        for number in self._plan.users[task.name, task.input]:
-            self.failures.setdefault(number, []).append(problem)
+        self.failures[task.name, task.input] = problem
+        self._failed.add(task.episode.number)
         for other in [t for t in self._buffers if t.episode == task.episode]:
             self._buffers.pop(other).close()
 
-    def copy_columns(self, tasks: list[Task]) -> None:
-        """Copy one episode's columns."""
-        episode, source = tasks[0].episode, self._plan.census.source
+    def copy_columns(self, tasks: Iterable[Task], *, show: bool) -> None:
+        ordered = sorted(tasks, key=lambda task: task.episode.number)
+        episodes = [list(own) for _, own in itertools.groupby(ordered, lambda task: task.episode)]
+        with track("Copying", len(episodes), "episodes", show=show) as advance:
+            for own in episodes:
+                self._copy_episode(own)
+                advance(1)
+
+    def _copy_episode(self, tasks: list[Task]) -> None:
+        episode, source = tasks[0].episode, self._source
         try:
             with explain_read_errors():
                 columns = source.rows(episode).columns

@@ -11,7 +11,7 @@ from latentcache.encoders.origin import Origin
 from latentcache.errors import CacheError, LatentCacheError, UsageError, explain_disk_errors
 from latentcache.hashing import Memo
 from latentcache.hints import absolute, follow
-from latentcache.pipeline import shortcut
+from latentcache.pipeline import sharding, shortcut
 from latentcache.pipeline.recipes import recipe_differences
 from latentcache.store import jobs
 from latentcache.store.folder import Folder
@@ -32,6 +32,8 @@ class Status:
     encoders: dict[str, Json] = field(default_factory=dict)
     """Each recipe, by name."""
     skipped: list[Json] = field(default_factory=list)
+    running: list[Json] = field(default_factory=list)
+    """Each running build's encoder `name`, and its latest line of `progress`."""
     problems: list[str] = field(default_factory=list)
     """All that is partial, stale or damaged."""
     unchecked: list[str] = field(default_factory=list)
@@ -61,10 +63,13 @@ def status(
         folder.require()
         for job in jobs.unfinished(folder.path):
             if job.is_running():
-                report.problems.append(f"A build is running: {job.command}")
+                progress_line = f"\n    {job.progress}" if job.progress else ""
+                report.problems.append(f"A build is running: {job.command}{progress_line}")
+                report.running.append({"name": job.name, "progress": job.progress})
             else:
                 way_out = f" (`latentcache drop CACHE {job.name}` abandons it)" if job.name else ""
                 report.problems.append(f"A build is unfinished{way_out}. Run: {job.command}")
+        report.problems += sharding.describe_unfinished(folder)
         if (manifest := folder.latest()) is None:
             report.problems.append("Nothing is published yet, so the cache cannot be opened.")
             return report

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from latentcache.pipeline.cuts import Cut
 from latentcache.pipeline.survey import Findings
 from latentcache.sources import Episode
-from latentcache.store.manifest import Stream
+from latentcache.store.manifest import Json, Stream
 from latentcache.store.texts import text_digest
 
 
@@ -21,15 +21,33 @@ class Task:
     """How many frames, texts, samples or rows go into it."""
     cuts: Sequence[Cut] = ()
     text: str = ""
+    labels: Json | None = None
+    """Those of a sample that the model sees."""
 
     @classmethod
     def for_episode(cls, name: str, stream: Stream, found: Findings, input: str) -> "Task":
         episode, cuts = found.episode, found.cuts(stream) if stream.kind == "clips" else []
         items = episode.length if stream.encoder else found.columns[name].rows
         items = sum(len(cut.frames) for cut in cuts) or items
-        return cls(name=name, stream=stream, episode=episode, input=input, items=items, cuts=cuts)
+        sees_labels = stream.kind == "samples" and stream.encoder and not stream.parent
+        labels = found.visible_labels(stream.reads) if sees_labels else None
+        return cls(
+            name=name,
+            stream=stream,
+            episode=episode,
+            input=input,
+            items=items,
+            cuts=cuts,
+            labels=labels,
+        )
 
     @classmethod
     def for_text(cls, name: str, stream: Stream, episode: Episode, text: str) -> "Task":
         input = text_digest(text)
         return cls(name=name, stream=stream, episode=episode, input=input, items=1, text=text)
+
+
+def by_kind(tasks: Sequence[Task]) -> dict[str, list[Task]]:
+    """Texts come first, as their model is the one that the canaries left in memory."""
+    kinds = sorted({task.stream.kind for task in tasks}, key=lambda kind: kind != "texts")
+    return {kind: [task for task in tasks if task.stream.kind == kind] for kind in kinds}

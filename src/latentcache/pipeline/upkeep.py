@@ -31,6 +31,8 @@ def drop(cache: str | os.PathLike[str], name: str) -> list[str]:
                 base, unfinished = folder.latest(), jobs.unfinished(folder.path)
                 streams = base.streams if base else {}
                 known = {*streams, *(base.encoders if base else ()), *(j.name for j in unfinished)}
+                notes = folder.shard_notes()
+                known |= {note.get("name", "") for note in notes.values()}
                 name = text.resolve(name, known - {""}, "encoder or stream")
                 encoder = name.partition("/")[0]
                 if any(job.name == encoder and job.is_running() for job in unfinished):
@@ -40,6 +42,9 @@ def drop(cache: str | os.PathLike[str], name: str) -> list[str]:
                 if base is None or not gone or folder.publish(_without(base, set(gone)), base):
                     break
             jobs.forget_dead(folder.path, name)
+            for path, note in notes.items():
+                if note.get("name") == name:
+                    path.unlink(missing_ok=True)
             lineages = {stream.lineage for stream in gone.values() if stream.encoder}
             for lineage, label in parts.read_labels(folder).items():
                 if label.encoder == name or lineage in lineages:
@@ -128,7 +133,7 @@ def _garbage(folder: Folder, kept: list[Manifest], cutoff: float) -> Iterator[Pa
             yield from (*work, parts.label_path(folder, lineage))
     for pattern in (f"tables/*{DATA_SUFFIX}", f"shards/*/*{DATA_SUFFIX}"):
         yield from (path for path in folder.path.glob(pattern) if path not in needed)
-    noted = folder.notes.glob(f"{STATS_NOTE}*.json")
+    noted = (*folder.notes.glob(f"{STATS_NOTE}*.json"), *folder.shard_notes())
     yield from (note for note in noted if note.stat().st_mtime <= cutoff)
     for place in ("versions", "tables", "notes", "jobs", "shards/*", "parts/*"):
         yield from folder.path.glob(f"{place}/.*{DRAFT_SUFFIX}")

@@ -4,6 +4,8 @@ import os
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from latentcache import text
@@ -29,6 +31,8 @@ from latentcache.store.tensorfile import TensorFile
 if TYPE_CHECKING:
     import torch
 
+    from latentcache.encoders.kit import Kit
+
 
 @dataclass(kw_only=True)
 class Verification:
@@ -40,6 +44,8 @@ class Verification:
     """For each comparison: `key`, `episode`, `absolute_error`, `relative_error` and `ok`."""
     against: list[Json] = field(default_factory=list)
     """For the reference's text and video: `part`, both errors, `ok` and the `cause`, if found."""
+    repaired: dict[str, list[int]] = field(default_factory=dict)
+    """By mended stream, the episodes that were made again."""
     problems: list[str] = field(default_factory=list)
 
     @property
@@ -51,6 +57,7 @@ def verify(
     cache: str | os.PathLike[str] | None = None,
     *,
     reencode: int = 0,
+    repair: bool = False,
     against: str | os.PathLike[str] | None = None,
     name: str | None = None,
     source: str | os.PathLike[str] | None = None,
@@ -67,6 +74,7 @@ def verify(
 ) -> Verification:
     """Check every file's checksum.
 
+    With `repair`, make the damaged episodes' rows again, and no others.
     With `reencode`, also run each encoder's canary, encode that many episodes again, and compare.
     With `against`, reproduce that lingbot-va latent file by the cache's recipe, to a relative
     error of `tolerance`. That needs no cache, given an `encoder`: `fit`, `interpolation`,
@@ -77,12 +85,12 @@ def verify(
     given = Settings(
         fit=fit, interpolation=interpolation, text_padding=text_padding, precision=precision
     )
-    if not (reencode or against) and (name or source or encoder is not None or args):
-        raise UsageError("--as, --source, --encoder and --arg apply to --reencode N. Add it.")
+    if not (reencode or against or repair) and (name or source or encoder is not None or args):
+        raise UsageError("--as, --source, --encoder and --arg apply to --reencode N or --repair.")
     if tolerance is not None and not (against and tolerance >= 0):
         raise UsageError("--tolerance is a relative error for --against FILE. Give both.")
     if cache is None:
-        if not against or encoder is None or reencode:
+        if not against or encoder is None or reencode or repair:
             raise UsageError("Name a cache, or give only --against FILE and --encoder WAN_FOLDER.")
         from latentcache.pipeline.against import check_settings
 
@@ -95,25 +103,46 @@ def verify(
     with explain_disk_errors(folder.path):
         manifest = folder.published()
         report = Verification(version=manifest.version)
-        _check_files(report, folder, manifest, show=progress)
+        damaged = _check_files(report, folder, manifest, show=progress)
+
+        @lru_cache(1)
+        def load(each: str) -> "Kit":
+            from latentcache.pipeline.identity import restore_kit
+
+            is_meant = each in encoder_names(
+                manifest, name, one=encoder is not None and not against
+            )
+            return restore_kit(
+                folder,
+                manifest,
+                each,
+                encoder=encoder if is_meant else None,
+                args=dict(args or {}) if is_meant else None,
+                device=device,
+                trust_code=trust_code,
+            )
+
+        if repair and damaged:
+            from latentcache.pipeline.repair import repair as mend
+
+            names = [
+                n for n, stream in manifest.streams.items() if damaged & _paths(folder, stream)
+            ]
+            where = source_path(folder, manifest, source)
+            remade = mend(folder.path, damaged, where, load, show=progress)
+            manifest = folder.published()
+            repaired = {each: remade.get(each, []) for each in names}
+            report = Verification(version=manifest.version, repaired=repaired)
+            _check_files(report, folder, manifest, show=progress)
         if not (reencode or against) or report.problems:
             return report
         from latentcache.pipeline.against import check_recipe
-        from latentcache.pipeline.identity import restore_kit
         from latentcache.pipeline.reencode import compare
 
         path = source_path(folder, manifest, source)
         for each in _names(manifest, name, given=encoder is not None, only_wan=bool(against)):
             try:
-                kit = restore_kit(
-                    folder,
-                    manifest,
-                    each,
-                    encoder=encoder,
-                    args=dict(args or {}),
-                    device=device,
-                    trust_code=trust_code,
-                )
+                kit = load(each)
             except MismatchError as error:
                 report.problems.append(str(error))
                 continue
@@ -145,17 +174,25 @@ def _names(manifest: Manifest, name: str | None, *, given: bool, only_wan: bool)
     return [str(wan.pop())]
 
 
-def _check_files(report: Verification, folder: Folder, manifest: Manifest, *, show: bool) -> None:
+def _paths(folder: Folder, stream: Stream) -> set[Path]:
+    return {folder.shard_path(stream.lineage, shard.digest) for shard in stream.shards}
+
+
+def _check_files(
+    report: Verification, folder: Folder, manifest: Manifest, *, show: bool
+) -> set[Path]:
+    """Returns the damaged shards, if the tables that mending them needs are whole."""
     for table in dict.fromkeys(manifest.tables()):
         report.files += 1
         try:
             report.bytes += sum(column.nbytes for column in folder.read_table(table).values())
         except CacheError as error:
             report.problems.append(str(error))
-    tables_whole = report.ok
+    tables_whole, damaged = report.ok, set[Path]()
     shards = [(n, s, at) for n, s in manifest.streams.items() for at in range(len(s.shards))]
     with track("Verifying", len(shards), "shards", show=show) as advance:
         for name, stream, position in shards:
+            before = len(report.problems)
             report.files += 1
             report.bytes += stream.shards[position].nbytes
             try:
@@ -169,9 +206,12 @@ def _check_files(report: Verification, folder: Folder, manifest: Manifest, *, sh
                     )
                     report.problems.append(
                         f"{name}: the checksum of {file.path} fails{where}. Copy it again, or "
-                        "delete that file and rerun the command that made the cache."
+                        "mend it with --repair."
                     )
+            if tables_whole and len(report.problems) > before:
+                damaged.add(folder.shard_path(stream.lineage, stream.shards[position].digest))
             advance(1)
+    return damaged
 
 
 def _locate(

@@ -92,9 +92,9 @@ def share(source: Path, folder: Path) -> Path:
     if target.exists() and (target.samefile(source) or is_intact(target)):
         return target
     make_folder(folder)
-    target.unlink(missing_ok=True)
     try:
-        if not _link(source, target):
+        # A damaged file is replaced in one step, as its sound rows may be in use.
+        if target.exists() or not _link(source, target):
             with Draft(folder) as draft, source.open("rb") as original:
                 shutil.copyfileobj(original, draft.file)
                 draft.place(target)

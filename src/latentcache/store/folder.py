@@ -18,6 +18,8 @@ from latentcache.store.tensorfile import TensorFile
 
 STATS_NOTE = "stats-"
 """Begins the names of the notes that hold statistics."""
+SHARD_NOTE = "shard-"
+"""And those that the jobs of `--shard` leave for each other."""
 _HARMLESS = ("lost+found", ".DS_Store")
 
 
@@ -145,8 +147,8 @@ class Folder:
         except (FileNotFoundError, ValueError) as error:
             fault = "it is missing" if isinstance(error, OSError) else error
             raise CacheError(
-                f"The shard {path} is truncated or damaged: {fault}. Copy it again, or rerun "
-                "the command that made the cache, which rebuilds just these rows."
+                f"The shard {path} is truncated or damaged: {fault}. Copy it again, or mend "
+                "it with `latentcache verify --repair`, or by a rerun of `encode`."
             ) from error
         return file
 
@@ -162,6 +164,10 @@ class Folder:
             return dict(json.loads((self.notes / f"{name}.json").read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
+
+    def shard_notes(self, prefix: str = "") -> dict[Path, Json]:
+        paths = sorted(self.notes.glob(f"{SHARD_NOTE}{prefix}*.json"))
+        return {path: note for path in paths if (note := self.read_note(path.stem))}
 
     def write_note(self, name: str, note: Json) -> None:
         files.write(self.notes / f"{name}.json", json.dumps(note).encode())

@@ -7,8 +7,8 @@ ends. So a running job can be told from a dead one, with no heartbeat and no tim
 import json
 import os
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -26,6 +26,7 @@ class Job:
     """The encoder's name, or empty for an import."""
     command: str
     """What to run to finish the job."""
+    progress: str
 
     def is_running(self) -> bool:
         from filelock import Timeout
@@ -52,7 +53,14 @@ def unfinished(cache: Path) -> list[Job]:
             record = json.loads(path.read_bytes())
             words = [str(cache) if word is None else word for word in record["command"]]
             command = shlex.join(words) + (f"  # {record['remark']}" if record["remark"] else "")
-            found.append(Job(path=path, name=record["name"], command=command))
+            found.append(
+                Job(
+                    path=path,
+                    name=record["name"],
+                    command=command,
+                    progress=record.get("progress", ""),
+                )
+            )
         except (FileNotFoundError, ValueError, KeyError, TypeError):
             continue  # It finished just now, or is not ours.
     return found
@@ -65,18 +73,28 @@ def forget_dead(cache: Path, name: str) -> None:
 
 
 @contextmanager
-def running(cache: Path, name: str, command: list[str | None], remark: str = "") -> Iterator[None]:
-    """Record a job until it ends without an error. None in `command` stands for the cache."""
+def running(
+    cache: Path, name: str, command: list[str | None], remark: str = ""
+) -> Iterator[Callable[[str], None]]:
+    """Record a job until it ends without an error. None in `command` stands for the cache.
+
+    Yields a function that puts a line of progress on that record.
+    """
     path = cache / "jobs" / f"{os.urandom(8).hex()}.json"
     lock = files.lock(path.with_suffix(".lock"))
+    record = {"name": name, "command": command, "remark": remark}
+
+    def tell(progress: str) -> None:
+        with suppress(OSError):
+            files.write(path, json.dumps(record | {"progress": progress}).encode())
+
     try:
         with no_new_jobs(cache):
             files.make_folder(path.parent)
             lock.acquire()
-            record = {"name": name, "command": command, "remark": remark}
             files.write(path, json.dumps(record).encode())
             forget_dead(cache, name)
-        yield
+        yield tell
         path.unlink()
     finally:
         lock.release()

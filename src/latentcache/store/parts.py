@@ -101,6 +101,7 @@ class Stock:
         """Put the blocks of these episodes, by uid, into shards, and return the stream's entry.
 
         The parts stay until `clear`, so a kill before the manifest is written loses no work.
+        Raises `FileNotFoundError` if a part has gone, or proves damaged and is deleted.
         """
         wanted = list(dict.fromkeys(inputs.values()))
         for group in self._groups(self._loose(wanted)):
@@ -157,7 +158,9 @@ class Stock:
         """Write a group as one new part, and free the parts that it makes redundant."""
         located = [self._blocks[digest] for digest in group]
         origins = {at.file.path for at in located}
-        if len(origins) == 1 and self._receipts[located[0].file.path] == [b for _, b in located]:
+        only = located[0].file.path
+        is_packed = len(origins) == 1 and self._receipts[only] == [block for _, block in located]
+        if is_packed and (only in self._published or files.is_intact(only)):
             return
         specs = self._stream.tensors
         writer = ShardWriter(self._folder.parts / self._stream.lineage, specs)
@@ -165,9 +168,12 @@ class Stock:
             try:
                 writer.add(block, read_block(file, block, specs))
             except ChecksumError:
+                if file.path not in self._published:
+                    file.path.unlink(missing_ok=True)
+                    raise FileNotFoundError(file.path) from None
                 raise CacheError(
-                    f"{file.path} is damaged: a checksum fails. Copy it again, or delete that "
-                    "file and rerun the command, which rebuilds just its rows."
+                    f"{file.path} is damaged: a checksum fails. Copy it again, or mend it with "
+                    "`latentcache verify --repair`."
                 ) from None
         packed = writer.finish()
         self._register(TensorFile(packed))
@@ -194,7 +200,8 @@ def label_path(folder: Folder, lineage: str) -> Path:
 
 def write_label(folder: Folder, stream: Stream) -> None:
     label = Label(stream.encoder, stream.canary)._asdict()
-    files.write(label_path(folder, stream.lineage), json.dumps(label).encode())
+    if not (path := label_path(folder, stream.lineage)).exists():
+        files.write(path, json.dumps(label).encode())
 
 
 def read_labels(folder: Folder) -> dict[str, Label]:

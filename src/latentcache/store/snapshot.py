@@ -194,8 +194,8 @@ class Rows:
                 content += piece if tensor == self.tensor else b""
         except ChecksumError:
             raise CacheError(
-                f"{file.path} is damaged: a checksum of {self.key} fails. Copy it again, or delete "
-                "that file and rerun the command that made the cache."
+                f"{file.path} is damaged: a checksum of {self.key} fails. Copy it again, or mend "
+                "it with `latentcache verify --repair`."
             ) from None
         return np.frombuffer(content, numpy_dtype(self.spec.dtype)).reshape(-1, *self.spec.shape)
 

@@ -77,7 +77,7 @@ def pieces(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> Iterato
 class TensorFile:
     """A file's header, read and checked against its size. Raises `ValueError` if damaged."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, whole: bool = True) -> None:
         self.path = path
         size = path.stat().st_size
         with path.open("rb") as file:
@@ -94,7 +94,7 @@ class TensorFile:
             needed = max(ends, default=8 + length)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError("its header is garbled") from error
-        if size != needed:
+        if whole and size != needed:
             raise ValueError(f"it has {size:,} bytes, and should have {needed:,}")
 
     def read(self, name: str) -> Array:

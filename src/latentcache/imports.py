@@ -9,18 +9,18 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from latentcache.errors import BundleError
+from latentcache.errors import UsageError
 from latentcache.hashing import files_under
 from latentcache.hints import absolute
 
 
 class Sources:
-    """Copies modules into `folder`, laid out by their names. Installed libraries are not copied."""
+    """Installed libraries are named, and not taken."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self) -> None:
+        self.files: dict[Path, bytes] = {}
+        """Laid out by the modules' names."""
         self.libraries: set[str] = set()
-        self._seen: set[tuple[Path, str]] = set()
         self._roots = [Path.cwd()]
         """Where modules are looked for first."""
 
@@ -28,7 +28,7 @@ class Sources:
         """Take a file, or a module by its name, and all that it imports. Returns its name."""
         if isinstance(module, str):
             if not self._add_module(module):
-                raise BundleError(
+                raise UsageError(
                     f"There is no module {module!r}. Check the name, or give a path: file.py:name."
                 )
             return module
@@ -37,21 +37,38 @@ class Sources:
         self._roots[:0] = root, file.parent
         parts = file.relative_to(root).with_suffix("").parts
         if len(parts) == 1 or not is_library(root, parts[0]):
-            self._copy_package(root, parts)
+            self._take_package(root, parts)
         return ".".join(parts).removesuffix(".__init__")
 
-    def add_files(self, paths: Iterable[str | Path]) -> None:
-        """Take files and folders that no import statement names."""
+    def add_files(self, paths: Iterable[str | Path], *, but: Path) -> None:
+        """Take files and folders that no import statement names, less what lies under `but`."""
         for path in map(absolute, paths):
             path = path.parent.resolve() / path.name
             root = next((root for root in self._roots if path.is_relative_to(root)), None)
             if root is None or not path.exists():
-                raise BundleError(
+                raise UsageError(
                     f"files names {path}, which does not exist under {self._roots[0]}. Name files "
                     "beside the policy's source."
                 )
             for file in files_under(path):
-                self._copy(file, root)
+                if not file.is_relative_to(but):
+                    self._take(file, root)
+
+    def home(self) -> Path | None:
+        """A folder of this machine that holds them all as they are."""
+        for root in self._roots if self.files else ():
+            places = {root / name: content for name, content in self.files.items()}
+            if all(file.is_file() and file.read_bytes() == places[file] for file in places):
+                return root
+        return None
+
+    def write(self, folder: Path) -> None:
+        """The folder may already hold some of them."""
+        for name, content in self.files.items():
+            if (target := folder / name).exists():
+                _require_same(name, content, target.read_bytes())
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(content)
 
     def _add_module(self, name: str) -> bool:
         parts = name.split(".")
@@ -62,7 +79,7 @@ class Sources:
         if is_library(root, parts[0]):
             self.libraries.add(parts[0])
         else:
-            self._copy_package(root, parts)
+            self._take_package(root, parts)
         return True
 
     def _root_of(self, parts: list[str]) -> Path | None:
@@ -79,35 +96,34 @@ class Sources:
         places = ((root, root.joinpath(*parts)) for root in (*self._roots, *elsewhere))
         return next((root for root, place in places if _file(place) or place.is_dir()), None)
 
-    def _copy_package(self, root: Path, parts: Iterable[str]) -> None:
+    def _take_package(self, root: Path, parts: Iterable[str]) -> None:
         """The module, and the packages above it."""
         place = root
         for part in parts:
             if file := _file(place := place / part):
-                self._copy(file, root)
+                self._take(file, root)
 
-    def _copy(self, file: Path, root: Path) -> None:
+    def _take(self, file: Path, root: Path) -> None:
         name = file.relative_to(root)
-        if (file, str(name)) in self._seen:
-            return
-        self._seen.add((file, str(name)))
-        content, target = file.read_bytes(), self.folder / name
-        if target.exists() and target.read_bytes() != content:
-            raise BundleError(
-                f"{file} and another file would both be {name} in the bundle. Rename one, or "
-                "export their policies apart."
-            )
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(content)
+        content = file.read_bytes()
+        if name in self.files:
+            return _require_same(name, content, self.files[name])
+        self.files[name] = content
         for level, parts in _imports(content, file) if file.suffix == ".py" else ():
             if not level:
                 self._add_module(".".join(parts))
             elif level <= len(name.parts):
-                self._copy_package(root, [*name.parts[:-level], *parts])
+                self._take_package(root, [*name.parts[:-level], *parts])
+        return None
+
+
+def _require_same(name: Path, content: bytes, other: bytes) -> None:
+    if content != other:
+        raise UsageError(f"Two different files would both be {name} in one folder. Rename one.")
 
 
 def is_library(root: Path, top: str) -> bool:
-    """Whether the robot is expected to install the package `top`, which lies in `root`."""
+    """Whether another machine is expected to install the package `top`, which lies in `root`."""
     return top == "latentcache" or top in sys.stdlib_module_names or _has_installs(root)
 
 
@@ -133,7 +149,7 @@ def _imports(content: bytes, file: Path) -> Iterator[tuple[int, list[str]]]:
     try:
         tree = ast.parse(content, file)
     except (SyntaxError, ValueError) as error:
-        raise BundleError(f"{file} is not valid Python: {error}. Correct it.") from error
+        raise UsageError(f"{file} is not valid Python: {error}. Correct it.") from error
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from ((0, alias.name.split(".")) for alias in node.names)

@@ -1,0 +1,90 @@
+"""Where stations run. A crew only carries orders to them, and knows nothing of encoding."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from latentcache.errors import UsageError
+from latentcache.pipeline.orders import Brief, Order, Outcome
+from latentcache.pipeline.tasks import Task
+from latentcache.progress import Advance
+
+
+@dataclass(frozen=True)
+class Workload:
+    tasks: Sequence[Task]
+    order: Callable[[Sequence[Task]], Order]
+    undone: Callable[[Sequence[Task]], list[Task]]
+    """Those whose blocks are not on disk."""
+    advance: Advance
+
+
+class Crew(Protocol):
+    size: int
+
+    def ask(self, method: str, *args: Any) -> Any:
+        """Call a method of one of the stations."""
+
+    def work(self, load: Workload) -> Outcome: ...
+
+    def close(self) -> None:
+        """Have the stations commit what they have finished, and end."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Staffing:
+    """The user's choice."""
+
+    workers: int | None = None
+    ray: str | None = None
+    threads: int | None = None
+    alone: bool = False
+    """This process does its own work, as a shard or a dry run does."""
+
+    def __post_init__(self) -> None:
+        if self.ray is not None and not (isinstance(self.ray, str) and self.ray):
+            raise UsageError(f"ray cannot be {self.ray!r}. Give HOST:PORT, auto or local.")
+
+    def hire(self, brief: Brief) -> Crew:
+        from latentcache.pipeline.crews.team import Team
+
+        if self.ray:
+            from latentcache.pipeline.crews.cluster import connect
+
+            return Team(*connect(self.ray, brief, self.threads))
+        from latentcache.pipeline.crews.processes import hire, visible_gpus
+
+        gpus = visible_gpus(brief.device)
+        rank = os.environ.get("LOCAL_RANK", "")  # torchrun has a process for each GPU already.
+        is_free = not (self.alone or rank or brief.origin.model)
+        if workers := self.workers or (is_free and len(gpus) > 1 and len(gpus)):
+            return Team(hire(brief, workers, gpus, self.threads))
+        if self.alone and rank.isdecimal() and gpus:
+            brief = replace(brief, device=f"cuda:{int(rank) % len(gpus)}")
+        return Solo(brief)
+
+
+class Solo:
+    """A station in this process."""
+
+    size = 1
+
+    def __init__(self, brief: Brief) -> None:
+        from latentcache.pipeline.station import Station
+
+        self._station = Station(brief)
+
+    def ask(self, method: str, *args: Any) -> Any:
+        [answer] = self._station.call(method, *args)
+        return answer
+
+    def work(self, load: Workload) -> Outcome:
+        with closing(self._station.call("work", load.order(load.tasks))) as news:
+            while not isinstance(item := next(news), Outcome):
+                load.advance(item)
+        return item
+
+    def close(self) -> None:
+        self._station.close()

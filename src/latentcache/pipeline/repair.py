@@ -1,0 +1,148 @@
+"""`verify --repair`: keep every block whose checksum holds, and make the others again."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from latentcache import text
+from latentcache.errors import CacheError, SourceError
+from latentcache.hashing import Memo
+from latentcache.pipeline.census import Census
+from latentcache.pipeline.drift import reopen
+from latentcache.pipeline.feed import default_threads
+from latentcache.pipeline.sink import Sink
+from latentcache.pipeline.survey import SourceChanged
+from latentcache.pipeline.tasks import Task
+from latentcache.store import jobs, parts
+from latentcache.store.folder import Folder
+from latentcache.store.manifest import Manifest, Shard, Stream
+from latentcache.store.shards import ChecksumError, ShardWriter, read_block
+from latentcache.store.tensorfile import TensorFile
+from latentcache.store.texts import text_digest, texts_of
+
+if TYPE_CHECKING:
+    from latentcache.encoders.kit import Kit
+
+
+class _Wary(Folder):
+    """A cache in which some shards count as lost."""
+
+    def __init__(self, path: Path, damaged: set[Path]) -> None:
+        super().__init__(path)
+        self.damaged_shards = damaged
+
+    def open_shard(self, stream: Stream, shard: Shard) -> TensorFile:
+        if (path := self.shard_path(stream.lineage, shard.digest)) in self.damaged_shards:
+            raise CacheError(f"{path} is damaged. Mend it with `latentcache verify --repair`.")
+        return super().open_shard(stream, shard)
+
+
+def repair(
+    cache: Path, damaged: set[Path], source: Path, load: Callable[[str], "Kit"], *, show: bool
+) -> dict[str, list[int]]:
+    """Returns the episodes that were made again, by stream. `load` gives an encoder by name."""
+    folder, remade = _Wary(cache, damaged), dict[str, list[int]]()
+    with jobs.running(cache, "", ["latentcache", "verify", None, "--repair"]):
+        while name := _next_stream(folder, base := folder.published()):
+            stream = base.streams[name]
+            inputs = {uid: entry.block.input for uid, entry in folder.read_index(stream).items()}
+            parts.discard_damaged_parts(folder, stream.encoder)
+            _salvage(folder, stream)
+            stock = parts.Stock(folder, stream)
+            if lacking := {uid: own for uid, own in inputs.items() if own not in stock}:
+                remade[name] = _remake(folder, base, name, lacking, source, load, show=show)
+                stock = parts.Stock(folder, stream)
+            with suppress(FileNotFoundError):  # Another job has packed these parts.
+                # The same rows give the same file, which then takes the damaged one's place.
+                mended = stock.publish(inputs)
+                damaged -= {folder.shard_path(stream.lineage, s.digest) for s in mended.shards}
+                version = replace(base, streams=base.streams | {name: mended})
+                if mended == stream or folder.publish(version, base):
+                    stock.clear(inputs.values())
+    return remade
+
+
+def _next_stream(folder: _Wary, base: Manifest) -> str | None:
+    """Parents come before their heads."""
+    for name, stream in sorted(base.streams.items(), key=lambda item: len(item[1].ancestors)):
+        if folder.damaged_shards & {
+            folder.shard_path(stream.lineage, s.digest) for s in stream.shards
+        }:
+            return name
+    return None
+
+
+def _salvage(folder: _Wary, stream: Stream) -> None:
+    """Copy the sound blocks of its damaged shards into parts."""
+    parts.write_label(folder, stream)
+    entries = set(folder.read_index(stream).values())
+    for position, shard in enumerate(stream.shards):
+        if (path := folder.shard_path(stream.lineage, shard.digest)) not in folder.damaged_shards:
+            continue
+        sound = []
+        with suppress(FileNotFoundError, ValueError, KeyError):  # Without a header, all is lost.
+            file = TensorFile(path, whole=False)
+            for block in sorted(
+                (e.block for e in entries if e.shard == position), key=lambda b: b.start
+            ):
+                with suppress(ChecksumError):
+                    deque(read_block(file, block, stream.tensors), maxlen=0)
+                    sound.append(block)
+        if sound:
+            writer = ShardWriter(folder.parts / stream.lineage, stream.tensors)
+            for block in sound:
+                writer.add(block, read_block(file, block, stream.tensors))
+            writer.finish()
+
+
+def _remake(
+    folder: Folder,
+    base: Manifest,
+    name: str,
+    lacking: dict[int, str],
+    path: Path,
+    load: Callable[[str], "Kit"],
+    *,
+    show: bool,
+) -> list[int]:
+    if not path.exists():
+        raise SourceError(f"The source is no longer at {path}. Say where it is with --source.")
+    stream = base.streams[name]
+    with closing(reopen(base, path).source) as source:
+        memo = Memo(folder.read_note("digests"))
+        census = Census(folder, base, source, memo, threads=default_threads(), show=show)
+        tasks = {task.input: task for task in _tasks(census, name, set(lacking.values()))}
+        lost = [e.number for e in census.cached if e.uid in lacking and lacking[e.uid] not in tasks]
+        if len(tasks) == len(set(lacking.values())):
+            sink = Sink(folder, source, tasks.values(), finite=(), skip_bad=False)
+            try:
+                with closing(sink):
+                    if stream.encoder:
+                        from latentcache.pipeline.work import run_tasks
+
+                        run_tasks(load(stream.encoder), census, [*tasks.values()], sink, show=show)
+                    else:
+                        sink.copy_columns(tasks.values(), show=show)
+            except SourceChanged as changed:
+                raise SourceError(f"{changed} changed while it was read. Repair again.") from None
+            if not (lost := [tasks[own].episode.number for _, own in sink.failures]):
+                return sorted({task.episode.number for task in tasks.values()})
+    raise SourceError(
+        f"{name} cannot be mended, as the source no longer gives what it was made from"
+        f"{f', in {text.episode_list(lost, base.unit)}' if lost else ''}. Restore the source, or "
+        "delete the damaged shard and run `encode`. The shard's sound rows are kept."
+    )
+
+
+def _tasks(census: Census, name: str, inputs: set[str]) -> Iterator[Task]:
+    stream = census.streams[name]
+    for found in census.survey.found.values():
+        if stream.kind == "texts":
+            for words in ("", *texts_of(found.tasks, found.segments)):
+                if text_digest(words) in inputs:
+                    yield Task.for_text(name, stream, found.episode, words)
+        elif (own := found.input_digest(stream)) and own in inputs:
+            yield Task.for_episode(name, stream, found, own)

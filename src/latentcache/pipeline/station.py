@@ -1,0 +1,107 @@
+"""The one task body. A station holds an encoder, in this process, in a child, or in a Ray actor."""
+
+import socket
+import time
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing, suppress
+from typing import Any
+
+from latentcache import text
+from latentcache.encoders.kit import Kit
+from latentcache.errors import MismatchError, SourceError, explain_disk_errors
+from latentcache.hashing import Memo
+from latentcache.pipeline.identity import Candidate
+from latentcache.pipeline.orders import Brief, Order, Outcome, locate
+from latentcache.pipeline.plan import Binding
+from latentcache.pipeline.sink import Sink
+from latentcache.pipeline.survey import SourceChanged, Survey
+from latentcache.pipeline.tasks import Task
+from latentcache.pipeline.work import Worker
+from latentcache.sources import Source
+from latentcache.store.manifest import Json, Manifest, Stream
+
+_SECONDS_BETWEEN_COUNTS = 0.2
+
+
+class Station:
+    def __init__(self, brief: Brief) -> None:
+        self._brief, self._source = brief, list[Source]()
+        self._kit = kit = Kit(brief.origin, brief.settings, brief.device, Memo(brief.digests))
+        self._candidate = Candidate(brief.folder, brief.name, kit)
+        self._worker = Worker(kit, brief.batch_size)
+
+    def call(self, method: str, *args: Any) -> Generator[Any, None, None]:
+        """Yield what one of the methods below returns. Before that, `work` yields its counts."""
+        with explain_disk_errors(self._brief.folder.path):
+            if method == "work":
+                yield from self.work(*args)
+            else:
+                yield getattr(self, method)(*args)
+
+    def describe(self) -> tuple[str, Json]:
+        """The device, and the recipe."""
+        return str(self._kit.device), self._kit.recipe()
+
+    def bind(
+        self, base: Manifest | None, drafts: Mapping[str, Stream], hint: Json, may_replace: bool
+    ) -> Binding:
+        return self._candidate.bind(base, drafts, hint, may_replace=may_replace)
+
+    def count_rows(self, tasks: Sequence[Task]) -> list[int]:
+        return list(map(self._candidate.count_rows, tasks))
+
+    def count_tokens(self, texts: Sequence[str]) -> list[int]:
+        return list(map(self._kit.text_encoder().count_tokens, texts))
+
+    def estimate(self, order: Order) -> float:
+        with suppress(SourceChanged):
+            return self._worker.estimate_seconds(self._survey(order), order.parents, order.tasks)
+        return 0.0
+
+    def work(self, order: Order) -> Generator[int | Outcome, None, None]:
+        """However it ends, finished blocks are committed."""
+        self._prove(order)
+        outcome, count, told = Outcome(), 0, time.monotonic()
+        try:
+            survey, folder = self._survey(order), self._brief.folder
+            sink = Sink(folder, survey.source, order.tasks, finite=(), skip_bad=order.skip_bad)
+            outcome.failures = sink.failures
+            counts = self._worker.run(survey, order.parents, order.tasks, sink)
+            with closing(sink), closing(counts):
+                for items in counts:
+                    count += items
+                    if time.monotonic() - told > _SECONDS_BETWEEN_COUNTS:
+                        yield count
+                        count, told = 0, time.monotonic()
+        except SourceChanged as changed:
+            outcome.changed = str(changed)
+        yield count
+        yield outcome
+
+    def close(self) -> None:
+        while self._source:
+            self._source.pop().close()
+
+    def _prove(self, order: Order) -> None:
+        streams = {task.name: task.stream for task in order.tasks}.values()
+        if differences := self._candidate.differences_from(order.recipe, streams):
+            raise MismatchError(
+                f"The worker on {socket.gethostname()} ({self._kit.device}) has another encoder "
+                f"than this job, so it wrote nothing. What differs:{text.bullets(differences)}\n"
+                "Give every machine the same code, weights and libraries, and run this again."
+            )
+
+    def _survey(self, order: Order) -> Survey:
+        """The source as the build saw it. One that has moved on is opened once more."""
+        for _ in range(2):
+            with suppress(SourceError, LookupError):
+                self._source = self._source or [self._brief.open().source]
+                if locate(order.tasks, self._source[0])[0] == order.places:
+                    survey = Survey(
+                        self._source[0], (), Memo(), threads=self._brief.threads, show=False
+                    )
+                    survey.stamps = order.stamps
+                    return survey
+            self.close()
+        self._source = [self._brief.open().source]  # If it cannot be opened here, this says why.
+        raise SourceChanged(self._source[0].path)
