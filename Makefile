@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-.PHONY: setup test test-slow lint demo peers bench clean
+.PHONY: setup test test-slow soak lint demo peers bench clean
 
 setup: .venv/.ready
 
@@ -17,6 +17,9 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+soak: setup
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.clusters $(BIN)/python tests/soak.py 200
 
 lint: setup
 	$(BIN)/ruff check .
@@ -47,6 +50,8 @@ bench: setup .venv-peers/.ready
 	$(BIN)/python -m benchmarks.encoding
 	$(BIN)/python -m benchmarks.clips
 	$(BIN)/python -m benchmarks.stepping
+	$(BIN)/python -m tests.clusters $(BIN)/python -m benchmarks.workers
+	$(BIN)/python -m benchmarks.episodes
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.startup
 

@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +16,7 @@ import latentcache as lc
 
 DATA = Path(__file__).parent / "data"
 EXAMPLES = Path(__file__).parent.parent / "examples"
+AT_SCALE = f"{Path(__file__).with_name('encoders_at_scale.py')}:blocks"
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -108,3 +110,16 @@ def first_and_last(images, labels):
 
 def head(beliefs):
     return {"mean": beliefs[:, :192].sum(1), "logvar": beliefs[:, 192:].mean(1, keepdim=True) - 60}
+
+
+def logged(log):
+    """What each process of `AT_SCALE` wrote: how often it loaded, and the stamps that it saw."""
+    files = (file.read_text().split() for file in log.parent.glob(f"{log.name}-*"))
+    return [(lines.count("load"), [int(n) for n in lines if n != "load"]) for lines in files]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)

@@ -1,8 +1,6 @@
 """Real processes, killed or starved of disk at every step of a build."""
 
-import errno
 import itertools
-import multiprocessing
 import os
 import random
 import resource
@@ -17,55 +15,9 @@ import pytest
 import builders
 import latentcache as lc
 from builders import episode, episodes
+from faults import PROCESSES, REFUSED, build, build_until_step, exit_code, start
 from latentcache.pipeline import sink
-from latentcache.store import parts
-from support import blocks, contents, encode, expected_stamps, stamps
-
-# Children fork from a server that has imported torch, so each costs milliseconds.
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(
-    ["builders", "h5py", "pytest", "latentcache.pipeline.work", "latentcache.pipeline.identity"]
-)
-REFUSED = 3
-
-
-def start(target, *args):
-    process = PROCESSES.Process(target=target, args=args)
-    process.start()
-    return process
-
-
-def exit_code(process):
-    process.join(120)
-    return process.exitcode
-
-
-def build(source, cache, encoder=blocks, **options):
-    """Commit after every episode, and pack into several shards, so that every step occurs."""
-    sink.PART_SECONDS, parts.SHARD_BYTES = 0, 3000
-    try:
-        encode(source, cache, encoder, device="cpu", **options)
-    except lc.CacheError as error:
-        assert "Free some disk space" in str(error)
-        os._exit(REFUSED)
-
-
-def build_until_step(source, cache, step, fault):
-    steps = itertools.count()
-
-    def guarded(original):
-        def call(*args, **options):
-            if next(steps) == step:
-                if fault == "kill":
-                    os.kill(os.getpid(), signal.SIGKILL)
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            return original(*args, **options)
-
-        return call
-
-    for name in ("replace", "link", "unlink") if fault == "kill" else ("fsync",):
-        setattr(os, name, guarded(getattr(os, name)))
-    build(source, cache, threads=1)
+from support import blocks, contents, encode, expected_stamps, stamps, wait_for
 
 
 def slow_blocks(pixels):
@@ -86,13 +38,6 @@ def started_build(source, cache, **options):
     process = start(announced_build, source, cache, began, options)
     assert began.wait(120)
     return process
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @pytest.mark.parametrize("fault", ["kill", "full disk"])
@@ -130,8 +75,7 @@ def test_kills_at_random_moments_add_up_to_a_clean_run(tmp_path, cache):
 
     for _ in range(6):
         process = started_build(source, cache)
-        while process.is_alive() and not any(cache.glob("parts/*/*.safetensors")):
-            time.sleep(0.01)
+        wait_for(lambda: encode(source, cache, dry_run=True).reused)
         time.sleep(moments.uniform(0, 0.4))
         process.kill()
         exit_code(process)

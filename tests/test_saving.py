@@ -2,9 +2,8 @@
 
 import json
 import shutil
-import signal
-import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,21 +13,24 @@ import yaml
 from safetensors.torch import load_file
 
 import latentcache as lc
-from latentcache.bundle import staging, writer
+from latentcache.bundle import writer
 from support import DATA, blocks, tree
 
 STATEFUL = """
-import collections, dataclasses
+import collections, dataclasses, functools
 
+GAIN = 1
 Range = collections.namedtuple("Range", "low high")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Scaler:
     factor: object = None
 
 
 class Stateful(Head):
+    limit = None
+
     def __init__(self, width, shape):
         super().__init__(width, shape)
         self.mean, self.fitted, self.scaler, self.range = None, False, Scaler(), Range(0, 0)
@@ -36,15 +38,19 @@ class Stateful(Head):
         self.register_buffer("shift", torch.zeros(1), persistent=False)
         self.register_buffer("mask", torch.tensor([0, -torch.inf]))
         self.unregistered, self.lstm = [nn.Linear(2, 2)], nn.LSTM(2, 2)
+        self.post, self.lazy = functools.partial(torch.clamp, max=1e30), nn.LazyLinear(2)
+        self.calls = self.pace = self.drift = 0
 
     def forward(self, z):
+        self.calls, self.shift = self.calls + self.pace, self.shift + self.drift
         out = self.unregistered[0](super().forward(z)) + self.mean["action"] + self.shift
         out = out * float(self.scaler.factor) + self.codes.sum() + self.range.high + self.turn.real
-        return self.lstm(out[0])[0][None] + out, "a loss"
+        return self.post(self.lazy(self.lstm(out)[0]) + GAIN * out), "a loss"
 """
 
 
 def fit(policy):
+    policy.lazy(torch.ones(2))
     policy.mean, policy.fitted = {"action": torch.tensor([1.0, 2])}, True
     policy.scaler, policy.range = type(policy.scaler)(np.array(3.0)), policy.range._replace(high=4)
     policy.codes, policy.shift, policy.turn = (
@@ -84,11 +90,12 @@ def test_state_outside_state_dict_is_carried(lab):
         ),
         (lambda p: setattr(p, "lstm", torch.nn.GRU(2, 2)), "weights do not fit.*lstm"),
         (lambda p: setattr(p, "width", 7), "width is 7.*Give the arguments"),
-        (
-            lambda p: p.linear.register_forward_hook(lambda *a: a[2] + 1),
-            "from recorded cached rows",
-        ),
-        (lambda p: p.register_forward_hook(lambda *a: (p.shift.add_(1), a[2])[1]), "in two ways"),
+        (lambda p: p.linear.register_forward_hook(lambda *a: None), "linear._forward_hooks cannot"),
+        (lambda p: setattr(type(p), "limit", 9), "limit cannot be carried: it is 9 in the code"),
+        (lambda p: setattr(p, "post", partial(torch.clamp, max=1e9)), "post.max cannot be carried"),
+        (lambda p: p.forward.__globals__.update(GAIN=2), "differ from the trained one's"),
+        (lambda p: setattr(p, "drift", 1), "in two ways"),
+        (lambda p: setattr(p, "pace", 1), "calls changes with each"),
     ],
 )
 def test_a_policy_that_is_unsound_or_cannot_be_carried_stops_the_export(spoil, message, lab):
@@ -272,67 +279,44 @@ def test_a_training_script_that_exports_on_import_is_stopped(lab):
         lab.save()
 
 
-@pytest.mark.parametrize("exchanges", [True, False], ids=["in one step", "in two"])
-def test_a_failed_export_leaves_the_previous_one_and_a_good_one_replaces_it(
-    exchanges, lab, monkeypatch
-):
-    if not exchanges:
-        monkeypatch.setattr(staging, "_exchange", lambda *_: False)
-    policy = lab.prepare()
+@pytest.mark.parametrize(("cast", "dtype"), [("", "bfloat16"), (".bfloat16()", "float32")])
+def test_half_weights_get_float32_inputs_unless_they_cannot_take_them(cast, dtype, lab):
+    extra = "\nclass Half(Head):\n    def forward(self, s):\n"
+    extra += f"        return self.linear((s - 1){cast})\n"
+    fields = {"z": lc.Window("state"), "a": lc.Window("action")}
+    policy = lab.prepare(fields, extra=extra, kind="Half").bfloat16()
+    state = np.array([1.001, 1, 1])
+    policy.linear.bias.data.zero_()
+
     lab.save()
-    before = tree(lab.out)
-    hook = policy.register_forward_hook(lambda *a: a[2] + 1)
 
-    with pytest.raises(lc.BundleError, match="Nothing was exported"):
-        lab.save(exec_n=2)
-    assert tree(lab.out) == before
-
-    hook.remove()
-    lab.save(exec_n=2)
-    assert lab.load().card["exec_n"] == 2
-    assert {path.name for path in lab.root.glob(".ship*")} <= {".ship.lock"}
+    expected = policy(torch.tensor(state).to(getattr(torch, dtype))).float().detach()
+    np.testing.assert_array_equal(lab.load().step({"state": state}), expected)
 
 
-@pytest.mark.parametrize("renames", [0, 1, 2])
-def test_a_killed_export_leaves_a_whole_bundle(renames, lab):
-    """Where two folders cannot change places at once, a kill can come between two renames."""
-    lab.prepare()
-    lab.save()
-    before, new = tree(lab.out), lab.root / "new"
-    lab.save(out=new, exec_n=2)
-    program = f"""
-import os, pathlib, shutil, sys
-from latentcache.bundle import staging
+def test_arguments_keep_their_types_and_a_config_takes_its_files_but_not_its_folders(lab):
+    extra = """
+class Configured(Head):
+    def __init__(self, width, shape, cfg={}):
+        super().__init__(width, shape)
+        self.cfg = cfg
 
-staging._exchange, left, rename = lambda *_: False, [{renames}], pathlib.Path.rename
-def counted(*places):
-    left[0] -= 1
-    return os.kill(os.getpid(), 9) if left[0] < 0 else rename(*places)
-pathlib.Path.rename = counted
-with staging.staged(pathlib.Path(sys.argv[1])) as (folder, _):
-    shutil.copytree(sys.argv[2], folder, dirs_exist_ok=True)
+    def forward(self, z):
+        gain = float(open(self.cfg["file"]).read()) * self.cfg["by"][0]
+        return super().forward(z) * gain * len(self.cfg["sizes"] + (1,))
 """
+    (lab.root / "gain.txt").write_text("3")
+    cfg = {"file": str(lab.root / "gain.txt"), "out": str(lab.root), "by": {0: 2}, "sizes": (8,)}
+    policy = lab.prepare(
+        {"z": lc.Window("conv/top"), "a": lc.Window("action")}, extra=extra, kind="Configured"
+    )
+    policy.cfg = cfg | {"steps": 5}
+    expected = policy(torch.tensor(lab.cache.read("conv/top", 2)))[0].detach()
+    policy.linear = torch.compile(policy.linear, backend="eager")
 
-    assert subprocess.call([sys.executable, "-c", program, lab.out, new]) == -signal.SIGKILL
+    lab.save(args=lab.args | {"cfg": cfg})
+    (lab.root / "gain.txt").unlink()
 
-    if renames == 1:
-        with pytest.raises(lc.BundleError, match="cut off. Rename .*.ship.previous"):
-            lab.load()
-    with pytest.raises(lc.UsageError):
-        lab.save(exec_n=9)
-    assert tree(lab.out) == (tree(new) if renames == 2 else before)
-    assert {path.name for path in lab.root.glob(".ship*")} <= {".ship.lock"}
-
-
-def test_no_file_of_the_users_is_lost_to_an_export(lab):
-    lab.prepare()
-    with pytest.raises(lc.BundleError, match="is no bundle"):
-        lab.save(out=lab.repo)
-    lab.save()
-    (lab.out / "policy/trials.csv").write_text("9 of 10")
-
-    with pytest.warns(lc.LatentCacheWarning, match="trials.csv, so it is kept as"):
-        lab.save()
-
-    assert [f.read_text() for f in lab.root.glob("ship*/policy/trials.csv")] == ["9 of 10"]
-    assert lc.check_bundle(lab.out).ok
+    np.testing.assert_allclose(lab.load().step(lab.observation(0)), expected, atol=1e-2)
+    assert [file.name for file in lab.out.glob("files/*/*")] == ["gain.txt"]
+    assert not [name for name, content in tree(lab.out).items() if bytes(lab.root) in content]

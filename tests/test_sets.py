@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -21,6 +22,8 @@ window: 2
 rate: 1e1
 model: {_target_: policy.Head, width: 64, shape: "${out}"}
 out: [3, 2]
+image: {size: 16}
+key: image
 """
 SET = {
     "version": 1,
@@ -28,7 +31,7 @@ SET = {
     "args": "${model}",
     "dataset": "../data.h5",
     "encoder": "encoder.py:load",
-    "encode": {"size": 16},
+    "encode": "${${key}}",
     "views": ["wrist", "top"],
     "obs_horizon": "${window}",
     "chunk": "${out[0]}",
@@ -138,6 +141,7 @@ def test_a_cached_run_takes_the_caches_statistics_proprioception_and_text(lab, b
     trained = np.c_[lab.data["action"], lab.data["grip"]][:32]
     expected = output * trained.std(0) + trained.mean(0)
     np.testing.assert_allclose(runner.step(seen, task="go"), expected, atol=1e-2)
+    assert runner.card["step_hz"] == 20
     assert (runner.card["action_hz"], runner.card["proprio_fields"]) == (10, ["state", "timestamp"])
 
 
@@ -184,7 +188,10 @@ def test_a_set_file_from_windows_reads_the_same(lab, build):
         ({"runs": {"../up": "runs/a"}}, "folder's name"),
         ({"runs": {"x": "runs/b*"}}, "run x: runs/b* matches no snapshot"),
         ({"runs": {"x": "*.py"}}, "matches 2 snapshots:\n  encoder.py\n  policy.py"),
-        ({"runs": {"x": "policy.py"}, "args": {}, "obs_horizon": 2, "chunk": 3}, "Cannot read"),
+        (
+            {"runs": {"x": "policy.py"}, "args": {}, "obs_horizon": 2, "chunk": 3, "encode": {}},
+            "Cannot read",
+        ),
         ({"encoder": None}, "lacks encoder"),
         ({"dataset": None}, "names no data"),
         ({"encode": {"sise": 1}}, "encode has no sise"),
@@ -193,6 +200,12 @@ def test_a_set_file_from_windows_reads_the_same(lab, build):
         ({"normalize": {"action": "zscore"}}, "statistics of action are unknown"),
         ({"normalize": {"action": {"mean": "mu", "std": 1}}}, "no statistics in 'mu'"),
         ({"normalize": {"action": {"mean": float("nan"), "std": 1}}}, "NaN"),
+        (
+            {"normalize": {"action": {"mean": "width", "std": 1}}},
+            "a state_dict, with no statistics",
+        ),
+        ({"encode": {"args": [1]}}, "must be mappings"),
+        ({"chunk": "${oc.env:HOME}"}, "Write the value out"),
         ({"output": "normalized"}, "no statistics to undo"),
         ({"tokens": 4}, "config has 4 tokens, and 2 views of 4 give 8"),
         ({"obs_horizon": 3}, "Calling the policy failed"),
@@ -235,12 +248,13 @@ def test_the_example_trains_four_policies_and_exports_them(tmp_path, monkeypatch
     assert all(r["held_out"]["error"] < r["held_out"]["error_of_the_mean"] / 2 for r in rows)
     assert sum(name.endswith("/model.safetensors") for name in tree(out)) == 1
     monkeypatch.syspath_prepend(out / "runtime")
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
     old = [
         torch.load(out / rows[1]["label"] / f"{n}.pt", weights_only=False)
         for n in ("encoder", "policy")
     ]
     del sys.modules["policy"]
+    assert not old[0].training and not old[1].training
+    assert bytes(tmp_path) not in (out / rows[1]["label"] / "encoder.pt").read_bytes()
     frame = made[1].frames[0]
     token = old[0](torch.tensor(frame[:16, :16]).permute(2, 0, 1)[None] / 255)
     action = lc.load_bundle(out / rows[1]["label"], trust_code=True).step(
@@ -249,3 +263,23 @@ def test_the_example_trains_four_policies_and_exports_them(tmp_path, monkeypatch
     np.testing.assert_allclose(
         old[1](token.expand(1, 2, 2, -1), None, None)[0][0, -1, 0].detach(), action, 1e-4
     )
+
+
+def test_runs_on_other_grounds_are_marked_and_a_changed_cache_needs_its_version(lab, build):
+    cached = {"path": "runs/a", "cache": "../cache", "encoder": "conv", "val": [1]}
+    runs = {"a": {"path": "runs/a", "val": [2]}, "b": cached | {"normalize": {"action": "zscore"}}}
+    assert "not comparable: action in episodes 1 of data.h5; action in" in build({"runs": runs}).out
+
+    with h5py.File(lab.dataset, "r+") as file:
+        file["action"][0] = 0
+    lab.encode("load", name="conv", size=16)
+
+    assert "`cache_version`" in build({"runs": runs}).err
+    assert build({"runs": runs, "cache_version": 1}).code == 0
+
+
+def test_the_working_folder_is_never_replaced(lab, build, monkeypatch):
+    lab.out.mkdir()
+    monkeypatch.chdir(lab.out)
+
+    assert "while it is the working folder" in build().err

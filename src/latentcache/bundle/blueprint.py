@@ -17,8 +17,9 @@ from latentcache.encoders.origin import as_json, as_path
 from latentcache.errors import BundleError
 from latentcache.hashing import digest, file_digest, files_under
 
-_FILE = "<file>"
-"""An argument that is a dict of only this key is a path in the bundle."""
+_FILE, _TUPLE, _PAIRS = "<file>", "<tuple>", "<pairs>"
+"""A dict of only one of these keys is a path in the bundle, a tuple, or a dict with other keys."""
+_LARGEST_SIDE_FILE = 16 << 20
 _CONVERTED = ".converted.safetensors"
 _PICKLES = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".pkl", ".pickle")
 
@@ -30,8 +31,11 @@ class Blueprint:
     args: dict[str, Any]
 
     @classmethod
-    def store(cls, maker: str, args: Mapping[str, Any], root: Path) -> "Blueprint":
-        return cls(maker, {name: _store(name, value, root) for name, value in args.items()})
+    def store(
+        cls, maker: str, args: Mapping[str, Any], root: Path, *, all_files: bool
+    ) -> "Blueprint":
+        """Without `all_files`, a path of data or of a run's folder keeps only its name."""
+        return cls(maker, {name: _store(name, args[name], root, all_files) for name in args})
 
     @property
     def has_files(self) -> bool:
@@ -44,13 +48,17 @@ class Blueprint:
             return maker(**args)
 
 
-def _store(name: str, value: Any, root: Path) -> Any:
+def _store(name: str, value: Any, root: Path, all_files: bool) -> Any:
     if isinstance(value, list | tuple):
-        return [_store(name, item, root) for item in value]
+        items = [_store(name, item, root, all_files) for item in value]
+        return items if isinstance(value, list) else {_TUPLE: items}
     if isinstance(value, Mapping):
-        return {str(key): _store(name, item, root) for key, item in value.items()}
+        pairs = [[as_json(name, key), _store(name, value[key], root, all_files)] for key in value]
+        return dict(pairs) if all(isinstance(key, str) for key in value) else {_PAIRS: pairs}
     if (path := as_path(value)) is None:
         return as_json(name, value)
+    if not (all_files or _is_of_a_model(path)):
+        return path.name
     files = {f: f.relative_to(path.parent) for f in files_under(path) if f.is_file()}
     folder = Path("files", digest([(str(own), file_digest(f)) for f, own in files.items()])[:12])
     (root / folder).mkdir(parents=True, exist_ok=True)
@@ -67,9 +75,18 @@ def _store(name: str, value: Any, root: Path) -> Any:
 def _locate(value: Any, root: Path) -> Any:
     if isinstance(value, dict) and value.keys() == {_FILE}:
         return str(inside(root, value[_FILE]))
+    if isinstance(value, dict) and len(value) == 1 and value.keys() & {_TUPLE, _PAIRS}:
+        [items] = value.values()
+        return (tuple if _TUPLE in value else dict)(_locate(items, root))
     if isinstance(value, dict):
         return {key: _locate(item, root) for key, item in value.items()}
     return [_locate(item, root) for item in value] if isinstance(value, list) else value
+
+
+def _is_of_a_model(path: Path) -> bool:
+    if path.is_dir():
+        return (path / "config.json").is_file() and any(path.glob("*.safetensors"))
+    return path.suffix in (*_PICKLES, ".safetensors") or path.stat().st_size < _LARGEST_SIDE_FILE
 
 
 def _is_pickle(path: Path) -> bool:

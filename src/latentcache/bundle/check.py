@@ -8,6 +8,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from latentcache import text
 from latentcache.bundle import folder, sums
 from latentcache.bundle.folder import Bundle, explain_damage
 from latentcache.hashing import files_under
@@ -25,8 +26,8 @@ class BundleReport:
     missing: list[str]
     unexpected: list[str]
     policies: list[Json] = field(default_factory=list)
-    """Each `label`, `bytes`, `encoder_bytes`, `action_hz` and `held_out` score. After a replay,
-    also `latent_error`, `action_error`, and `latency` in seconds."""
+    """Each `label`, `bytes`, `encoder_bytes`, `action_hz`, `step_hz`, `dataset` and `held_out`
+    score. After a replay, also `latent_error`, `action_error`, and `latency` in seconds."""
     replayed: bool = False
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
@@ -67,6 +68,12 @@ def inspect(bundle: Bundle) -> BundleReport:
                 f"{policy['label']} does no better than the mean action. Check its `output` and "
                 "its normalisation."
             )
+    scores = ((p["held_out"], p["dataset"]) for p in report.policies if p["held_out"])
+    grounds = {
+        f"{text.listing(s['columns'])} in episodes {s['episodes']} of {n}" for s, n in scores
+    }
+    if len(grounds) > 1:
+        report.notes.append(f"The errors are not comparable: {'; '.join(sorted(grounds))}.")
     return report
 
 
@@ -74,7 +81,7 @@ def add_replay(report: BundleReport, bundle: Bundle, device: str, *, timed: bool
     labels, report.replayed = [policy["label"] for policy in report.policies], True
     results = try_in_fresh_process(str(bundle.root), labels, device, timed)
     for policy in report.policies:
-        label, hz = policy["label"], policy["action_hz"]
+        label, hz = policy["label"], policy["step_hz"]
         if problem := results[label].get("problem"):
             report.problems += [problem] * (problem not in report.problems)
             continue
@@ -126,6 +133,8 @@ def _summary(bundle: Bundle, label: str) -> Json:
         "bytes": _size(bundle.path(f"{label}/{folder.WEIGHTS}")),
         "encoder_bytes": sum(_size(bundle.path(name)) for name in encoders),
         "action_hz": contract["action_hz"],
+        "step_hz": contract["action_hz"] and contract["action_hz"] * contract["hold"],
+        "dataset": provenance["dataset"],
         "held_out": provenance["held_out"],
     }
 

@@ -52,7 +52,8 @@ def resolve(value: Any, config: Json | None, depth: int = 0) -> Any:
         return value
     if whole := _REFERENCE.fullmatch(value):
         return resolve(_look_up(whole[1], config, depth), config, depth + 1)
-    return _REFERENCE.sub(lambda match: str(resolve(match[0], config, depth + 1)), value)
+    filled = _REFERENCE.sub(lambda match: str(resolve(match[0], config, depth + 1)), value)
+    return value if filled == value else resolve(filled, config, depth + 1)
 
 
 def _look_up(path: str, config: Json | None, depth: int) -> Any:
@@ -60,6 +61,8 @@ def _look_up(path: str, config: Json | None, depth: int) -> Any:
         raise UsageError(
             f"${{{path}}} needs a .hydra/config.yaml, and it has none. Write the value."
         )
+    if ":" in path or path.startswith("."):
+        raise UsageError(f"${{{path}}} is not a path from the config's top. Write the value out.")
     value: Any = config
     for step in re.split(r"[.\[]", path.strip().replace("]", "")):
         value = resolve(value, config, depth + 1) if isinstance(value, str) else value

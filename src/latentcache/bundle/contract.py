@@ -53,7 +53,11 @@ class Contract:
     target: list[Feed]
     output: Literal["normalized", "raw"]
     exec_n: int
+    hold: int
+    """For how many source frames an action lasts."""
     action_hz: float | None
+    input_dtype: str
+    """Of the floats that the policy is given."""
     keys: dict[str, Key]
     encoders: dict[str, Json]
     """By name: the cache's `recipe`, a `folder`, and for the user's own a `blueprint`."""
@@ -91,6 +95,5 @@ class Contract:
         return [offset for offset in self.target[0].offsets if offset >= 0]
 
     @property
-    def hold(self) -> int:
-        """For how many source frames an action lasts."""
-        return self.chunk[1] if len(self.chunk) > 1 else 1
+    def step_hz(self) -> float | None:
+        return self.action_hz and round(self.action_hz * self.hold, 2)

@@ -36,6 +36,8 @@ class Description:
         *self.inputs, self.target = (
             [self._feed(name, *owners[name], example[name][0]) for name in port] for port in ports
         )
+        self.extremes: dict[str, tuple[Array, Array]] = {}
+        """Of the columns whose range in training the cache does not show."""
         self.keys: dict[str, Key] = {}
         for feed in (feed for port in (*self.inputs, self.target) for feed in port):
             for key in feed.keys:

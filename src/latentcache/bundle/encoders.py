@@ -44,7 +44,7 @@ def store_encoder(kit: Kit, root: Path, scratch: Path, libraries: set[str]) -> J
     maker = f"{sources.add(origin.module)}:{origin.factory}"
     draft.mkdir()
     sources.write(draft / RUNTIME)
-    blueprint = Blueprint.store(maker, origin.args, draft)
+    blueprint = Blueprint.store(maker, origin.args, draft, all_files=True)
     libraries |= sources.libraries
     code = {str(name): Hasher(content).hexdigest() for name, content in sources.files.items()}
     name = f"{origin.factory}-{digest(model, asdict(blueprint), code)[:12]}"

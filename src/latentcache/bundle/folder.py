@@ -75,7 +75,7 @@ class Bundle:
 
 
 def is_bundle(folder: Path) -> bool:
-    return (folder / sums.SUMS).is_file() and (folder / MANIFEST).is_file()
+    return (folder / sums.SUMS).is_file() and (folder / MARKER).is_file()
 
 
 def previous_of(out: Path) -> Path:

@@ -26,6 +26,8 @@ class Options:
     output: Output | None = None
     exec_n: int = 1
     action_hz: float | None = None
+    hold: int | None = None
+    """The source frames that an action lasts, where the target has one offset and cannot say."""
     encoder: EncoderLike | Mapping[str, EncoderLike] | None = None
     source: str | os.PathLike[str] | None = None
     trust_code: bool = False

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,17 +30,26 @@ class Policy:
         stats: Mapping[str, Stats],
         device: torch.device,
     ) -> None:
-        self.module, self.device, self._contract, self._stats = module, device, contract, stats
+        self.module, self.device, self.contract, self._stats = module, device, contract, stats
         self._model = Model(module, device)
         self._call = call or (lambda policy, *inputs: policy(*inputs))
+
+    def like(self, module: nn.Module, **changes: Any) -> "Policy":
+        """Another module in its place, or other entries in its contract."""
+        contract = replace(self.contract, **changes)
+        return Policy(module, self._call, contract, self._stats, self.device)
 
     @property
     def exact(self) -> bool:
         return self._model.exact
 
+    @property
+    def weights_dtype(self) -> str:
+        return str(self._model.input_dtype).removeprefix("torch.")
+
     def act(self, values: Values) -> Array:
         """`[B, chunk, ...]`, from offset 0 on."""
-        inputs = [self._input(_join(port, values)) for port in self._contract.inputs]
+        inputs = [self._input(_join(port, values)) for port in self.contract.inputs]
         with (
             torch.no_grad(),
             without_tf32(self.device),
@@ -48,7 +58,7 @@ class Policy:
         ):
             result = self._call(self.module, *inputs)
         output = result[0] if isinstance(result, tuple) and result else result
-        first, *others = self._contract.target
+        first, *others = self.contract.target
         shape = [len(inputs[0]), *first.shape]
         shape[-1] += sum(feed.shape[-1] for feed in others)
         if not isinstance(output, Tensor) or list(output.shape) != shape:
@@ -59,7 +69,7 @@ class Policy:
                 f"The policy returns {found}, and the target's shape is {shape}. Correct the "
                 "target, or give call= a function that picks the actions from the result."
             )
-        actions = self.to_actions(output.cpu(), normalized=self._contract.output == "normalized")
+        actions = self.to_actions(output.cpu(), normalized=self.contract.output == "normalized")
         if not np.isfinite(actions).all():
             raise BundleError(
                 "The policy's actions hold NaN or infinity. Check its weights and its inputs."
@@ -68,10 +78,10 @@ class Policy:
 
     def recorded_actions(self, values: Values) -> Array:
         """A batch's target, as `act` would give it."""
-        return self.to_actions(_join(self._contract.target, values), normalized=True)
+        return self.to_actions(_join(self.contract.target, values), normalized=True)
 
     def to_actions(self, output: Tensor, *, normalized: bool) -> Array:
-        contract, chunks = self._contract, []
+        contract, chunks = self.contract, []
         is_joined = len(contract.target) > 1
         parts = output.split([f.shape[-1] for f in contract.target], -1) if is_joined else [output]
         for feed, part in zip(contract.target, parts, strict=True):
@@ -84,7 +94,11 @@ class Policy:
         return np.concatenate(chunks, -1)
 
     def _input(self, values: Tensor) -> Tensor:
-        dtype = self._model.input_dtype if values.is_floating_point() else values.dtype
+        dtype = (
+            getattr(torch, self.contract.input_dtype)
+            if values.is_floating_point()
+            else values.dtype
+        )
         return values.to(self.device, dtype, copy=True)  # A policy may write to its input.
 
 

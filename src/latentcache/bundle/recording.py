@@ -11,7 +11,7 @@ from latentcache.arrays import to_tensor
 from latentcache.bundle.contract import Contract
 from latentcache.bundle.describe import Description
 from latentcache.bundle.policy import Policy, seeded
-from latentcache.errors import BundleError, SourceError
+from latentcache.errors import SourceError
 from latentcache.pipeline.drift import reopen
 from latentcache.sampling.fields import Goal
 from latentcache.sampling.samples import Samples
@@ -20,8 +20,6 @@ from latentcache.sources.base import explain_read_errors
 from latentcache.store.manifest import Json
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.texts import task_at
-
-_MOST_SCORED = 4096
 
 
 def record(description: Description, contract: Contract, policy: Policy, path: Path) -> Json:
@@ -44,23 +42,6 @@ def record(description: Description, contract: Contract, policy: Policy, path: P
         "canaries": {
             n: snapshot.folder.read_table(s.canary) for n, s in streams.items() if s.canary
         },
-    }
-
-
-def score(policy: Policy, samples: Samples) -> dict[str, float]:
-    """Root mean squared errors of the first action, in the dataset's units."""
-    predicted, recorded = [], []
-    with seeded(policy.device):
-        for batch in samples.batches(64, world_size=1):
-            predicted.append(policy.act(batch)[:, 0])
-            recorded.append(policy.recorded_actions(batch)[:, 0])
-            if len(recorded) * 64 >= _MOST_SCORED:
-                break
-    ours, theirs = (np.concatenate(each).astype(float) for each in (predicted, recorded))
-    return {
-        "samples": len(ours),
-        "error": float(np.sqrt(np.square(ours - theirs).mean())),
-        "error_of_the_mean": float(np.sqrt(theirs.var(0).mean())),
     }
 
 
@@ -102,15 +83,9 @@ def _cases(
         task = task_at(snapshot.tasks(position), now) or ""
         goal = now + (int(batch[f"{aimed[0]}_offset"]) if aimed else 0)
         results = []
-        for seed in (0, 0, 1):
+        for seed in (0, 1):
             with seeded(policy.device, seed):
                 results.append(policy.act(batch)[0])
-        if not np.allclose(results[0], results[1], rtol=1e-4, atol=1e-6):
-            raise BundleError(
-                "The policy answers one input in two ways, even with torch's seed fixed, so no "
-                "replay can check it. Give it its history as an input, in place of state that it "
-                "keeps between calls, and draw any noise from torch's own generator."
-            )
         yield {
             "frame": now,
             "steps": {
@@ -121,7 +96,7 @@ def _cases(
             "task": task,
             "text": {k: to_tensor(snapshot.rows(k).text(task)) for k in contract.offsets("text")},
             "actions": results[0],
-            "draws_noise": not np.allclose(results[0], results[2], rtol=1e-4, atol=1e-6),
+            "draws_noise": not np.allclose(results[0], results[1], rtol=1e-4, atol=1e-6),
         }
 
 

@@ -1,6 +1,7 @@
 """The samples that a set file says a run was trained on."""
 
-from contextlib import closing
+from collections.abc import Collection
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from latentcache.bundle.describe import Description, Port
 from latentcache.bundle.setfile import Entry
 from latentcache.bundle.state import attribute
 from latentcache.cache import Cache
-from latentcache.errors import BundleError, UsageError
+from latentcache.errors import BundleError, SourceError, UsageError
 from latentcache.hashing import digest
 from latentcache.hints import absolute
 from latentcache.pipeline.encode import encode
@@ -21,8 +22,10 @@ from latentcache.pipeline.selection import Selection
 from latentcache.sampling.fields import Field, Goal, Text, Window
 from latentcache.sampling.stats import Stats
 from latentcache.sources import Episode, open_source
+from latentcache.sources.base import explain_read_errors
 from latentcache.store.tensorfile import Array
 
+_MOST_EPISODES = 300
 _SCALED = ("obs", "proprio", "action")
 _ENCODE_OPTIONS = {"args", "source_args", "size", "fit", "interpolation", "pool", "precision"}
 _ENCODE_OPTIONS |= {"dtype", "device", "batch_size", "max_tokens", "text_padding"}
@@ -69,11 +72,21 @@ def describe_run(
     samples = data.train.samples(fields, edges="pad", missing="drop")
     description = Description(samples, inputs, ports["action"])
     _require_tokens(entry, data.train, views)
+    if not entry.cache:
+        description.extremes = _extremes(entry, description.keys)
     return description, description.positions_of(data.held_out)
 
 
 def _cached(entry: Entry, path: str) -> Data:
-    cache = caches.open(path)
+    cache = caches.open(path, version=entry.cache_version)
+    folder, episodes = cache._snapshot.folder, cache._snapshot.manifest.episodes
+    is_measured = any(isinstance(scale, str) for scale in entry.normalize.values())
+    versions = folder.version_numbers() if is_measured and not entry.cache_version else []
+    if any(folder.manifest(version).episodes != episodes for version in versions):
+        raise UsageError(
+            f"its cache's episodes have changed between versions {text.spans(versions)}, and with "
+            "them the statistics. Give the one that it trained on as `cache_version`."
+        )
     names = cache._snapshot.manifest.encoders
     encoder = text.resolve(entry.encoder, names, "encoder")
     texts = entry.text_encoder and text.resolve(entry.text_encoder, names, "encoder")
@@ -90,6 +103,10 @@ def _encoded(entry: Entry, scratch: Path, *, show: bool) -> Data:
     if unknown := entry.encode.keys() - _ENCODE_OPTIONS:
         raise UsageError(
             f"encode has no {text.listing(unknown)}. Use: {text.listing(_ENCODE_OPTIONS)}."
+        )
+    if not all(isinstance(entry.encode.get(name, {}), dict) for name in ("args", "source_args")):
+        raise UsageError(
+            "`args` and `source_args` in `encode` must be mappings. Write {key: value}."
         )
     if isinstance(entry.val, int | float):
         raise UsageError(
@@ -114,6 +131,20 @@ def _encoded(entry: Entry, scratch: Path, *, show: bool) -> Data:
     texts = entry.text_encoder and run(entry.text_encoder, "text", kind="texts", **of_texts)
     cache = caches.open(path).select(episodes)
     return Data(cache, None if entry.val is None else cache, encoder, texts)
+
+
+def _extremes(entry: Entry, keys: Collection[str]) -> dict[str, tuple[Array, Array]]:
+    """Of the whole dataset's columns, by up to some hundred episodes."""
+    rows: dict[str, list[Array]] = {}
+    with closing(
+        open_source(absolute(str(entry.dataset)), entry.encode.get("source_args"))
+    ) as source:
+        for episode in source.episodes[:: 1 + len(source.episodes) // _MOST_EPISODES]:
+            with suppress(SourceError), explain_read_errors():
+                for name, values in source.rows(episode).columns.items():
+                    rows.setdefault(name, []).append(values[np.isfinite(values)].astype(float))
+    joined = {name: np.concatenate(rows[name]) for name in rows.keys() & keys}
+    return {name: (each.min(initial=0), each.max(initial=0)) for name, each in joined.items()}
 
 
 def _view(cache: Cache, encoder: str, view: str) -> str:

@@ -9,8 +9,8 @@ from torch import nn
 
 from latentcache.bundle.check import BundleReport
 from latentcache.bundle.describe import Description, Port
+from latentcache.bundle.differences import unwrap
 from latentcache.bundle.options import Options, Output
-from latentcache.bundle.state import unwrap
 from latentcache.bundle.writer import writing
 from latentcache.cache import Cache
 from latentcache.encoders.origin import EncoderLike

@@ -42,6 +42,7 @@ class Entry:
     expect: dict[str, Any] = field(default_factory=dict)
     dataset: str | None = None
     cache: str | None = None
+    cache_version: int | None = None
     encoder: str
     text_encoder: str | None = None
     encode: dict[str, Any] = field(default_factory=dict)
@@ -125,22 +126,30 @@ def _run(recipe: str, shared: Json, own: Any, types: Mapping[str, Any]) -> Run:
         raise UsageError("that cannot be a folder's name. Use letters, digits, dots and dashes.")
     own = own if isinstance(own, dict) else {"path": own}
     _require_keys(own, types)
+    if own.get("cache"):  # It has its own recipe.
+        shared = {key: value for key, value in shared.items() if key != "encode"}
     given = {key: value for key, value in (shared | own).items() if value is not None}
-    for key in own.keys() & shared.keys():  # A run changes the entries that it names.
-        if isinstance(own[key], dict) and isinstance(shared[key], dict):
-            given[key] = shared[key] | own[key]
     needed = (f.name for f in fields(Entry) if f.default is MISSING is f.default_factory)
     if lacking := [name for name in needed if name not in given]:
         raise UsageError(f"it lacks {text.listing(lacking)}. Give that for the run, or for all.")
     _require_types({"path": given["path"]}, types)
     snapshot = _find_snapshot(_slashes(given["path"]))
-    hydra = next(filter(Path.is_file, (up / _HYDRA for up in snapshot.parents[:3])), None)
+    around = *snapshot.parents[:3], *snapshot.resolve().parents[:3]
+    hydra = next(filter(Path.is_file, (up / _HYDRA for up in around)), None)
     config = hydra.read_bytes() if hydra else None
-    given = resolve(given, read_yaml(hydra, config) if hydra else None)
+    entries = read_yaml(hydra, config) if hydra else None
+    given = resolve(given, entries)
+    for key in own.keys() & shared.keys() & given.keys():  # A run changes the entries it names.
+        if isinstance(given[key], dict) and isinstance(
+            usual := resolve(shared[key], entries), dict
+        ):
+            given[key] = usual | given[key]
     _require_types(given, types)
     for key in given.keys() & {"build", "call", "dataset", "cache", "encoder", "text_encoder"}:
         given[key] = given[key] and _slashes(given[key])
-    given["args"] = {k: v for k, v in given.get("args", {}).items() if k != "_target_"}
+    given["args"] = {
+        k: v for k, v in given.get("args", {}).items() if not re.fullmatch(r"_\w+_", str(k))
+    }
     return Run(recipe, Entry(**given), snapshot, config)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -12,10 +13,11 @@ from torch import nn
 
 from latentcache.bundle import cards, snapshots, state
 from latentcache.bundle.check import BundleReport
-from latentcache.bundle.encoders import load_encoder
 from latentcache.bundle.options import Options
+from latentcache.bundle.pickles import write_for_older_runners
 from latentcache.bundle.runs import describe_run
 from latentcache.bundle.setfile import Entry, Run, SetFile, naming, read_set
+from latentcache.bundle.staging import require_replaceable
 from latentcache.bundle.writer import Writer, writing
 from latentcache.errors import BundleError, UsageError
 from latentcache.hints import absolute
@@ -39,6 +41,7 @@ def build_bundle(
     base = absolute(runner_config) if runner_config else None
     if not os.path.isfile(file):
         raise UsageError(f"There is no set file {file}. Check the path.")
+    require_replaceable(out.resolve())
     with contextlib.chdir(file.parent):
         listed = read_set(file, base)
         for run in listed.runs:
@@ -56,13 +59,16 @@ def _add_run(
     entry = run.entry
     shared = ("build", "args", "call", "files", "ignore", "output", "exec_n", "action_hz")
     given = {name: getattr(entry, name) for name in shared}
-    options = Options(**given, source=entry.dataset, trust_code=trust_code or not entry.cache)
+    options = Options(
+        **given, hold=entry.stride, source=entry.dataset, trust_code=trust_code or not entry.cache
+    )
     code = writer.add_code(options)
     main = code.blueprint.maker.partition(":")[0]
     snapshot = snapshots.read_snapshot(run.snapshot, code.runtime, main)
     if not isinstance(policy := snapshot.model, nn.Module):
         weights, policy = policy, writer.make(code)
         state.restore(policy, weights)
+        _require_stored_statistics(entry, weights)
     _require_expected(entry, policy)
     description, held_out = describe_run(entry, policy, writer.scratch, show=show)
     label = f"{run.recipe}_e{snapshot.epoch + 1:04d}"
@@ -75,7 +81,7 @@ def _add_run(
         "wandb_run_id": snapshot.wandb_run_id,
     }
     written = {name: getattr(entry, name) for name in ("views", "feature_key", "stride")}
-    contract, card = writer.add_policy(
+    exported, card = writer.add_policy(
         label,
         policy,
         code,
@@ -95,10 +101,17 @@ def _add_run(
     if run.config is not None:
         (home / "training_config.yaml").write_bytes(run.config)
     if pickles:
-        name = next(key.encoder for key in contract.keys.values() if key.kind == "frames")
-        kit = load_encoder(contract.encoders[str(name)], writer.root, torch.device("cpu"))
-        snapshots.write_pickle(home / "policy.pt", policy.eval())
-        snapshots.write_pickle(home / "encoder.pt", kit.model().call)
+        write_for_older_runners(home, exported, description.samples, code.runtime)
+
+
+def _require_stored_statistics(entry: Entry, weights: Collection[str]) -> None:
+    scales = (scale for scale in entry.normalize.values() if isinstance(scale, dict))
+    for name in (name for scale in scales for name in scale.values() if isinstance(name, str)):
+        if name not in weights:
+            raise BundleError(
+                f"the snapshot is a state_dict, with no statistics in {name!r}. Give them as "
+                "numbers, or save the whole module."
+            )
 
 
 def _require_expected(entry: Entry, policy: nn.Module) -> None:

@@ -1,21 +1,18 @@
-"""Other trainers' files: snapshots that are read, and pickles that older runners load."""
+"""The snapshots that training runs leave."""
 
 import hashlib
-import pickle
-import pkgutil
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from latentcache import text
 from latentcache.arrays import to_tensor
-from latentcache.bundle.runtime import Runtime, public_name
-from latentcache.bundle.state import unwrap
+from latentcache.bundle.differences import unwrap
+from latentcache.bundle.pickles import unpickle
+from latentcache.bundle.runtime import Runtime
 from latentcache.errors import BundleError
 from latentcache.store.tensorfile import TensorFile
 
@@ -41,14 +38,6 @@ def require_readable(file: Path, *, allow_pickle: bool) -> None:
 
 def read_snapshot(file: Path, runtime: Runtime, main: str) -> Snapshot:
     """Pickled classes come from `runtime`, and those of the training script from `main`."""
-
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            module = main if module == "__main__" else module
-            if runtime.holds(module):
-                return runtime.find(f"{module}:{name}")
-            return super().find_class(module, name)
-
     try:
         # Training may replace the file at any time, and an open one stays what it was.
         with file.open("rb") as opened:
@@ -59,8 +48,7 @@ def read_snapshot(file: Path, runtime: Runtime, main: str) -> Snapshot:
                 weights = {name: to_tensor(stored.read(name)) for name in stored.layout}
                 content: Any = {**stored.metadata, "model": weights}
             else:
-                hooks = _pickle_with(Unpickler=Unpickler)
-                content = torch.load(opened, "cpu", hooks, weights_only=False)
+                content = unpickle(opened, runtime, main)
     except Exception as error:
         raise BundleError(
             f"Cannot read {file} ({type(error).__name__}: {error}). If it is damaged, take another "
@@ -78,26 +66,3 @@ def read_snapshot(file: Path, runtime: Runtime, main: str) -> Snapshot:
     is_wrapped = all(_WRAPPERS.match(name) for name in model)
     weights = {_WRAPPERS.sub("", name) if is_wrapped else name: model[name] for name in model}
     return Snapshot(weights, int(str(epoch)), run and str(run), digest)
-
-
-def write_pickle(file: Path, model: object) -> None:
-    """Its classes have their own names again, so it loads with `runtime/` on the path."""
-
-    class Pickler(pickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
-            is_named = isinstance(value, type | FunctionType) and "<" not in value.__qualname__
-            if is_named and (module := public_name(str(value.__module__))) != str(value.__module__):
-                return pkgutil.resolve_name, (f"{module}:{value.__qualname__}",)
-            return NotImplemented
-
-    try:
-        with file.open("wb") as opened:
-            torch.save(model, opened, _pickle_with(Pickler=Pickler))
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise BundleError(
-            f"{file.name} cannot be pickled: {error}. Leave out --write-pickles."
-        ) from error
-
-
-def _pickle_with(**classes: type) -> Any:
-    return SimpleNamespace(**vars(pickle) | classes)

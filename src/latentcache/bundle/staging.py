@@ -10,7 +10,7 @@ from pathlib import Path
 
 from latentcache import text
 from latentcache.bundle import sums
-from latentcache.bundle.folder import MARKER, previous_of
+from latentcache.bundle.folder import is_bundle, previous_of
 from latentcache.errors import BundleError, warn
 from latentcache.store import files
 
@@ -21,7 +21,7 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 def staged(out: Path) -> Iterator[tuple[Path, Path]]:
     """Yield a folder that becomes `out` unless the block fails, and a folder for scratch."""
     try:
-        _require_replaceable(out)
+        require_replaceable(out)
         files.make_folder(out.parent)
         with files.lock(out.with_name(f".{out.name}.lock")):
             work, previous = out.with_name(f".{out.name}.building"), previous_of(out)
@@ -33,7 +33,7 @@ def staged(out: Path) -> Iterator[tuple[Path, Path]]:
                 for folder in (new := work / "bundle", work / "scratch"):
                     folder.mkdir(parents=True)
                 yield new, work / "scratch"
-                _require_replaceable(out)
+                require_replaceable(out)
                 _sync(new)
                 _swap(new, out)
             finally:
@@ -45,10 +45,11 @@ def staged(out: Path) -> Iterator[tuple[Path, Path]]:
         ) from error
 
 
-def _require_replaceable(out: Path) -> None:
-    is_own = (out / MARKER).is_file() and (out / sums.SUMS).is_file()
-    if out.exists() and not is_own and (not out.is_dir() or any(out.iterdir())):
+def require_replaceable(out: Path) -> None:
+    if out.exists() and not is_bundle(out) and (not out.is_dir() or any(out.iterdir())):
         raise BundleError(f"{out} exists, and is no bundle. Name a new or empty folder.")
+    if Path.cwd().is_relative_to(out):
+        raise BundleError(f"{out} would be replaced while it is the working folder. Name another.")
 
 
 def _sync(root: Path) -> None:
@@ -61,10 +62,16 @@ def _sync(root: Path) -> None:
 
 
 def _swap(new: Path, out: Path) -> None:
-    if not (out / MARKER).exists():
+    if out.exists():
+        shutil.copymode(out, new)
+    if not is_bundle(out):
         new.rename(out)
     else:
-        strangers = [name for name in sums.unlisted(out) if "__pycache__/" not in name]
+        try:
+            audit = sums.audit(out)
+            strangers = audit.changed + audit.unexpected
+        except BundleError:
+            strangers = [sums.SUMS]
         if not _exchange(new, out):
             previous = out.rename(previous_of(out))
             try:
@@ -76,8 +83,8 @@ def _swap(new: Path, out: Path) -> None:
         if strangers:
             kept = new.rename(out.with_name(f"{out.name}-until-{time.strftime('%Y%m%d-%H%M%S')}"))
             warn(
-                f"{out} held {text.count(len(strangers), 'file')} that no export wrote, such as "
-                f"{strangers[0]}, so it is kept as {kept}."
+                f"{out} held {text.count(len(strangers), 'file')} that its export did not "
+                f"write, such as {strangers[0]}, so it is kept as {kept}."
             )
     files.sync_folder(out.parent)
 

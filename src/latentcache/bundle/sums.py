@@ -36,11 +36,9 @@ def audit(root: Path) -> Audit:
     listed = _read_sums(root)
     missing = [name for name in listed if not inside(root, name).is_file()]
     changed = [n for n, known in listed.items() if n not in missing and _sha256(root / n) != known]
-    return Audit(len(listed), changed, missing, unlisted(root))
-
-
-def unlisted(root: Path) -> list[str]:
-    return sorted(set(_files(root)) - _read_sums(root).keys())
+    # Python leaves bytecode wherever it imports, and a bundle never reads any.
+    others = (name for name in _files(root) if not re.search(r"(^|/)__pycache__/[^/]+\.pyc$", name))
+    return Audit(len(listed), changed, missing, sorted(set(others) - listed.keys()))
 
 
 def inside(root: Path, name: str) -> Path:

@@ -17,7 +17,7 @@ import yaml
 from torch import nn
 
 from latentcache import text
-from latentcache.bundle import cards, check, folder, packing, recording, state, sums
+from latentcache.bundle import cards, check, exercise, folder, packing, recording, state, sums
 from latentcache.bundle.blueprint import Blueprint
 from latentcache.bundle.contract import Contract
 from latentcache.bundle.describe import Description
@@ -85,7 +85,9 @@ class Writer:
         sources.add_files(options.files, but=self._out)
         sources.write(runtime := self.root / folder.RUNTIME)
         self._libraries |= sources.libraries
-        return Code(Blueprint.store(maker, options.args, self.root), call, Runtime(runtime))
+        return Code(
+            Blueprint.store(maker, options.args, self.root, all_files=False), call, Runtime(runtime)
+        )
 
     def make(self, code: Code) -> nn.Module:
         """A new policy, from the bundle's copy of its source."""
@@ -115,22 +117,26 @@ class Writer:
         held_out: Array | None,
         provenance: Mapping[str, Any],
         card: Mapping[str, Any],
-    ) -> tuple[Contract, Json]:
-        """`provenance` and `card` add to what is known here. Returns the contract and the card."""
+    ) -> tuple[Policy, Json]:
+        """`provenance` and `card` add to what is known here. Returns the policy and its card."""
         home, snapshot = self.root / label, description.snapshot
         home.mkdir()
         tensors = itertools.chain(trained.parameters(), trained.buffers())
         self._device = device = next((tensor.device for tensor in tensors), torch.device("cpu"))
         state.require_fitted(trained, options.ignore)
-        carried = state.capture(trained, self.make(code), options.ignore, code.blueprint.args)
+        rebuilt = self.make(code)
+        carried = state.capture(trained, rebuilt, options.ignore, code.blueprint.args)
         packing.write(home / folder.WEIGHTS, carried, device)
 
-        contract, stats = self._contract(code, description, options), description.samples.stats
-        write_json(home / folder.CONTRACT, asdict(contract))
-        (home / folder.STATISTICS).write_bytes(tensorfile.serialize(_statistics(description)))
         with explain_policy(f"Importing {code.call}"):
             call = code.runtime.find(code.call) if code.call else None
-        policy = Policy(trained, call, contract, stats, device)
+        contract, samples = self._contract(code, description, options), description.samples
+        policy = exercise.try_out(
+            Policy(trained, call, contract, samples.stats, device), samples, options.ignore
+        )
+        exercise.require_same_actions(policy, rebuilt, samples)
+        write_json(home / folder.CONTRACT, asdict(contract := policy.contract))
+        (home / folder.STATISTICS).write_bytes(tensorfile.serialize(_statistics(description)))
         source = options.source or follow(snapshot.manifest.source, snapshot.folder.path)
         recorded = recording.record(description, contract, policy, absolute(source))
         packing.write(home / folder.RECORDING, recorded)
@@ -140,7 +146,7 @@ class Writer:
             yaml.safe_dump(card, sort_keys=False, default_flow_style=None)
         )
         score = (
-            None if held_out is None else recording.score(policy, description.evaluation(held_out))
+            None if held_out is None else exercise.score(policy, description.evaluation(held_out))
         )
         shared = ("views", "obs_horizon", "feature_key", "action_hz", "stride")
         row = {"label": label, **provenance, **{name: card[name] for name in shared}}
@@ -152,7 +158,7 @@ class Writer:
         }
         write_json(home / folder.PROVENANCE, row)
         self._rows.append(row)
-        return contract, card
+        return policy, card
 
     def finish(self) -> None:
         owners = metadata.packages_distributions() if self._libraries - {*_ALWAYS_USED} else {}
@@ -186,7 +192,8 @@ class Writer:
                 "Give up to that."
             )
         rate = cards.measure_rate(snapshot, description.episodes)
-        hz = options.action_hz or (rate and round(rate / max(1, *chunk[:2]), 2))
+        hold = chunk[1] if chunk[1:] else options.hold or 1
+        hz = options.action_hz or (rate and round(round(rate, 2) / hold, 6))
         names = {key.encoder for key in description.keys.values() if key.encoder}
         given = options.encoder
         if not isinstance(given, Mapping):
@@ -201,7 +208,9 @@ class Writer:
             target=target,
             output=options.output or ("normalized" if is_normalized else "raw"),
             exec_n=int(options.exec_n),
+            hold=hold,
             action_hz=hz and float(hz),
+            input_dtype="float32",
             keys=description.keys,
             encoders={n: self._encoder(snapshot, n, places.get(n), options) for n in sorted(names)},
             names=sorted({stream.input for stream in snapshot.manifest.streams.values()}),
@@ -233,6 +242,7 @@ def _statistics(description: Description) -> dict[str, Array]:
         if key.kind == "column":
             rows = description.snapshot.rows(name)
             ends, usual = (measure(rows, description.episodes, m) for m in ("minmax", "zscore"))
-            own = {"low": ends.mean - ends.std, "mean": usual.mean, "high": ends.mean + ends.std}
+            low, high = description.extremes.get(name, (ends.mean - ends.std, ends.mean + ends.std))
+            own = {"low": low, "mean": usual.mean, "high": high}
             tensors |= {f"columns/{name}/{end}": np.asarray(own[end]) for end in own}
     return tensors

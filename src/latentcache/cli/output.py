@@ -176,7 +176,7 @@ def bundle(report: "BundleReport") -> Iterator[str]:
         "held-out error": lambda p: p["held_out"] and f"{p['held_out']['error']:.3g}",
         "of the mean": lambda p: p["held_out"] and f"{p['held_out']['error_of_the_mean']:.3g}",
         "step": lambda p: p.get("latency") and f"{1000 * p['latency']:,.1f} ms",
-        "budget": lambda p: p["action_hz"] and f"{1000 / p['action_hz']:,.1f} ms",
+        "budget": lambda p: p["step_hz"] and f"{1000 / p['step_hz']:,.1f} ms",
         "size": lambda p: text.size(p["bytes"]),
         "encoder": lambda p: text.size(p["encoder_bytes"]),
     }

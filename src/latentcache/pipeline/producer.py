@@ -71,8 +71,9 @@ class Producer:
             census.survey.cover(self.examples)
             numbers = [episode.number for episode in self.examples] or episodes
             drafts = {n: _with_example(census, numbers, d, self._fields) for n, d in drafts.items()}
-        self._bind = lambda: crew.ask("bind", census.base, drafts, self._hint, self.replace)
-        return self._bind()
+        self._bind = partial(crew.ask, "bind", census.base, drafts, self._hint, self.replace)
+        binding: Binding = self._bind()
+        return binding
 
     def count_rows(self, tasks: Sequence[Task]) -> list[int]:
         assert self._crew

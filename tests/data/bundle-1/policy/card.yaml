@@ -9,6 +9,7 @@ stride: 2
 chunk: 3
 exec_n: 2
 action_hz: 20.0
+step_hz: 20.0
 act_fields: [action]
 proprio_fields: [state]
 needs: [task, goal]
