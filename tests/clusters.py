@@ -13,7 +13,8 @@ import sys
 from contextlib import contextmanager
 
 _SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-_UNSHARE = ["unshare", "--map-root-user", "--net"]
+# With process numbers of its own too, nothing of Ray outlives the command.
+_UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
 _SET_FLAGS, _UP = 0x8914, 1
 _STORE = 80 << 20
 

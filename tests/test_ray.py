@@ -19,7 +19,7 @@ TESTS, MADE = Path(__file__).parent, builders.episodes(5, 30, 8, 12, 9, 20, 7)
 def run_isolated(*words):
     command = clusters.isolated(sys.executable, *words)
     return subprocess.run(
-        command, stdout=subprocess.PIPE, text=True, check=True, timeout=400
+        command, stdout=subprocess.PIPE, text=True, check=True, timeout=200
     ).stdout
 
 

@@ -82,14 +82,17 @@ class Remote:
         self._loading: Any = None
         self._stopping: list[Any] = []
 
-    def ready(self, give_up: Callable[[], bool]) -> bool:
+    @property
+    def is_started(self) -> bool:
+        return self._actor is not None
+
+    def is_ready(self) -> bool:
         """After a node has gone, this waits for another, while the other hands go on."""
         if self._actor is None and not self._stopped:
             self._actor = self._start()
             self._loading = self._actor.load.remote()
-        while self._loading is not None and not (self._stopped or give_up()):
-            if ray.wait([self._loading], timeout=0.1)[0]:
-                self._loading = self._get(self._loading)
+        if self._loading is not None and ray.wait([self._loading], timeout=0.1)[0]:
+            self._loading = self._get(self._loading)
         return not self._stopped and self._loading is None
 
     def call(self, method: str, *args: Any) -> Iterator[Any]:

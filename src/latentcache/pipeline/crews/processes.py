@@ -6,7 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -45,7 +45,11 @@ class Child:
         self._brief, self._environment, self._stopped = brief, environment, False
         self._process: subprocess.Popen[bytes] | None = None
 
-    def ready(self, give_up: Callable[[], bool]) -> bool:
+    @property
+    def is_started(self) -> bool:
+        return self._process is not None
+
+    def is_ready(self) -> bool:
         if self._process is None and not self._stopped:
             ours, theirs = socket.socketpair()
             with theirs:
@@ -59,9 +63,8 @@ class Child:
             self._line, self._is_loaded = Connection(ours.detach()), False
             with suppress(OSError):
                 self._line.send_bytes(self._brief)
-        while not (self._stopped or self._is_loaded or give_up()):
-            if self._line.poll(0.1):
-                self._is_loaded = not list(self._answers())
+        if not (self._stopped or self._is_loaded) and self._line.poll(0.1):
+            self._is_loaded = not list(self._answers())
         return not self._stopped and self._is_loaded
 
     def call(self, method: str, *args: Any) -> Iterator[Any]:

@@ -7,6 +7,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from operator import methodcaller
 from typing import Any, Protocol
 
 from latentcache import text
@@ -31,8 +32,11 @@ class Lost(Exception):
 class Hand(Protocol):
     """The way to one station."""
 
-    def ready(self, give_up: Callable[[], bool]) -> bool:
-        """Start the station unless it runs, and wait for it."""
+    @property
+    def is_started(self) -> bool: ...
+
+    def is_ready(self) -> bool:
+        """Start the station unless it is started, and wait a moment for it."""
 
     def call(self, method: str, *args: Any) -> Iterator[Any]:
         """As `Station.call`."""
@@ -62,10 +66,12 @@ class Team:
         self._threads = ThreadPoolExecutor(self.size, "latentcache-crew")
 
     def ask(self, method: str, *args: Any) -> Any:
-        for _ in range(_TRIES):
+        for _ in range(_TRIES + self.size - 1):
             try:
-                self._hands[0].ready(lambda: False)
-                [answer] = self._hands[0].call(method, *args)
+                # One is enough, and any will do: another may wait for a node that never comes.
+                while not (hand := next(filter(methodcaller("is_ready"), self._started()), None)):
+                    pass
+                [answer] = hand.call(method, *args)
                 return answer
             except Lost as lost:
                 cause = lost
@@ -93,6 +99,9 @@ class Team:
         self._threads.shutdown()
         self._dismiss()
 
+    def _started(self) -> Sequence[Hand]:
+        return [hand for hand in self._hands if hand.is_started] or self._hands[:1]
+
 
 class _Board:
     """The episodes that wait, and those that a dead worker left."""
@@ -112,8 +121,8 @@ class _Board:
         items, stillborn = 0.0, 0
         while not self._is_over():
             try:
-                if not hand.ready(self._is_over):
-                    return
+                if not hand.is_ready():
+                    continue
             except Lost as lost:
                 if (stillborn := stillborn + 1) == _TRIES:
                     raise _keeps_dying(lost) from None
