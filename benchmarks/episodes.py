@@ -1,5 +1,6 @@
 """From 2,000 to 20,000 episodes, each a LeRobot v2.1 video and table, under `ulimit -n 256`."""
 
+import argparse
 import multiprocessing
 import resource
 import shutil
@@ -16,6 +17,8 @@ COUNTS, LENGTH, OPEN_FILES = (2_000, 20_000), 20, 256
 
 
 def write(root: Path, count: int) -> Path:
+    if (root / "meta/info.json").exists():
+        return root
     made = [builders.episode(0, LENGTH) for _ in range(count)]
     for number, episode in enumerate(made):
         episode.action[:] += number
@@ -54,15 +57,21 @@ def in_new_process(*args: Path) -> dict[str, float]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--keep", type=Path, help="a folder in which the datasets stay for next time"
+    )
+    parser.add_argument("--rounds", type=int, default=2)
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch)
+        root = options.keep or Path(scratch)
         sizes = {
             f"{count:,} episodes": partial(
                 in_new_process, write(root / str(count), count), root / "cache"
             )
             for count in COUNTS
         }
-        results = take_turns(sizes, rounds=2)
+        results = take_turns(sizes, options.rounds)
     base = next(iter(results))
     for unit in results[base][0]:
         figures = {name: [each[unit] for each in rounds] for name, rounds in results.items()}

@@ -170,7 +170,7 @@ def write_lerobot(root, episodes, version="v2.1", *, codec="libx264", cameras=(T
             lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
             (root / "meta" / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
     features = {camera: {"dtype": "image" if images else "video"} for camera in cameras}
-    info = {"codebase_version": version, "fps": FPS, "chunks_size": 1000, "features": features}
+    info = {"codebase_version": version, "fps": FPS, "chunks_size": 10**6, "features": features}
     info |= {"data_path": paths, "video_path": None if images else videos}
     (root / "meta" / "info.json").write_text(json.dumps(info, indent=4))
     return root

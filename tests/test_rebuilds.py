@@ -1,6 +1,7 @@
 """Rows are reused exactly when their input is unchanged."""
 
 import errno
+import functools
 import shutil
 
 import numpy as np
@@ -312,3 +313,18 @@ def test_a_half_appended_column_costs_no_rows(tmp_path, cache):
         encode(source, cache)
 
     assert contents(cache) == before
+
+
+def test_a_rerun_with_nothing_to_do_surveys_nothing_and_still_asks_the_canary(dataset, cache):
+    encode(dataset, cache)
+    shutil.rmtree(cache / "notes")
+    surveyed = encode(dataset, cache)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr("latentcache.pipeline.build.Census")
+        recalled = encode(dataset, cache)
+        other = functools.wraps(blocks)(lambda pixels: blocks(pixels) / 2)
+        with pytest.raises(lc.MismatchError, match="canary"):
+            encode(dataset, cache, other)
+
+    assert vars(recalled) | {"free_bytes": 0} == vars(surveyed) | {"free_bytes": 0}

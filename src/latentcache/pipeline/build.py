@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from latentcache import text
 from latentcache.errors import CacheError, MismatchError, SourceError, explain_disk_errors, warn
-from latentcache.hashing import ABSENT, Memo
+from latentcache.hashing import ABSENT, Memo, digest
 from latentcache.hints import follow
 from latentcache.layouts import Imported
 from latentcache.pipeline import shortcut
@@ -73,6 +73,8 @@ class Build:
             self.folder.exists()
             memo = Memo(read_digests(self.folder))
             self._source_state = None if self._is_partial else shortcut.source_state(self.path)
+            if result := self._recall(memo):
+                return result
             # Each round starts from the source and the cache as they are now. That one rule
             # covers a source that changed during the work, and a rival that published first.
             for _ in range(_MOST_ROUNDS):
@@ -84,6 +86,28 @@ class Build:
                 f"Other jobs keep changing {self.folder.path}. Run the command again when they "
                 "have finished. The work done is kept."
             )
+
+    def _recall(self, memo: Memo) -> BuildResult | None:
+        """The result, if this command has nothing to do for the same reasons as last time."""
+        folder, state = self.folder, self._source_state
+        if (
+            self.dry_run
+            or not (state and (base := folder.latest()))
+            or jobs.unfinished(folder.path)
+        ):
+            return None
+        if not (known := shortcut.recall(folder, base, state[0]).get(self._identity)):
+            return None
+        with suppress(CacheError), closing(self.open().source) as source:
+            for stream in base.streams.values():
+                folder.read_table(stream.index)
+                for shard in stream.shards:
+                    folder.open_shard(stream, shard)
+            if not self.producer or self.producer.has_made(
+                folder, base, source, self.threads, memo
+            ):
+                return BuildResult(**known | {"free_bytes": free_bytes(folder.path)})
+        return None
 
     def _round(self, opened: Imported, memo: Memo, job: ExitStack) -> BuildResult | None:
         plan, bad = self._plan(opened, memo)
@@ -112,6 +136,10 @@ class Build:
     def _name(self) -> str:
         return self.producer.request.name if self.producer else ""
 
+    @property
+    def _identity(self) -> str:
+        return digest(self.command, str(self.folder.path))
+
     def _pick(self, source: Source) -> list[Episode]:
         return self.selection.pick(source.episodes)
 
@@ -133,7 +161,7 @@ class Build:
             self.folder.write_note("digests", memo.used)
             notes.clear()
             jobs.forget_dead(self.folder.path, self._name)
-        self._remember_source(plan, manifest)
+        self._remember_source(plan, bad, manifest)
         return self._result(plan, bad, manifest)
 
     def _plan(self, opened: Imported, memo: Memo) -> tuple[Plan, Bad]:
@@ -187,7 +215,7 @@ class Build:
                     f"outdate {text.listing(lost)}. Use another cache, or pass --replace."
                 )
 
-    def _remember_source(self, plan: Plan, manifest: Manifest) -> None:
+    def _remember_source(self, plan: Plan, bad: Bad, manifest: Manifest) -> None:
         """The state is older than the survey, so if it still holds, so does the survey."""
         survey, kept = plan.census.survey, {episode.number for episode in plan.episodes}
         if self._source_state is None or any(
@@ -196,7 +224,13 @@ class Build:
             return
         state, files = self._source_state
         if all(file in files or stamp == ABSENT for file, stamp in survey.stamps.items()):
-            shortcut.remember(self.folder, manifest, state)
+            idle = Tally().result(plan, bad, manifest, dry_run=False)
+            report = asdict(idle) | {"published": False, "recipe_changes": [], "free_bytes": 0}
+            # A command that warns does so each time.
+            is_quiet = not (plan.warnings or losses(plan, bad, dry_run=False))
+            shortcut.remember(
+                self.folder, manifest, state, {self._identity: report} if is_quiet else {}
+            )
 
     def _check_dataset(self, census: Census) -> bool:
         """Whether the source has neither the place nor any content of the cache's own."""

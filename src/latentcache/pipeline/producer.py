@@ -75,6 +75,15 @@ class Producer:
         binding: Binding = self._bind()
         return binding
 
+    def has_made(
+        self, folder: Folder, base: Manifest, source: Source, threads: int, memo: Memo
+    ) -> bool:
+        """Whether the streams that it is asked for are this very encoder's."""
+        streams = {name: base.streams[name] for name in self.drafts(source, base)}
+        crew = self._hire(folder, threads, memo)
+        binding: Binding = crew.ask("bind", base, streams, self._hint, self.replace)
+        return not binding.differences and binding.encoder == base.encoders[binding.name]
+
     def count_rows(self, tasks: Sequence[Task]) -> list[int]:
         assert self._crew
         return list(self._crew.ask("count_rows", tasks))

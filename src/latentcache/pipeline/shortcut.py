@@ -1,11 +1,11 @@
-"""Lets `status` skip the survey when no file of the source has been touched since the build."""
+"""Lets `status` and a rerun skip the survey, if no file of the source has been touched."""
 
 import itertools
 from pathlib import Path
 
 from latentcache.hashing import digest, files_under, stamp
 from latentcache.store.folder import Folder
-from latentcache.store.manifest import Manifest
+from latentcache.store.manifest import Json, Manifest
 
 _MOST_FILES = 200_000
 
@@ -18,8 +18,16 @@ def source_state(path: Path) -> tuple[str, set[Path]] | None:
     return digest([str(file) for file in files], stamp(files)), set(files)
 
 
-def remember(folder: Folder, manifest: Manifest, state: str) -> None:
-    folder.write_note("source", {"state": state, "manifest": _identify(manifest)})
+def remember(folder: Folder, manifest: Manifest, state: str, settled: Json) -> None:
+    """`settled` has the commands that this leaves with nothing to do, and what they report."""
+    note = {"state": state, "manifest": _identify(manifest), "version": manifest.version}
+    folder.write_note("source", note | {"settled": recall(folder, manifest, state) | settled})
+
+
+def recall(folder: Folder, manifest: Manifest, state: str) -> Json:
+    note = folder.read_note("source")
+    holds = [note.get(name) for name in ("state", "manifest", "version")]
+    return dict(note["settled"]) if holds == [state, _identify(manifest), manifest.version] else {}
 
 
 def is_untouched(folder: Folder, manifest: Manifest, source: Path) -> bool:
