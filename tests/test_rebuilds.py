@@ -328,3 +328,23 @@ def test_a_rerun_with_nothing_to_do_surveys_nothing_and_still_asks_the_canary(da
             encode(dataset, cache, other)
 
     assert vars(recalled) | {"free_bytes": 0} == vars(surveyed) | {"free_bytes": 0}
+
+
+@pytest.mark.parametrize("layout", ["v3.0", "png"])
+def test_a_file_that_is_replaced_mid_run_is_never_read_through_its_old_handle(
+    layout, tmp_path, cache
+):
+    source, made = tmp_path / "data", episodes(6, 6)
+    encode(WRITERS[layout](source, made), cache)
+    WRITERS[layout](source, [episode(10), made[1]])
+    swaps = [WRITERS[layout](tmp_path / "next", final := [episode(10), episode(11)])]
+
+    def swapping(pixels):
+        if len(pixels) > 2 and swaps:
+            shutil.rmtree(source)
+            swaps.pop().rename(source)
+        return blocks(pixels)
+
+    encode(source, cache, swapping, threads=1)
+
+    assert stamps(cache) == expected_stamps(final)

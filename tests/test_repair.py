@@ -83,6 +83,7 @@ def test_without_the_same_source_nothing_published_is_touched(source, cache):
         lc.verify(cache, repair=True, encoder=Counting())
 
     assert (tree(cache / "shards"), tree(cache / "versions")) == before
+    assert not any(cache.glob("jobs/*"))
 
 
 def test_a_whole_cache_is_left_alone(source, cache):

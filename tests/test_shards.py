@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import builders
 import latentcache as lc
+from latentcache.pipeline.crews import team
 from latentcache.pipeline.sharding import Shard
 from latentcache.sources import Episode
 from latentcache.sources.arrays import ArraySource
@@ -66,11 +67,15 @@ def test_three_shards_resumed_as_two_read_only_their_own_and_the_last_publishes(
     source, cache, tmp_path, touched, cli
 ):
     encode(source, tmp_path / "alone")
-    args, seen = {"log": str(log := tmp_path / "log")}, []
+    seen, encoded = [], []
+
+    def encoder(pixels):
+        encoded.extend(builders.read_stamps(blocks(pixels).numpy()) * (len(pixels) > 2))
+        return blocks(pixels)
 
     def run(shard):
         touched.clear()
-        result = encode(source, cache, AT_SCALE, args=args, shard=shard)
+        result = encode(source, cache, encoder, shard=shard)
         seen.append((sorted(touched), result.encoded, result.waiting, result.published))
 
     run("2/3")
@@ -88,7 +93,7 @@ def test_three_shards_resumed_as_two_read_only_their_own_and_the_last_publishes(
         ([3, 4], 2, 0, True),
     ]
     assert contents(cache) == contents(tmp_path / "alone")
-    assert sorted(logged(log)[0][1]) == [stamp for episode in MADE for stamp in episode.stamps]
+    assert sorted(encoded) == [stamp for episode in MADE for stamp in episode.stamps]
     assert (
         lc.open(cache).split(0.5)[1].episodes == lc.open(tmp_path / "alone").split(0.5)[1].episodes
     )
@@ -117,16 +122,37 @@ def test_a_shard_with_another_encoder_is_refused_and_rounding_is_not(source, cac
     assert (last.encoded, last.published) == (4, True) and lc.status(cache).ok
 
 
-def test_a_damaged_part_or_an_episode_that_changed_since_is_made_by_the_publisher(source, cache):
-    encode(source, cache, shard="0/2")
-    part = max(cache.glob("parts/*/*.safetensors"), key=lambda file: file.stat().st_size)
-    flip_byte(part, 9000)
+def test_damaged_parts_are_made_again_by_the_publisher(source, cache):
+    for number in range(11):
+        encode(source, cache, shard=(number, 12))
+    for part in cache.glob("parts/*/*.safetensors"):
+        flip_byte(part, 4096)
+
+    assert encode(source, cache, shard="11/12").published
+
+    assert stamps(cache) == expected_stamps(MADE) and lc.verify(cache).ok
+
+
+def test_a_note_from_before_a_change_counts_for_nothing(source, cache):
+    for shard in ("0/2", "1/2", "0/2"):  # The last is a task that Slurm ran again.
+        encode(source, cache, shard=shard)
     edited = [builders.episode(7, 5), *MADE[1:]]
     builders.write_hdf5(source, edited, cameras=("top",))
 
-    assert encode(source, cache, shard="1/2").published
+    results = [encode(source, cache, shard=shard) for shard in ("1/2", "0/2")]
 
-    assert stamps(cache) == expected_stamps(edited) and lc.verify(cache).ok
+    assert [(r.encoded, r.waiting) for r in results] == [(0, 3), (1, 0)]
+    assert stamps(cache) == expected_stamps(edited)
+
+
+def test_a_shard_survives_an_episode_that_crashes_its_decoder(source, cache, monkeypatch):
+    monkeypatch.setattr(team, "_TRIES", 1)
+    options = {"args": {"crash_on": 2}, "skip_bad": True}
+
+    with pytest.warns(lc.LatentCacheWarning, match="ended early|episode 0: its worker died"):
+        results = [encode(source, cache, AT_SCALE, shard=(n, 2), **options) for n in (0, 1)]
+
+    assert results[1].published and lc.open(cache).episodes == [1, 2, 3, 4, 5, 6]
 
 
 def test_one_shards_bad_episode_is_skipped_by_the_publisher_unread(source, cache, touched):

@@ -71,7 +71,7 @@ def build(result: "BuildResult", verb: str = "Encoded") -> Iterator[str]:
     yield f"{done}; reused {result.reused:,}{skipped}."
     yield from notes
     if result.waiting:
-        yield f"Other shards have {text.count(result.waiting, unit)} left. The last one publishes."
+        yield f"Other shards have {text.count(result.waiting, unit)} to check. The last publishes."
         return
     state = "Published" if result.published else "Nothing new to publish. Still"
     yield f"{state} version {result.version}: {text.listing(result.keys)}"

@@ -1,7 +1,7 @@
 """The one loop behind `encode` and `import`: plan, work, plan again, publish."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -46,6 +46,8 @@ class Build:
     selection: Selection
     command: list[str | None]
     """What finishes the build, with None for the cache."""
+    means: Sequence[str] = ()
+    """Further flags, which change no row."""
     remark: str = ""
     threads: int
     skip_bad: bool
@@ -118,7 +120,8 @@ class Build:
             return self._result(plan, bad, plan.census.base)
         if not self._tell:
             self.folder.create()
-            running = jobs.running(self.folder.path, self._name, self.command, self.remark)
+            command = [*self.command, *self.means]
+            running = jobs.running(self.folder.path, self._name, command, self.remark)
             self._tell = job.enter_context(running)
             # Until the job was on record, `gc` was free to collect what the plan builds on.
             base = plan.census.base
@@ -154,6 +157,7 @@ class Build:
         try:
             manifest = publish(plan, bad, about)
         except FileNotFoundError:  # A rival has packed the same parts, or one was damaged.
+            parts.discard_damaged_parts(self.folder, self._name)
             return None
         if manifest is None:
             return None

@@ -116,7 +116,9 @@ def encode(
     if sum(option is not None for option in (workers, shard, ray)) > 1:
         raise UsageError("--workers, --shard and --ray are three ways to share the work. Give one.")
     share = None if shard is None else Shard.parse(shard)
-    staffing = Staffing(workers=workers, ray=ray, threads=threads, alone=bool(share))
+    staffing = Staffing(
+        workers=workers, ray=ray, threads=threads, is_shard=bool(share), is_dry_run=dry_run
+    )
     folder, selection = Folder(cache), Selection.parse(episodes)
     path = absolute(source)
     origin = Origin.parse(encoder, args)
@@ -139,11 +141,11 @@ def encode(
     command += flags(
         settings.chosen()
         | {"kind": kind, "size": write_sizes(sizes), "fps": fps}
-        | {"episodes": None if episodes is None else selection, "batch_size": batch_size}
-        | {"device": None if device == "auto" else device, "threads": threads}
-        | {"workers": workers, "ray": ray}
+        | {"episodes": None if episodes is None else selection}
         | {"skip_bad": skip_bad, "replace": replace, "prune": prune}
     )
+    means: Json = {"batch_size": batch_size, "device": None if device == "auto" else device}
+    means |= {"threads": threads, "workers": workers, "ray": ray}
     request = Request(
         name=name,
         origin=origin,
@@ -157,7 +159,7 @@ def encode(
     producer = Producer(
         request=request,
         open=opener,
-        staffing=Staffing(alone=True) if dry_run else staffing,
+        staffing=staffing,
         device=str(device),
         batch_size=batch_size,
         replace=replace,
@@ -174,6 +176,7 @@ def encode(
         producer=producer,
         selection=selection,
         command=command,
+        means=flags(means),
         remark="; ".join(remarks + [f"it ran as shard {share}"] * bool(share)),
         threads=threads or default_threads(shared=bool(share)),
         skip_bad=skip_bad,

@@ -44,6 +44,8 @@ class Order:
     recipe: Json
     skip_bad: bool
     parents: Parents
+    survey: str
+    """Tells the rounds of a build apart. A file opened in another may have been replaced."""
     stamps: dict[Path, str]
     """Of the files behind the tasks, from when their digests were taken."""
     places: str
@@ -57,6 +59,7 @@ class Order:
             recipe=recipe,
             skip_bad=skip_bad,
             parents=census.parents,
+            survey=census.survey.name,
             stamps={file: census.survey.stamps[file] for file in files},
             places=places,
         )

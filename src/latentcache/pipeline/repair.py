@@ -26,6 +26,9 @@ from latentcache.store.texts import text_digest, texts_of
 if TYPE_CHECKING:
     from latentcache.encoders.kit import Kit
 
+JOB = ".repair"
+"""Its name among the jobs, which no encoder can have."""
+
 
 class _Wary(Folder):
     """A cache in which some shards count as lost."""
@@ -44,8 +47,17 @@ def repair(
     cache: Path, damaged: set[Path], source: Path, load: Callable[[str], "Kit"], *, show: bool
 ) -> dict[str, list[int]]:
     """Returns the episodes that were made again, by stream. `load` gives an encoder by name."""
-    folder, remade = _Wary(cache, damaged), dict[str, list[int]]()
-    with jobs.running(cache, "", ["latentcache", "verify", None, "--repair"]):
+    try:
+        return _repair(_Wary(cache, damaged), source, load, show=show) if damaged else {}
+    finally:
+        jobs.forget_dead(cache, JOB)  # It leaves nothing that has to be finished.
+
+
+def _repair(
+    folder: _Wary, source: Path, load: Callable[[str], "Kit"], *, show: bool
+) -> dict[str, list[int]]:
+    damaged, remade = folder.damaged_shards, dict[str, list[int]]()
+    with jobs.running(folder.path, JOB, ["latentcache", "verify", None, "--repair"]):
         while name := _next_stream(folder, base := folder.published()):
             stream = base.streams[name]
             inputs = {uid: entry.block.input for uid, entry in folder.read_index(stream).items()}

@@ -1,8 +1,9 @@
 """A build that does one shard's work, and goes on to publish if it is the last."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from latentcache.hashing import Memo
+from latentcache.hashing import Memo, stamp
 from latentcache.layouts import Imported
 from latentcache.pipeline.build import Bad, Build
 from latentcache.pipeline.plan import Plan
@@ -38,15 +39,25 @@ class ShardBuild(Build):
     def _finish(self, plan: Plan, bad: Bad, opened: Imported, memo: Memo) -> BuildResult | None:
         if not self._is_partial:
             return super()._finish(plan, bad, opened, memo)
-        notes, own = self._notes(plan), self._note(plan, memo)
-        own |= {"done": sorted(plan.census.selected), "failures": list(self._failures.items())}
+        notes, census = self._notes(plan), plan.census
+        own = self._note(plan, memo) | {
+            "done": sorted(census.selected),
+            "failures": list(self._failures.items()),
+            "stamps": {str(file): known for file, known in census.survey.stamps.items()},
+        }
         # Each writes before it reads, so of two that finish together, at least one sees both.
         notes.write(self.shard, own)
-        everyone = [own, *notes.read().values()]
-        waiting = {episode.number for episode in super()._pick(opened.source)}
-        if waiting := waiting.difference(*(note.get("done", ()) for note in everyone)):
-            return replace(self._result(plan, bad, plan.census.base), waiting=len(waiting))
-        for number, problems in (pair for note in everyone for pair in note.get("failures", ())):
+        selected = {episode.number for episode in super()._pick(opened.source)}
+        done = [note for note in notes.read().values() if "done" in note]
+        if not _left(selected, done):  # Only then is it worth asking after every file.
+            done = [own, *filter(_still_holds, done)]
+        if waiting := _left(selected, done):
+            return replace(self._result(plan, bad, census.base), waiting=len(waiting))
+        failures = {n: problems for note in done for n, problems in note["failures"]}
+        for note in done:  # Another try may have gone well.
+            for number in set(note["done"]) - dict(note["failures"]).keys():
+                failures.pop(number, None)
+        for number, problems in failures.items() if self.skip_bad else ():
             self._failures[number] = [Problem(*problem) for problem in problems]
         memo.known |= read_digests(self.folder)
         self._is_partial, self._work_rounds = False, 0
@@ -59,3 +70,12 @@ class ShardBuild(Build):
         streams = plan.binding.streams.values() if plan.binding else ()
         lineages = sorted(stream.lineage for stream in streams)
         return {"name": self._name, "lineages": lineages, "digests": memo.used}
+
+
+def _left(selected: set[int], notes: list[Json]) -> set[int]:
+    return selected.difference(*(note["done"] for note in notes))
+
+
+def _still_holds(note: Json) -> bool:
+    """A note may be left from an earlier array, over an earlier state of the source."""
+    return all(stamp([Path(file)]) == known for file, known in note["stamps"].items())

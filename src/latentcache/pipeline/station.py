@@ -25,7 +25,7 @@ _SECONDS_BETWEEN_COUNTS = 0.2
 
 class Station:
     def __init__(self, brief: Brief) -> None:
-        self._brief, self._source = brief, list[Source]()
+        self._brief, self._sources = brief, dict[str, Source]()
         self._kit = kit = Kit(brief.origin, brief.settings, brief.device, Memo(brief.digests))
         self._candidate = Candidate(brief.folder, brief.name, kit)
         self._worker = Worker(kit, brief.batch_size)
@@ -79,8 +79,8 @@ class Station:
         yield outcome
 
     def close(self) -> None:
-        while self._source:
-            self._source.pop().close()
+        while self._sources:
+            self._sources.popitem()[1].close()
 
     def _prove(self, order: Order) -> None:
         streams = {task.name: task.stream for task in order.tasks}.values()
@@ -92,16 +92,14 @@ class Station:
             )
 
     def _survey(self, order: Order) -> Survey:
-        """The source as the build saw it. One that has moved on is opened once more."""
-        for _ in range(2):
-            with suppress(SourceError, LookupError):
-                self._source = self._source or [self._brief.open().source]
-                if locate(order.tasks, self._source[0])[0] == order.places:
-                    survey = Survey(
-                        self._source[0], (), Memo(), threads=self._brief.threads, show=False
-                    )
-                    survey.stamps = order.stamps
-                    return survey
+        """The source as the build saw it."""
+        if order.survey not in self._sources:
             self.close()
-        self._source = [self._brief.open().source]  # If it cannot be opened here, this says why.
-        raise SourceChanged(self._source[0].path)
+            self._sources[order.survey] = self._brief.open().source
+        source = self._sources[order.survey]
+        with suppress(SourceError, LookupError):
+            if locate(order.tasks, source)[0] == order.places:
+                survey = Survey(source, (), Memo(), threads=self._brief.threads, show=False)
+                survey.stamps = order.stamps
+                return survey
+        raise SourceChanged(source.path)

@@ -111,7 +111,7 @@ class Survey:
         self, source: Source, cameras: Iterable[str], memo: Memo, *, threads: int, show: bool
     ) -> None:
         self.source, self.threads = source, threads
-        self.cameras = sorted(set(cameras))
+        self.name, self.cameras = os.urandom(8).hex(), sorted(set(cameras))
         self.found: dict[int, Findings] = {}
         self.stamps: dict[Path, str] = {}
         """Taken at first sight, so that no digest is ever older than its stamp."""

@@ -122,7 +122,7 @@ def verify(
                 trust_code=trust_code,
             )
 
-        if repair and damaged:
+        if repair:
             from latentcache.pipeline.repair import repair as mend
 
             names = [
@@ -130,10 +130,10 @@ def verify(
             ]
             where = source_path(folder, manifest, source)
             remade = mend(folder.path, damaged, where, load, show=progress)
-            manifest = folder.published()
-            repaired = {each: remade.get(each, []) for each in names}
-            report = Verification(version=manifest.version, repaired=repaired)
-            _check_files(report, folder, manifest, show=progress)
+            if repaired := {each: remade.get(each, []) for each in names}:
+                manifest = folder.published()
+                report = Verification(version=manifest.version, repaired=repaired)
+                _check_files(report, folder, manifest, show=progress)
         if not (reencode or against) or report.problems:
             return report
         from latentcache.pipeline.against import check_recipe

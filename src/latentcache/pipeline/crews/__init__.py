@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from latentcache.errors import UsageError
+from latentcache.pipeline.feed import count_cores
 from latentcache.pipeline.orders import Brief, Order, Outcome
 from latentcache.pipeline.tasks import Task
 from latentcache.progress import Advance
@@ -40,8 +41,9 @@ class Staffing:
     workers: int | None = None
     ray: str | None = None
     threads: int | None = None
-    alone: bool = False
-    """This process does its own work, as a shard or a dry run does."""
+    is_shard: bool = False
+    """Its encoder runs in a child, since no one watches a shard, or retries its episodes."""
+    is_dry_run: bool = False
 
     def __post_init__(self) -> None:
         if self.ray is not None and not (isinstance(self.ray, str) and self.ray):
@@ -50,20 +52,22 @@ class Staffing:
     def hire(self, brief: Brief) -> Crew:
         from latentcache.pipeline.crews.team import Team
 
-        if self.ray:
+        if self.ray and not self.is_dry_run:
             from latentcache.pipeline.crews.cluster import connect
 
             return Team(*connect(self.ray, brief, self.threads))
         from latentcache.pipeline.crews.processes import hire, visible_gpus
 
         gpus = visible_gpus(brief.device)
-        rank = os.environ.get("LOCAL_RANK", "")  # torchrun has a process for each GPU already.
-        is_free = not (self.alone or rank or brief.origin.model)
-        if workers := self.workers or (is_free and len(gpus) > 1 and len(gpus)):
-            return Team(hire(brief, workers, gpus, self.threads))
-        if self.alone and rank.isdecimal() and gpus:
-            brief = replace(brief, device=f"cuda:{int(rank) % len(gpus)}")
-        return Solo(brief)
+        if gpus and (rank := os.environ.get("LOCAL_RANK", "")).isdecimal() and not self.workers:
+            # torchrun has a process for each GPU already.
+            gpus = [gpus[int(rank) % len(gpus)]]
+        is_wanted = (self.is_shard or len(gpus) > 1) and not brief.origin.model
+        if self.is_dry_run or not (self.workers or is_wanted):
+            return Solo(brief)
+        workers = self.workers or len(gpus) or 1
+        cores = brief.threads if workers == 1 else count_cores() // workers
+        return Team(hire(replace(brief, threads=self.threads or max(1, cores)), workers, gpus))
 
 
 class Solo:

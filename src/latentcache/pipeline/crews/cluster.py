@@ -1,5 +1,6 @@
 """A station in a Ray actor. The nodes share the dataset and the cache, at the same paths."""
 
+import functools
 import logging
 import os
 import pickle
@@ -7,14 +8,16 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from latentcache import text
 from latentcache.encoders.hub import download
-from latentcache.errors import CacheError, EncoderError, LatentCacheError, UsageError
+from latentcache.errors import CacheError, EncoderError, LatentCacheError, UsageError, warn
 from latentcache.imports import Sources
 from latentcache.pipeline.crews.team import Lost, pack
 from latentcache.pipeline.orders import Brief
@@ -28,7 +31,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 _CORES_WITHOUT_A_GPU = 4
-_SECONDS_TO_COMMIT = 20
+_SECONDS_TO_BE_PLACED, _SECONDS_TO_COMMIT = 30, 20
 
 
 def connect(
@@ -52,7 +55,13 @@ def connect(
     origin = replace(brief.origin, args=brief.origin.portable_args())
     packed = pack(replace(brief, origin=origin, threads=cores))
     actor = ray.remote(_Actor).options(**needs, max_concurrency=2, scheduling_strategy="SPREAD")
-    hands = [Remote(lambda: actor.remote(packed, code)) for _ in range(count)]
+
+    @functools.cache
+    def complain() -> None:
+        needed = "a GPU" if gpus else text.count(cores, "core")
+        warn(f"A worker waits for a Ray node with {needed} free. `ray status` shows what there is.")
+
+    hands = [Remote(lambda: actor.remote(packed, code), complain) for _ in range(count)]
     return hands, ray.shutdown if is_ours else lambda: None
 
 
@@ -76,8 +85,8 @@ def _join(address: str) -> None:
 
 
 class Remote:
-    def __init__(self, start: Callable[[], Any]) -> None:
-        self._start, self._stopped = start, False
+    def __init__(self, start: Callable[[], Any], complain: Callable[[], None]) -> None:
+        self._start, self._complain, self._stopped = start, complain, False
         self._actor: Any = None
         self._loading: Any = None
         self._stopping: list[Any] = []
@@ -90,9 +99,13 @@ class Remote:
         """After a node has gone, this waits for another, while the other hands go on."""
         if self._actor is None and not self._stopped:
             self._actor = self._start()
-            self._loading = self._actor.load.remote()
+            self._placed, self._loading = self._actor.greet.remote(), self._actor.load.remote()
+            self._patience = time.monotonic() + _SECONDS_TO_BE_PLACED
         if self._loading is not None and ray.wait([self._loading], timeout=0.1)[0]:
             self._loading = self._get(self._loading)
+        is_overdue = self._loading is not None and time.monotonic() > self._patience
+        if is_overdue and not ray.wait([self._placed], timeout=0)[0]:
+            self._complain()
         return not self._stopped and self._loading is None
 
     def call(self, method: str, *args: Any) -> Iterator[Any]:
@@ -126,6 +139,9 @@ class _Actor:
     def __init__(self, brief: bytes, code: tuple[str, Sources]) -> None:
         self._packed, self._code, self._scratch = brief, code, ExitStack()
         self._stopping, self._working = threading.Event(), threading.Lock()
+
+    def greet(self) -> None:
+        """It answers as soon as it has a node."""
 
     def load(self) -> None:
         import torch

@@ -8,13 +8,11 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any
 
 from latentcache.errors import LatentCacheError
 from latentcache.pipeline.crews.team import Lost, pack
-from latentcache.pipeline.feed import count_cores
 from latentcache.pipeline.orders import Brief
 from latentcache.signals import terminable
 
@@ -31,9 +29,8 @@ def visible_gpus(device: str) -> list[str]:
     return named[:count] if named[0] else list(map(str, range(count)))
 
 
-def hire(brief: Brief, workers: int, gpus: list[str], threads: int | None) -> list["Child"]:
-    share = threads or max(1, count_cores() // workers)
-    packed, common = pack(replace(brief, threads=share)), {"OMP_NUM_THREADS": str(share)}
+def hire(brief: Brief, workers: int, gpus: list[str]) -> list["Child"]:
+    packed, common = pack(brief), {"OMP_NUM_THREADS": str(brief.threads)}
     places = (
         {"CUDA_VISIBLE_DEVICES": gpus[at % len(gpus)]} if gpus else {} for at in range(workers)
     )
