@@ -8,7 +8,7 @@ import json
 import os
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -85,8 +85,7 @@ def running(
     record = {"name": name, "command": command, "remark": remark}
 
     def tell(progress: str) -> None:
-        with suppress(OSError):
-            files.write(path, json.dumps(record | {"progress": progress}).encode())
+        files.write(path, json.dumps(record | {"progress": progress}).encode())
 
     try:
         with no_new_jobs(cache):
