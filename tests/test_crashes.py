@@ -170,3 +170,16 @@ def test_gc_and_drop_leave_a_running_job_alone(tmp_path, cache):
 
     assert lc.gc(cache, keep=0).files > 0
     assert not any(cache.glob("parts/*"))
+
+
+def build_and_sample_with_few_files(source, cache):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+    encode(source, cache)
+    samples = lc.open(cache).samples({"z": lc.Window("blocks/top"), "a": lc.Window("action")})
+    assert sum(len(batch["z"]) for batch in samples.batches(64)) == 200 * 2
+
+
+def test_open_files_do_not_grow_with_the_episodes(tmp_path, cache):
+    source = builders.write_lerobot(tmp_path / "data", episodes(*[2] * 200))
+
+    assert exit_code(start(build_and_sample_with_few_files, source, cache)) == 0

@@ -92,11 +92,8 @@ class Build:
     def _recall(self, memo: Memo) -> BuildResult | None:
         """The result, if this command has nothing to do for the same reasons as last time."""
         folder, state = self.folder, self._source_state
-        if (
-            self.dry_run
-            or not (state and (base := folder.latest()))
-            or jobs.unfinished(folder.path)
-        ):
+        base = None if self.dry_run or jobs.unfinished(folder.path) else folder.latest()
+        if not (state and base):
             return None
         if not (known := shortcut.recall(folder, base, state[0]).get(self._identity)):
             return None
@@ -105,9 +102,8 @@ class Build:
                 folder.read_table(stream.index)
                 for shard in stream.shards:
                     folder.open_shard(stream, shard)
-            if not self.producer or self.producer.has_made(
-                folder, base, source, self.threads, memo
-            ):
+            producer = self.producer
+            if not producer or producer.has_made(folder, base, source, self.threads, memo):
                 return BuildResult(**known | {"free_bytes": free_bytes(folder.path)})
         return None
 

@@ -58,13 +58,14 @@ class Staffing:
             return Team(*connect(self.ray, brief, self.threads))
         from latentcache.pipeline.crews.processes import hire, visible_gpus
 
-        gpus = visible_gpus(brief.device)
+        gpus, here = visible_gpus(brief.device), brief
         if gpus and (rank := os.environ.get("LOCAL_RANK", "")).isdecimal() and not self.workers:
             # torchrun has a process for each GPU already.
-            gpus = [gpus[int(rank) % len(gpus)]]
+            own = int(rank) % len(gpus)
+            gpus, here = [gpus[own]], replace(brief, device=f"cuda:{own}")
         is_wanted = (self.is_shard or len(gpus) > 1) and not brief.origin.model
         if self.is_dry_run or not (self.workers or is_wanted):
-            return Solo(brief)
+            return Solo(here if self.is_shard else brief)
         workers = self.workers or len(gpus) or 1
         cores = brief.threads if workers == 1 else count_cores() // workers
         return Team(hire(replace(brief, threads=self.threads or max(1, cores)), workers, gpus))

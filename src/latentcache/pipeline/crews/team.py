@@ -190,9 +190,8 @@ class _Board:
             self._strikes.update(lots[0])
             if self._strikes[lots[0][0]] == _TRIES:
                 cause = f"its worker died {_TRIES} times while it read or encoded it ({lost})"
-                self.outcome.failures |= {
-                    (t.name, t.input): Problem(None, cause) for t in lots.pop()
-                }
+                for task in lots.pop():
+                    self.outcome.failures[task.name, task.input] = Problem(None, cause)
         if not self._finished and len(self.deaths) > _TRIES * (self._hands + _TRIES):
             raise _keeps_dying(lost)
         step = max(1, -(-len(lots) // 4))
