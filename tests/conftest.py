@@ -12,6 +12,7 @@ import models
 import shipping
 from latentcache.bundle import check, trial
 from latentcache.cli import run
+from support import MADE
 
 os.environ.setdefault("SVT_LOG", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -27,6 +28,11 @@ def cache(tmp_path):
 def dataset(tmp_path):
     """LeRobot v2.1, with episodes of 5, 8, 6 and 7 frames."""
     return builders.write_lerobot(tmp_path / "dataset", builders.episodes(5, 8, 6, 7))
+
+
+@pytest.fixture
+def source(tmp_path):
+    return builders.write_hdf5(tmp_path / "data.h5", MADE, cameras=("top",))
 
 
 @pytest.fixture

@@ -16,6 +16,8 @@ import latentcache as lc
 
 DATA = Path(__file__).parent / "data"
 EXAMPLES = Path(__file__).parent.parent / "examples"
+MADE = builders.episodes(5, 30, 8, 12, 9, 20, 7)
+"""Episodes of uneven lengths, for the ways of sharing work."""
 AT_SCALE = f"{Path(__file__).with_name('encoders_at_scale.py')}:blocks"
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

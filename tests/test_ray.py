@@ -11,9 +11,9 @@ import pytest
 import builders
 import clusters
 import latentcache as lc
-from support import AT_SCALE, contents, encode, logged
+from support import AT_SCALE, MADE, contents, encode, logged
 
-TESTS, MADE = Path(__file__).parent, builders.episodes(5, 30, 8, 12, 9, 20, 7)
+TESTS = Path(__file__).parent
 
 
 def run_isolated(*words):

@@ -19,6 +19,7 @@ from latentcache.sources.arrays import ArraySource
 from support import (
     AT_SCALE,
     EXAMPLES,
+    MADE,
     Counting,
     blocks,
     contents,
@@ -28,13 +29,6 @@ from support import (
     logged,
     stamps,
 )
-
-MADE = builders.episodes(5, 30, 8, 12, 9, 20, 7)
-
-
-@pytest.fixture
-def source(tmp_path):
-    return builders.write_hdf5(tmp_path / "data.h5", MADE, cameras=("top",))
 
 
 @pytest.fixture

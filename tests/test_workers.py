@@ -15,6 +15,7 @@ from latentcache.pipeline import crews
 from latentcache.pipeline.crews import processes, team
 from support import (
     AT_SCALE,
+    MADE,
     blocks,
     contents,
     encode,
@@ -24,13 +25,6 @@ from support import (
     stamps,
     wait_for,
 )
-
-MADE = builders.episodes(5, 30, 8, 12, 9, 20, 7)
-
-
-@pytest.fixture
-def source(tmp_path):
-    return builders.write_hdf5(tmp_path / "data.h5", MADE, cameras=("top",))
 
 
 def test_two_workers_load_once_and_give_one_processs_bytes_each_episode_once(

@@ -35,7 +35,7 @@ def card_of(contract: Contract) -> Json:
         "feature_key": recipe.get("pool") or entry.get("folder", "").split("/")[-1] or None,
         "obs_horizon": len(offsets),
         "stride": abs(offsets[-1] - offsets[-2]) if offsets[1:] else contract.hold,
-        "chunk": len(contract.chunk),
+        "chunk": len(contract.target[0].chunk),
         "exec_n": contract.exec_n,
         "action_hz": contract.action_hz,
         "step_hz": contract.step_hz,

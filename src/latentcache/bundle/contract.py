@@ -42,6 +42,11 @@ class Feed:
     dtype: str
     shape: list[int]
 
+    @property
+    def chunk(self) -> list[int]:
+        """Of a target, the offsets of the actions that can be executed."""
+        return [offset for offset in self.offsets if offset >= 0]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Contract:
@@ -88,11 +93,6 @@ class Contract:
     def actions(self) -> list[str]:
         """The target's columns."""
         return [feed.keys[0] for feed in self.target]
-
-    @property
-    def chunk(self) -> list[int]:
-        """The offsets of the actions that can be executed: evenly spaced, from 0."""
-        return [offset for offset in self.target[0].offsets if offset >= 0]
 
     @property
     def step_hz(self) -> float | None:

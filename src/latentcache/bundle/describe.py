@@ -128,8 +128,7 @@ class Description:
         )
 
     def _require_runnable(self) -> None:
-        first = self.target[0]
-        chunk = [offset for offset in first.offsets if offset >= 0]
+        chunk = self.target[0].chunk
         for feed in self.target:
             is_column = len(feed.keys) == 1 and self.keys[feed.keys[0]].kind == "column"
             is_even = chunk and chunk == [at * max(1, *chunk[:2]) for at in range(len(chunk))]

@@ -24,13 +24,14 @@ def try_out(policy: Policy, samples: Samples, ignore: Collection[str]) -> Policy
     """Returns it with the type of input that it takes. Raises if it remembers its calls."""
     batch = next(_batches(samples, 1))
     try:
-        first = _act(policy, batch)
+        first = policy.act_seeded(batch)
     except BundleError:
         if policy.weights_dtype == policy.contract.input_dtype:
             raise
-        first = _act(policy := policy.like(policy.module, input_dtype=policy.weights_dtype), batch)
+        policy = policy.like(policy.module, input_dtype=policy.weights_dtype)
+        first = policy.act_seeded(batch)
     before = state.counters(policy.module, ignore)
-    is_steady = _error(_act(policy, batch), first) <= _TOLERANCE
+    is_steady = _error(policy.act_seeded(batch), first) <= _TOLERANCE
     moved = dict(state.counters(policy.module, ignore).items() - before.items())
     if moved or not is_steady:
         cause = "it answers one input in two ways, even with torch's seed fixed"
@@ -49,7 +50,7 @@ def require_same_actions(trained: Policy, other: nn.Module, samples: Samples) ->
     """A limit that is seldom reached would not show in the two recorded samples."""
     copy = trained.like(other)
     for batch in _batches(samples, _MOST_COMPARED):
-        if (error := _error(_act(copy, batch), _act(trained, batch))) > _TOLERANCE:
+        if (error := _error(copy.act_seeded(batch), trained.act_seeded(batch))) > _TOLERANCE:
             raise BundleError(
                 f"The exported policy's actions differ from the trained one's, by a relative error "
                 f"of {error:.2g}. They depend on something that `build` does not give, such as a "
@@ -78,11 +79,6 @@ def score(policy: Policy, samples: Samples) -> Json:
 def _batches(samples: Samples, most: int) -> Iterator[Batch]:
     size = min(_BATCH_SIZE, most)
     return itertools.islice(samples.batches(size, world_size=1), most // size)
-
-
-def _act(policy: Policy, batch: Batch) -> Array:
-    with seeded(policy.device):
-        return policy.act(batch)
 
 
 def _error(found: Array, expected: Array) -> float:

@@ -76,6 +76,10 @@ class Policy:
             )
         return actions
 
+    def act_seeded(self, values: Values, seed: int = 0) -> Array:
+        with seeded(self.device, seed):
+            return self.act(values)
+
     def recorded_actions(self, values: Values) -> Array:
         """A batch's target, as `act` would give it."""
         return self.to_actions(_join(self.contract.target, values), normalized=True)

@@ -10,7 +10,7 @@ import numpy as np
 from latentcache.arrays import to_tensor
 from latentcache.bundle.contract import Contract
 from latentcache.bundle.describe import Description
-from latentcache.bundle.policy import Policy, seeded
+from latentcache.bundle.policy import Policy
 from latentcache.errors import SourceError
 from latentcache.pipeline.drift import reopen
 from latentcache.sampling.fields import Goal
@@ -82,10 +82,7 @@ def _cases(
         frames = sorted(set[int]().union(*taken.values()))
         task = task_at(snapshot.tasks(position), now) or ""
         goal = now + (int(batch[f"{aimed[0]}_offset"]) if aimed else 0)
-        results = []
-        for seed in (0, 1):
-            with seeded(policy.device, seed):
-                results.append(policy.act(batch)[0])
+        results = [policy.act_seeded(batch, seed)[0] for seed in (0, 1)]
         yield {
             "frame": now,
             "steps": {

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from latentcache.bundle.history import History
-from latentcache.bundle.policy import Policy, seeded
+from latentcache.bundle.policy import Policy
 from latentcache.bundle.senses import Rows, Senses
 from latentcache.encoders import canary
 from latentcache.errors import BundleError
@@ -53,8 +53,7 @@ def replay(recording: Json, senses: Senses, policy: Policy, stats: Mapping[str, 
         exact = _POLICY_ERROR[policy.exact]
         rounded = exact + _GAIN * max(allowed.values(), default=0)
         for history, origin, most in ((cached, "cached rows", exact), (live, "pixels", rounded)):
-            with seeded(policy.device):
-                error = _error(policy.act(history.inputs(case["frame"]))[0], case["actions"])
+            error = _error(policy.act_seeded(history.inputs(case["frame"]))[0], case["actions"])
             if error > most:
                 raise _differs(f"The action from recorded {origin}", "the trained one", error, most)
         result.actions = max(result.actions or 0, error)

@@ -21,7 +21,7 @@ from latentcache.pipeline.encode import encode
 from latentcache.pipeline.selection import Selection
 from latentcache.sampling.fields import Field, Goal, Text, Window
 from latentcache.sampling.stats import Stats
-from latentcache.sources import Episode, open_source
+from latentcache.sources import Episode, Source, open_source
 from latentcache.sources.base import explain_read_errors
 from latentcache.store.tensorfile import Array
 
@@ -113,7 +113,7 @@ def _encoded(entry: Entry, scratch: Path, *, show: bool) -> Data:
             "without a cache, `val` cannot be a share. Name the episodes, as in [3, 7]."
         )
     dataset = absolute(str(entry.dataset))
-    with closing(open_source(dataset, entry.encode.get("source_args"))) as source:
+    with _open_dataset(entry) as source:
         picked = Selection.parse(entry.val).pick(source.episodes)
     episodes = [episode.number for episode in (picked[:1] if entry.val is None else picked)]
     path = scratch / digest(str(dataset), entry.encode.get("source_args"))
@@ -133,12 +133,14 @@ def _encoded(entry: Entry, scratch: Path, *, show: bool) -> Data:
     return Data(cache, None if entry.val is None else cache, encoder, texts)
 
 
+def _open_dataset(entry: Entry) -> closing[Source]:
+    return closing(open_source(absolute(str(entry.dataset)), entry.encode.get("source_args")))
+
+
 def _extremes(entry: Entry, keys: Collection[str]) -> dict[str, tuple[Array, Array]]:
     """Of the whole dataset's columns, by up to some hundred episodes."""
     rows: dict[str, list[Array]] = {}
-    with closing(
-        open_source(absolute(str(entry.dataset)), entry.encode.get("source_args"))
-    ) as source:
+    with _open_dataset(entry) as source:
         for episode in source.episodes[:: 1 + len(source.episodes) // _MOST_EPISODES]:
             with suppress(SourceError), explain_read_errors():
                 for name, values in source.rows(episode).columns.items():
@@ -162,9 +164,8 @@ def _scales(entry: Entry, port: str, policy: nn.Module, widths: list[int]) -> li
         )
     if not isinstance(given, dict):
         return [given] * len(widths)
-    if (
-        names := next((n for n in (("mean", "std"), ("low", "high")) if given.keys() == {*n}), None)
-    ) is None:
+    names = ("mean", "std") if "mean" in given else ("low", "high")
+    if given.keys() != {*names}:
         raise UsageError(f"normalize.{port} needs `mean` and `std`, or `low` and `high`.")
     values = [_numbers(given[name], policy) for name in names]
     stats = Stats(*values) if "mean" in given else Stats.from_range(*values)

@@ -185,7 +185,7 @@ class Writer:
                 f'output is "normalized", but {target[0].name!r} has no statistics to undo. Give '
                 'it the normalisation that training used, or say "raw".'
             )
-        chunk = [offset for offset in target[0].offsets if offset >= 0]
+        chunk = target[0].chunk
         if options.exec_n > len(chunk):
             raise UsageError(
                 f"exec_n is {options.exec_n}, and a chunk has {text.count(len(chunk), 'action')}. "

@@ -1,9 +1,11 @@
 """How a cache's source has moved on since a version was published."""
 
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from latentcache import text
+from latentcache.errors import SourceError
 from latentcache.hashing import Memo
 from latentcache.layouts import Imported, read_layout
 from latentcache.pipeline.census import Census
@@ -18,6 +20,16 @@ def reopen(manifest: Manifest, path: Path) -> Imported:
     if manifest.source["imported"]:
         return read_layout(manifest.source["format"], path)
     return Imported(open_source(path, manifest.about("args")), (), {})
+
+
+@contextmanager
+def revisit(folder: Folder, manifest: Manifest, path: Path, *, show: bool) -> Iterator[Census]:
+    """A version beside its source, which stays open so that episodes can be read again."""
+    if not path.exists():
+        raise SourceError(f"The source is no longer at {path}. Say where it is with --source.")
+    with closing(reopen(manifest, path).source) as source:
+        memo = Memo(folder.read_note("digests"))
+        yield Census(folder, manifest, source, memo, threads=default_threads(), show=show)
 
 
 def source_drift(

@@ -1,7 +1,6 @@
 """Encoding episodes again, to compare them with the rows in a cache."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +8,8 @@ import numpy as np
 from latentcache import text
 from latentcache.encoders.kit import Kit
 from latentcache.errors import SourceError
-from latentcache.hashing import Memo
 from latentcache.pipeline.census import Census
-from latentcache.pipeline.drift import reopen
-from latentcache.pipeline.feed import default_threads
+from latentcache.pipeline.drift import revisit
 from latentcache.pipeline.gaps import Gap, rounding_error
 from latentcache.pipeline.survey import Findings, Problem, SourceChanged
 from latentcache.pipeline.tasks import Task
@@ -29,12 +26,8 @@ def compare(
 ) -> tuple[list[Json], list[str]]:
     """Compare `count` evenly spread episodes. Returns the comparisons, and the problems."""
     folder, manifest = snapshot.folder, snapshot.manifest
-    if not path.exists():
-        raise SourceError(f"The source is no longer at {path}. Say where it is with --source.")
     tolerance, tally = rounding_error(kit.settings, exact=kit.exact), _Tally(snapshot)
-    with closing(reopen(manifest, path).source) as source:
-        memo = Memo(folder.read_note("digests"))
-        census = Census(folder, manifest, source, memo, threads=default_threads(), show=show)
+    with revisit(folder, manifest, path, show=show) as census:
         for stream_name, stream in manifest.streams.items():
             if stream.encoder == name:
                 tally.choose(census, stream_name, stream, count)

@@ -1,6 +1,5 @@
 """`verify --repair`: keep every block whose checksum holds, and make the others again."""
 
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -9,17 +8,15 @@ from typing import TYPE_CHECKING
 
 from latentcache import text
 from latentcache.errors import CacheError, SourceError
-from latentcache.hashing import Memo
 from latentcache.pipeline.census import Census
-from latentcache.pipeline.drift import reopen
-from latentcache.pipeline.feed import default_threads
+from latentcache.pipeline.drift import revisit
 from latentcache.pipeline.sink import Sink
 from latentcache.pipeline.survey import SourceChanged
 from latentcache.pipeline.tasks import Task
 from latentcache.store import jobs, parts
 from latentcache.store.folder import Folder
 from latentcache.store.manifest import Manifest, Shard, Stream
-from latentcache.store.shards import ChecksumError, ShardWriter, read_block
+from latentcache.store.shards import ShardWriter, is_sound, read_block
 from latentcache.store.tensorfile import TensorFile
 from latentcache.store.texts import text_digest, texts_of
 
@@ -70,7 +67,7 @@ def _repair(
             with suppress(FileNotFoundError):  # Another job has packed these parts.
                 # The same rows give the same file, which then takes the damaged one's place.
                 mended = stock.publish(inputs)
-                damaged -= {folder.shard_path(stream.lineage, s.digest) for s in mended.shards}
+                damaged -= {*folder.shard_paths(mended)}
                 version = replace(base, streams=base.streams | {name: mended})
                 if mended == stream or folder.publish(version, base):
                     stock.clear(inputs.values())
@@ -80,9 +77,7 @@ def _repair(
 def _next_stream(folder: _Wary, base: Manifest) -> str | None:
     """Parents come before their heads."""
     for name, stream in sorted(base.streams.items(), key=lambda item: len(item[1].ancestors)):
-        if folder.damaged_shards & {
-            folder.shard_path(stream.lineage, s.digest) for s in stream.shards
-        }:
+        if folder.damaged_shards & {*folder.shard_paths(stream)}:
             return name
     return None
 
@@ -90,19 +85,15 @@ def _next_stream(folder: _Wary, base: Manifest) -> str | None:
 def _salvage(folder: _Wary, stream: Stream) -> None:
     """Copy the sound blocks of its damaged shards into parts."""
     parts.write_label(folder, stream)
-    entries = set(folder.read_index(stream).values())
-    for position, shard in enumerate(stream.shards):
-        if (path := folder.shard_path(stream.lineage, shard.digest)) not in folder.damaged_shards:
+    entries = sorted(set(folder.read_index(stream).values()), key=lambda entry: entry.block.start)
+    for position, path in enumerate(folder.shard_paths(stream)):
+        if path not in folder.damaged_shards:
             continue
         sound = []
         with suppress(FileNotFoundError, ValueError, KeyError):  # Without a header, all is lost.
             file = TensorFile(path, whole=False)
-            for block in sorted(
-                (e.block for e in entries if e.shard == position), key=lambda b: b.start
-            ):
-                with suppress(ChecksumError):
-                    deque(read_block(file, block, stream.tensors), maxlen=0)
-                    sound.append(block)
+            blocks = (block for shard, block in entries if shard == position)
+            sound = [block for block in blocks if is_sound(file, block, stream.tensors)]
         if sound:
             writer = ShardWriter(folder.parts / stream.lineage, stream.tensors)
             for block in sound:
@@ -120,16 +111,12 @@ def _remake(
     *,
     show: bool,
 ) -> list[int]:
-    if not path.exists():
-        raise SourceError(f"The source is no longer at {path}. Say where it is with --source.")
     stream = base.streams[name]
-    with closing(reopen(base, path).source) as source:
-        memo = Memo(folder.read_note("digests"))
-        census = Census(folder, base, source, memo, threads=default_threads(), show=show)
+    with revisit(folder, base, path, show=show) as census:
         tasks = {task.input: task for task in _tasks(census, name, set(lacking.values()))}
         lost = [e.number for e in census.cached if e.uid in lacking and lacking[e.uid] not in tasks]
         if len(tasks) == len(set(lacking.values())):
-            sink = Sink(folder, source, tasks.values(), finite=(), skip_bad=False)
+            sink = Sink(folder, census.source, tasks.values(), finite=(), skip_bad=False)
             try:
                 with closing(sink):
                     if stream.encoder:

@@ -1,7 +1,6 @@
 """`verify`: read every byte of a cache, and on request encode some episodes again."""
 
 import os
-from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -24,7 +23,7 @@ from latentcache.progress import track
 from latentcache.store import files
 from latentcache.store.folder import Folder
 from latentcache.store.manifest import Json, Manifest, Stream
-from latentcache.store.shards import ChecksumError, read_block
+from latentcache.store.shards import is_sound
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.tensorfile import TensorFile
 
@@ -126,7 +125,9 @@ def verify(
             from latentcache.pipeline.repair import repair as mend
 
             names = [
-                n for n, stream in manifest.streams.items() if damaged & _paths(folder, stream)
+                n
+                for n, stream in manifest.streams.items()
+                if damaged & {*folder.shard_paths(stream)}
             ]
             where = source_path(folder, manifest, source)
             remade = mend(folder.path, damaged, where, load, show=progress)
@@ -174,10 +175,6 @@ def _names(manifest: Manifest, name: str | None, *, given: bool, only_wan: bool)
     return [str(wan.pop())]
 
 
-def _paths(folder: Folder, stream: Stream) -> set[Path]:
-    return {folder.shard_path(stream.lineage, shard.digest) for shard in stream.shards}
-
-
 def _check_files(
     report: Verification, folder: Folder, manifest: Manifest, *, show: bool
 ) -> set[Path]:
@@ -220,11 +217,9 @@ def _locate(
     """Name the episodes whose rows are damaged."""
     snapshot = Snapshot(folder, manifest)
     numbers = dict(zip(snapshot.uids.tolist(), snapshot.numbers.tolist(), strict=True))
-    damaged = []
-    for uid, (shard, block) in folder.read_index(stream).items():
-        try:
-            if shard == position and uid in numbers:
-                deque(read_block(file, block, stream.tensors), maxlen=0)
-        except ChecksumError:
-            damaged.append(numbers[uid])
+    damaged = [
+        numbers[uid]
+        for uid, (shard, block) in folder.read_index(stream).items()
+        if shard == position and uid in numbers and not is_sound(file, block, stream.tensors)
+    ]
     return f", in {text.episode_list(damaged, manifest.unit)}" if damaged else ""

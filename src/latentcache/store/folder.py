@@ -134,6 +134,9 @@ class Folder:
     def shard_path(self, lineage: str, digest: str) -> Path:
         return self.shards / lineage / f"{digest}{DATA_SUFFIX}"
 
+    def shard_paths(self, stream: Stream) -> list[Path]:
+        return [self.shard_path(stream.lineage, shard.digest) for shard in stream.shards]
+
     def open_shard(self, stream: Stream, shard: Shard) -> TensorFile:
         """Open a shard that has the size and tensors on record. Its bytes are not summed."""
         path = self.shard_path(stream.lineage, shard.digest)

@@ -6,6 +6,7 @@ published shards are the same kind of file.
 
 import shutil
 import tempfile
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -114,6 +115,14 @@ def read_block(shard: TensorFile, block: Block, specs: Specs) -> Iterator[tuple[
                 yield name, piece
     if _checksum(hashers) != block.checksum:
         raise ChecksumError
+
+
+def is_sound(shard: TensorFile, block: Block, specs: Specs) -> bool:
+    try:
+        deque(read_block(shard, block, specs), maxlen=0)
+    except ChecksumError:
+        return False
+    return True
 
 
 def _checksum(hashers: Mapping[str, Hasher]) -> str:

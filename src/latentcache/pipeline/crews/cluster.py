@@ -19,7 +19,7 @@ from latentcache import text
 from latentcache.encoders.hub import download
 from latentcache.errors import CacheError, EncoderError, LatentCacheError, UsageError, warn
 from latentcache.imports import Sources
-from latentcache.pipeline.crews.team import Lost, pack
+from latentcache.pipeline.crews.team import SECONDS_TO_COMMIT, Lost, pack
 from latentcache.pipeline.orders import Brief
 
 try:
@@ -31,7 +31,7 @@ except ModuleNotFoundError as error:
     ) from error
 
 _CORES_WITHOUT_A_GPU = 4
-_SECONDS_TO_BE_PLACED, _SECONDS_TO_COMMIT = 30, 20
+_SECONDS_TO_BE_PLACED = 30
 
 
 def connect(
@@ -118,7 +118,7 @@ class Remote:
 
     def close(self) -> None:
         if self._stopping:
-            ray.wait(self._stopping, timeout=_SECONDS_TO_COMMIT)
+            ray.wait(self._stopping, timeout=SECONDS_TO_COMMIT)
         if actor := self._actor:
             ray.kill(actor)
 

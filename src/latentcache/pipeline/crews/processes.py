@@ -12,12 +12,11 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from latentcache.errors import LatentCacheError
-from latentcache.pipeline.crews.team import Lost, pack
+from latentcache.pipeline.crews.team import SECONDS_TO_COMMIT, Lost, pack
 from latentcache.pipeline.orders import Brief
 from latentcache.signals import terminable
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as own; own.serve()"
-_SECONDS_TO_COMMIT = 20
 
 
 def visible_gpus(device: str) -> list[str]:
@@ -77,7 +76,7 @@ class Child:
     def close(self) -> None:
         if process := self._process:
             with suppress(subprocess.TimeoutExpired):
-                process.wait(_SECONDS_TO_COMMIT)
+                process.wait(SECONDS_TO_COMMIT)
             process.kill()
             process.wait()
 

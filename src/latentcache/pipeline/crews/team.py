@@ -17,6 +17,7 @@ from latentcache.pipeline.orders import Brief, Outcome
 from latentcache.pipeline.survey import Problem
 from latentcache.pipeline.tasks import Task
 
+SECONDS_TO_COMMIT = 20
 _TRIES = 3
 _ORDER_SECONDS = 60
 """Between orders the decoders run dry, so an order should be long beside an episode."""
