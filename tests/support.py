@@ -1,5 +1,6 @@
 """The encoder that most tests use, and ways to look at what it left in a cache."""
 
+import json
 import runpy
 import sys
 import time
@@ -7,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.nn.functional as F
@@ -79,6 +81,16 @@ def gather(samples, batch_size=7, **options):
 
 def tree(folder):
     return {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+
+
+def edit_json(file, change):
+    data = json.loads(file.read_text())
+    change(data)
+    file.write_text(json.dumps(data))
+
+
+def edit_parquet(file, change):
+    pq.write_table(change(pq.read_table(file)), file)
 
 
 def largest_shard(cache):

@@ -138,7 +138,7 @@ def test_wrappers_ignored_attributes_and_noise_are_exported(lab):
         ({"files": ["absent.yaml"]}, "does not exist"),
         ({"samples": {}}, "cache.samples"),
         ({"held_out": [2]}, "other side"),
-        ({"source": "absent.h5"}, "no longer at.*source="),
+        ({"source": "absent.h5"}, "no dataset at .*absent.h5"),
         ({"encoder": blocks}, "not the encoder that made 'conv'"),
     ],
 )

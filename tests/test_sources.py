@@ -1,18 +1,17 @@
-import json
 import shutil
 
 import h5py
 import hdf5plugin
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 import builders
 import latentcache as lc
+import writers
 from builders import TOP, WRIST, episodes
 from latentcache.sources.video import Video
-from support import DATA, encode, expected_stamps, stamps, tree
+from support import DATA, edit_json, edit_parquet, encode, expected_stamps, stamps, tree
 
 WRITERS = {
     "v2.0 h264": lambda path, made: builders.write_lerobot(path, made, "v2.0"),
@@ -33,20 +32,31 @@ WRITERS = {
     "zarr channels first": lambda path, made: builders.write_zarr(
         path, made, convert=lambda frames: frames.transpose(0, 3, 1, 2)
     ),
+    "zarr zip": lambda path, made: writers.write_zipped_zarr(path.with_suffix(".zarr.zip"), made),
+    "zarr 3 folder in a zip": lambda path, made: writers.write_zipped_zarr(
+        path.with_suffix(".zip"), made, with_folder=True, zarr_format=3
+    ),
+    "robomimic": writers.write_robomimic,
+    "aloha": writers.write_aloha,
+    "aloha jpeg": lambda path, made: writers.write_aloha(path, made, compress=True),
+    "lance": writers.write_lance,
+    "lance videos": lambda path, made: writers.write_lance(path, made, videos=True),
+    "swm images": lambda path, made: writers.write_swm_folder(
+        path, made, "pixels/ep_{episode}_step_{frame}.jpeg"
+    ),
+    "swm videos": lambda path, made: writers.write_swm_folder(
+        path, made, "pixels/ep_{episode}.mp4"
+    ),
+    "videos": lambda path, made: writers.with_actions(
+        writers.write_folder(path, made, "{episode}.mp4"), made, "{episode}.npz"
+    ),
+    "images": lambda path, made: writers.with_actions(
+        writers.write_folder(path, made, "ep{episode}/{frame}.png"), made, "ep{episode}/action.npy"
+    ),
 }
 
 
-def edit_json(file, change):
-    data = json.loads(file.read_text())
-    change(data)
-    file.write_text(json.dumps(data))
-
-
-def edit_parquet(file, change):
-    pq.write_table(change(pq.read_table(file)), file)
-
-
-@pytest.mark.parametrize("name", ["lerobot_v3_video", "lerobot_v3_image", "swm_hdf5"])
+@pytest.mark.parametrize("name", ["lerobot_v3_video", "lerobot_v3_image", "swm_hdf5", "swm_lance"])
 def test_matches_the_upstream_reader(name, cache):
     expected = np.load(DATA / "upstream" / f"{name}.expected.npz")
     before = tree(DATA / "upstream" / name)
@@ -80,7 +90,8 @@ def test_every_row_gets_its_own_frame(writer, tmp_path, cache):
     assert stamps(cache, key) == expected_stamps(made)
     opened = lc.open(cache)
     np.testing.assert_allclose(opened.read(key, 2)[:, 6, 4], [[200, 90, 30]] * 12, atol=6)
-    np.testing.assert_array_equal(opened.read("action", 2), made[2].action)
+    action = "actions" if writer == "robomimic" else "action"
+    np.testing.assert_array_equal(opened.read(action, 2), made[2].action)
 
 
 def test_frames_npy_has_columns_that_are_a_row_short(tmp_path, cache):
@@ -131,15 +142,6 @@ def test_each_frame_is_decoded_once(joined, tmp_path, cache, monkeypatch):
     encode(source, cache, threads=1)
 
     assert len(decoded) == len(set(decoded)) == 80
-
-
-@pytest.mark.parametrize("tags", [{"colorspace": 1, "color_range": 1}, {"color_range": 2}])
-def test_colours_follow_the_tags_of_the_video(tags, dataset, cache):
-    builders.write_video(builders.video_file(dataset, 0), builders.episode(0, 5).frames, **tags)
-
-    encode(dataset, cache, episodes=0)
-
-    np.testing.assert_allclose(lc.open(cache).read("blocks/top", 0)[0, 7, 4], [200, 90, 30], atol=4)
 
 
 def test_all_bad_episodes_are_named_before_the_model_loads(dataset, cache, tmp_path):

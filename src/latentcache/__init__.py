@@ -26,11 +26,13 @@ if TYPE_CHECKING:
     from latentcache.bundle.sets import build_bundle
     from latentcache.cache import Cache, open
     from latentcache.exporting import export
+    from latentcache.inspection import inspect
     from latentcache.pipeline.encode import encode
     from latentcache.pipeline.importing import import_latents
     from latentcache.pipeline.status import status
     from latentcache.pipeline.upkeep import drop, gc
     from latentcache.pipeline.verify import verify
+    from latentcache.reporting import report
     from latentcache.sampling.fields import Clip, Goal, Label, Text, Window
     from latentcache.sampling.samples import Samples
     from latentcache.sampling.stats import Stats
@@ -62,8 +64,10 @@ __all__ = [
     "export",
     "gc",
     "import_latents",
+    "inspect",
     "load_bundle",
     "open",
+    "report",
     "save_bundle",
     "status",
     "verify",
@@ -75,6 +79,8 @@ _HOMES = {
     "encode": "pipeline.encode",
     "export": "exporting",
     "import_latents": "pipeline.importing",
+    "inspect": "inspection",
+    "report": "reporting",
     "status": "pipeline.status",
     "drop": "pipeline.upkeep",
     "gc": "pipeline.upkeep",

@@ -26,6 +26,7 @@ from latentcache.sampling.stats import Method, Stats
 from latentcache.store.clips import Clip
 from latentcache.store.folder import Folder
 from latentcache.store.snapshot import Snapshot
+from latentcache.store.tables import split_lists
 from latentcache.store.tensorfile import Array
 from latentcache.store.texts import task_at
 
@@ -85,6 +86,15 @@ class Cache:
         """The source's numbers, ascending."""
         return list(self._numbers.tolist())
 
+    @property
+    def splits(self) -> dict[str, list[int]]:
+        """The episodes in each of the source's own subsets, such as robomimic's masks."""
+        lists, found = split_lists(self._snapshot.table), dict[str, list[int]]()
+        for position, number in zip(self._positions, self.episodes, strict=True):
+            for name in lists[position]:
+                found.setdefault(name, []).append(number)
+        return found
+
     def keys(self) -> list[str]:
         return sorted(self._snapshot.keys)
 
@@ -123,16 +133,16 @@ class Cache:
         """A copy of one text's rows, `[tokens, ...]`, from a text stream."""
         return self._snapshot.rows(key).text(text).copy()
 
-    def select(self, episodes: "Iterable[int] | Cache") -> "Cache":
-        """Keep only these episodes."""
+    def select(self, episodes: "Iterable[int] | str | Cache") -> "Cache":
+        """Keep only these episodes, or those of one of `splits`."""
         return Cache(self._snapshot, self._positions[self._mask(episodes)], self._training)
 
     def split(
-        self, val: "float | Iterable[int] | Cache" = 0.05, *, seed: int = 0
+        self, val: "float | Iterable[int] | str | Cache" = 0.05, *, seed: int = 0
     ) -> tuple["Cache", "Cache"]:
         """Divide the episodes into training and validation. Both use training's statistics.
 
-        `val` is a fraction, or the validation episodes themselves.
+        `val` is a fraction, the validation episodes themselves, or the name of one of `splits`.
         """
         require_whole(0, seed=seed)
         if isinstance(val, Real | float):
@@ -223,7 +233,14 @@ class Cache:
     def _position(self, episode: int) -> int:
         return int(self._positions[self._find([episode])[0]])
 
-    def _mask(self, episodes: "Iterable[int] | Cache") -> Array:
+    def _mask(self, episodes: "Iterable[int] | str | Cache") -> Array:
+        if isinstance(episodes, str):
+            if episodes not in (splits := self.splits):
+                raise UsageError(
+                    f"{episodes!r} does not name episodes. Use the numbers in `cache.episodes`, or "
+                    f"one of the source's splits: {text.listing(splits)}."
+                )
+            episodes = splits[episodes]
         found = self._find(episodes.episodes if isinstance(episodes, Cache) else episodes)
         if not len(found):
             raise UsageError("The list of episodes is empty. Name at least one.")

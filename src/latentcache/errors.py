@@ -62,6 +62,12 @@ def require_whole(least: int, **values: object) -> None:
             raise UsageError(f"{name} cannot be {value!r}. Give a whole number, {least} or more.")
 
 
+def require_flag(**values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, bool):
+            raise UsageError(f"{name} cannot be {value!r}. Give true or false.")
+
+
 def require_choice(name: str, value: object, choices: Sequence[str]) -> None:
     if value not in choices:
         raise UsageError(f"{name} cannot be {value!r}. Use one of: {', '.join(choices)}.")

@@ -16,7 +16,7 @@ from latentcache.layouts.contents import Contents
 from latentcache.layouts.stage import Outcome
 from latentcache.pipeline import shortcut
 from latentcache.pipeline.drift import reopen, source_drift
-from latentcache.pipeline.status import source_path
+from latentcache.pipeline.whereabouts import source_path
 from latentcache.store.folder import Folder
 from latentcache.store.snapshot import Rows, Snapshot
 
@@ -91,9 +91,8 @@ def _named_keys(snapshot: Snapshot, names: Sequence[str]) -> set[str]:
 
 def _choose(snapshot: Snapshot, named: set[str]) -> tuple[list[Rows], list[Rows]]:
     """The latents and the columns. Of either, those that are named, or else all."""
-    imported = snapshot.manifest.about("latents") if snapshot.manifest.source["imported"] else []
     every = [snapshot.rows(key) for key in snapshot.keys]
-    latents = [rows for rows in every if rows.stream.encoder or rows.key in imported]
+    latents = [rows for rows in every if snapshot.is_latent(rows.key)]
     columns = [rows for rows in every if rows not in latents]
     return (
         [rows for rows in latents if rows.key in named] or latents,

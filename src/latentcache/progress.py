@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from typing import Any
 
 from latentcache import text
 
@@ -48,6 +49,17 @@ def track(
                 update(done)
 
         yield advance
+
+
+def slow_downloads() -> Any:
+    """For huggingface_hub: a class of bars that appear only once a download proves slow."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Quiet(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "delay": 3, "leave": False})  # type: ignore[no-untyped-call]
+
+    return Quiet
 
 
 @contextmanager

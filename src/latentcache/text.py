@@ -57,6 +57,17 @@ def episode_list(numbers: Iterable[int], unit: str = "episode") -> str:
     return f"{unit}{'' if len(distinct) == 1 else 's'} {spans(distinct)}"
 
 
+def some_episodes(numbers: Iterable[int], unit: str = "episode") -> str:
+    """As `episode_list`, cut to fit in a line."""
+    distinct = set(numbers)
+    runs = episode_list(distinct, unit).split(", ")
+    return (
+        ", ".join(runs)
+        if len(runs) <= 8
+        else f"{', '.join(runs[:6])}, ... ({len(distinct):,} in all)"
+    )
+
+
 def by_reason(reasons: Mapping[int, str], unit: str) -> list[str]:
     """One line for each distinct reason, with all the episodes that it applies to."""
     groups: dict[str, list[int]] = {}
@@ -70,8 +81,34 @@ def quote(words: str) -> str:
     return repr(words if len(words) <= 60 else f"{words[:57]}...")
 
 
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
 def bullets(lines: Iterable[str]) -> str:
     return "".join(f"\n  {line}" for line in lines)
+
+
+def recipe(entries: Mapping[str, Any]) -> str:
+    config, size = entries.get("config", {}), "x".join(map(str, entries["size"] or ()))
+    options = (
+        "flip",
+        "rotate",
+        "pool",
+        "stride",
+        "clip_frames",
+        "max_tokens",
+        "parent",
+        "variants",
+    )
+    parts = [
+        config.get("model_type") or config.get("_class_name"),
+        entries.get("kind"),
+        size and f"{entries['fit']} to {size}",
+        *(f"{name.replace('_', ' ')} {entries[name]}" for name in options if entries.get(name)),
+        f"computed in {entries['precision']}",
+    ]
+    return ", ".join(filter(None, parts))
 
 
 def size(nbytes: float) -> str:
@@ -95,3 +132,8 @@ def duration(seconds: float) -> str:
 def printable(message: str) -> str:
     """Escape control characters, so that a dataset's text cannot drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
+
+
+def one_line(words: str) -> str:
+    """As `printable`, for a name that must not pass for several lines."""
+    return printable(words).replace("\n", "\\n")

@@ -16,9 +16,9 @@ from latentcache.bundle.state import attribute
 from latentcache.cache import Cache
 from latentcache.errors import BundleError, SourceError, UsageError
 from latentcache.hashing import digest
-from latentcache.hints import absolute
 from latentcache.pipeline.encode import encode
 from latentcache.pipeline.selection import Selection
+from latentcache.pipeline.whereabouts import as_written, obtain
 from latentcache.sampling.fields import Field, Goal, Text, Window
 from latentcache.sampling.stats import Stats
 from latentcache.sources import Episode, Source, open_source
@@ -28,7 +28,7 @@ from latentcache.store.tensorfile import Array
 _MOST_EPISODES = 300
 _SCALED = ("obs", "proprio", "action")
 _ENCODE_OPTIONS = {"args", "source_args", "size", "fit", "interpolation", "pool", "precision"}
-_ENCODE_OPTIONS |= {"dtype", "device", "batch_size", "max_tokens", "text_padding"}
+_ENCODE_OPTIONS |= {"dtype", "device", "batch_size", "max_tokens", "text_padding", "flip", "rotate"}
 _OF_TEXTS = {"max_tokens", "text_padding"}
 
 
@@ -92,9 +92,9 @@ def _cached(entry: Entry, path: str) -> Data:
     texts = entry.text_encoder and text.resolve(entry.text_encoder, names, "encoder")
     if (val := entry.val) is None:
         return Data(cache, None, encoder, texts)
-    if isinstance(val, str):
-        picked = Selection.parse(val).pick([Episode(number, "", 0) for number in cache.episodes])
-        val = [episode.number for episode in picked]
+    if isinstance(val, str) and val not in cache.splits:
+        listed = [Episode(number, "", 0) for number in cache.episodes]
+        val = [episode.number for episode in Selection.parse(val).pick(listed)]
     return Data(*cache.split(val, seed=entry.seed), encoder, texts)
 
 
@@ -112,7 +112,7 @@ def _encoded(entry: Entry, scratch: Path, *, show: bool) -> Data:
         raise UsageError(
             "without a cache, `val` cannot be a share. Name the episodes, as in [3, 7]."
         )
-    dataset = absolute(str(entry.dataset))
+    dataset = as_written(str(entry.dataset))
     with _open_dataset(entry) as source:
         picked = Selection.parse(entry.val).pick(source.episodes)
     episodes = [episode.number for episode in (picked[:1] if entry.val is None else picked)]
@@ -134,7 +134,9 @@ def _encoded(entry: Entry, scratch: Path, *, show: bool) -> Data:
 
 
 def _open_dataset(entry: Entry) -> closing[Source]:
-    return closing(open_source(absolute(str(entry.dataset)), entry.encode.get("source_args")))
+    """For its rows."""
+    path = obtain(str(entry.dataset), Selection.parse(None), (), show=False)
+    return closing(open_source(path, entry.encode.get("source_args")))
 
 
 def _extremes(entry: Entry, keys: Collection[str]) -> dict[str, tuple[Array, Array]]:

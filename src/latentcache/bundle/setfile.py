@@ -92,7 +92,7 @@ class SetFile:
 
 def read_set(file: Path, runner_config: Path | None) -> SetFile:
     """Paths in it are relative to the working folder, which should be the file's."""
-    content = read_yaml(file)
+    content, _ = read_yaml(file)
     if content.get("version") != VERSION:
         newer = isinstance(content.get("version"), int) and content["version"] > VERSION
         remedy = "Upgrade latentcache" if newer else f"Begin it with `version: {VERSION}`"
@@ -109,7 +109,7 @@ def read_set(file: Path, runner_config: Path | None) -> SetFile:
             runs.append(_run(str(recipe), shared, own, types))
     if runner_config is None and "runner_config" in content:
         runner_config = Path(_slashes(content["runner_config"]))
-    base = read_yaml(runner_config) if runner_config else {}
+    base = read_yaml(runner_config)[0] if runner_config else {}
     return SetFile(runs, base, content.get("robot_dir", ""))
 
 
@@ -136,8 +136,7 @@ def _run(recipe: str, shared: Json, own: Any, types: Mapping[str, Any]) -> Run:
     snapshot = _find_snapshot(_slashes(given["path"]))
     around = *snapshot.parents[:3], *snapshot.resolve().parents[:3]
     hydra = next(filter(Path.is_file, (up / _HYDRA for up in around)), None)
-    config = hydra.read_bytes() if hydra else None
-    entries = read_yaml(hydra, config) if hydra else None
+    entries, config = read_yaml(hydra) if hydra else (None, None)
     given = resolve(given, entries)
     for key in own.keys() & shared.keys() & given.keys():  # A run changes the entries it names.
         if isinstance(given[key], dict) and isinstance(

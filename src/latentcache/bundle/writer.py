@@ -32,6 +32,7 @@ from latentcache.errors import BundleError, UsageError
 from latentcache.hints import absolute, follow
 from latentcache.imports import Sources, is_installed
 from latentcache.pipeline.identity import restore_kit
+from latentcache.pipeline.whereabouts import source_path
 from latentcache.sampling.measure import measure
 from latentcache.store import tensorfile
 from latentcache.store.manifest import Json
@@ -137,8 +138,8 @@ class Writer:
         exercise.require_same_actions(policy, rebuilt, samples)
         write_json(home / folder.CONTRACT, asdict(contract := policy.contract))
         (home / folder.STATISTICS).write_bytes(tensorfile.serialize(_statistics(description)))
-        source = options.source or follow(snapshot.manifest.source, snapshot.folder.path)
-        recorded = recording.record(description, contract, policy, absolute(source))
+        source = source_path(snapshot.folder, snapshot.manifest, options.source or None)
+        recorded = recording.record(description, contract, policy, source)
         packing.write(home / folder.RECORDING, recorded)
 
         card = cards.card_of(contract) | dict(card)

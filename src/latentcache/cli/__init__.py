@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from cyclopts import CycloptsError
 
-from latentcache.cli import keeping, making, shipping  # noqa: F401  (they add their commands)
+from latentcache.cli import keeping, looking, making, shipping  # noqa: F401  (they add their commands)
 from latentcache.cli.app import app
 from latentcache.cli.output import say, show_json
 from latentcache.errors import LatentCacheError, LatentCacheWarning, UsageError

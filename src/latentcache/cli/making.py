@@ -7,7 +7,7 @@ from pathlib import Path
 import latentcache as lc
 from latentcache.cli import output
 from latentcache.cli.app import Json, Name, app, read_pairs
-from latentcache.encoders.settings import Fit, Interpolation, Kind, Padding, Precision
+from latentcache.encoders.settings import Fit, Flip, Interpolation, Kind, Padding, Precision
 
 
 @app.command(sort_key=1)
@@ -30,7 +30,7 @@ def demo(
 
 @app.command(sort_key=2)
 def encode(
-    source: Path,
+    source: str,
     cache: Path,
     /,
     *,
@@ -44,6 +44,8 @@ def encode(
     size: str | None = None,
     fit: Fit = "stretch",
     interpolation: Interpolation | None = None,
+    flip: Flip | None = None,
+    rotate: int | None = None,
     pool: str | None = None,
     stride: int | None = None,
     fps: float | None = None,
@@ -74,8 +76,7 @@ def encode(
     Parameters
     ----------
     source
-        A LeRobot dataset, a stable-worldmodel HDF5 file, a zarr replay buffer, frames.npy, or
-        a JSON file of labelled samples.
+        A dataset's file or folder, or hf://OWNER/NAME. `latentcache inspect` says what it holds.
     cache
         The cache's folder.
     encoder
@@ -92,7 +93,7 @@ def encode(
     cameras
         Comma-separated cameras. Default: all.
     episodes
-        The source's numbers, such as 0:50 or 3,7,20:. Default: all.
+        The source's numbers, such as 0:50 or 3,7,20:, or its splits' names. Default: all.
     size
         Resize frames to 224 or HxW, and for clips also by camera: 256x320,wrist=128x160.
         Default: a vision backbone's own size, else no resize.
@@ -100,6 +101,10 @@ def encode(
         Stretch the whole frame, crop its centre, or pad it with black. Default: stretch.
     interpolation
         Default: a Hugging Face model's own, else bilinear.
+    flip
+        Turn frames upside down, or mirror them. Live frames get the same.
+    rotate
+        Then turn them anticlockwise, by 90, 180 or 270 degrees.
     pool
         For a vision backbone: 4x4 or another grid, cls, mean or patches. For a text model: tokens,
         cls or mean. For a vision-language model: last or mean. Default: the first of each.
@@ -165,6 +170,8 @@ def encode(
             size=size,
             fit=fit,
             interpolation=interpolation,
+            flip=flip,
+            rotate=rotate,
             pool=pool,
             stride=stride,
             fps=fps,
@@ -236,7 +243,7 @@ def export(
     format: str,
     stream: list[str] | None = None,
     suffix: str = "",
-    source: Path | None = None,
+    source: str | None = None,
     skip_bad: bool = False,
     replace: bool = False,
     json: Json = False,

@@ -101,32 +101,22 @@ def status(report: "Status") -> Iterator[str]:
         frames = f", {text.count(report.frames, 'frame')}" if unit == "episode" else ""
         episodes = text.count(report.episodes, unit)
         yield f"{report.path}: version {report.version}, {episodes}{frames}"
-        yield f"Source: {report.source['path']} ({report.source['format']}{fps})"
-        yield from (f"Encoder {name}: {_recipe(each)}" for name, each in report.encoders.items())
+        place = report.source.get("hub") or report.source["path"]
+        yield f"Source: {place} ({report.source['format']}{fps})"
+        yield from (
+            f"Encoder {name}: {text.recipe(each)}" for name, each in report.encoders.items()
+        )
         yield ""
         rows = [
             (key, f"{s['dtype']} {s['shape']}", f"{s['episodes']:,}", text.size(s["bytes"]))
             for key, s in report.streams.items()
         ]
-        yield from _table(("key", "row", f"{unit}s", "size"), rows, left=2)
-    yield from _section("Notes", report.notes)
-    yield from _section("Not checked", report.unchecked)
-    yield from _section("Problems", report.problems)
+        yield from table(("key", "row", f"{unit}s", "size"), rows, left=2)
+    yield from section("Notes", report.notes)
+    yield from section("Not checked", report.unchecked)
+    yield from section("Problems", report.problems)
     if report.ok:
         yield "\nNothing partial or stale was found."
-
-
-def _recipe(recipe: dict[str, Any]) -> str:
-    config, size = recipe.get("config", {}), "x".join(map(str, recipe["size"] or ()))
-    options = ("pool", "stride", "clip_frames", "max_tokens", "parent", "variants")
-    parts = [
-        config.get("model_type") or config.get("_class_name"),
-        recipe.get("kind"),
-        size and f"{recipe['fit']} to {size}",
-        *(f"{name.replace('_', ' ')} {recipe[name]}" for name in options if recipe.get(name)),
-        f"computed in {recipe['precision']}",
-    ]
-    return ", ".join(filter(None, parts))
 
 
 def verification(report: "Verification") -> Iterator[str]:
@@ -145,8 +135,8 @@ def verification(report: "Verification") -> Iterator[str]:
     ):
         rows = [[*(str(c[n]) for n in names), *(f"{c[e]:.2g}" for e in errors)] for c in compared]
         if rows:
-            yield from _table((*header, "absolute error", "relative"), rows, left=1)
-    yield from _section("Problems", report.problems)
+            yield from table((*header, "absolute error", "relative"), rows, left=1)
+    yield from section("Problems", report.problems)
     if report.ok:
         yield "All is well."
 
@@ -183,9 +173,9 @@ def bundle(report: "BundleReport") -> Iterator[str]:
     shown = {title: cell for title, cell in columns.items() if any(map(cell, report.policies))}
     if rows := [[cell(policy) or "-" for cell in shown.values()] for policy in report.policies]:
         yield ""
-        yield from _table(list(shown), rows, left=1)
-    yield from _section("Notes", report.notes)
-    yield from _section("Problems", report.problems)
+        yield from table(list(shown), rows, left=1)
+    yield from section("Notes", report.notes)
+    yield from section("Problems", report.problems)
     if report.changed or report.missing or report.unexpected:
         yield "\nCopy the bundle again, and keep other files outside it."
     elif report.ok and report.replayed:
@@ -204,23 +194,25 @@ def bundle(report: "BundleReport") -> Iterator[str]:
 def demo(result: "DemoResult") -> Iterator[str]:
     successes = {"trained on the cache": result.successes, "random": result.random_successes}
     rows = [(name, f"{count} of {result.trials}") for name, count in successes.items()]
-    yield from _table(("policy", "reached the target"), rows, left=1)
+    yield from table(("policy", "reached the target"), rows, left=1)
     yield ""
     rates = {"from the cache": result.cached_rate, "encoding at every step": result.live_rate}
     rows = [(name, f"{rate:,.0f}") for name, rate in rates.items()]
-    yield from _table(("training", "samples/s"), rows, left=1)
+    yield from table(("training", "samples/s"), rows, left=1)
     yield f"\nSpeed-up: {result.speedup:,.0f}x. Rollouts: {result.picture}"
     yield f"Try: latentcache bundle check {shlex.quote(str(result.bundle))} --trust-code"
 
 
-def _section(title: str, lines: Sequence[str]) -> Iterator[str]:
+def section(title: str, lines: Sequence[str]) -> Iterator[str]:
     if lines:
         yield f"\n{title}:{text.bullets(lines)}"
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int) -> Iterator[str]:
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int) -> Iterator[str]:
     """The first `left` columns are aligned left, and the others right."""
+    header, *rows = (list(map(text.one_line, row)) for row in (header, *rows))
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     for row in (header, *rows):
         cells = enumerate(zip(row, widths, strict=True))
-        yield "  ".join(cell.ljust(w) if at < left else cell.rjust(w) for at, (cell, w) in cells)
+        padded = (cell.ljust(w) if at < left else cell.rjust(w) for at, (cell, w) in cells)
+        yield "  ".join(padded).rstrip()

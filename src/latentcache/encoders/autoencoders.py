@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from latentcache.encoders.checkpoint import IMAGE_VAE, VIDEO_VAE, Checkpoint
 from latentcache.encoders.devices import fast_conv3d
-from latentcache.encoders.pretrained import import_extra, load_weights
+from latentcache.encoders.pretrained import load_weights
 from latentcache.encoders.settings import Settings
+from latentcache.errors import EncoderError
+from latentcache.plugins import import_extra
 
 
 def posterior(folder: Path, *_: object) -> nn.Module:
@@ -59,7 +61,7 @@ class Wan(nn.Module):
 
 
 def _load_encoding_half(class_name: str, folder: Path) -> Any:
-    diffusers = import_extra("diffusers")
+    diffusers = import_extra("diffusers", "diffusers", "This encoder", EncoderError)
     vae = load_weights(diffusers, getattr(diffusers, class_name), folder)
     vae.decoder = None  # Four fifths of Wan's weights.
     return vae

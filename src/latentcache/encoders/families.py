@@ -38,13 +38,14 @@ _LOADERS: dict[Kind, dict[str, str]] = {
     "samples": {VLM: "vlm:Belief"},
 }
 _RESIZING = {"size", "fit", "interpolation"}
+_PIXELS = _RESIZING | {"flip", "rotate"}
 _TOKENS = {"max_tokens", "text_padding"}
 _VARIANTS: dict[str, Any] = {"variant_crop": 0.85, "variant_color": 0.2}
 _OPTIONS: dict[Kind, set[str]] = {
-    "frames": _RESIZING | _VARIANTS.keys() | {"variants"},
-    "clips": _RESIZING | {"stride", "clip_frames"},
+    "frames": _PIXELS | _VARIANTS.keys() | {"variants"},
+    "clips": _PIXELS | {"stride", "clip_frames"},
     "texts": set(),
-    "samples": _RESIZING,
+    "samples": _PIXELS,
     "rows": {"parent"},
 }
 _STORAGE: dict[Kind, Precision] = {"texts": "bfloat16", "samples": "float32", "rows": "float32"}

@@ -2,8 +2,8 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
+from latentcache import progress, text
 from latentcache.encoders.checkpoint import TOKENIZER_FILES, WEIGHTS, Checkpoint
 from latentcache.encoders.families import loaders
 from latentcache.errors import EncoderError
@@ -18,10 +18,10 @@ def download(name: str, revision: str | None = None) -> Checkpoint:
     configs = "config.json", "vae/config.json", "text_encoder/config.json"
     checkpoint = Checkpoint(_fetch(name, revision, *configs, "*processor_config.json"))
     kinds = loaders(checkpoint)  # Refuses an unknown kind of model before its weights are fetched.
-    root, revision, text = checkpoint.folder, checkpoint.folder.name, checkpoint.text_encoder
-    if text or kinds.keys() & {"texts", "samples"}:
-        _fetch(name, revision, *(["tokenizer/*"] if text else TOKENIZER_FILES))
-    for part in filter(None, (checkpoint, text)):
+    root, revision, tower = checkpoint.folder, checkpoint.folder.name, checkpoint.text_encoder
+    if tower or kinds.keys() & {"texts", "samples"}:
+        _fetch(name, revision, *(["tokenizer/*"] if tower else TOKENIZER_FILES))
+    for part in filter(None, (checkpoint, tower)):
         for pattern in WEIGHTS:
             files = (part.model_folder / pattern).relative_to(root)
             _fetch(name, revision, files.as_posix(), files.with_name("*.index.json").as_posix())
@@ -32,22 +32,18 @@ def download(name: str, revision: str | None = None) -> Checkpoint:
 
 def _fetch(name: str, revision: str | None, *patterns: str) -> Path:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Quiet(tqdm):
-        """A bar that appears only once a download proves slow."""
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **{**options, "delay": 3, "leave": False})  # type: ignore[no-untyped-call]
 
     try:
         return Path(
             snapshot_download(
-                name, revision=revision, allow_patterns=list(patterns), tqdm_class=Quiet
+                name,
+                revision=revision,
+                allow_patterns=list(patterns),
+                tqdm_class=progress.slow_downloads(),
             )
         )
     except Exception as error:
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        cause = text.first_line(error)
         raise EncoderError(
             f"{name!r} is not a folder, and the Hugging Face Hub did not serve it ({cause}). "
             "Check the name, log in if the model is gated, or use file.py:factory."

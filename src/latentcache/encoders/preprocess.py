@@ -1,4 +1,4 @@
-"""Resizing, then scaling to 0..1. Cached and live frames both pass through here."""
+"""Turning, resizing, then scaling to 0..1. Cached and live frames both pass through here."""
 
 from typing import Any
 
@@ -14,6 +14,10 @@ Frames = NDArray[Any]
 
 def prepare(frames: Frames, size: Size | None, settings: Settings) -> Frames:
     """From uint8 RGB `[N, H, W, 3]` to contiguous `[N, 3, H, W]` at `size`, still in 0..255."""
+    if settings.flip:
+        frames = np.flip(frames, 1 if settings.flip == "vertical" else 2)
+    if settings.rotate:
+        frames = np.rot90(frames, settings.rotate // 90, (1, 2))
     planes = frames.transpose(0, 3, 1, 2)
     if size and size != frames.shape[1:3]:
         planes = _resize(frames, size, settings)

@@ -1,6 +1,5 @@
 """Loading weights through transformers and diffusers: quietly, and all of them."""
 
-from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -27,13 +26,3 @@ def load_weights(library: ModuleType, model_class: Any, folder: Path, **options:
             "Fetch or save it again."
         )
     return model
-
-
-def import_extra(module: str) -> ModuleType:
-    try:
-        return import_module(module)
-    except ModuleNotFoundError as error:
-        raise EncoderError(
-            f"This encoder needs {error.name}, which is not installed. In latentcache's folder, "
-            "run: pip install '.[diffusers]'"
-        ) from error

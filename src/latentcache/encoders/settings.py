@@ -11,6 +11,7 @@ from latentcache.errors import UsageError, require_choice, require_whole
 Kind = Literal["frames", "clips", "texts", "samples", "rows"]
 Fit = Literal["stretch", "crop", "pad"]
 Interpolation = Literal["bilinear", "bicubic", "aliased", "area"]
+Flip = Literal["vertical", "horizontal"]
 Precision = Literal["float16", "bfloat16", "float32"]
 Padding = Literal["zero", "model"]
 Size = tuple[int, int]
@@ -29,6 +30,9 @@ class Settings:
     """Height and width."""
     fit: Fit = "stretch"
     interpolation: Interpolation | None = None
+    flip: Flip | None = None
+    rotate: int | None = None
+    """Degrees anticlockwise, after the flip and before the resize."""
     pool: str | None = None
     precision: Precision = "float32"
     """What the model computes in."""
@@ -55,6 +59,9 @@ class Settings:
         require_choice("kind", self.kind, get_args(Kind))
         require_choice("fit", self.fit, get_args(Fit))
         require_choice("interpolation", self.interpolation or "bilinear", get_args(Interpolation))
+        require_choice("flip", self.flip or "vertical", get_args(Flip))
+        if self.rotate not in (None, 90, 180, 270):
+            raise UsageError(f"rotate cannot be {self.rotate!r}. Give 90, 180 or 270.")
         require_choice("precision", self.precision, get_args(Precision))
         require_choice("dtype", self.dtype or "float16", get_args(Precision))
         require_choice("text_padding", self.text_padding or "zero", get_args(Padding))
@@ -77,6 +84,9 @@ class Settings:
         """What the frames of a stream that `reads` so are resized to."""
         own = reads.get("size")
         return (own[0], own[1]) if own else self.size
+
+    def turned(self, size: Size) -> Size:
+        return (size[1], size[0]) if self.rotate in (90, 270) else size
 
     def chosen(self) -> dict[str, Any]:
         """The settings that are not at their defaults."""

@@ -8,9 +8,10 @@ import transformers
 from torch import Tensor, nn
 
 from latentcache.encoders.checkpoint import Checkpoint
-from latentcache.encoders.pretrained import import_extra, load_weights
+from latentcache.encoders.pretrained import load_weights
 from latentcache.encoders.settings import Settings
 from latentcache.errors import EncoderError, UsageError
+from latentcache.plugins import import_extra
 
 
 def t5(checkpoint: Checkpoint, settings: Settings) -> nn.Module:
@@ -43,7 +44,9 @@ class Tower(nn.Module):
         self._tokenizer.padding_side = self._tokenizer.truncation_side = "right"
         self._limit, self._pool, self._masked = settings.max_tokens or 0, settings.pool, masked
         self._keeps_padding = settings.text_padding == "model"
-        self._ftfy = import_extra("ftfy") if settings.kind == "clips" else None
+        self._ftfy = None
+        if settings.kind == "clips":
+            self._ftfy = import_extra("ftfy", "diffusers", "This encoder", EncoderError)
         dtype = getattr(torch, settings.precision)
         self.model = load_weights(transformers, model_class, checkpoint.folder, dtype=dtype)
 

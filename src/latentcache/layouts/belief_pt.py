@@ -13,7 +13,8 @@ from latentcache.hashing import stamp
 from latentcache.layouts import Imported
 from latentcache.layouts.arrayfiles import load_torch, save_torch, write_npy
 from latentcache.layouts.contents import Contents
-from latentcache.sources.arrays import ArraySource, Flat
+from latentcache.sources.arrays import ArraySource
+from latentcache.sources.flat import Flat
 
 _FIELDS = ("beliefs", "tta_means", "tta_vars")
 _MEANS = ("mean", "mu", "tta_mean", "tta_means")

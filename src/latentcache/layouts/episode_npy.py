@@ -12,7 +12,8 @@ from latentcache.hashing import Hasher, raw
 from latentcache.layouts import Imported
 from latentcache.layouts.arrayfiles import write_npy
 from latentcache.layouts.contents import Contents
-from latentcache.sources.arrays import ArraySource, Camera
+from latentcache.sources.arrays import ArraySource
+from latentcache.sources.flat import Pixels
 from latentcache.sources.npy import flat_npy, npy_shape, read_folder
 from latentcache.store.snapshot import Rows
 from latentcache.store.tensorfile import Array
@@ -38,7 +39,7 @@ def read(path: Path) -> Imported:
         )
     episodes, length = first[:2]
     arrays, left_out = read_folder(path, episodes, length)
-    arrays = {name: array for name, array in arrays.items() if not Camera.fits(array)}
+    arrays = {name: array for name, array in arrays.items() if not Pixels.fits(array)}
     for name in names:
         arrays[name] = array = flat_npy(path / f"{name}.npy", by_episode=True)
         if (

@@ -11,7 +11,8 @@ from latentcache.errors import SourceError, warn
 from latentcache.layouts import Imported
 from latentcache.layouts.arrayfiles import write_npy
 from latentcache.layouts.contents import Contents
-from latentcache.sources.arrays import ArraySource, Flat
+from latentcache.sources.arrays import ArraySource
+from latentcache.sources.flat import Flat
 from latentcache.sources.npy import flat_npy
 
 _COLUMNS = {"latents": "latents.npy", "action": "actions.npy"}

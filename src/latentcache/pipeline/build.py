@@ -42,6 +42,8 @@ class Build:
     path: Path
     open: Callable[[], Imported]
     source_args: Json = field(default_factory=dict)
+    hub: str = ""
+    """The address that the source was fetched from, if any."""
     producer: Producer | None
     selection: Selection
     command: list[str | None]
@@ -148,7 +150,7 @@ class Build:
             memo.known = dict(memo.used)
 
     def _finish(self, plan: Plan, bad: Bad, opened: Imported, memo: Memo) -> BuildResult | None:
-        about = {"args": self.source_args, "unit": opened.source.unit}
+        about = {"args": self.source_args, "unit": opened.source.unit, "hub": self.hub}
         about |= {"latents": list(opened.latents)} if opened.latents else {}
         try:
             manifest = publish(plan, bad, about)
@@ -240,6 +242,8 @@ class Build:
             return False
         known = follow(census.base.source, self.folder.path)
         if known.exists() and known.samefile(census.source.path):
+            return False
+        if self.hub and self.hub == census.base.about("hub"):
             return False
         if not self.replace:
             raise MismatchError(

@@ -50,6 +50,7 @@ def source_drift(
                 changed.setdefault(number, []).append(describe_input(stream))
         for what, old_value, new_value in (
             ("the task text", cached.tasks, found.tasks),
+            ("the splits", cached.splits, found.episode.splits),
             ("the segments", cached.segments, found.segments),
             ("the labels or image names", cached.labels, found.labels),
         ):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from latentcache.encoders.origin import EncoderLike, Origin, write_value
 from latentcache.encoders.settings import (
     Fit,
+    Flip,
     Interpolation,
     Kind,
     Padding,
@@ -20,7 +21,6 @@ from latentcache.encoders.settings import (
     write_sizes,
 )
 from latentcache.errors import UsageError, explain_disk_errors, require_whole
-from latentcache.hints import absolute
 from latentcache.layouts import Imported
 from latentcache.pipeline.build import Build, flags
 from latentcache.pipeline.crews import Staffing
@@ -28,12 +28,15 @@ from latentcache.pipeline.feed import default_threads
 from latentcache.pipeline.producer import Producer
 from latentcache.pipeline.request import Request
 from latentcache.pipeline.result import BuildResult
-from latentcache.pipeline.selection import EpisodesLike, Selection
+from latentcache.pipeline.selection import EpisodesLike, Selection, parse_cameras
 from latentcache.pipeline.shard_build import ShardBuild
 from latentcache.pipeline.sharding import Shard, ShardLike
+from latentcache.pipeline.whereabouts import as_written, obtain
 from latentcache.sources import open_source
+from latentcache.sources.hub import Address
 from latentcache.store.folder import Folder
-from latentcache.store.manifest import Json
+from latentcache.store.manifest import Json, Manifest
+from latentcache.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
     import torch
@@ -53,6 +56,8 @@ def encode(
     size: SizeLike | Mapping[str, SizeLike] | None = None,
     fit: Fit = "stretch",
     interpolation: Interpolation | None = None,
+    flip: Flip | None = None,
+    rotate: int | None = None,
     pool: str | None = None,
     stride: int | None = None,
     fps: float | None = None,
@@ -82,6 +87,7 @@ def encode(
 
     Calling it again resumes, or brings the cache up to date. The options are those of
     `latentcache encode`, with `name` for `--as`, and dicts for `--arg` and `--source-arg`.
+    `source` is a path, or `"hf://owner/name"`.
 
     `encoder` is a Hugging Face name or folder, `"file.py:factory"`, `"package.module:factory"`,
     or a module or callable. The user's own returns a tensor or a dict of tensors. By `kind`, it is
@@ -99,6 +105,8 @@ def encode(
         size=sizes.get(""),
         fit=fit,
         interpolation=interpolation,
+        flip=flip,
+        rotate=rotate or None,
         pool=pool,
         precision=precision,
         dtype=dtype,
@@ -120,7 +128,6 @@ def encode(
         workers=workers, ray=ray, threads=threads, is_shard=bool(share), is_dry_run=dry_run
     )
     folder, selection = Folder(cache), Selection.parse(episodes)
-    path = absolute(source)
     origin = Origin.parse(encoder, args)
     name = origin.default_name if name is None else name
     if not re.fullmatch(r"\w[\w.+-]*", name):
@@ -128,13 +135,16 @@ def encode(
             f"An encoder cannot be named {name!r}. Give --as a name of letters, digits, dots, "
             "dashes and underscores."
         )
-    if cameras is not None:
-        cameras = (
-            [c.strip() for c in cameras.split(",")] if isinstance(cameras, str) else list(cameras)
-        )
-    command: list[str | None] = ["latentcache", "encode", str(path), None]
+    cameras = parse_cameras(cameras)
+    with explain_disk_errors(folder.path):
+        base = folder.latest() if folder.exists() else None
+        hub = Address.parse(source)
+        held = Snapshot(folder, base) if hub and base else None
+    filmed = () if kind == "texts" or parent else cameras
+    path = obtain(source, selection, filmed, cache=held, show=progress)
+    command: list[str | None] = ["latentcache", "encode", as_written(source), None]
     command += flags({"encoder": origin.label, "as": name, "cameras": ",".join(cameras or ())})
-    options = _source_options(folder, path, source_args)
+    options = _source_options(base, path, source_args)
     for flag, pairs in (("--arg", origin.portable_args()), ("--source-arg", options)):
         for key, value in pairs.items():
             command += [flag, f"{key}={write_value(value)}"]
@@ -173,6 +183,7 @@ def encode(
         path=path,
         open=opener,
         source_args=options,
+        hub=str(hub or ""),
         producer=producer,
         selection=selection,
         command=command,
@@ -191,11 +202,10 @@ def _open(path: Path, options: Json) -> Imported:
     return Imported(open_source(path, options), (), {})
 
 
-def _source_options(folder: Folder, path: Path, given: Mapping[str, Any] | None) -> Json:
+def _source_options(base: Manifest | None, path: Path, given: Mapping[str, Any] | None) -> Json:
     """Those given, or else those with which the cache last read such a file."""
     if given is not None:
         return {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in given.items()}
-    with explain_disk_errors(folder.path):
-        base = folder.latest() if folder.exists() else None
-    is_alike = base is not None and Path(base.source["path"]).suffix == path.suffix
+    known = Path(base.source["path"]) if base else path
+    is_alike = known.suffix == path.suffix or known.parent == path
     return dict(base.about("args")) if base and is_alike else {}

@@ -271,6 +271,7 @@ class Plan:
             tasks=known.tasks,
             segments=known.segments,
             labels=known.labels,
+            splits=episode.splits,
         )
 
     def _keep_departed(self) -> None:

@@ -18,7 +18,7 @@ from latentcache.pipeline.request import Request
 from latentcache.pipeline.tasks import Task, by_kind
 from latentcache.progress import track
 from latentcache.sources import Episode, Source
-from latentcache.sources.base import explain_read_errors
+from latentcache.sources.base import NO_FILES, UPSIDE_DOWN, explain_read_errors, traits_of
 from latentcache.store import jobs, parts
 from latentcache.store.folder import Folder
 from latentcache.store.manifest import Json, Manifest, Stream
@@ -49,9 +49,15 @@ class Producer:
         drafts = self.request.drafts(source, base, self._settings)
         if is_first:
             for name, reason in source.left_out.items():
-                warn(f"{name} is left out: {reason}.")
+                if not (self.request.cameras and reason == NO_FILES):
+                    warn(f"{name} is left out: {reason}.")
             for doubt in source.doubts:
                 warn(doubt)
+            is_turned = self._settings.flip or self._settings.rotate
+            is_new = not (base and self.request.name in base.encoders)
+            is_filmed = any(draft.camera and not draft.parent for draft in drafts.values())
+            if traits_of(source).upside_down and is_filmed and is_new and not is_turned:
+                warn(UPSIDE_DOWN)
         return drafts
 
     def bind(self, census: Census, episodes: Sequence[int], memo: Memo) -> Binding:
@@ -197,7 +203,10 @@ def _frame_size(
             "Pass --size to bring them to one."
         )
     usual = max(sizes, key=lambda size: len(sizes[size]))
-    (height, width), step = target or usual, checkpoint.pixels_per_latent() if checkpoint else 1
+    (height, width), step = (
+        target or settings.turned(usual),
+        checkpoint.pixels_per_latent() if checkpoint else 1,
+    )
     if height % step or width % step:
         nearest = "x".join(str(max(1, round(side / step)) * step) for side in (height, width))
         raise (UsageError if target else SourceError)(

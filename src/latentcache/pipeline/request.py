@@ -10,6 +10,7 @@ from latentcache.encoders.origin import Origin
 from latentcache.encoders.settings import Kind, Settings, Size
 from latentcache.errors import NotFoundError, SourceError, UsageError, warn
 from latentcache.sources import Source
+from latentcache.sources.names import resolve_camera
 from latentcache.store.manifest import Json, Manifest, Stream
 
 _TEXT_INPUT = "task"
@@ -132,7 +133,7 @@ class Request:
 
 
 def _camera(source: Source, name: str) -> str:
-    return text.resolve(name.replace("/", "."), [*source.cameras, *source.left_out], "camera")
+    return resolve_camera(name, [*source.cameras, *source.left_out])
 
 
 def _stride(source: Source, fps: float, settings: Settings) -> int:

@@ -10,9 +10,9 @@ from latentcache import text
 from latentcache.encoders.origin import Origin
 from latentcache.errors import CacheError, LatentCacheError, UsageError, explain_disk_errors
 from latentcache.hashing import Memo
-from latentcache.hints import absolute, follow
 from latentcache.pipeline import sharding, shortcut
 from latentcache.pipeline.recipes import recipe_differences
+from latentcache.pipeline.whereabouts import source_path
 from latentcache.store import jobs
 from latentcache.store.folder import Folder
 from latentcache.store.manifest import Json, Manifest
@@ -75,7 +75,9 @@ def status(
             return report
         _describe(report, Snapshot(folder, manifest))
         names = encoder_names(manifest, name, one=encoder is not None)
-        path = source_path(folder, manifest, source)
+        path = source_path(folder, manifest, source, show=progress)
+        if (hub := manifest.about("hub")) and source is None:
+            report.unchecked.append(f"Later commits on the Hub: give --source {hub}.")
         untouched = shortcut.is_untouched(folder, manifest, path)
         memo = Memo(folder.read_note("digests") if names or not untouched else {})
         for each in names:
@@ -85,15 +87,6 @@ def status(
         elif not untouched:
             _check_source(report, folder, manifest, path, memo, show=progress)
     return report
-
-
-def source_path(folder: Folder, manifest: Manifest, given: str | os.PathLike[str] | None) -> Path:
-    if given is None:
-        return follow(manifest.source, folder.path)
-    path = absolute(given)
-    if not path.exists():
-        raise UsageError(f"There is no dataset at {path}. Check the path given as the source.")
-    return path
 
 
 def encoder_names(manifest: Manifest, name: str | None, *, one: bool) -> list[str]:
@@ -118,15 +111,14 @@ def _describe(report: Status, snapshot: Snapshot) -> None:
     for name, stream in manifest.streams.items():
         for key in stream.keys(name):
             rows = snapshot.rows(key)
-            count = int((rows.index["rows"] if stream.kind == "texts" else rows.counts).sum())
             report.streams[key] = {
                 "encoder": stream.encoder,
                 "kind": stream.kind,
                 "dtype": rows.spec.dtype,
                 "shape": list(rows.spec.shape),
                 "episodes": int(rows.present.sum()),
-                "rows": count,
-                "bytes": count * rows.spec.nbytes * (1 + rows.variants),
+                "rows": rows.count,
+                "bytes": rows.nbytes,
             }
         if len(lacking := np.flatnonzero(~rows.present)):
             if stream.encoder:

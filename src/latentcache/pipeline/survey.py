@@ -21,7 +21,7 @@ from latentcache.store.shards import RowSpec
 from latentcache.store.texts import Segments, Tasks
 
 NUMBERING = {"index", "episode_index", "task_index", "ep_idx", "episode_idx"}
-_CLOCKS = {"timestamp", "frame_index", "step_idx"}
+CLOCKS = {"timestamp", "frame_index", "step_idx"}
 
 
 class SourceChanged(Exception):
@@ -145,7 +145,8 @@ class Survey:
     def _examine(self, episode: Episode) -> Iterator[Findings]:
         findings = Findings(episode)
         if not episode.length:
-            findings.problems = dict.fromkeys([None, *self.cameras], Problem(None, "it is empty"))
+            problem = Problem(None, episode.fault or "it is empty")
+            findings.problems = dict.fromkeys([None, *self.cameras], problem)
             yield findings
             return
         facts = self._recall(episode, None, lambda: _describe(self.source.rows(episode)))
@@ -197,7 +198,7 @@ def _describe(rows: Rows) -> tuple[object, ...]:
         name: (column_digest(values), values.dtype.name, values.shape)
         for name, values in rows.columns.items()
     }
-    own = (rows.columns[name] for name in rows.columns.keys() - NUMBERING - _CLOCKS)
+    own = (rows.columns[name] for name in rows.columns.keys() - NUMBERING - CLOCKS)
     varies = any(raw(values[1:]) != raw(values[:-1]) for values in own)
     labels = (
         ""
@@ -213,15 +214,19 @@ def describe_input(stream: Stream) -> str:
 
 
 def describe_problems(problems: Mapping[int, Sequence[Problem]], unit: str) -> list[str]:
-    """One line for each distinct fault, naming all the episodes that have it."""
+    return [f"{text.episode_list(numbers, unit)}: {p}" for numbers, p in group_problems(problems)]
+
+
+def group_problems(problems: Mapping[int, Sequence[Problem]]) -> list[tuple[list[int], Problem]]:
+    """Each distinct fault, with all the episodes that have it."""
     groups: dict[Problem, list[tuple[int, Problem]]] = {}
     for number, found in sorted(problems.items()):
         for problem in found:
             groups.setdefault(problem._replace(missing=None), []).append((number, problem))
-    lines = []
+    grouped = []
     for members in groups.values():
         first = members[0][1]
         if first.missing and first != members[-1][1]:
             first = first._replace(missing=f"{first.missing} and others")
-        lines.append(f"{text.episode_list((number for number, _ in members), unit)}: {first}")
-    return lines
+        grouped.append(([number for number, _ in members], first))
+    return grouped

@@ -18,7 +18,8 @@ from latentcache.errors import (
     require_whole,
 )
 from latentcache.hints import absolute
-from latentcache.pipeline.status import encoder_names, source_path
+from latentcache.pipeline.status import encoder_names
+from latentcache.pipeline.whereabouts import source_path
 from latentcache.progress import track
 from latentcache.store import files
 from latentcache.store.folder import Folder

@@ -1,6 +1,5 @@
 """Fields meet a cache: keys are looked up and checked, and each field gets its reader."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -30,7 +29,6 @@ Edges = Literal["drop", "pad"]
 Missing = Literal["raise", "drop"]
 StatsOf = Callable[[str, Method], Stats]
 
-_MEAN = re.compile(r"(?<=/)(mu|mean)$|^mu")
 """In an encoder's key, or an import's."""
 
 
@@ -176,9 +174,7 @@ def _look_up(snapshot: Snapshot, field: Field) -> list[list[Rows]]:
 
 def _posterior(snapshot: Snapshot, key: str) -> list[Rows]:
     """`key` is that of the mean, or of its stream."""
-    pairs = {mean: _MEAN.sub("logvar", mean) for mean in snapshot.keys if _MEAN.search(mean)}
-    pairs = {mean: logvar for mean, logvar in pairs.items() if logvar in snapshot.keys}
-    if not pairs:
+    if not (pairs := snapshot.posteriors):
         raise NotFoundError(
             f"draw=True takes a posterior, and the cache has no `mu` with a `logvar`. Leave it out "
             f"for {key!r}, or encode with a VAE."

@@ -9,6 +9,7 @@ from latentcache import text
 from latentcache.errors import SourceError, UsageError
 from latentcache.plugins import plugins
 from latentcache.sources.base import Episode, Footage, Location, Rows, Source, explain_read_errors
+from latentcache.sources.hdf5 import hdf5_files, root_names
 
 __all__ = ["Episode", "Footage", "Location", "Rows", "Source", "open_source"]
 
@@ -17,8 +18,13 @@ _BUILT_IN = {
     "lerobot": "latentcache.sources.lerobot:detect",
     "frames-npy": "latentcache.sources.npy:detect",
     "zarr": "latentcache.sources.replay_buffer:detect",
-    "swm-hdf5": "latentcache.sources.hdf5:detect",
+    "swm-lance": "latentcache.sources.lance:detect",
+    "swm-hdf5": "latentcache.sources.hdf5:detect_swm",
+    "robomimic": "latentcache.sources.hdf5:detect_robomimic",
+    "aloha": "latentcache.sources.hdf5:detect_aloha",
 }
+_LAST_RESORT = {"folder": "latentcache.sources.folders:detect"}
+"""It would take any other format's pictures, so it comes after the plugins too."""
 
 
 def open_source(path: Path, args: Mapping[str, Any] | None = None) -> Source:
@@ -27,7 +33,7 @@ def open_source(path: Path, args: Mapping[str, Any] | None = None) -> Source:
         raise SourceError(f"There is no dataset at {path}. Check the path.")
     formats, args = plugins("latentcache.sources", _BUILT_IN), args or {}
     with explain_read_errors(path):
-        for point in formats.values():
+        for point in (*formats.values(), *plugins(None, _LAST_RESORT).values()):
             detect = point.load()
             options = list(inspect.signature(detect).parameters)[1:]
             source: Source | None = detect(path, **{k: args[k] for k in options if k in args})
@@ -35,13 +41,28 @@ def open_source(path: Path, args: Mapping[str, Any] | None = None) -> Source:
                 continue
             if unknown := args.keys() - options:
                 source.close()
+                flags = text.listing(f"--{name}" for name in unknown & {"flip", "rotate"})
                 raise UsageError(
                     f"A {source.format} source has no option {text.listing(unknown)}. Its "
                     f"--source-arg keys are: {text.listing(options)}."
+                    + f" To turn frames, give encode {flags}."
+                    * flags.startswith("--")
                 )
             return source
-    raise SourceError(
-        f"{path} is in no format that latentcache reads ({text.listing(formats)}). Name the "
-        "folder that holds meta/info.json or frames.npy, a .zarr folder, an HDF5 file, or a "
-        ".json or .jsonl file of labels."
+        raise SourceError(_describe_unknown(path))
+
+
+def _describe_unknown(path: Path) -> str:
+    if found := hdf5_files(path):
+        return (
+            f"{found[0]} is in no layout that latentcache reads: it needs `ep_len` and `ep_offset` "
+            "(stable-worldmodel), `data/` (robomimic) or `observations/` (ALOHA) at its root, and "
+            f"has {text.listing(root_names(found)[:10])}. Convert it, or name another dataset."
+        )
+    if any(next(path.glob(f"{up}*.tfrecord*"), None) for up in ("", "*/", "*/*/")):
+        return f"{path} is an RLDS dataset, which has no index to read by. Convert it to LeRobot."
+    return (
+        f"{path} is in no format that latentcache reads. Name a LeRobot dataset, a folder of HDF5 "
+        "files, videos or numbered images, a .zarr, .zarr.zip, .lance or frames.npy, a .json or "
+        ".jsonl file of labels, or hf://OWNER/NAME."
     )

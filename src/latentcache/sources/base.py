@@ -1,23 +1,32 @@
 """What the pipeline asks of a dataset."""
 
 import errno
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from numpy.typing import NDArray
 
-from latentcache.errors import LatentCacheError, SourceError
+from latentcache.errors import LatentCacheError, SourceError, UsageError
+from latentcache.limits import TooLarge
 
 Array = NDArray[Any]
 
 PIECE_BYTES = 1 << 20
 """About how many bytes of pixels a source yields at a time."""
 
+UPSIDE_DOWN = (
+    "The frames are stored upside down. --flip vertical makes them upright, and some trainers "
+    "take --rotate 180."
+)
+NO_FILES = "it is declared in meta/info.json, but has no video files"
+
 _NOT_THE_FILES_FAULT = (
     errno.EACCES,
+    errno.EAGAIN,
     errno.EPERM,
     errno.EIO,
     errno.EMFILE,
@@ -32,6 +41,10 @@ class Episode:
     name: str
     length: int
     """In frames."""
+    splits: tuple[str, ...] = ()
+    """The names of the dataset's own subsets that hold it."""
+    fault: str = ""
+    """Why not even its length could be read."""
 
 
 class Location(NamedTuple):
@@ -98,12 +111,41 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
+class Traits(NamedTuple):
+    """What a source may also say of itself, in an attribute `traits`."""
+
+    version: str = ""
+    upside_down: bool = False
+    notes: Sequence[str] = ()
+    """What `inspect` mentions, and is not worth a warning."""
+
+
+def traits_of(source: Source) -> Traits:
+    return getattr(source, "traits", Traits())
+
+
+class Reel(Protocol):
+    """One camera whose frames lie apart from the rows. It answers as a `Source` does."""
+
+    def locate(self, episode: Episode) -> Location: ...
+
+    def probe(self, episode: Episode) -> Footage: ...
+
+    def frames(self, episode: Episode) -> Iterator[Array]: ...
+
+
 class Unverifiable(SourceError):
     """An input cannot be judged now, which says nothing against rows already made from it."""
 
 
 def count_mismatch(frames: int, rows: int) -> SourceError:
     return SourceError(f"it has {frames} frames for {rows} rows")
+
+
+def read_fps(fps: object) -> float | None:
+    if fps is not None and not (type(fps) in (int, float) and 0 < cast(float, fps) < math.inf):
+        raise UsageError(f"fps cannot be {fps!r}. Give the frames in a second, such as 30.")
+    return None if fps is None else float(cast(float, fps))
 
 
 def is_image(shape: Sequence[int]) -> bool:
@@ -123,6 +165,9 @@ def explain_read_errors(path: Path | None = None) -> Iterator[None]:
         yield
     except (LatentCacheError, MemoryError):
         raise
+    except TooLarge as error:
+        whole = f"Cannot read {path}: {error}. If it is not damaged, store it in smaller parts."
+        raise SourceError(whole if path else str(error)) from error
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         if path is None:

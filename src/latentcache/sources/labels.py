@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from latentcache import text
+from latentcache import limits, text
 from latentcache.errors import SourceError
 from latentcache.hashing import Hasher, digest, stamp
 from latentcache.sources.base import Array, Episode, Footage, Location, Rows, Source
-from latentcache.sources.images import decode_image, open_image
-from latentcache.sources.jsonfiles import parsing, read_lines
+from latentcache.sources.images import decode_image, open_image, read_image
+from latentcache.sources.jsonfiles import parse_json, parsing, read_lines, read_text
 from latentcache.sources.video import Video
 
 Json = dict[str, Any]
@@ -60,6 +60,7 @@ class LabelSource:
         self._opened = stamp([path])
         with parsing(path):
             self._samples = _read_samples(path, key, names)
+            limits.require_count(len(self._samples), limits.EPISODES, "samples")
         self.episodes: Sequence[Episode] = [
             Episode(number, f"sample_{number:06d}", 1) for number in range(len(self._samples))
         ]
@@ -99,7 +100,7 @@ class LabelSource:
     def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
         files, ranks = self._pictures(episode)
         if ranks is None:
-            yield from (decode_image(file.read_bytes()) for file in files)
+            yield from (decode_image(read_image(file)) for file in files)
         else:
             picked = self._video(files[0]).pick(ranks)
             yield from (picked[rank][None] for rank in ranks)
@@ -135,7 +136,7 @@ class LabelSource:
 
 def _read_samples(path: Path, key: str | None, names: Names) -> list[Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = parse_json(read_text(path, limits.LISTING_BYTES))
     except json.JSONDecodeError as error:
         if path.suffix.lower() == ".json" and error.msg != "Extra data":
             raise
@@ -168,11 +169,8 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _image_footage(file: Path) -> Footage:
-    encoded = file.read_bytes()
-    try:
-        width, height = open_image(encoded).size
-    except OSError:
-        raise SourceError(f"{file.name} is not an image") from None
+    encoded = read_image(file)
+    width, height = open_image(encoded, file.name).size
     return Footage(Hasher(encoded).hexdigest(), height, width)
 
 

@@ -2,14 +2,18 @@
 
 import math
 import re
+import zipfile
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
+from latentcache import limits
 from latentcache.errors import SourceError
 from latentcache.receipts import exported_files
-from latentcache.sources.arrays import ArraySource, Camera, Flat
-from latentcache.sources.base import Array, Source
+from latentcache.sources.arrays import ArraySource
+from latentcache.sources.base import Array, Source, explain_read_errors
+from latentcache.sources.flat import Flat, Pixels
 
 _FRAMES = "frames.npy"
 
@@ -19,12 +23,13 @@ def detect(path: Path) -> Source | None:
     if not (folder / _FRAMES).is_file():
         return None
     shape = npy_shape(folder / _FRAMES)
-    if len(shape) != 5 or not Camera.fits(flat_npy(folder / _FRAMES, by_episode=True)):
+    if len(shape) != 5 or not Pixels.fits(flat_npy(folder / _FRAMES, by_episode=True)):
         raise SourceError(
             f"{folder / _FRAMES} has shape {list(shape)}. Store it as [episodes, frames, height, "
             "width, 3], in uint8."
         )
     episodes, length = shape[:2]
+    limits.require_count(episodes, limits.EPISODES, "episodes")
     arrays, left_out = read_folder(folder, episodes, length)
     return ArraySource(
         format="frames-npy",
@@ -78,6 +83,34 @@ def _map(file: Path) -> "np.memmap[tuple[int, ...], np.dtype[np.generic]]":
             f"Cannot read {file} ({error}). It must be a whole .npy file of numbers: "
             "copy or save it again."
         ) from error
+
+
+def is_pickled(file: Path) -> bool:
+    with file.open("rb") as opened:
+        return _read_header(opened)[2].hasobject
+
+
+def read_npz(file: Path) -> dict[str, Flat]:
+    """An array that was saved without a name takes the file's. Pickled ones are left out."""
+    arrays = {}
+    with explain_read_errors(file), zipfile.ZipFile(file) as archive:
+        limits.require_bytes(sum(e.file_size for e in archive.infolist()), limits.READ_BYTES)
+        for member in archive.namelist():
+            with archive.open(member) as opened:
+                shape, is_fortran, dtype = _read_header(opened)
+                if shape and not dtype.hasobject:
+                    values = np.frombuffer(opened.read(), dtype)
+                    name = file.stem if member == "arr_0.npy" else member.removesuffix(".npy")
+                    arrays[name] = Flat.of(
+                        values.reshape(shape, order="F" if is_fortran else "C"), file
+                    )
+    return arrays
+
+
+def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
+    npy = np.lib.format
+    is_short = npy.read_magic(file) == (1, 0)
+    return npy.read_array_header_1_0(file) if is_short else npy.read_array_header_2_0(file)
 
 
 def npy_shape(file: Path) -> tuple[int, ...]:

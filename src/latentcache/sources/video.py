@@ -5,23 +5,29 @@ against that order. So a dropped or repeated frame is an error, never a shift.
 """
 
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import dropwhile, islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import av
 import numpy as np
 from av.video.reformatter import VideoReformatter
 
+from latentcache import limits
 from latentcache.errors import SourceError
 from latentcache.hashing import Hasher, digest, raw
 from latentcache.sources.base import PIECE_BYTES, Array, Footage
 
 _NO_PTS = np.iinfo(np.int64).min
+_BOUNDED = {"max_pixels": str(2 * limits.PIXELS)}
+"""Keeps a decoder from allocating a frame before its size can be checked here."""
+
+Content = Callable[[], IO[bytes]]
+"""Opens a video that is no file of its own."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,6 +35,7 @@ class Video:
     """A file's packets, listed without decoding any."""
 
     path: Path
+    content: Content | None
     setup: str
     """Digest of the codec, its configuration and the colour tags."""
     height: int
@@ -44,10 +51,11 @@ class Video:
     """The position of each frame's packet, in display order."""
 
     @classmethod
-    def scan(cls, path: Path) -> "Video":
+    def scan(cls, path: Path, content: Content | None = None) -> "Video":
         pts, keyframes, hidden, digests = [], [], [], bytearray()
-        with open_video(path) as container:
+        with open_video(path, content) as container:
             stream = container.streams.video[0]
+            _require_colour(path, stream.codec_context)
             for position, packet in enumerate(p for p in container.demux(stream) if p.size):
                 if packet.is_corrupt:
                     break  # The file is cut short, which the count of frames will show.
@@ -66,6 +74,7 @@ class Video:
         order = np.argsort(pts)
         return cls(
             path=path,
+            content=content,
             setup=digest(setup, height, width),
             height=height,
             width=width,
@@ -132,12 +141,12 @@ class Video:
         return dropwhile(lambda packet: packet.pts != self.pts[entry], container.demux(stream))
 
     def _decode_from(self, entry: int) -> Iterator[av.VideoFrame]:
-        with open_video(self.path) as container:
+        with open_video(self.path, self.content) as container:
             stream = container.streams.video[0]
             # Whole episodes run in parallel, which wastes less than threads within a decoder.
             stream.codec_context.thread_count = 1
             # Fail on damage. The default is to paint over it.
-            stream.codec_context.options = {"err_detect": "explode"}
+            stream.codec_context.options = {"err_detect": "explode"} | _BOUNDED
             for packet in self.packets_from(container, entry):
                 try:
                     yield from packet.decode()
@@ -153,12 +162,18 @@ class VideoReader:
     def __init__(self) -> None:
         self._places: dict[tuple[int, str], _Place] = {}
 
-    def video(self, camera: str, path: Path) -> Video:
-        return self._place(camera, path).video
+    def video(self, camera: str, path: Path, content: Content | None = None) -> Video:
+        key = threading.get_ident(), camera
+        place = self._places.get(key)
+        if place is None or place.video.path != path:
+            if place:
+                place.close()
+            place = self._places[key] = _Place(Video.scan(path, content))
+        return place.video
 
-    def frames(self, camera: str, path: Path, first: int, count: int) -> Iterator[Array]:
-        place = self._place(camera, path)
-        video = place.video
+    def frames(self, camera: str, video: Video, first: int, count: int) -> Iterator[Array]:
+        """`video` is the last that this thread asked for, of this camera."""
+        place = self._places[threading.get_ident(), camera]
         # Reading on is cheaper than seeking when the last episode ended where this one starts.
         if place.frames is None or place.next != first:
             place.close()
@@ -173,15 +188,6 @@ class VideoReader:
     def close(self) -> None:
         while self._places:
             self._places.popitem()[1].close()
-
-    def _place(self, camera: str, path: Path) -> "_Place":
-        key = threading.get_ident(), camera
-        place = self._places.get(key)
-        if place is None or place.video.path != path:
-            if place:
-                place.close()
-            place = self._places[key] = _Place(Video.scan(path))
-        return place
 
 
 class _Place:
@@ -201,10 +207,32 @@ class _Place:
         self.frames = None
 
 
-def open_video(path: Path) -> av.container.InputContainer:
+def open_video(path: Path, content: Content | None = None) -> av.container.InputContainer:
     # Only this file: a playlist under a video's name must not reach for others.
-    container = av.open(f"file:{path}", options={"protocol_whitelist": "file"})
+    options = {"protocol_whitelist": "file"} | _BOUNDED
+    container = av.open(content() if content else f"file:{path}", "r", options=options)
     if not container.streams.video:
         container.close()
         raise SourceError(f"{path.name} holds no video")
     return container
+
+
+def measure_video(path: Path) -> tuple[int, float | None]:
+    """The count of frames and their rate, from the header where that lists every frame."""
+    with open_video(path) as container:
+        stream = container.streams.video[0]
+        rate = stream.guessed_rate or stream.average_rate
+        if "mp4" in container.format.name and len(stream.index_entries) == stream.frames > 0:
+            count = sum(not entry.is_discard for entry in stream.index_entries)
+        else:
+            count = sum(bool(p.size) and not p.is_discard for p in container.demux(stream))
+    limits.require_count(count, limits.FRAMES, "frames")
+    return count, float(rate) if rate else None
+
+
+def _require_colour(path: Path, codec: Any) -> None:
+    limits.require_frame(codec.height, codec.width)
+    if codec.format is None or not codec.height:
+        raise SourceError(f"{path.name} is damaged, or its frames are past the size limit")
+    if len(parts := codec.format.components) == 1 and parts[0].bits > 8:
+        raise SourceError(f"its video is {codec.pix_fmt}, as depth maps are, and is not RGB")

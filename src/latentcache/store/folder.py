@@ -90,7 +90,7 @@ class Folder:
         self.require_version(version)
         try:
             return Manifest.from_json(self._read_json(path))
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, OverflowError) as error:
             raise self.damaged(path, f"it is not a manifest ({error!r})") from error
 
     def require_version(self, version: int) -> None:

@@ -11,7 +11,7 @@ from latentcache.store.shards import ROWS, RowSpec
 FORMAT = 1
 KINDS = ("frames", "clips", "texts", "samples")
 Json = dict[str, Any]
-SOURCE_DEFAULTS: Json = {"args": {}, "unit": "episode", "latents": ["latents"]}
+SOURCE_DEFAULTS: Json = {"args": {}, "unit": "episode", "latents": ["latents"], "hub": ""}
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 
 
@@ -151,7 +151,7 @@ def _stream(entry: Json) -> Stream:
         stats=entry["stats"],
         index=entry["index"],
         shards=tuple(
-            Shard(digest=shard["digest"], nbytes=shard["nbytes"], rows=shard["rows"])
+            Shard(digest=shard["digest"], nbytes=int(shard["nbytes"]), rows=int(shard["rows"]))
             for shard in entry["shards"]
         ),
     )

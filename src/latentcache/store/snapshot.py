@@ -1,5 +1,6 @@
 """Mapped reads from one version of a cache."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +25,8 @@ from latentcache.store.shards import (
 from latentcache.store.tables import Table, label_lines, segment_lists, task_lists
 from latentcache.store.tensorfile import Array, TensorFile, numpy_dtype
 from latentcache.store.texts import Segments, Tasks, text_uid, texts_of
+
+_MEAN = re.compile(r"(?<=/)(mu|mean)$|^mu")
 
 
 class Snapshot:
@@ -58,6 +61,18 @@ class Snapshot:
             name, tensor = self.keys[key]
             self._rows[key] = self._locate(key, self.manifest.streams[name], tensor)
         return self._rows[key]
+
+    def is_latent(self, key: str) -> bool:
+        """False for a column."""
+        manifest = self.manifest
+        is_imported = manifest.source["imported"] and key in manifest.about("latents")
+        return bool(is_imported or manifest.streams[self.keys[key][0]].encoder)
+
+    @cached_property
+    def posteriors(self) -> dict[str, str]:
+        """The key of each mean that has a log-variance, and that one's."""
+        pairs = {mean: _MEAN.sub("logvar", mean) for mean in self.keys if _MEAN.search(mean)}
+        return {mean: logvar for mean, logvar in pairs.items() if logvar in self.keys}
 
     def file(self, stream: Stream, shard: int) -> TensorFile:
         if (key := (stream.lineage, stream.shards[shard].digest)) not in self._files:
@@ -96,6 +111,8 @@ class Snapshot:
                 "Upgrade it to a newer release."
             )
         index = self.folder.read_table(stream.index)
+        if index["shard"].max(initial=-1) >= len(stream.shards):
+            raise self.folder.damaged(self.folder.path, f"its manifest lacks a shard of {key}")
         if stream.kind == "texts":
             # An episode stands for its first text, and is present once all its texts are.
             texts = [texts_of(self.tasks(at), self.segments(at)) for at in range(len(self.uids))]
@@ -162,6 +179,15 @@ class Rows:
         """How many each frame has, besides its plain row."""
         spec = self.stream.tensors.get(variants_of(self.tensor))
         return spec.shape[0] if spec else 0
+
+    @property
+    def count(self) -> int:
+        """Of all episodes or texts."""
+        return int((self.index["rows"] if self.stream.kind == "texts" else self.counts).sum())
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.spec.nbytes * (1 + self.variants)
 
     def identity(self, positions: Array) -> str:
         """A digest of these episodes' stored rows, or of all texts', wherever they lie."""

@@ -33,6 +33,7 @@ class CachedEpisode:
     segments: Segments = ()
     labels: str = ""
     """A sample's `Labelled.line`."""
+    splits: tuple[str, ...] = ()
     departed: bool = False
     """Whether the episode has left the source."""
 
@@ -43,6 +44,8 @@ def episodes_to_table(episodes: Sequence[CachedEpisode]) -> Table:
     optional = {}
     if any(episode.segments for episode in episodes):
         optional["segments"] = pack_json([episode.segments for episode in episodes])
+    if any(episode.splits for episode in episodes):
+        optional["splits"] = pack_json([episode.splits for episode in episodes])
     if any(episode.labels for episode in episodes):
         lines = "\n".join(episode.labels for episode in episodes)
         optional["labels"] = np.frombuffer(lines.encode(), np.uint8)
@@ -73,10 +76,16 @@ def table_to_episodes(table: Table) -> list[CachedEpisode]:
             tasks=lists[tasks],
             segments=segments,
             labels=labels,
+            splits=splits,
             departed=departed,
         )
-        for uid, number, length, tasks, departed, name, content, segments, labels in zip(
-            *numbers, *texts, segment_lists(table), label_lines(table), strict=True
+        for uid, number, length, tasks, departed, name, content, segments, labels, splits in zip(
+            *numbers,
+            *texts,
+            segment_lists(table),
+            label_lines(table),
+            split_lists(table),
+            strict=True,
         )
     ]
 
@@ -89,6 +98,12 @@ def segment_lists(table: Table) -> list[Segments]:
     if "segments" not in table:
         return [()] * len(table["uid"])
     return [tuple(map(tuple, segments)) for segments in unpack_json(table["segments"])]
+
+
+def split_lists(table: Table) -> list[tuple[str, ...]]:
+    if "splits" not in table:
+        return [()] * len(table["uid"])
+    return list(map(tuple, unpack_json(table["splits"])))
 
 
 def label_lines(table: Table) -> list[str]:

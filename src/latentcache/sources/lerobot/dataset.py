@@ -1,25 +1,32 @@
 """A LeRobot dataset as a source. Row i of an episode goes with its frame i."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from latentcache.errors import SourceError
-from latentcache.hashing import Hasher, digest
+from latentcache.hashing import digest
 from latentcache.sources.base import (
+    NO_FILES,
     Array,
     Episode,
     Footage,
     Location,
     Rows,
+    Traits,
     changes,
     count_mismatch,
-    is_image,
 )
-from latentcache.sources.images import decode_image, open_image
-from latentcache.sources.lerobot.meta import Json, Meta
+from latentcache.sources.flat import Flat, Pixels
+from latentcache.sources.images import decode_image, probe_images
+from latentcache.sources.lerobot.features import sort_features
+from latentcache.sources.lerobot.meta import Meta
 from latentcache.sources.lerobot.parquet import DataFile
+from latentcache.sources.lerobot.places import Places
 from latentcache.sources.lerobot.spans import first_frame
+from latentcache.sources.names import resolve_camera
 from latentcache.sources.video import Video, VideoReader
 
 
@@ -35,30 +42,19 @@ class LeRobotSource:
             Episode(number, f"episode_{number:06d}", record.length)
             for number, record in sorted(meta.records.items())
         ]
-        self._visual = {n for n, f in meta.features.items() if f.get("dtype") in ("video", "image")}
-        self._features: dict[str, str] = {}
-        left_out = {}
-        for feature in sorted(self._visual):
-            camera = feature.replace("/", ".")
-            if _is_depth(meta.features[feature]):
-                left_out[camera] = "it is a depth map, not an RGB camera"
-            elif self._is_video(feature) and not self._has_files(feature):
-                left_out[camera] = "it is declared in meta/info.json, but has no video files"
-            else:
-                self._features[camera] = feature
-        for feature, entry in meta.features.items():
-            looks_visual = is_image(entry.get("shape") or ()) or (
-                "shape" not in entry and ".images." in feature
-            )
-            if feature not in self._visual and looks_visual:
-                left_out[feature] = (
-                    f"it looks like a camera, but its dtype in meta/info.json is "
-                    f"{entry.get('dtype')!r}, not 'video' or 'image'"
-                )
-                self._visual.add(feature)
-        self.cameras: Sequence[str] = list(self._features)
+        self._features, left_out = sort_features(meta.features)
+        self._visual = {
+            *self._features.values(),
+            *(n for n in meta.features if n.replace("/", ".") in left_out),
+        }
+        videos = (c for c, f in self._features.items() if meta.features[f]["dtype"] == "video")
+        self._places = {camera: Places(meta, self._features[camera]) for camera in videos}
+        self._data_places = Places(meta, None)
+        left_out |= {camera: NO_FILES for camera in self._places if not self._has_files(camera)}
+        self.cameras: Sequence[str] = [name for name in self._features if name not in left_out]
         self.left_out: Mapping[str, str] = left_out
         self.doubts: Sequence[str] = ()
+        self.traits = Traits(version=meta.version, notes=list(_stale_totals(meta)))
         self._videos = VideoReader()
         self._data: dict[int, DataFile] = {}
 
@@ -68,12 +64,11 @@ class LeRobotSource:
         if camera is None:
             tasks = [meta.tasks_file] if meta.tasks_file.exists() else []
             selector = (which, record.tasks, record.segments, sorted(self._visual))
-            return Location((meta.data_file(record), *tasks), selector)
-        feature = self._features[camera]
-        if not self._is_video(feature):
-            return Location((meta.data_file(record),), which)
-        frames = (episode.length, meta.span(record, feature), meta.fps)
-        return Location((meta.video_file(record, feature),), frames)
+            return Location((self._data_places.file(record), *tasks), selector)
+        if not self.is_video(camera):
+            return Location((self._data_places.file(record),), which)
+        places = self._places[camera]
+        return Location((places.file(record),), (episode.length, places.span(record), meta.fps))
 
     def rows(self, episode: Episode) -> Rows:
         data = self._data_file(episode)
@@ -94,62 +89,90 @@ class LeRobotSource:
         if self.is_video(camera):
             video, first = self.find_frames(episode, camera)
             return video.probe(first, episode.length)
-        hasher, sizes = Hasher(), set()
-        for encoded in self._images(episode, camera):
-            hasher.update(Hasher(encoded).digest())
-            sizes.add(open_image(encoded).size)
-        if len(sizes) > 1:
+        cells = self._images(episode, camera)
+        if isinstance(first_cell := next(cells), bytes):
+            return probe_images(chain([first_cell], cells))
+        found = [self._pixels(cell).probe(0, 1) for cell in chain([first_cell], cells)]
+        if len({footage[1:] for footage in found}) > 1:
             raise SourceError("its images differ in size")
-        width, height = sizes.pop()
-        return Footage(digest("images", hasher.hexdigest()), height, width)
+        return found[0]._replace(digest=digest(found))
 
     def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
         if self.is_video(camera):
-            video, first = self.find_frames(episode, camera)
-            yield from self._videos.frames(camera, video.path, first, episode.length)
-        else:
-            for encoded in self._images(episode, camera):
-                yield decode_image(encoded)
+            yield from self._videos.frames(
+                camera, *self.find_frames(episode, camera), episode.length
+            )
+            return
+        for cell in self._images(episode, camera):
+            is_encoded = isinstance(cell, bytes)
+            yield from [decode_image(cell)] if is_encoded else self._pixels(cell).frames(0, 1)
 
     def close(self) -> None:
         self._videos.close()
         self._data.clear()
 
     def is_video(self, camera: str) -> bool:
-        return self._is_video(self._features[camera])
+        return camera in self._places
+
+    def files_for(
+        self, episodes: Sequence[Episode], cameras: Collection[str] | None
+    ) -> set[Path] | None:
+        """What must be fetched to read these. None if only the files themselves could tell."""
+        declared = [*self._features, *(n for n in self.left_out if n not in self._features)]
+        chosen = (
+            self._features if cameras is None else [resolve_camera(n, declared) for n in cameras]
+        )
+        filmed = [
+            c for c in chosen if self.is_video(c) and self.meta.lists_video(self._features[c])
+        ]
+        wanted = [
+            (places, self.meta.records[episode.number])
+            for places in (self._data_places, *(self._places[camera] for camera in filmed))
+            for episode in episodes
+        ]
+        if not all(places.is_listed(record) for places, record in wanted):
+            return None
+        return {places.file(record) for places, record in wanted}
 
     def find_frames(self, episode: Episode, camera: str) -> tuple[Video, int]:
         """An episode's video and the rank of its first frame there, if the count is right."""
-        meta, feature = self.meta, self._features[camera]
-        record = meta.records[episode.number]
-        video = self._videos.video(camera, meta.video_file(record, feature))
-        if span := meta.span(record, feature):
-            return video, first_frame(video, span, episode.length, meta.fps)
+        places, record = self._places[camera], self.meta.records[episode.number]
+        video = self._videos.video(camera, places.file(record))
+        if span := places.span(record):
+            return video, first_frame(video, span, episode.length, self.meta.fps)
         if len(video.shown) != episode.length:
             raise count_mismatch(len(video.shown), episode.length)
         return video, 0
 
-    def _images(self, episode: Episode, camera: str) -> Iterator[bytes]:
+    def _images(self, episode: Episode, camera: str) -> Iterator[Any]:
         data = self._data_file(episode)
         return data.images(self._features[camera], data.span(episode.number, episode.length))
 
     def _data_file(self, episode: Episode) -> DataFile:
         """Each thread keeps the last file that it used."""
-        path = self.meta.data_file(self.meta.records[episode.number])
+        path = self._data_places.file(self.meta.records[episode.number])
         thread = threading.get_ident()
         if thread not in self._data or self._data[thread].path != path:
             self._data[thread] = DataFile(path, self._visual)
         return self._data[thread]
 
-    def _is_video(self, feature: str) -> bool:
-        return bool(self.meta.features[feature]["dtype"] == "video")
+    def _pixels(self, frame: Array) -> Pixels:
+        array = Flat.of(frame[None], self.path)
+        if frame.dtype.kind == "f" or not Pixels.fits(array):
+            raise SourceError(f"its frames are {frame.dtype} {list(frame.shape)}, not uint8 RGB")
+        return Pixels(array)
 
-    def _has_files(self, feature: str) -> bool:
-        return self.meta.lists_video(feature) and any(
-            self.meta.video_file(record, feature).exists() for record in self.meta.records.values()
-        )
+    def _has_files(self, camera: str) -> bool:
+        places, records = self._places[camera], self.meta.records.values()
+        if not self.meta.lists_video(self._features[camera]):
+            return False
+        if not all(map(places.is_listed, islice(records, 1))):
+            return bool(places.all_files())
+        return any(places.file(record).exists() for record in records)
 
 
-def _is_depth(feature: Json) -> bool:
-    info = feature.get("info") or feature.get("video_info") or {}
-    return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
+def _stale_totals(meta: Meta) -> Iterator[str]:
+    lengths = [record.length for record in meta.records.values()]
+    for name, found in (("total_episodes", len(lengths)), ("total_frames", sum(lengths))):
+        if isinstance(stated := meta.info.get(name), int) and stated != found:
+            yield f"meta/info.json has {name} {stated:,}, and lists {found:,}. Totals are not used."

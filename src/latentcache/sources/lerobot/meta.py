@@ -1,9 +1,7 @@
-"""The `meta/` folder: which episodes there are, and which files hold each."""
+"""The `meta/` folder: which episodes there are, and what is declared of them."""
 
-import bisect
 import json
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,15 +11,14 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from latentcache import text
+from latentcache import limits, text
 from latentcache.errors import SourceError
 from latentcache.receipts import FILLED_SEGMENTS
-from latentcache.sources.jsonfiles import parsing, read_lines
-from latentcache.sources.lerobot.spans import Span
+from latentcache.sources.jsonfiles import parsing, read_json, read_lines
+from latentcache.sources.lerobot.parquet import require_readable
 
 Json = dict[str, Any]
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
-_PLACEHOLDER = re.compile(r"\{([^{}:]*)(?::(0?\d{0,2}d))?\}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +36,7 @@ class Meta:
         self.root = root
         file = root / "meta" / "info.json"
         with parsing(file):
-            self.info: Json = json.loads(file.read_bytes())
+            self.info: Json = read_json(file)
             self.version = str(self.info["codebase_version"])
             if self.version not in _VERSIONS:
                 raise SourceError(
@@ -49,8 +46,11 @@ class Meta:
             self.fps = _number(self.info, "fps")
             if not 0 < self.fps < math.inf:
                 raise ValueError(f"fps is {self.fps}")
-            self.features = {name: dict(entry) for name, entry in self.info["features"].items()}
-        self._shared_files = self.version == "v3.0"
+            self.features = {name: _feature(name, f) for name, f in self.info["features"].items()}
+            self.chunk_size = (
+                _whole(self.info, "chunks_size") if self.info.get("chunks_size") else 1000
+            )
+        self.shares_files = self.version == "v3.0"
         records = list(self._read_records())
         self.records = {record.number: record for record in records}
         if len(self.records) < len(records):
@@ -59,8 +59,7 @@ class Meta:
                 f"The metadata of {root} lists {text.episode_list(twice)} more than once. "
                 "Give each episode one entry."
             )
-        self.tasks_file = root / "meta" / ("tasks.parquet" if self._shared_files else "tasks.jsonl")
-        self._files: dict[str, dict[Path, list[tuple[float, int]]]] = {}
+        self.tasks_file = root / "meta" / ("tasks.parquet" if self.shares_files else "tasks.jsonl")
 
     @cached_property
     def tasks(self) -> Mapping[int, str]:
@@ -69,9 +68,12 @@ class Meta:
         if not file.exists():
             return {}
         with parsing(file):
-            rows = _read_parquet(file) if self._shared_files else (r for _, r in read_lines(file))
+            rows = _read_parquet(file) if self.shares_files else (r for _, r in read_lines(file))
             # pandas stores the text as the frame's index, which older releases left unnamed.
-            named = ({"task": row.get("__index_level_0__"), **row} for row in rows)
+            named = (
+                {"task": row.get("__index_level_0__"), "task_index": place, **row}
+                for place, row in enumerate(rows)
+            )
             return {_whole(row, "task_index"): _text(row["task"], "task") for row in named}
 
     def own_segments(self, row: Json) -> list[Json]:
@@ -82,102 +84,43 @@ class Meta:
 
     @cached_property
     def _filled(self) -> Json:
-        with parsing(file := self.root / FILLED_SEGMENTS):
-            return dict(json.loads(file.read_bytes())) if file.exists() else {}
-
-    @property
-    def chunk_size(self) -> int:
-        return int(self.info.get("chunks_size") or 1000)
-
-    def data_file(self, record: Record) -> Path:
-        return self._fill("data_path", record, "data", {})
-
-    def video_file(self, record: Record, camera: str) -> Path:
-        return self._fill("video_path", record, f"videos/{camera}", {"video_key": camera})
+        file = self.root / FILLED_SEGMENTS
+        return read_json(file, limits.LISTING_BYTES) if file.exists() else {}
 
     def lists_video(self, camera: str) -> bool:
         """False for a camera that the episode table leaves out while it lists others."""
         fields = next(iter(self.records.values())).fields if self.records else {}
         listed = [name for name in fields if name.startswith("videos/")]
-        return not listed or f"videos/{camera}/file_index" in listed
-
-    def span(self, record: Record, camera: str) -> Span | None:
-        """None where each episode has a video of its own."""
-        if not self._shared_files:
-            return None
-        field = f"videos/{camera}/from_timestamp"
-        if camera not in self._files:
-            by_file: dict[Path, list[tuple[float, int]]] = {}
-            for other in self.records.values():
-                entry = self._field(other, field), other.length
-                by_file.setdefault(self.video_file(other, camera), []).append(entry)
-            self._files[camera] = {file: sorted(entries) for file, entries in by_file.items()}
-        start = self._field(record, field)
-        entries = self._files[camera][self.video_file(record, camera)]
-        after = bisect.bisect_right(entries, (start, math.inf))
-        if after > 1 and entries[after - 2][0] == start and entries[after - 2][1]:
-            raise SourceError(f"another episode starts at the same {start:g} s of its video")
-        return Span(
-            start=start,
-            end=record.fields.get(f"videos/{camera}/to_timestamp"),
-            next_start=entries[after][0] if after < len(entries) else None,
-            file_end=entries[-1][0] + entries[-1][1] / self.fps,
-        )
-
-    def _field(self, record: Record, name: str) -> float:
-        if record.fields.get(name) is None:
-            raise SourceError(
-                f"{self.root / 'meta' / 'episodes'} gives no `{name}` for episode "
-                f"{record.number}, so its data cannot be found. Convert the dataset again."
-            )
-        return float(record.fields[name])
-
-    def _fill(self, key: str, record: Record, prefix: str, extra: Json) -> Path:
-        """Fill a path template by name only: `str.format` would follow attributes too."""
-        values = {"episode_index": record.number, **extra}
-        if self._shared_files:
-            for name in ("chunk_index", "file_index"):
-                values[name] = int(self._field(record, f"{prefix}/{name}"))
-        else:
-            chunk = record.number // self.chunk_size
-            values.update(episode_chunk=chunk, chunk_index=chunk)
-
-        def value(match: re.Match[str]) -> str:
-            if match[1] not in values:
-                raise self._bad_template(key, f"has {match[0]}; use only {text.listing(values)}")
-            return format(values[match[1]], match[2] or "")
-
-        if not isinstance(self.info.get(key), str):
-            raise self._bad_template(key, "is missing")
-        relative = _PLACEHOLDER.sub(value, self.info[key]).replace("\\", "/")
-        if relative.startswith("/") or ".." in relative.split("/"):
-            raise self._bad_template(key, "leads outside the dataset")
-        return self.root / relative
-
-    def _bad_template(self, key: str, fault: str) -> SourceError:
-        return SourceError(f"`{key}` in {self.root / 'meta' / 'info.json'} {fault}. Correct it.")
+        return not listed or any(name.startswith(f"videos/{camera}/") for name in listed)
 
     def _read_records(self) -> Iterator[Record]:
         rows: list[tuple[object, Json]] = []
-        if self._shared_files:
+        if self.shares_files:
             for file in sorted((self.root / "meta" / "episodes").glob("*/[!.]*.parquet")):
                 with parsing(file):
                     rows += [(file, row) for row in _read_parquet(file)]
         else:
             file = self.root / "meta" / "episodes.jsonl"
-            with parsing(file):
-                rows += read_lines(file)
+            rows += read_lines(file)
+        limits.require_count(len(rows), limits.EPISODES, "episodes")
         for place, row in rows:
             with parsing(place):
                 tasks = row.get("tasks") or ()
                 tasks = [tasks] if isinstance(tasks, str) else tasks
+                limits.require_count(length := _whole(row, "length"), limits.FRAMES, "frames")
                 yield Record(
                     number=_whole(row, "episode_index"),
-                    length=_whole(row, "length"),
+                    length=length,
                     tasks=tuple(_text(task, "tasks") for task in tasks),
                     segments=tuple(map(_segment, self.own_segments(row))),
-                    fields=row if self._shared_files else {},
+                    fields=row if self.shares_files or "episode_file" in row else {},
                 )
+
+
+def _feature(name: str, entry: object) -> Json:
+    if not isinstance(entry, dict):
+        raise ValueError(f"the feature {name} is not an object")
+    return entry
 
 
 def _segment(entry: object) -> tuple[int, int, str | None]:
@@ -203,7 +146,7 @@ def _number(row: Json, name: str) -> float:
 
 def _whole(row: Json, name: str) -> int:
     value = _number(row, name)
-    if value < 0 or not value.is_integer():
+    if not (0 <= value < 2**53 and value.is_integer()):
         raise ValueError(f"`{name}` is {row[name]}")
     return int(value)
 
@@ -211,4 +154,6 @@ def _whole(row: Json, name: str) -> int:
 def _read_parquet(file: Path) -> list[Json]:
     with pq.ParquetFile(file) as parquet:
         names = [name for name in parquet.schema_arrow.names if not name.startswith("stats/")]
+        limits.require_count(parquet.metadata.num_rows, limits.EPISODES, "rows")
+        require_readable(parquet, names)
         return list(parquet.read(names).to_pylist())

@@ -17,17 +17,26 @@ class Span(NamedTuple):
     next_start: float | None
     file_end: float
     """Where the file's last episode ends."""
+    is_stated: bool
+    """False where the start was summed from the lengths of the episodes before."""
 
 
 def first_frame(video: Video, span: Span, length: int, fps: float) -> int:
     """The rank of an episode's first frame, if the video has as many for it as it has rows."""
-    times = video.times
-    if len(times) == round(span.file_end * fps):
-        times = times - times[0]  # All frames are there, whatever the muxer calls the first.
+    times, total = video.times, round(span.file_end * fps)
+    if not (span.is_stated or len(times) == total):
+        raise SourceError(
+            f"meta/episodes has no `from_timestamp`, and {video.path.name} has {len(times)} frames "
+            f"for {total} rows, so no episode can be placed in it"
+        )
+    # If all frames are there, it does not matter what the muxer calls the first.
+    origin = times[0] if len(times) == total else 0
 
     def rank(seconds: float) -> int:
         # The metadata's times are sums of floats, so they are rounded to a frame.
-        return int(np.searchsorted(times, seconds - 0.5 / fps))
+        if not span.is_stated:
+            return round(seconds * fps)
+        return int(np.searchsorted(times, origin + seconds - 0.5 / fps))
 
     first = rank(span.start)
     stop = len(times) if span.next_start is None else rank(span.next_start)
@@ -37,8 +46,8 @@ def first_frame(video: Video, span: Span, length: int, fps: float) -> int:
         stop = min(stop, rank(span.end) if span.end and span.end > span.start else first + length)
     if stop - first != length:
         raise count_mismatch(stop - first, length)
-    lost = round((span.file_end - times[-1]) * fps) - 1
-    if lost and any(_is_displaced(video, cut, lost) for cut in (first, stop)):
+    lost = round((origin + span.file_end - times[-1]) * fps) - 1
+    if lost and span.is_stated and any(_is_displaced(video, cut, lost) for cut in (first, stop)):
         raise SourceError(
             f"{video.path.name} has {len(times)} frames for {len(times) + lost} rows, and its "
             "keyframes show that this episode's frames are shifted"

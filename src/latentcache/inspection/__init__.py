@@ -1,0 +1,203 @@
+"""`inspect`: what a dataset holds, what is wrong with it, and how to encode it. Needs no torch."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from latentcache import text
+from latentcache.errors import SourceError
+from latentcache.hashing import Memo
+from latentcache.inspection import advice, columns, pictures
+from latentcache.pipeline.feed import Feed, default_threads
+from latentcache.pipeline.selection import EpisodesLike, Selection, parse_cameras
+from latentcache.pipeline.survey import Findings, Problem, Survey
+from latentcache.pipeline.whereabouts import obtain
+from latentcache.progress import track
+from latentcache.sources import Episode, Source, open_source
+from latentcache.sources.base import NO_FILES, UPSIDE_DOWN, explain_read_errors, traits_of
+from latentcache.sources.hub import Address
+from latentcache.sources.names import resolve_camera
+from latentcache.store.manifest import Json
+
+_FROM_THE_HUB = 3
+"""How many episodes are fetched, unless some are named."""
+
+
+@dataclass(kw_only=True)
+class Inspection:
+    source: str
+    format: str
+    version: str
+    """Of the format, if it has any."""
+    unit: str
+    """What the source has: "episode" or "sample"."""
+    episodes: int
+    frames: int
+    lengths: list[int]
+    """The least, median and greatest count of frames."""
+    fps: float | None
+    """As the source states it."""
+    splits: dict[str, int]
+    """The source's own subsets, each with its count of episodes."""
+    inspected: int = 0
+    """The count of episodes that all below is about."""
+    measured_fps: float | None = None
+    """From the `timestamp` column."""
+    cameras: dict[str, list[list[int]]] = field(default_factory=dict)
+    """Each one's heights and widths, the commonest first."""
+    columns: dict[str, Json] = field(default_factory=dict)
+    """Each one's `dtype`, `shape`, and finite `min` and `max`."""
+    tasks: dict[str, int] = field(default_factory=dict)
+    """Each text's count of episodes, the commonest first."""
+    bad: list[int] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """All that would stop `encode`."""
+    warnings: list[str] = field(default_factory=list)
+    """What `encode` would take, and training may suffer from."""
+    notes: list[str] = field(default_factory=list)
+    cache_bytes: dict[str, int] = field(default_factory=dict)
+    """What the command's latents would take, for each `--pool`."""
+    command: str | None = None
+    """None if there is nothing that it could encode."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+
+def inspect(
+    source: str | os.PathLike[str],
+    *,
+    source_args: Mapping[str, Any] | None = None,
+    cameras: str | Sequence[str] | None = None,
+    episodes: EpisodesLike | None = None,
+    deep: bool = False,
+    progress: bool = True,
+) -> Inspection:
+    """Check a dataset as `encode` would, and its columns and timestamps too.
+
+    `deep` decodes every frame, to find black and frozen cameras, and duplicate episodes.
+    """
+    selection, named = Selection.parse(episodes), parse_cameras(cameras)
+    is_glance = episodes is None and Address.parse(source) is not None
+    looked_at = _Glance() if is_glance else selection
+    path = obtain(source, looked_at, named, show=progress)
+    with closing(open_source(path, source_args)) as opened:
+        report = _outline(opened, str(Address.parse(source) or os.fspath(source)))
+        if not opened.episodes:
+            report.problems.append(f"It lists no {opened.unit}s. Name a dataset that has some.")
+            return report
+        chosen = _choose_cameras(report, opened, named)
+        survey = Survey(opened, chosen, Memo(), threads=default_threads(), show=progress)
+        survey.cover(looked_at.pick(opened.episodes))
+        _look_closer(report, survey, deep=deep, show=progress)
+        plan = advice.Plan.of(survey, selection.pick(opened.episodes))
+    _summarise(report, survey)
+    report.problems += advice.describe_faults(survey)
+    report.notes += plan.notes()
+    if is_glance and report.inspected < report.episodes:
+        report.notes.append(
+            f"Only {text.episode_list(survey.found)} came from the Hub. --episodes 0: checks all."
+        )
+    if not deep:
+        report.notes.append(
+            "--deep also finds damaged frames, black or frozen cameras, and duplicates."
+        )
+    report.cache_bytes = plan.cache_bytes()
+    given = {"cameras": named and ",".join(named), "episodes": episodes is not None and selection}
+    report.command = plan.command(report.source, source_args or {}, given)
+    return report
+
+
+class _Glance(Selection):
+    def pick(self, episodes: Sequence[Episode]) -> list[Episode]:
+        return list(episodes[:_FROM_THE_HUB])
+
+
+def _outline(source: Source, name: str) -> Inspection:
+    lengths, traits = [episode.length for episode in source.episodes], traits_of(source)
+    splits = Counter(split for episode in source.episodes for split in episode.splits)
+    return Inspection(
+        source=name,
+        format=source.format,
+        version=traits.version,
+        unit=source.unit,
+        episodes=len(lengths),
+        frames=sum(lengths),
+        lengths=[min(lengths), int(median(lengths)), max(lengths)] if lengths else [],
+        fps=source.fps,
+        splits=dict(sorted(splits.items())),
+        warnings=list(source.doubts),
+        notes=[*traits.notes, *[UPSIDE_DOWN] * traits.upside_down],
+    )
+
+
+def _choose_cameras(report: Inspection, source: Source, named: Sequence[str] | None) -> list[str]:
+    declared = [*source.cameras, *source.left_out]
+    chosen = [resolve_camera(name, declared) for name in named] if named else source.cameras
+    for name, reason in source.left_out.items():
+        remedy = " Fetch its files, if you need it." * (reason == NO_FILES)
+        if name in chosen:
+            report.problems.append(f"{name} cannot be encoded: {reason}. Choose another camera.")
+        elif not (named and reason == NO_FILES):
+            report.warnings.append(f"{name} is left out: {reason}.{remedy}")
+    if not chosen:
+        report.problems.append("It has no frames to encode. Fetch the dataset's RGB frames.")
+    return [name for name in chosen if name in source.cameras]
+
+
+def _look_closer(report: Inspection, survey: Survey, *, deep: bool, show: bool) -> None:
+    """Read what the survey only digests. What cannot be read joins its problems."""
+    source = survey.source
+    rows, footage = columns.Ledger(source), pictures.Ledger(source)
+
+    def read(found: Findings) -> Iterator[tuple[Findings, columns.Entry | None, pictures.Entry]]:
+        entry = None
+        if None not in found.problems:
+            with suppress(SourceError), explain_read_errors():
+                entry = columns.examine(source.rows(found.episode).columns)
+        yield found, entry, pictures.examine(source, found) if deep else {}
+
+    every = list(survey.found.values())
+    feed = Feed(every, read, frames=lambda found: found.episode.length, threads=survey.threads)
+    label = "Decoding every frame" if deep else "Checking the columns"
+    with track(label, len(every), "episodes", show=show) as advance, closing(feed.pieces()) as done:
+        for found, entry, seen in done:
+            rows.add(found.episode.number, entry)
+            footage.add(found, seen)
+            advance(1)
+    if not deep:
+        _decode_a_frame(survey)
+    report.columns, report.measured_fps = rows.describe(), rows.measured_fps()
+    report.warnings += [*rows.warnings(), *footage.warnings()]
+
+
+def _decode_a_frame(survey: Survey) -> None:
+    """Of each camera, from the first episode that gives one, in case no decoder knows it."""
+    for camera in survey.cameras:
+        for found in (found for found in survey.found.values() if camera in found.cameras):
+            try:
+                with explain_read_errors():
+                    next(survey.source.frames(found.episode, camera))
+                break
+            except SourceError as error:
+                found.problems[camera] = Problem(camera, str(error))
+
+
+def _summarise(report: Inspection, survey: Survey) -> None:
+    every = survey.found.values()
+    report.inspected, report.bad = len(every), [f.episode.number for f in every if f.problems]
+    tasks = Counter(task for f in every for task in dict.fromkeys(task for _, task in f.tasks))
+    report.tasks = dict(tasks.most_common())
+    for camera in survey.cameras:
+        sizes = Counter(found.cameras[camera][1:] for found in every if camera in found.cameras)
+        report.cameras[camera] = [list(size) for size, _ in sizes.most_common()]
+        if len(sizes) > 1 and report.unit == "episode":
+            report.warnings.append(
+                f"The frames of {camera} differ in size. A backbone resizes them; for any other "
+                "encoder, give --size."
+            )

@@ -1,0 +1,62 @@
+"""From a source as someone names it, to its place on this machine."""
+
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from latentcache.errors import UsageError
+from latentcache.hints import absolute, follow
+from latentcache.pipeline.selection import Selection
+from latentcache.sources import Episode
+from latentcache.sources.hub import Address, Checkout
+from latentcache.store.folder import Folder
+from latentcache.store.manifest import Manifest
+from latentcache.store.snapshot import Snapshot
+
+SourceLike = str | os.PathLike[str]
+
+
+def obtain(
+    source: SourceLike,
+    selection: Selection,
+    cameras: Collection[str] | None,
+    *,
+    cache: Snapshot | None = None,
+    show: bool,
+) -> Path:
+    """From the Hub, fetches these episodes of these cameras, or with None, of all."""
+    if (address := Address.parse(source)) is None:
+        return absolute(source)
+    checkout = Checkout(address, show=show)
+    # Rows whose files are absent are taken to be current. At another commit they may not be.
+    if cache and checkout.commit not in Path(cache.manifest.source["path"]).parts:
+        _fetch_cached(checkout, cache)
+    return checkout.fetch(selection.pick, cameras)
+
+
+def source_path(
+    folder: Folder, manifest: Manifest, given: SourceLike | None, *, show: bool = False
+) -> Path:
+    """Where a cache's source is: as given, or else where it was, which may be gone."""
+    if given is None:
+        return follow(manifest.source, folder.path)
+    if address := Address.parse(given):
+        return _fetch_cached(Checkout(address, show=show), Snapshot(folder, manifest))
+    path = absolute(given)
+    if not path.exists():
+        raise UsageError(f"There is no dataset at {path}. Check the path given as the source.")
+    return path
+
+
+def as_written(source: SourceLike) -> str:
+    """For a command that holds in any working folder."""
+    return str(Address.parse(source) or absolute(source))
+
+
+def _fetch_cached(checkout: Checkout, cache: Snapshot) -> Path:
+    numbers = set(cache.numbers.tolist())
+
+    def pick(episodes: Sequence[Episode]) -> list[Episode]:
+        return [episode for episode in episodes if episode.number in numbers]
+
+    return checkout.fetch(pick, {s.camera for s in cache.manifest.streams.values() if s.camera})

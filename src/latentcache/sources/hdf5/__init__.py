@@ -1,0 +1,67 @@
+"""HDF5 files, in stable-worldmodel's, robomimic's or ALOHA's layout."""
+
+from pathlib import Path
+
+from latentcache.receipts import exported_files
+from latentcache.sources import names
+from latentcache.sources.base import Source
+
+_SUFFIXES = (".h5", ".hdf5")
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+def hdf5_files(path: Path) -> list[Path]:
+    """The file itself, or those in a folder, less exports that lie beside others."""
+    if path.is_file():
+        with path.open("rb") as file:
+            is_hdf5 = path.suffix.lower() in _SUFFIXES or file.read(8) == _SIGNATURE
+        return [path] * is_hdf5
+    found = names.visible(file for file in path.glob("*") if file.suffix.lower() in _SUFFIXES)
+    exported = exported_files(path)
+    return [file for file in found if file.name not in exported] or found
+
+
+def detect_swm(path: Path) -> Source | None:
+    if not _first_has(found := hdf5_files(path), "ep_len", "ep_offset"):
+        return None
+    from latentcache.sources.hdf5.swm import open_swm
+
+    return open_swm(names.only(found, path, "HDF5 files") or path)
+
+
+def detect_robomimic(
+    path: Path, *, task: str | None = None, fps: float | None = None
+) -> Source | None:
+    if not _first_has(found := hdf5_files(path), "data/"):
+        return None
+    from latentcache.sources.hdf5.robomimic import open_robomimic
+
+    return open_robomimic(path, found, task, fps)
+
+
+def detect_aloha(
+    path: Path, *, task: str | None = None, fps: float = 50, bgr: bool = True
+) -> Source | None:
+    if not _first_has(found := hdf5_files(path), "observations/"):
+        return None
+    from latentcache.sources.hdf5.aloha import open_aloha
+
+    return open_aloha(path, found, task, fps, bgr)
+
+
+def root_names(files: list[Path]) -> list[str]:
+    """Of the first file that opens. A group's ends with a slash."""
+    from latentcache.sources.hdf5.nodes import is_group, open_file
+
+    for at, file in enumerate(files, start=1):
+        try:
+            with open_file(file) as root:
+                return [name + "/" * is_group(root.get(name)) for name in root]
+        except OSError:
+            if at == len(files):
+                raise
+    return []
+
+
+def _first_has(files: list[Path], *wanted: str) -> bool:
+    return bool(files) and set(wanted) <= set(root_names(files))

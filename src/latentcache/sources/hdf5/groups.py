@@ -1,0 +1,120 @@
+"""Sources in which each episode is a group of arrays. No file stays open between reads."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from latentcache import limits
+from latentcache.errors import SourceError
+from latentcache.sources import names
+from latentcache.sources.arrays import ArraySource, one_episode
+from latentcache.sources.base import (
+    Array,
+    Episode,
+    Footage,
+    Location,
+    Rows,
+    Traits,
+    explain_read_errors,
+    read_fps,
+)
+from latentcache.sources.hdf5.nodes import arrays_in, open_file
+
+_MOST_LOOKS = 32
+"""How many episodes are opened to learn which cameras there are."""
+
+
+class Take(NamedTuple):
+    """Where an episode lies, and what its file says of it."""
+
+    name: str
+    files: tuple[Path, ...]
+    """The file to open, and then any that its group is linked to."""
+    group: str
+    length: int
+    task: str | None = None
+    splits: tuple[str, ...] = ()
+    fault: str = ""
+
+
+def count_steps(group: Any, file: Path, actions: str) -> int:
+    """As many as there are actions, or without those, rows in the longest array."""
+    if getattr(node := group.get(actions), "shape", None):
+        length = int(node.shape[0])
+    else:
+        length = max((array.rows for array in arrays_in(group, file).values()), default=0)
+    limits.require_count(length, limits.FRAMES, "frames in an episode")
+    return length
+
+
+class GroupSource:
+    unit = "episode"
+    doubts: Sequence[str] = ()
+
+    def __init__(
+        self,
+        *,
+        format: str,
+        path: Path,
+        takes: Sequence[Take],
+        fps: float | None,
+        skip: Collection[str],
+        traits: Traits,
+        bgr: bool = False,
+    ) -> None:
+        self.format, self.path, self.fps, self.traits = format, path, read_fps(fps), traits
+        self._skip, self._bgr = skip, bgr
+        self._takes = dict(zip(names.numbers([take.name for take in takes]), takes, strict=True))
+        self.episodes: Sequence[Episode] = [
+            Episode(number, take.name, take.length, take.splits, take.fault)
+            for number, take in self._takes.items()
+        ]
+        cameras: set[str] = set()
+        left_out: dict[str, str] = {}
+        whole = [episode for episode in self.episodes if episode.length]
+        for episode in whole[:: 1 + len(whole) // _MOST_LOOKS]:
+            with suppress(SourceError), explain_read_errors(), self._open(episode) as own:
+                cameras.update(own.cameras)
+                left_out = {**own.left_out, **left_out}
+        self.cameras: Sequence[str] = sorted(cameras)
+        self.left_out: Mapping[str, str] = {n: r for n, r in left_out.items() if n not in cameras}
+
+    def locate(self, episode: Episode, camera: str | None) -> Location:
+        take = self._takes[episode.number]
+        return Location(take.files, (take.group, take.length, camera or take.task, self._bgr))
+
+    def rows(self, episode: Episode) -> Rows:
+        task = self._takes[episode.number].task
+        with self._open(episode) as own:
+            rows = own.rows(self._watched(own, episode, None))
+        return rows._replace(tasks=[(0, task)]) if task else rows
+
+    def probe(self, episode: Episode, camera: str) -> Footage:
+        with self._open(episode) as own:
+            return own.probe(self._watched(own, episode, camera), camera)
+
+    def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
+        with self._open(episode) as own:
+            yield from own.frames(self._watched(own, episode, camera), camera)
+
+    def close(self) -> None:
+        pass
+
+    @contextmanager
+    def _open(self, episode: Episode) -> Iterator[ArraySource]:
+        take = self._takes[episode.number]
+        with open_file(take.files[0]) as root:
+            arrays = arrays_in(root[take.group], take.files[0], self._skip)
+            yield one_episode(take.files[0], arrays, take.length, bgr=self._bgr)
+
+    def _watched(self, own: ArraySource, episode: Episode, camera: str | None) -> Episode:
+        """The episode as `own` knows it, if it lies in files whose changes will be noticed."""
+        if camera is not None and camera not in own.cameras:
+            raise SourceError(own.left_out.get(camera, "the episode has no such frames"))
+        files = own.locate(own.episodes[0], camera).files
+        if others := set(files) - set(self._takes[episode.number].files):
+            raise SourceError(
+                f"it links to an array in {min(others).name}; link whole episodes, or copy it in"
+            )
+        return own.episodes[0]

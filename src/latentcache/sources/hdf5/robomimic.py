@@ -1,0 +1,83 @@
+"""robomimic's layout, which LIBERO and Isaac Lab share: `data/demo_<i>`, and `mask/<split>`."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from latentcache import limits, text
+from latentcache.sources import names
+from latentcache.sources.arrays import as_text
+from latentcache.sources.base import Source, Traits, explain_read_errors
+from latentcache.sources.hdf5.groups import GroupSource, Take, count_steps
+from latentcache.sources.hdf5.nodes import is_group, open_file, read_listing
+from latentcache.sources.jsonfiles import parse_json, parsing
+
+_SKIPPED = ("next_obs", "initial_state")
+"""The observations again, a row later; and a simulator's state before the first row."""
+_LATE_FRAMES = (
+    "LIBERO records a row's frame after its action, so the action to predict from frame t is in "
+    "row t + 1. Its own trainers pair row t with row t."
+)
+
+
+def open_robomimic(
+    path: Path, files: Sequence[Path], task: str | None, fps: float | None
+) -> Source:
+    takes: list[Take] = []
+    rates, is_libero, is_upside_down = set(), False, False
+    for file in files:
+        with explain_read_errors(file), open_file(file) as root, parsing(file):
+            data = root["data"]
+            settings = _json(data, "env_args")
+            words = _instruction(data) or settings.get("lang") if task is None else task
+            prefix = "" if file == path else f"{file.stem}/"
+            takes += _demos(root, file, prefix, as_text(words), is_given=task is not None)
+            rates.add(text.nested(settings, "env_kwargs.control_freq"))
+            is_libero |= "problem_info" in data.attrs
+            is_upside_down |= as_text(data.attrs.get("macros_image_convention")) == "opengl"
+    notes = [_LATE_FRAMES] * is_libero
+    if fps is None and len(rates) > 1:
+        notes.append("Its files state different rates, so it has none. Give --source-arg fps=N.")
+    elif fps is None and isinstance(stated := rates.pop(), int | float) and stated > 0:
+        fps = stated
+    return GroupSource(
+        format="robomimic",
+        path=path,
+        takes=takes,
+        fps=fps,
+        skip=_SKIPPED,
+        traits=Traits(upside_down=is_upside_down, notes=notes),
+    )
+
+
+def _demos(root: Any, file: Path, prefix: str, task: str, *, is_given: bool) -> Iterator[Take]:
+    limits.require_count(len(root["data"]), limits.EPISODES, "episodes")
+    splits: dict[str, list[str]] = {}
+    for split, members in sorted(root["mask"].items()) if "mask" in root else ():
+        for name in set(map(as_text, read_listing(members))):
+            splits.setdefault(name, []).append(split)
+    for name in names.in_natural_order(root["data"]):
+        demo = root["data"].get(name)
+        take = Take(prefix + name, (file,), f"data/{name}", 0, task, tuple(splits.get(name, ())))
+        if demo is None:
+            yield take._replace(fault="it is a link to a file that is missing")
+        elif is_group(demo):
+            yield take._replace(
+                files=tuple(dict.fromkeys([file, Path(demo.file.filename)])),
+                length=count_steps(demo, file, "actions"),
+                task=task if is_given else as_text(_json(demo, "ep_meta").get("lang")) or task,
+            )
+
+
+def _instruction(data: Any) -> str:
+    written = _json(data, "problem_info").get("language_instruction")
+    pieces = written if isinstance(written, list) else [written]
+    return " ".join(map(as_text, pieces)).strip('"')
+
+
+def _json(node: Any, attribute: str) -> dict[str, Any]:
+    try:
+        value = parse_json(as_text(node.attrs.get(attribute)) or "{}")
+    except ValueError as error:
+        raise ValueError(f"the `{attribute}` of {node.name} is not JSON ({error})") from None
+    return value if isinstance(value, dict) else {}

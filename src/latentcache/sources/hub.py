@@ -1,0 +1,129 @@
+"""Datasets on the Hugging Face Hub. Their files are fetched into its cache, and read there."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from latentcache import progress, text
+from latentcache.errors import SourceError, UsageError
+from latentcache.sources.base import Episode, explain_read_errors
+
+Pick = Callable[[Sequence[Episode]], Iterable[Episode]]
+
+_ADDRESS = re.compile(r"(?:datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:@([^/@]+))?((?:/[^/]+)*)/*", re.ASCII)
+_DOWNLOADS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Address:
+    repository: str
+    revision: str | None
+    inside: str
+    """The file or folder within it, or empty."""
+
+    @classmethod
+    def parse(cls, source: str | os.PathLike[str]) -> "Address | None":
+        """None for a path. One slash after `hf:` will do, as `Path` drops the other."""
+        if not (scheme := re.match(r"hf:/+", written := os.fspath(source))):
+            return None
+        match = _ADDRESS.fullmatch(written[scheme.end() :])
+        if not match or {".", ".."} & set(match[3].split("/")):
+            raise UsageError(
+                f"{written!r} names no dataset on the Hub. Write hf://OWNER/NAME, or in full, "
+                "hf://OWNER/NAME@REVISION/FOLDER."
+            )
+        return cls(match[1], match[2], match[3][1:])
+
+    def __str__(self) -> str:
+        revision = f"@{self.revision}" if self.revision else ""
+        return f"hf://{self.repository}{revision}/{self.inside}".rstrip("/")
+
+
+class Checkout:
+    """One commit of a dataset. `path` holds its metadata, and whatever was fetched."""
+
+    def __init__(self, address: Address, *, show: bool) -> None:
+        from huggingface_hub import get_cached_repo_tree, snapshot_download
+
+        self.address, self._show = address, show
+        self._prefix = prefix = f"{address.inside}/" if address.inside else ""
+        with self._explain():
+            folder = snapshot_download(
+                address.repository,
+                repo_type="dataset",
+                revision=address.revision,
+                # Every repository has the second, so the library never warns that none matched.
+                allow_patterns=[f"{glob.escape(prefix)}meta/info.json", ".gitattributes"],
+                tqdm_class=progress.slow_downloads(),
+            )
+            self._root = Path(folder)
+            self.commit, self.path = self._root.name, self._root / address.inside
+            tree = get_cached_repo_tree(
+                address.repository, repo_type="dataset", revision=self.commit
+            )
+        self._sizes = {file.path: file.size for file in tree if f"{file.path}/".startswith(prefix)}
+
+    def fetch(self, pick: Pick, cameras: Collection[str] | None) -> Path:
+        """LeRobot and ALOHA datasets are fetched in part, and any other whole."""
+        if f"{self._prefix}meta/info.json" in self._sizes:
+            self._download(name for name in self._sizes if name.startswith(f"{self._prefix}meta/"))
+            self._download(self._of_lerobot(pick, cameras))
+        else:
+            self._download(self._of_others(pick))
+        if not self.path.exists():
+            raise SourceError(f"There is nothing at {self.address}. Check the address.")
+        return self.path
+
+    def _of_lerobot(self, pick: Pick, cameras: Collection[str] | None) -> Iterable[str]:
+        from latentcache.sources.lerobot.dataset import LeRobotSource
+
+        with explain_read_errors(self.path), closing(LeRobotSource(self.path)) as source:
+            files = source.files_for(list(pick(source.episodes)), cameras)
+        if files is None:
+            return self._sizes
+        return {file.relative_to(self._root).as_posix() for file in files} & self._sizes.keys()
+
+    def _of_others(self, pick: Pick) -> Iterable[str]:
+        numbered = re.compile(re.escape(self._prefix) + r"episode_([0-9]{1,9})\.hdf5")
+        found = {int(match[1]): name for name in self._sizes if (match := numbered.fullmatch(name))}
+        if not found:
+            return self._sizes
+        episodes = [Episode(number, f"episode_{number}", 0) for number in sorted(found)]
+        return [found[episode.number] for episode in pick(episodes)]
+
+    def _download(self, files: Iterable[str]) -> None:
+        from huggingface_hub import hf_hub_download
+
+        bars = progress.slow_downloads()
+
+        def download(name: str) -> str:
+            repository, commit = self.address.repository, self.commit
+            return hf_hub_download(
+                repository, name, repo_type="dataset", revision=commit, tqdm_class=bars
+            )
+
+        absent = sorted(name for name in files if not (self._root / name).exists())
+        label = f"Fetching {text.size(sum(self._sizes[name] for name in absent))}"
+        with (
+            self._explain(),
+            progress.track(label, len(absent), "files", show=self._show) as advance,
+            ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool,
+        ):
+            for _ in pool.map(download, absent):
+                advance(1)
+
+    @contextmanager
+    def _explain(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise SourceError(
+                f"The Hugging Face Hub did not serve {self.address} ({text.first_line(error)}). "
+                "Check the name and the connection, and log in if the dataset is private. What "
+                "was fetched is kept."
+            ) from error

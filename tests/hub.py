@@ -1,0 +1,62 @@
+"""A stand-in for the Hugging Face Hub's dataset API, on the loopback interface."""
+
+import hashlib
+import json
+import re
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+from support import tree
+
+NAME = "lab/pick"
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commits, self.main, self.served = {}, None, []
+
+    def push(self, folder):
+        files = tree(folder) | {".gitattributes": b"*.mp4 filter=lfs"}
+        self.main = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        self.commits[self.main] = files
+        self.served.clear()
+        return self.main
+
+    def data_served(self):
+        return sorted(name for name in self.served if not re.search(r"meta/|^\.git", name))
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        pattern = rf"(?:/api)?/datasets/{NAME}(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
+        if not (match := re.fullmatch(pattern, path)):
+            return self.answer(b"{}", 404, {"X-Error-Code": "RepoNotFound"})
+        what, revision, name = match.groups()
+        commit = hub.main if revision in (None, "main") else revision
+        if (files := hub.commits.get(commit)) is None:
+            return self.answer(b"{}", 404, {"X-Error-Code": "RevisionNotFound"})
+        digests = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
+        if what == "resolve":
+            hub.served += [name] * (self.command == "GET")
+            return self.answer(files[name], 200, {"ETag": digests[name], "X-Repo-Commit": commit})
+        listed = [
+            {"type": "file", "path": n, "size": len(files[n]), "oid": digests[n]} for n in files
+        ]
+        answer = listed if what == "tree" else {"id": NAME, "sha": commit}
+        return self.answer(json.dumps(answer).encode(), 200, {})
+
+    do_HEAD = do_GET
+
+    def answer(self, content, status, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass

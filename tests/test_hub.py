@@ -1,0 +1,125 @@
+"""`hf://` sources, against a stand-in for the Hub."""
+
+import shlex
+import threading
+
+import pytest
+from huggingface_hub import constants
+
+import builders
+import latentcache as lc
+from builders import TOP, WRIST, episodes
+from hub import NAME, Hub
+from support import DATA, encode, stamps
+from writers import write_aloha
+
+ADDRESS = f"hf://{NAME}"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield server
+        server.shutdown()
+
+
+def write(root, made):
+    return builders.write_lerobot(root, made, cameras=(TOP, WRIST))
+
+
+def test_only_the_cameras_and_episodes_asked_for_are_fetched(hub, tmp_path, cache, monkeypatch):
+    made = episodes(3, 4, 5, 6)
+    hub.push(write(tmp_path / "upstream", made))
+
+    encode(ADDRESS, cache, cameras="wrist", episodes="1,3")
+
+    assert hub.data_served() == [
+        f"{folder}/episode_00000{number}.{suffix}"
+        for folder, suffix in (("data/chunk-000", "parquet"), (f"videos/chunk-000/{WRIST}", "mp4"))
+        for number in (1, 3)
+    ]
+    assert stamps(cache, "blocks/wrist") == {n: made[n].stamps for n in (1, 3)}
+    hub.served.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert encode(ADDRESS, cache, cameras="wrist", episodes="1,3").reused == 2
+    assert (hub.served, lc.status(cache).ok) == ([], True)
+    with pytest.raises(lc.SourceError, match=f"Hub did not serve {ADDRESS}"):
+        encode(ADDRESS, cache, cameras="wrist")
+
+
+def test_a_v3_dataset_in_a_folder_gives_only_the_files_that_hold_the_episode(hub, cache):
+    hub.push(DATA / "upstream")
+
+    encode(f"hf://datasets/{NAME}@main/lerobot_v3_video", cache, cameras="top", episodes=2)
+
+    assert hub.data_served() == [
+        "lerobot_v3_video/data/chunk-000/file-000.parquet",
+        f"lerobot_v3_video/videos/{TOP}/chunk-000/file-001.mp4",
+    ]
+    assert lc.open(cache).length(2) == 90
+
+
+def test_a_later_commit_is_checked_for_all_that_the_cache_holds(hub, tmp_path, cache, cli):
+    made = episodes(3, 3, 3)
+    first = hub.push(write(tmp_path / "upstream", made))
+    encode(ADDRESS, cache, cameras="top", episodes="0:2")
+    made[0].frames = builders.stamped([7, 8, 9])
+    hub.push(write(tmp_path / "upstream", made))
+
+    assert f"give --source {ADDRESS}" in cli("status", cache).out
+    assert cli("status", cache, "--source", f"{ADDRESS}@{first}").code == 0
+    assert cli("status", cache, "--source", ADDRESS).code == 1
+    assert hub.data_served() == [f"videos/chunk-000/{TOP}/episode_000000.mp4"]
+    with pytest.warns(lc.LatentCacheWarning, match="episode 0"):
+        encode(ADDRESS, cache, cameras="top", episodes=2)
+    with pytest.raises(lc.NotFoundError, match="withdrawn"):
+        lc.open(cache).read("blocks/top", 0)
+
+
+def test_aloha_files_are_fetched_by_episode_and_other_formats_whole(hub, tmp_path, cache):
+    made = episodes(2, 2, 2)
+    write_aloha(tmp_path / "upstream/aloha", made)
+    builders.write_hdf5(tmp_path / "upstream/flat.h5", made)
+    hub.push(tmp_path / "upstream")
+
+    encode(f"{ADDRESS}/aloha", cache, episodes=1)
+    encode(f"{ADDRESS}/flat.h5", tmp_path / "flat", episodes=1)
+
+    assert hub.data_served() == ["aloha/episode_1.hdf5", "flat.h5"]
+    assert stamps(cache, "blocks/cam_high") == {1: made[1].stamps}
+
+
+def test_inspect_fetches_a_few_episodes_and_advises_on_all(hub, tmp_path, cli):
+    hub.push(write(tmp_path / "upstream", episodes(*[2] * 5)))
+
+    found = cli("inspect", ADDRESS, "--json").json()
+
+    assert (found["ok"], found["episodes"], found["inspected"]) == (True, 5, 3)
+    assert {name.split("_")[1][:6] for name in hub.data_served()} == {"000000", "000001", "000002"}
+    assert found["cache_bytes"]["cls"] == 5 * 2 * 2 * 768
+    assert shlex.split(found["command"])[2] == ADDRESS
+
+
+@pytest.mark.parametrize(
+    ("address", "code", "message"),
+    [
+        ("hf://lab/other", 1, "did not serve hf://lab/other"),
+        (f"{ADDRESS}@v9", 1, "did not serve"),
+        (f"{ADDRESS}/nowhere", 1, "There is nothing at"),
+        ("hf://lab", 2, "Write hf://OWNER/NAME"),
+        (f"{ADDRESS}/../other", 2, "Write hf://OWNER/NAME"),
+    ],
+)
+def test_a_wrong_address_is_explained(address, code, message, hub, dataset, cli):
+    hub.push(dataset)
+
+    result = cli("inspect", address)
+
+    assert (result.code, message in result.err) == (code, True)
