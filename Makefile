@@ -52,6 +52,7 @@ bench: setup .venv-peers/.ready
 	$(BIN)/python -m benchmarks.stepping
 	$(BIN)/python -m tests.clusters $(BIN)/python -m benchmarks.workers
 	$(BIN)/python -m benchmarks.episodes
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.inspecting
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.startup
 
