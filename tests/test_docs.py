@@ -25,7 +25,7 @@ from support import DATA, encode, posterior
 ROOT = Path(__file__).parent.parent
 PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-TESTED_ELSEWHERE = ("python -m venv", "mkdir try", "latentcache demo", "make test")
+TESTED_ELSEWHERE = ("python -m venv", "mkdir -p try", "latentcache demo", "make test")
 DINO = "facebook/dinov2-small"
 FILES = {"json": "labels/train.json", "yaml": "set.yaml"}
 MODELS = """

@@ -80,6 +80,20 @@ def test_every_fault_is_named_and_the_advised_command_gets_past_them(
     assert cli("inspect", source, "--episodes", "2:", "--cameras", "top").code == 0
 
 
+@pytest.mark.parametrize(("lost", "ending"), [(range(7), f"--cameras {TOP}"), ([7], "--skip-bad")])
+def test_the_advice_drops_a_camera_or_episodes_whichever_loses_less(lost, ending, tmp_path):
+    made = episodes(*[2] * 8)
+    made[1].frames = made[0].frames
+    source = builders.write_lerobot(tmp_path / "data", made, cameras=(TOP, WRIST))
+    for number in lost:
+        builders.video_file(source, number, WRIST).unlink()
+
+    found = lc.inspect(source, deep=True)
+
+    assert found.command.endswith(f"dinov2-small {ending}")
+    assert any("same frames are in episodes 0-1" in line for line in found.warnings)
+
+
 def test_the_advice_keeps_options_and_turns_libero_upright(tmp_path, cli, factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     made = episodes(2, 2, 2)
@@ -94,7 +108,8 @@ def test_the_advice_keeps_options_and_turns_libero_upright(tmp_path, cli, factor
 
 
 def test_a_label_file_gets_a_prompt_and_a_dataset_without_frames_no_command(tmp_path, dataset, cli):
-    labels = builders.write_labels(tmp_path / "train.json", builders.samples(3))
+    samples = [s | {"metadata": {"author": "x", **s["metadata"]}} for s in builders.samples(3)]
+    labels = builders.write_labels(tmp_path / "train.json", samples)
     edit_json(dataset / "meta/info.json", lambda info: info.update(features={}))
 
     assert lc.inspect(labels).command.endswith("--prompt '{goal}'")
@@ -102,14 +117,15 @@ def test_a_label_file_gets_a_prompt_and_a_dataset_without_frames_no_command(tmp_
     assert (printed.code, printed.out.splitlines()[-1]) == (1, "Nothing can be encoded as it is.")
 
 
-def test_odd_columns_and_clocks_are_warnings(tmp_path):
+@pytest.mark.parametrize("tick", [0.04, 40, 40_000_000], ids=["s", "ms", "ns"])
+def test_odd_columns_and_clocks_are_warnings(tick, tmp_path):
     made = episodes(6, 6, 6, 6)
     for each in made:
         each.action[:, 1] = 7
     made[3].action[2:4, 0] = np.nan
     source = builders.write_lerobot(tmp_path / "data", made)
     for number, ticks in enumerate([range(6), [0, 1, 2, 6, 7, 8], [0, 1, 3, 2, 3, 4], range(6)]):
-        set_column(source, number, "timestamp", np.array(ticks) / 25)
+        set_column(source, number, "timestamp", np.array(ticks) * tick)
 
     found = lc.inspect(source)
 

@@ -5,8 +5,12 @@ import io
 import os
 import re
 import shutil
+import warnings
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -15,6 +19,8 @@ from PIL import Image
 import builders
 import latentcache as lc
 from builders import episodes
+from latentcache.reporting.probes import verdict
+from latentcache.reporting.ridge import Score
 from latentcache.store.snapshot import Rows
 from support import DATA, blocks, encode, encode_wan, first_and_last
 
@@ -93,7 +99,106 @@ def test_probes_find_nothing_in_noise(width, repeats, study, rng):
     made = study(latents, actions)
 
     assert (made.best, made.probes["latents"]["action"] > 0.93) == (None, True)
-    assert made.verdict.startswith("No key predicts action")
+    assert made.verdict.startswith("No probed key predicts action")
+
+
+def planted(rng):
+    causes = rng.normal(size=(ROWS, 4))
+    return causes @ rng.normal(size=(4, 32)), causes[:, :2].copy()
+
+
+def test_a_joint_that_is_all_but_idle_does_not_hide_a_signal(study, rng):
+    """It has only sensor noise, except for a twitch in one episode."""
+    latents, actions = planted(rng)
+    idle = 1e-6 * rng.normal(size=(ROWS, 10))
+    for episode in range(10):
+        idle[episode * LENGTH, episode] = 0.01
+
+    assert study(latents, np.hstack([actions, idle])).probes["latents"]["action"] < 0.01
+
+
+def test_outlier_episodes_do_not_decide_the_probes(study, rng):
+    latents, actions = planted(rng)
+    latents[: 8 * LENGTH] = 100 * rng.normal(size=(8 * LENGTH, 32))
+
+    made = study(latents, actions)
+
+    assert (made.best, made.probes["latents"]["action"] < 0.01) == ("latents", True)
+    assert made.notes == ["The probes leave out the outliers: episodes 0-7."]
+
+
+def test_nan_in_one_element_or_column_spares_the_others(tmp_path, cache):
+    made = episodes(*[16] * 10)
+    source = builders.write_hdf5(tmp_path / "data.h5", made)
+    seen = np.concatenate([builders.block_means(each.frames)[:, 2, -2:, 0] for each in made])
+    early = np.arange(len(seen))[:, None] % 16 < 9
+    columns = {
+        "state": np.hstack([seen, np.full((len(seen), 1), np.nan)]),
+        "qpos": np.where(early, seen, np.nan),
+        "proprio": np.where(early, np.nan, seen),
+        "pose": seen * np.nan,
+        "gripper": np.ones(len(seen)),
+        "annotation.human.action.task_description": np.arange(len(seen)) // 16,
+    }
+    with h5py.File(source, "a") as file:
+        for name in list(file.keys() & {"action", *columns}):
+            del file[name]
+        file.update(columns)
+    encode(source, cache)
+
+    found = lc.report(cache, tmp_path / "r.html")
+
+    shares = found.probes["blocks/pixels"]
+    assert (sorted(shares), max(shares.values()) < 0.1) == (["proprio", "qpos", "state"], True)
+    assert sorted(found.notes) == [
+        "gripper is not predicted, as it is constant in the fitted episodes.",
+        "pose is not predicted, as it is NaN or absent in too many episodes.",
+    ]
+
+
+def test_the_verdict_counts_no_probe_as_worse_than_the_mean():
+    def key(name):
+        stream = SimpleNamespace(encoder=None)
+        return mock.Mock(key=name, stream=stream, snapshot=mock.Mock(**{"manifest.encoders": {}}))
+
+    shares = {key("blind"): (0.99, 0.99), key("sighted"): (0.1, 12)}
+    trial = mock.Mock(**{"count.return_value": 9})
+    trial.scores = {
+        rows: {name: Score(share, 0, 0) for name, share in zip("ab", own, strict=True)}
+        for rows, own in shares.items()
+    }
+
+    best, reason = verdict(trial)
+
+    assert (best, "leave 55% of the error" in reason) == ("sighted", True)
+
+
+def test_episodes_that_the_source_has_lost_keep_no_key_from_being_probed(tmp_path, cache):
+    made = episodes(*[8] * 6)
+    encode(builders.write_hdf5(tmp_path / "data.h5", made), cache, name="old")
+    with warnings.catch_warnings(action="ignore"):
+        encode(builders.write_hdf5(tmp_path / "data.h5", made[:5]), cache, name="new")
+
+    assert sorted(lc.report(cache, tmp_path / "r.html").probes) == ["new/pixels", "old/pixels"]
+
+
+def test_a_damaged_shard_is_named(study, rng, tmp_path):
+    latents, actions = planted(rng)
+    study(latents, actions)
+    row = np.float32(latents[0]).tobytes()
+    [shard] = (f for f in tmp_path.glob("imported/**/*.safetensors") if row in f.read_bytes())
+    shard.chmod(0o644)
+    shard.write_bytes(shard.read_bytes().replace(row, b"\xff" * len(row)))
+
+    with pytest.raises(lc.CacheError, match=r"holds NaN.*verify --repair"):
+        lc.report(tmp_path / "imported", tmp_path / "r.html")
+
+
+def test_one_huge_dimension_leaves_the_others_alive(study, rng):
+    latents, actions = planted(rng)
+    latents[:, 0] *= 1e6
+
+    assert study(latents, actions).streams["latents"]["dead"] == 0
 
 
 def test_health_finds_planted_dead_dimensions_rank_and_outliers(study, rng):
@@ -191,7 +296,7 @@ def test_clips_texts_and_samples_are_reported(tmp_path, cache, wan):
 
 
 def test_names_and_tasks_stay_text_in_the_page(tmp_path, browser):
-    words = "\"'><img src=x onerror=alert(1)><script>alert(2)<\\script> &amp; 置く"
+    words = "\"'><img src=x onerror=alert(1)><script>alert(2)<\\script> &amp; 置く\u3000a\u200cb"
     source = builders.write_hdf5(tmp_path / f"{words}.h5", episodes(3, 3, 3, task=words), (words,))
     encode(source, tmp_path / words)
 
@@ -200,6 +305,19 @@ def test_names_and_tasks_stay_text_in_the_page(tmp_path, browser):
     assert page.locator("script, [onerror]").count() == 0
     assert page.inner_text("h1") == page.inner_text("#tasks dd") == words
     assert page.inner_text("#key-0 h2") == f"blocks/{words}"
+
+
+def test_six_columns_fit_the_page(tmp_path, cache, browser, rng):
+    source = builders.write_hdf5(tmp_path / "data.h5", episodes(4, 4, 4))
+    names = [f"observation.state.left_arm.joint_position_{n}" for n in range(6)]
+    with h5py.File(source, "a") as file:
+        file.update({name: rng.normal(size=(12, 2)) for name in names})
+    encode(source, cache)
+
+    made = lc.report(cache, tmp_path / "r.html", targets=names)
+
+    page = visit(browser, made.path, viewport={"width": 1100, "height": 900})
+    assert page.eval_on_selector(".wide", "box => box.scrollWidth - box.clientWidth") == 0
 
 
 def test_pusht_under_two_poolings_reads_well_in_a_browser(cache, tmp_path, browser):

@@ -1,5 +1,6 @@
 """Names and numbers as people write and read them."""
 
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -76,9 +77,13 @@ def by_reason(reasons: Mapping[int, str], unit: str) -> list[str]:
     return [f"{episode_list(numbers, unit)}: {reason}" for reason, numbers in groups.items()]
 
 
+def shorten(words: str, most: int = 60) -> str:
+    return words if len(words) <= most else f"{words[: most - 3]}..."
+
+
 def quote(words: str) -> str:
     """A user's text, cut to fit in a message."""
-    return repr(words if len(words) <= 60 else f"{words[:57]}...")
+    return repr(shorten(words))
 
 
 def first_line(error: BaseException) -> str:
@@ -131,7 +136,12 @@ def duration(seconds: float) -> str:
 
 def printable(message: str) -> str:
     """Escape control characters, so that a dataset's text cannot drive the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
+    return "".join(c if c.isprintable() or _is_spacing(c) else ascii(c)[1:-1] for c in message)
+
+
+def _is_spacing(character: str) -> bool:
+    """Japanese, French and Persian, among others, are written with more than the plain space."""
+    return character in "\n\u200c\u200d" or unicodedata.category(character) == "Zs"
 
 
 def one_line(words: str) -> str:

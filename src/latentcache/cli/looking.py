@@ -27,7 +27,7 @@ def inspect(
     deep: bool = False,
     json: Json = False,
 ) -> int:
-    """Show what a dataset holds, and what is wrong with it. Exits 1 if encode would stop.
+    """Show what a dataset holds, and what is wrong with it. Exits 1 if it finds a problem.
 
     Parameters
     ----------
@@ -88,7 +88,7 @@ def _inspection(found: "Inspection") -> Iterator[str]:
         for name, c in found.columns.items()
         for ends in [(c["min"], c["max"])]
     ]
-    tasks = [(text.quote(task), f"{count:,}") for task, count in found.tasks.items()]
+    tasks = [(f'"{text.shorten(task)}"', f"{count:,}") for task, count in found.tasks.items()]
     for header, rows, left, most in (
         (("camera", "height x width"), cameras, 2, len(cameras)),
         (("column", "row", "least", "greatest"), columns, 2, len(columns)),
@@ -103,11 +103,15 @@ def _inspection(found: "Inspection") -> Iterator[str]:
         yield from output.section(title.title(), [*lines[:_MOST_LINES], *_more(lines, _MOST_LINES)])
     yield ""
     if found.ok:
-        yield f"Nothing in {text.count(found.inspected, found.unit)} would stop encode."
+        yield f"No problem found in {text.count(found.inspected, found.unit)}."
     if found.cache_bytes:
         sizes = (f"{text.size(size)} with {pool}" for pool, size in found.cache_bytes.items())
-        yield f"The latents would take, by --pool: {', '.join(sizes)}. --dry-run times the job."
-    yield f"Run:\n  {found.command}" if found.command else "Nothing can be encoded as it is."
+        yield f"DINOv2-small's latents at 224 pixels would take, by --pool: {', '.join(sizes)}."
+    yield (
+        f"Run, or time it with --dry-run:\n  {found.command}"
+        if found.command
+        else "Nothing can be encoded as it is."
+    )
 
 
 def _extent(found: "Inspection") -> str:

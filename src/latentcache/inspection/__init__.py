@@ -55,7 +55,7 @@ class Inspection:
     """Each text's count of episodes, the commonest first."""
     bad: list[int] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    """All that would stop `encode`."""
+    """What would stop `encode`. Damage past a video's first frame shows only with `deep`."""
     warnings: list[str] = field(default_factory=list)
     """What `encode` would take, and training may suffer from."""
     notes: list[str] = field(default_factory=list)
@@ -78,9 +78,9 @@ def inspect(
     deep: bool = False,
     progress: bool = True,
 ) -> Inspection:
-    """Check a dataset as `encode` would, and its columns and timestamps too.
+    """Check a dataset as `encode` does before it starts, and its columns and timestamps too.
 
-    `deep` decodes every frame, to find black and frozen cameras, and duplicate episodes.
+    `deep` decodes every frame, to find damage, black and frozen cameras, and duplicate episodes.
     """
     selection, named = Selection.parse(episodes), parse_cameras(cameras)
     is_glance = episodes is None and Address.parse(source) is not None

@@ -11,12 +11,14 @@ from latentcache.pipeline.build import flags
 from latentcache.pipeline.survey import Survey, group_problems
 from latentcache.sources import Episode
 from latentcache.sources.base import traits_of
+from latentcache.sources.names import words
 from latentcache.store.labels import read_sample
 
 BACKBONE = "facebook/dinov2-small"
 _ROW_BYTES = {"cls": 384 * 2, "4x4": 16 * 384 * 2, "patches": 256 * 384 * 2}
 """Of that backbone, at 224 pixels and in float16."""
 _OF_SAMPLES = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_REQUESTS = {"goal", "task", "instruction", "question", "prompt"}
 _TRIAL_FRAMES = 3000
 _LEAST_FOR_A_TRIAL = 20
 
@@ -37,7 +39,8 @@ class Plan:
     """The most that can be encoded of what was asked for."""
 
     cameras: list[str]
-    is_every_camera: bool
+    dropped: list[str]
+    """The other cameras."""
     episodes: list[Episode]
     skipped: int
     upside_down: bool
@@ -46,14 +49,11 @@ class Plan:
 
     @classmethod
     def of(cls, survey: Survey, selected: Sequence[Episode]) -> "Plan":
-        every = survey.found.values()
-        cameras = [
-            c for c in survey.cameras if any(not {c, None} & f.problems.keys() for f in every)
-        ]
-        bad = {f.episode.number for f in every if {None, *cameras} & f.problems.keys()}
+        cameras = _best_cameras(survey)
+        bad = _spoilt(survey, cameras)
         return cls(
             cameras=cameras,
-            is_every_camera=cameras == survey.cameras,
+            dropped=[camera for camera in survey.cameras if camera not in cameras],
             episodes=[episode for episode in selected if episode.number not in bad] * bool(cameras),
             skipped=len(bad),
             upside_down=traits_of(survey.source).upside_down,
@@ -66,6 +66,8 @@ class Plan:
         return {pool: rows * nbytes for pool, nbytes in pools.items()}
 
     def notes(self) -> Iterator[str]:
+        if self.episodes and self.dropped:
+            yield f"The command leaves out {text.listing(self.dropped)}, to keep more episodes."
         if self.episodes and self.skipped:
             yield f"With --skip-bad, encode goes on with the other {len(self.episodes):,}."
         if self.prompt is None and len(self.episodes) >= 3:
@@ -82,23 +84,37 @@ class Plan:
     ) -> str | None:
         if not self.episodes:
             return None
-        words = ["latentcache", "encode", f"./{source}" if source.startswith("-") else source]
-        words += ["cache", "--encoder", BACKBONE if self.prompt is None else _OF_SAMPLES]
+        line = ["latentcache", "encode", f"./{source}" if source.startswith("-") else source]
+        line += ["cache", "--encoder", BACKBONE if self.prompt is None else _OF_SAMPLES]
         for key, value in source_args.items():
-            words += ["--source-arg", f"{key}={write_value(value)}"]
+            line += ["--source-arg", f"{key}={write_value(value)}"]
         own = {"prompt": self.prompt, "flip": self.upside_down and "vertical"}
-        own |= {} if self.is_every_camera else {"cameras": ",".join(self.cameras)}
-        return " ".join(
-            map(_quote, words + flags({**given, **own, "skip_bad": bool(self.skipped)}))
-        )
+        own |= {"cameras": ",".join(self.cameras)} if self.dropped else {}
+        return " ".join(map(_quote, line + flags({**given, **own, "skip_bad": bool(self.skipped)})))
+
+
+def _spoilt(survey: Survey, cameras: Sequence[str]) -> set[int]:
+    return {n for n, found in survey.found.items() if {None, *cameras} & found.problems.keys()}
+
+
+def _best_cameras(survey: Survey) -> list[str]:
+    """The soundest few, as many as give the most sound videos in whole episodes."""
+
+    def videos(cameras: Sequence[str]) -> int:
+        return len(cameras) * (len(survey.found) - len(_spoilt(survey, cameras)))
+
+    ranked = sorted(survey.cameras, key=lambda camera: -videos([camera]))
+    best = max((ranked[:count] for count in range(len(ranked), -1, -1)), key=videos)
+    return sorted(best) if videos(best) else []
 
 
 def _prompt(survey: Survey) -> str:
-    """The first text that every sound sample has for a model."""
+    """A text that every sound sample has, and by preference one named as a request is."""
     samples = [read_sample(found.labels) for found in survey.found.values() if not found.problems]
     names = (name for name in (samples[0].metadata if samples else ()) if name.isidentifier())
     texts = (name for name in names if all(isinstance(s.labels.get(name), str) for s in samples))
-    return next((f"{{{name}}}" for name in texts), "")
+    best = min(texts, key=lambda name: not words(name) & _REQUESTS, default=None)
+    return f"{{{best}}}" if best else ""
 
 
 def _quote(word: str) -> str:

@@ -18,6 +18,14 @@ from latentcache.store.manifest import Json
 _GAP = 1.5
 """A step that is this many times the usual one has room for a lost frame."""
 _SAME_RATE = 0.02
+_LIKELY_FPS = 20
+_SECONDS = (1, 1e3, 1e6, 1e9)
+
+
+class Nonfinite(NamedTuple):
+    rows: int
+    is_at_an_end: bool
+    """Whether those are only the first or the last."""
 
 
 class Values(NamedTuple):
@@ -27,10 +35,7 @@ class Values(NamedTuple):
     low: Array
     high: Array
     """Of each element's finite values."""
-    nonfinite: int
-    """In how many rows."""
-    is_at_an_end: bool
-    """Whether those are only the first or the last."""
+    nonfinite: Nonfinite
 
 
 class Ticks(NamedTuple):
@@ -63,8 +68,7 @@ def _values(column: Array) -> Values:
         dtype=column.dtype.name,
         low=rows.min(0, where=finite, initial=math.inf),
         high=rows.max(0, where=finite, initial=-math.inf),
-        nonfinite=int(spoilt.sum()),
-        is_at_an_end=len(rows) > 2 and not spoilt[1:-1].any(),
+        nonfinite=Nonfinite(int(spoilt.sum()), len(rows) > 2 and not spoilt[1:-1].any()),
     )
 
 
@@ -92,7 +96,7 @@ class Ledger:
         self._fps, self._unit = source.fps, source.unit
         self._numbers: set[int] = set()
         self._ranges: dict[str, dict[tuple[int, ...], _Range]] = defaultdict(dict)
-        self._nonfinite: dict[str, dict[int, Values]] = defaultdict(dict)
+        self._nonfinite: dict[str, dict[int, Nonfinite]] = defaultdict(dict)
         self._clocks: dict[str, dict[int, Ticks]] = defaultdict(dict)
 
     def add(self, number: int, entry: Entry | None) -> None:
@@ -106,8 +110,8 @@ class Ledger:
             known.low, known.high = np.minimum(known.low, own.low), np.maximum(known.high, own.high)
             known.dtypes.add(own.dtype)
             known.episodes.append(number)
-            if own.nonfinite:
-                self._nonfinite[name][number] = own
+            if own.nonfinite.rows:
+                self._nonfinite[name][number] = own.nonfinite
         for name, ticks in entry.clocks.items():
             self._clocks[name][number] = ticks
 
@@ -124,8 +128,16 @@ class Ledger:
         return described
 
     def measured_fps(self) -> float | None:
-        steps = [ticks.step for ticks in self._clocks["timestamp"].values() if ticks.step]
-        return float(f"{1 / median(steps):.4g}") if steps else None
+        step = self._usual_step()
+        return float(f"{self._second() / step:.4g}") if step else None
+
+    def _usual_step(self) -> float:
+        return median([t.step for t in self._clocks["timestamp"].values() if t.step] or [0])
+
+    def _second(self) -> float:
+        """In the timestamps' unit, which is taken to be the one that gives the likeliest rate."""
+        likely = (self._fps or _LIKELY_FPS) * self._usual_step() or 1
+        return min(_SECONDS, key=lambda second: abs(math.log(second / likely)))
 
     def warnings(self) -> Iterator[str]:
         yield from self._of_clocks()
@@ -163,9 +175,9 @@ class Ledger:
                 usual[name] = max(filled, key=lambda own: len(own.episodes))
         return usual
 
-    def _of_nan(self, name: str, found: Mapping[int, Values]) -> str:
-        rows = text.count(sum(values.nonfinite for values in found.values()), "row")
-        is_habit = all(values.is_at_an_end for values in found.values())
+    def _of_nan(self, name: str, found: Mapping[int, Nonfinite]) -> str:
+        rows = text.count(sum(each.rows for each in found.values()), "row")
+        is_habit = all(each.is_at_an_end for each in found.values())
         where = "only the first or last row of" if is_habit else f"{rows} of"
         return (
             f"{name} has NaN or infinity in {where} {self._name(found)}. Samples that would hold "
@@ -181,10 +193,14 @@ class Ledger:
             )
         for name, clocks in sorted(self._clocks.items()):
             if gaps := {n: ticks.longest_gap for n, ticks in clocks.items() if ticks.longest_gap}:
+                longest = max(gaps.values())
+                size = (
+                    f"{longest / self._second():.3g} s" if name == "timestamp" else f"{longest:g}"
+                )
                 yield (
-                    f"{name} has gaps in {self._name(gaps)}, of up to {max(gaps.values()):.3g}"
-                    f"{' s' * (name == 'timestamp')}. A window across one spans more time than it "
-                    "seems to: split those episodes there, or leave them out with --episodes."
+                    f"{name} has gaps in {self._name(gaps)}, of up to {size}. A window across one "
+                    "spans more time than it seems to: split those episodes there, or leave them "
+                    "out with --episodes."
                 )
             if backwards := [number for number, ticks in clocks.items() if ticks.backwards]:
                 yield (

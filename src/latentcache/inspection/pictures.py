@@ -80,11 +80,11 @@ class Ledger:
                 self._black[camera][number] = seen.black
             if len(seen.still) >= max(least, _LEAST_FRAMES):
                 self._frozen[camera][number] = seen.still
-        if digests and not found.problems:
+        if digests and None not in found.problems:
             # Samples often ask several questions of one picture.
             self._same_frames[*digests, found.labels].append(number)
-            if found.distinctive:
-                self._same_rows[found.content].append(number)
+        if found.distinctive:
+            self._same_rows[found.content].append(number)
 
     def warnings(self) -> Iterator[str]:
         remedy = "Leave it out with --cameras, or those with --episodes."

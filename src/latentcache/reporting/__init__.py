@@ -62,18 +62,20 @@ def report(
             for rows in keys:
                 studies.append(study(rows, trial, frames))
                 advance(1)
-    best, verdict = probes.verdict(trial, {s.rows: s.scores for s in studies if s.scores})
+        trial.leave_out({n for each in studies if each.health for n in each.health.outliers})
+        with track("Probing them", len(trial.keys), "keys", show=progress) as advance:
+            for rows in filter(trial.keys.__contains__, keys):
+                trial.run(rows)
+                advance(1)
+    best, verdict = probes.verdict(trial)
     made = Report(
         path=str(file),
         streams={each.rows.key: each.summary() for each in studies},
         probes={
-            each.rows.key: {name: score.relative for name, score in each.scores.items()}
-            for each in studies
-            if each.scores
+            rows.key: {name: score.relative for name, score in own.items()}
+            for rows, own in trial.scores.items()
         },
-        baseline={
-            name: score.baseline for each in studies[::-1] for name, score in each.scores.items()
-        },
+        baseline={name: s.baseline for own in trial.scores.values() for name, s in own.items()},
         best=best,
         verdict=verdict,
         notes=[*trial.notes, *frames.notes],

@@ -14,6 +14,8 @@ MOST_WIDTH = 8192
 _ROWS_AN_EPISODE = 10
 """Fewer episodes are taken, before each gets fewer rows than this."""
 _VALUES_AT_ONCE = 1 << 22
+_ABSURD = 1e15
+"""Sums of the squares of larger values would overflow float32."""
 
 Picks = dict[int, Array]
 """By episode position, the places of some of its rows."""
@@ -48,8 +50,10 @@ def read(rows: Rows, picks: Picks) -> Iterator[Array]:
     few = max(1, _VALUES_AT_ONCE // int(np.prod(rows.spec.shape)))
     for position, places in picks.items():
         for at in range(0, len(places), few):
-            piece = rows.episode(position)[places[at : at + few]]
-            yield piece.reshape(len(piece), -1).astype(np.float32)
+            piece = rows.episode(position)[places[at : at + few]].astype(np.float32)
+            if not (np.abs(piece) < _ABSURD).all():
+                raise rows.damaged(int(rows.shard[position]), "holds NaN or absurd values")
+            yield piece.reshape(len(piece), -1)
 
 
 class Fold:

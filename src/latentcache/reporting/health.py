@@ -13,7 +13,7 @@ from latentcache.store.tensorfile import Array
 
 ROWS_FOR_COMPONENTS = 1000
 _DEAD = 1e-8
-"""Of the mean variance."""
+"""Of the ninth decile of the variances, which a few huge ones do not move."""
 _COLLAPSED = 0.01
 """The variance of a posterior's mean, over that of its noise."""
 _LEAST_EPISODES, _APART, _DEVIATIONS = 5, 1.5, 5
@@ -66,10 +66,11 @@ class Health:
         if logvar:
             spreads = (np.exp(piece.clip(-60, 60)).sum(0) for piece in read(logvar, draw.picks))
             collapsed = int((draw.variance < _COLLAPSED * sum(spreads) / len(draw.values)).sum())
+        lively = np.quantile(draw.variance[draw.variance > 0].tolist() or 0, 0.9, method="lower")
         return cls(
             sampled_rows=len(draw.values),
             dimensions=len(draw.variance),
-            dead=int((draw.variance <= _DEAD * draw.variance.mean()).sum()),
+            dead=int((draw.variance <= _DEAD * lively).sum()),
             effective_rank=components.effective_rank,
             collapsed=collapsed,
             outliers=sorted(rows.snapshot.numbers[_outliers(draw)].tolist()),
@@ -97,9 +98,8 @@ def _outliers(draw: Draw) -> Array:
     if len(positions) < _LEAST_EPISODES:
         return positions[:0]
     middle = np.median(draw.values[evenly(len(draw.values), ROWS_FOR_COMPONENTS)], axis=0)
-    distances = np.bincount(which, np.linalg.norm(draw.values - middle, axis=1)) / np.bincount(
-        which
-    )
+    of_rows = np.linalg.norm(draw.values - middle, axis=1)
+    distances = np.bincount(which, of_rows) / np.bincount(which)
     usual = np.median(distances)
     deviation = 1.4826 * np.median(np.abs(distances - usual))
     return np.asarray(positions[distances > max(_APART * usual, usual + _DEVIATIONS * deviation)])

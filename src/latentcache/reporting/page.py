@@ -26,7 +26,7 @@ _METHOD = {
     "Probes": "Ridge regression from one row to a column at the same frame. A linear probe is a "
     f"guide, and a policy may get more out of a key. Of keys within {TIE} of the best, the "
     "smallest is advised.",
-    "Dead": "A dimension whose deviation is under a ten-thousandth of the usual one.",
+    "Dead": "A dimension whose deviation is under a ten-thousandth of the livelier ones'.",
     "Effective rank": "How many equal components would have the entropy of the shares of the "
     f"variance, in up to {ROWS_FOR_COMPONENTS:,} rows.",
     "Collapsed": "A dimension in which a posterior's mean has under 1% of its noise's variance.",
@@ -80,10 +80,11 @@ def _probes(studies: Sequence[Study], trial: Trial, report: "Report") -> Content
 
     def cell(relative: float, error: float) -> Html:
         bar = tag("span", tag("i", style=f"width:{min(relative, 1):.1%}"), class_="bar")
-        return tag("td", bar, tag("b", f"{relative:.2f}"), tag("small", f" rms {error:.3g}"))
+        share = tag("b", bar, f"{relative:.2f}")
+        return tag("td", share, " ", tag("small", f"rms {error:.3g}"))
 
     def line(at: int, study: Study) -> Html:
-        scores = (study.scores.get(name) for name in names)
+        scores = (trial.scores[study.rows].get(name) for name in names)
         return tag(
             "tr",
             tag("th", tag("a", study.rows.key, href=f"#key-{at}")),
@@ -95,14 +96,8 @@ def _probes(studies: Sequence[Study], trial: Trial, report: "Report") -> Content
     fit, tune, test = map(trial.count, (ridge.FIT, ridge.TUNE, ridge.TEST))
     table = tag(
         "table",
-        tag(
-            "caption",
-            f"Ridge probes, fitted on {text.count(fit, trial.unit)}, tuned on {tune:,} and scored "
-            f"on {test:,} others. Bold is the squared error as a share of the mean's, so lower is "
-            "better. Beside it is the root mean square error in the dataset's units.",
-        ),
         tag("tr", (tag("th", title) for title in ("Key", "A row", *names))),
-        (line(at, study) for at, study in enumerate(studies) if study.scores),
+        (line(at, study) for at, study in enumerate(studies) if study.rows in trial.scores),
         tag(
             "tr",
             tag("th", "Predicting the mean"),
@@ -112,7 +107,13 @@ def _probes(studies: Sequence[Study], trial: Trial, report: "Report") -> Content
         ),
         id="probes",
     )
-    return tag("div", table, class_="wide")
+    caption = tag(
+        "figcaption",
+        f"Ridge probes, fitted on {text.count(fit, trial.unit)}, tuned on {tune:,} and scored on "
+        f"{test:,}. Bold is the squared error as a share of the mean's, so lower is better. With "
+        "it is the root mean square error in the dataset's units.",
+    )
+    return tag("figure", tag("div", table, class_="wide"), caption)
 
 
 def _section(study: Study, at: int) -> Html:
@@ -181,7 +182,7 @@ def _tasks(snapshot: Snapshot) -> Content:
     every = map(snapshot.tasks, range(len(snapshot.uids)))
     counts = Counter(task for own in every for task in dict.fromkeys(task for _, task in own))
     facts = [
-        (text.count(count, snapshot.manifest.unit), task if len(task) < 500 else f"{task[:500]}...")
+        (text.count(count, snapshot.manifest.unit), text.shorten(task, 500))
         for task, count in counts.most_common(_MOST_TASKS)
     ]
     facts += [("", f"and {len(counts) - _MOST_TASKS:,} more")] * (len(counts) > _MOST_TASKS)

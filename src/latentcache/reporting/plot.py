@@ -11,6 +11,7 @@ _SMOOTHING = 0.04
 """The deviation of the Gaussian that smooths a path, as a share of its length."""
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
 """Okabe and Ito's, which colour-blind readers tell apart."""
+_HOW = ", raw and smoothed, with a dot at the start, among other rows"
 
 
 def trajectories(found: Map, unit: str) -> Html:
@@ -37,9 +38,7 @@ def trajectories(found: Map, unit: str) -> Html:
         tag("svg", marks, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label="Trajectories"),
         tag(
             "figcaption",
-            [f"{unit.title()}s", legend, " from their dots, raw and smoothed, among other rows"]
-            if legend
-            else "Rows",
+            [unit.title() + "s" * (len(found.paths) > 1), legend, _HOW] if legend else "Rows",
             f". These two principal components hold {across:.0%} and {down:.0%} of the variance.",
         ),
     )

@@ -1,6 +1,7 @@
 """Which columns are predicted on which episodes, and what follows from the scores."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from statistics import fmean
 
 import numpy as np
@@ -21,6 +22,8 @@ _SIDES = np.array([ridge.FIT, ridge.TUNE, ridge.TEST, ridge.FIT, ridge.FIT])
 """Episodes are dealt to the sides in this order."""
 _FIRST_CHOICE = {"action", "actions", "state", "states", "proprio", "qpos"}
 _SECOND_CHOICE = {"pos", "position", "pose", "joint", "joints", "eef", "ee", "gripper"}
+_NO_CHOICE = {"annotation", "index"}
+"""Such columns number texts, as GR00T's `annotation.human.action.task_description` does."""
 
 
 class Trial:
@@ -28,75 +31,88 @@ class Trial:
 
     def __init__(self, snapshot: Snapshot, keys: Sequence[Rows], named: Sequence[str] | None):
         self.notes: list[str] = []
-        self.targets = _choose_targets(snapshot, named)
         self.keys: list[Rows] = []
+        self.scores: dict[Rows, dict[str, ridge.Score]] = {}
         self.unit = snapshot.manifest.unit
-        shared = np.ones(len(snapshot.uids), bool)
-        for rows in sorted(keys, key=lambda rows: -rows.present.sum()):
+        self._snapshot, self._targets = snapshot, _choose_targets(snapshot, named)
+        # A newer key cannot have the episodes that the source has lost.
+        shared = ~snapshot.table["departed"].astype(bool)
+        for rows in sorted(keys, key=lambda rows: -(shared & rows.present).sum()):
             if rows.stream.kind == "texts":
                 continue
-            if (shared & rows.present).sum() >= min(
-                _ENOUGH_EPISODES, shared.sum()
-            ) or not self.keys:
+            enough = min(_ENOUGH_EPISODES, shared.sum()) if self.keys else 1
+            if (shared & rows.present).sum() >= enough:
                 self.keys.append(rows)
                 shared &= rows.present
             else:
                 self.notes.append(
-                    f"{rows.key} is not probed, as it shares fewer than {_ENOUGH_EPISODES} "
-                    f"{self.unit}s with the other keys. Encode more with it."
+                    f"{rows.key} is not probed, as it shares fewer than "
+                    f"{text.count(enough, self.unit)} with the other keys. Encode more with it."
                 )
         self.positions = np.flatnonzero(shared)
         for rows in self.keys:
             self.positions = np.array(list(pick(rows, shuffled(rows, self.positions))), np.int64)
-        self._sides = dict(
-            zip(self.positions.tolist(), np.resize(_SIDES, len(self.positions)), strict=True)
-        )
+
+    def leave_out(self, outliers: Collection[int]) -> None:
+        """One such episode among the held-out ones would decide every score."""
+        is_out = np.isin(self._snapshot.numbers[self.positions], list(outliers))
+        if 0 < is_out.sum() <= len(is_out) / 2:
+            names = text.some_episodes(self._snapshot.numbers[self.positions[is_out]], self.unit)
+            self.notes.append(f"The probes leave out the outliers: {names}.")
+            self.positions = self.positions[~is_out]
 
     def count(self, side: int) -> int:
-        return list(self._sides.values()).count(side)
+        return int((np.resize(_SIDES, len(self.positions)) == side).sum())
 
-    def run(self, rows: Rows, draw: Draw) -> dict[str, ridge.Score]:
-        """`draw` is used if it is of the trial's episodes."""
-        if rows not in self.keys or not self.count(ridge.TEST):
-            return {}
-        if list(draw.picks) != list(self._sides):
-            draw = Draw.of(rows, pick(rows, self.positions))
-        targets = {column.key: _gather(column, rows, draw) for column in self.targets}
-        known = {name: np.isfinite(values).all(1) for name, values in targets.items()}
-        for name in [name for name in targets if known[name].mean() < 0.5]:
-            del targets[name], known[name]
-            note = f"{name} is not predicted, as it is NaN or absent in most rows."
-            self.notes += [note] * (note not in self.notes)
-        usable = np.all([np.ones(len(draw.values), bool), *known.values()], axis=0)
-        sides = np.array([self._sides[at] for at in draw.positions[usable].tolist()])
-        if not targets or len(set(sides)) < 3:
-            return {}
-        return ridge.probe(draw.values[usable], {n: t[usable] for n, t in targets.items()}, sides)
+    def run(self, rows: Rows) -> None:
+        if not self.count(ridge.TEST):
+            return
+        draw = Draw.of(rows, pick(rows, self.positions))
+        sides = np.resize(_SIDES, len(draw.picks)).repeat(list(map(len, draw.picks.values())))
+        # Columns that are known in the same rows share the costly part of the fit.
+        groups: dict[bytes, dict[str, Array]] = defaultdict(dict)
+        for column in self._targets:
+            values = _gather(column, rows, draw)
+            groups[np.isfinite(values).all(1).tobytes()][column.key] = values
+        scores: dict[str, ridge.Score] = {}
+        for mask, targets in groups.items():
+            known, cause = np.frombuffer(mask, bool), "is NaN or absent in too many"
+            if len(set(sides[known])) == 3:
+                targets = {name: values[known] for name, values in targets.items()}
+                scores |= ridge.probe(draw.values[known], targets, sides[known])
+                cause = "is constant in the fitted"
+            for name in sorted(targets.keys() - scores.keys()):
+                note = f"{name} is not predicted, as it {cause} {self.unit}s."
+                self.notes += [note] * (note not in self.notes)
+        if scores:
+            self.scores[rows] = {c.key: scores[c.key] for c in self._targets if c.key in scores}
 
 
-def verdict(
-    trial: Trial, scores: Mapping[Rows, Mapping[str, ridge.Score]]
-) -> tuple[str | None, str]:
+def verdict(trial: Trial) -> tuple[str | None, str]:
     """The key to train on, and the reason in a sentence or two."""
-    if not scores:
-        lack = "a column that varies" if trial.count(ridge.TEST) else f"three {trial.unit}s"
-        return None, f"Nothing was probed. That takes latents of frames, and at least {lack}."
-    errors = {rows: fmean(s.relative for s in own.values()) for rows, own in scores.items()}
-    lowest = min(errors, key=errors.__getitem__)
     tested = trial.count(ridge.TEST)
+    if not trial.scores:
+        lack = "a column to predict" if tested else f"three {trial.unit}s"
+        return None, f"Nothing was probed. That takes latents of frames, and at least {lack}."
     caution = f" That rests on {text.count(tested, f'held-out {trial.unit}')}." * (tested < 5)
-    if min(score.relative for score in scores[lowest].values()) > _SIGNAL:
+    shares = {rows: [s.relative for s in own.values()] for rows, own in trial.scores.items()}
+    # Where a probe does worse than the mean, the mean is there to be had.
+    errors = {rows: fmean(min(share, 1) for share in own) for rows, own in shares.items()}
+    useful = [rows for rows in shares if min(shares[rows]) <= _SIGNAL]
+    if not useful:
+        names = text.listing({name for own in trial.scores.values() for name in own})
         return None, (
-            f"No key predicts {text.listing(scores[lowest])} much better than the mean does. Try "
-            f"another encoder, pooling or camera, or more {trial.unit}s.{caution}"
+            f"No probed key predicts {names} much better than the mean does. Try another "
+            f"encoder, pooling or camera, or more {trial.unit}s.{caution}"
         )
-    ties = [rows for rows in errors if errors[rows] <= errors[lowest] + TIE]
+    lowest = min(useful, key=errors.__getitem__)
+    ties = [rows for rows in useful if errors[rows] <= errors[lowest] + TIE]
     best = min(ties, key=lambda rows: (rows.spec.nbytes, errors[rows]))
     reason = f"its probes leave {errors[best]:.0%} of the error of predicting the mean"
     if best is not lowest:
         share = best.spec.nbytes / lowest.spec.nbytes
         reason += f", and {lowest.key}'s {errors[lowest]:.0%}, at {1 / share:.3g} times the size"
-    elif others := [rows for rows in errors if rows is not best]:
+    elif others := [rows for rows in errors if rows is not best and errors[rows] >= errors[best]]:
         second = min(others, key=errors.__getitem__)
         reason += f", and the next best, {second.key}, {errors[second]:.0%}"
     entry = best.snapshot.manifest.encoders.get(best.stream.encoder or "")
@@ -112,7 +128,9 @@ def _choose_targets(snapshot: Snapshot, named: Sequence[str] | None) -> list[Row
             for key in dict.fromkeys(text.resolve(n, keys, "column") for n in named)
         ]
     columns = [snapshot.rows(key) for key in sorted(set(keys) - NUMBERING - CLOCKS)]
-    columns = [rows for rows in columns if np.prod(rows.spec.shape) <= MOST_WIDTH]
+    columns = [
+        c for c in columns if np.prod(c.spec.shape) <= MOST_WIDTH and not words(c.key) & _NO_CHOICE
+    ]
     first, second = (
         [c for c in columns if words(c.key) & kind] for kind in (_FIRST_CHOICE, _SECOND_CHOICE)
     )
@@ -121,7 +139,10 @@ def _choose_targets(snapshot: Snapshot, named: Sequence[str] | None) -> list[Row
 
 
 def _gather(column: Rows, rows: Rows, draw: Draw) -> Array:
-    """A column's values at the frames of the drawn rows. NaN where it has none."""
+    """A column's values at the frames of the drawn rows. NaN where it has none.
+
+    Elements that are known in far fewer rows than the others are left out.
+    """
     pieces = []
     for position, places in draw.picks.items():
         frames = frames_of(rows, position, places)
@@ -129,4 +150,6 @@ def _gather(column: Rows, rows: Rows, draw: Draw) -> Array:
         if (held := frames < column.counts[position]).any():
             piece[held] = column.episode(position)[frames[held]]
         pieces.append(piece.reshape(len(frames), -1))
-    return np.concatenate(pieces)
+    values = np.concatenate(pieces)
+    known = np.isfinite(values).sum(0)
+    return np.asarray(values[:, known >= known.max() / 2])

@@ -9,6 +9,8 @@ from latentcache.store.tensorfile import Array
 
 FIT, TUNE, TEST = range(3)
 _PENALTIES = np.logspace(-5, 6, 23)
+_QUIET_VALUE, _QUIET_TARGET = 1e-4, 1e-2
+"""Of the greatest spread. What is quieter, such as an idle joint's noise, is not magnified."""
 
 
 class Score(NamedTuple):
@@ -21,10 +23,8 @@ class Score(NamedTuple):
 
 def probe(values: Array, targets: Mapping[str, Array], sides: Array) -> dict[str, Score]:
     """`sides` has each row's. A target that does not vary gets no score."""
-    fitted = values[sides == FIT]
-    spread = fitted.std(0)
-    scale = np.maximum(spread, 1e-3 * spread.mean() or 1) * np.float32(np.sqrt(values.shape[1]))
-    values = (values - fitted.mean(0)) / scale
+    scale = _spread(values, _QUIET_VALUE) * np.float32(np.sqrt(values.shape[1]))
+    values = (values - values[sides == FIT].mean(0)) / scale
     fitted = values[sides == FIT]
     # Either way `features` are the rows' places along the fitted rows' principal components.
     if fitted.shape[1] > len(fitted):
@@ -40,10 +40,16 @@ def probe(values: Array, targets: Mapping[str, Array], sides: Array) -> dict[str
     return {name: score for name, score in zip(targets, scores, strict=True) if score}
 
 
+def _spread(values: Array, quiet: float) -> Array:
+    """Over all sides, or whatever moves only in held-out episodes would swamp the rest."""
+    spread = values.std(0)
+    return np.asarray(np.maximum(spread, quiet * spread.max(initial=0) or 1))
+
+
 def _score(features: Array, sizes: Array, target: Array, sides: Array) -> Score | None:
     fit, tune, test = (sides == side for side in (FIT, TUNE, TEST))
     target = target[:, np.ptp(target[fit], axis=0) > 0]
-    spread = target[fit].std(0)
+    spread = _spread(target, _QUIET_TARGET)
     target = (target - target[fit].mean(0)) / spread
     if not target[test].any():
         return None

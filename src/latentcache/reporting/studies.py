@@ -6,17 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from latentcache.reporting import patches
-from latentcache.reporting.draws import Draw, evenly, frames_of, pick, shuffled
+from latentcache.reporting.draws import Draw, evenly, frames_of, pick, read, shuffled
 from latentcache.reporting.frames import Frames
 from latentcache.reporting.health import Components, Health
 from latentcache.reporting.probes import Trial
-from latentcache.reporting.ridge import Score
 from latentcache.store.manifest import Json
 from latentcache.store.snapshot import Rows, Snapshot
 from latentcache.store.tensorfile import Array
 
 _TILES, _PATHS, _POINTS_A_PATH, _POINTS_IN_THE_CLOUD = 6, 5, 100, 600
-_ROWS_FOR_COLOURS = 64
+_ROWS_FOR_COLOURS, _VALUES_FOR_COLOURS = 64, 1 << 23
 
 
 class Tile(NamedTuple):
@@ -42,7 +41,6 @@ class Study:
     health: Health | None = None
     map: Map | None = None
     tiles: list[Tile] = field(default_factory=list)
-    scores: dict[str, Score] = field(default_factory=dict)
 
     def warnings(self) -> list[str]:
         unit, present = self.rows.snapshot.manifest.unit, self.rows.present
@@ -87,22 +85,23 @@ def study(rows: Rows, trial: Trial, frames: Frames) -> Study:
         health=health,
         map=Map(cloud, paths, components.shares[:2]),
         tiles=_tiles(rows, draw, shown, frames),
-        scores=trial.run(rows, draw),
     )
 
 
 def _tiles(rows: Rows, draw: Draw, positions: Array, frames: Frames) -> list[Tile]:
-    every = [(at, place) for at, places in draw.picks.items() for place in places]
-    some = (every[at] for at in evenly(len(every), _ROWS_FOR_COLOURS))
-    others = patches.as_grids(
-        rows, np.array([rows.episode(at)[place] for at, place in some], np.float32)
-    )
+    def grids_of(some: list[tuple[int, Array]]) -> Array | None:
+        pieces = [piece for at, places in some for piece in read(rows, {at: places})]
+        return patches.as_grids(rows, np.concatenate(pieces).reshape(-1, *rows.spec.shape))
+
+    every = [(at, place[None]) for at, places in draw.picks.items() for place in places]
+    most = min(_ROWS_FOR_COLOURS, max(_TILES, _VALUES_FOR_COLOURS // len(draw.variance)))
+    others = grids_of([every[at] for at in evenly(len(every), most)])
     each = 1 if rows.stream.kind == "samples" else _TILES // min(len(positions), 2)
     tiles = []
     for at in sorted(positions[: _TILES // each]):
         places = evenly(rows.counts[at], each)
         numbers, first = np.unique(frames_of(rows, at, places), return_index=True)
-        grids = patches.as_grids(rows, rows.episode(at)[places[first]].astype(np.float32))
+        grids = grids_of([(at, places[first])])
         colours = None if grids is None or others is None else patches.colour(grids, others)
         seen = frames.seen(rows, at, numbers)
         tiles += [

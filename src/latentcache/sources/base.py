@@ -170,6 +170,10 @@ def explain_read_errors(path: Path | None = None) -> Iterator[None]:
         raise SourceError(whole if path else str(error)) from error
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
+        if (reason := getattr(error, "strerror", None)) and (
+            file := getattr(error, "filename", "")
+        ):
+            cause = f"{str(file).removeprefix('file:')}: {reason}"
         if path is None:
             passing = isinstance(error, OSError) and error.errno in _NOT_THE_FILES_FAULT
             raise (Unverifiable if passing else SourceError)(

@@ -214,16 +214,19 @@ class Rows:
         """The block of an episode or text that is present, read past the map and checksummed."""
         line = int(np.searchsorted(self.index["episode"], np.uint64(uid)))
         [block] = table_to_blocks({name: self.index[name][line : line + 1] for name in self.index})
-        file, content = self.file(int(self.index["shard"][line])), bytearray()
+        shard, content = int(self.index["shard"][line]), bytearray()
         try:
-            for tensor, piece in read_block(file, block, self.stream.tensors):
+            for tensor, piece in read_block(self.file(shard), block, self.stream.tensors):
                 content += piece if tensor == self.tensor else b""
         except ChecksumError:
-            raise CacheError(
-                f"{file.path} is damaged: a checksum of {self.key} fails. Copy it again, or mend "
-                "it with `latentcache verify --repair`."
-            ) from None
+            raise self.damaged(shard, "fails a checksum") from None
         return np.frombuffer(content, numpy_dtype(self.spec.dtype)).reshape(-1, *self.spec.shape)
+
+    def damaged(self, shard: int, fault: str) -> CacheError:
+        return CacheError(
+            f"{self.file(shard).path} is damaged: {self.key} {fault}. Copy it again, or mend it "
+            "with `latentcache verify --repair`."
+        )
 
     def episode(self, position: int, tensor: str = "") -> Array:
         self.require(np.array([position]))
