@@ -1,5 +1,8 @@
 """robomimic, LIBERO and ALOHA: HDF5 files with a group, or a file, for each episode."""
 
+import shutil
+import warnings
+
 import h5py
 import numpy as np
 import pytest
@@ -131,9 +134,47 @@ def test_aloha_takes_a_text_a_rate_and_the_other_channel_order(tmp_path, cache):
     assert (opened.fps, opened.task(10)) == (30, "fold the towel")
     assert opened.keys() == ["action", "blocks/observations.images.cam_high", "observations.qpos"]
     np.testing.assert_allclose(opened.read("blocks/cam_high", 9)[0, 7, 4], [30, 90, 200], atol=3)
-    for key, value in (("bgr", "no"), ("fps", 0)):
+    for key, value in (("bgr", "no"), ("fps", 0), ("task", 1.5)):
         with pytest.raises(lc.UsageError, match=f"{key} cannot be"):
             encode(source, cache, source_args={key: value})
+
+
+def test_each_source_arg_is_remembered_until_it_is_forgotten(tmp_path, cache, dataset):
+    source = write_aloha(tmp_path / "pick_v1.0", episodes(3, 3), compress=True)
+    encode(source, cache, source_args={"bgr": False})
+
+    assert encode(source, cache, source_args={"task": "lift"}).encoded == 0
+    moved = source.rename(tmp_path / "pick_v1.1")
+    assert encode(moved, cache).encoded == 0
+    assert lc.open(cache).task(0) == "lift"
+    assert encode(moved, cache, source_args={"task": None}).encoded == 0
+    assert lc.open(cache).task(0) is None
+    with pytest.warns(lc.LatentCacheWarning, match="read with the bgr that the cache remembers"):
+        encode(moved.rename(source), cache, replace=True)
+    with warnings.catch_warnings(action="ignore"):
+        encode(dataset, cache, replace=True)
+    assert lc.status(cache).source["format"] == "lerobot"
+
+
+def test_a_stray_copy_renumbers_no_episode(tmp_path, cache):
+    source = write_aloha(tmp_path / "aloha", episodes(2, 2, 2), first=10)
+    shutil.copy(source / "episode_10.hdf5", source / "episode_10_old.hdf5")
+
+    assert encode(source, cache, episodes="10:13").encoded == 3
+    assert stamps(cache, "blocks/cam_high")[11] == builders.episode(1, 2).stamps
+
+
+def test_a_damaged_first_jpeg_and_a_stray_file_are_named_as_such(tmp_path, cache):
+    aloha = write_aloha(tmp_path / "aloha", episodes(3, 3), compress=True)
+    with h5py.File(aloha / "episode_1.hdf5", "r+") as file:
+        file["observations/images/cam_high"][0] = 0
+    demos = write_robomimic(tmp_path / "demos/a.hdf5", episodes(2)).parent
+    h5py.File(demos / "stats.hdf5", "w").close()
+
+    with pytest.raises(lc.SourceError, match="episode 1: .*frame 0 is not an image"):
+        encode(aloha, cache)
+    with pytest.raises(lc.SourceError, match="stats.hdf5 has no `data` group"):
+        encode(demos, cache)
 
 
 def test_a_broken_aloha_file_spoils_only_its_episode(tmp_path, cache):

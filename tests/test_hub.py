@@ -1,6 +1,7 @@
 """`hf://` sources, against a stand-in for the Hub."""
 
 import shlex
+import shutil
 import threading
 
 import pytest
@@ -11,7 +12,7 @@ import latentcache as lc
 from builders import TOP, WRIST, episodes
 from hub import NAME, Hub
 from support import DATA, encode, stamps
-from writers import write_aloha
+from writers import with_actions, write_aloha, write_folder
 
 ADDRESS = f"hf://{NAME}"
 
@@ -94,6 +95,54 @@ def test_aloha_files_are_fetched_by_episode_and_other_formats_whole(hub, tmp_pat
 
     assert hub.data_served() == ["aloha/episode_1.hdf5", "flat.h5"]
     assert stamps(cache, "blocks/cam_high") == {1: made[1].stamps}
+
+
+def test_aloha_episodes_are_the_commits_and_not_those_that_were_fetched(hub, tmp_path, cache):
+    hub.push(write_aloha(tmp_path / "upstream", episodes(2, 2, 2)))
+    encode(ADDRESS, cache, episodes="0:2")
+    encode(ADDRESS, tmp_path / "validation", episodes=2)
+    assert lc.status(cache).ok
+
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    encode(ADDRESS, tmp_path / "validation", episodes=2)
+    assert lc.status(cache).ok
+    encode(ADDRESS, cache, episodes=2, prune=True)
+    assert lc.open(cache).episodes == [0, 1, 2]
+
+    hub.push(write_aloha(tmp_path / "upstream", episodes(2, 2, 2, 2)))
+    assert lc.status(cache, source=ADDRESS).problems == ["The source has gained episode 3."]
+    assert "episode_3.hdf5" not in hub.data_served()
+
+
+def test_a_file_comes_with_those_that_are_read_beside_it(hub, tmp_path, cache):
+    made, root = episodes(2, 2), tmp_path / "upstream"
+    builders.write_frames_npy(root / "npy", made)
+    builders.write_labels(root / "beliefs/labels.json", builders.samples(2))
+    with_actions(write_folder(root, made, "clip{episode}.mp4"), made, "clip{episode}.npz")
+    hub.push(root)
+
+    found = [
+        lc.inspect(f"{ADDRESS}/{name}", progress=False)
+        for name in ("npy/frames.npy", "beliefs/labels.json", "clip1.mp4")
+    ]
+
+    assert [(each.ok, min(each.columns)) for each in found] == [
+        (True, "actions"),
+        (True, "tta"),
+        (True, "action"),
+    ]
+    assert not [name for name in hub.data_served() if name.startswith("clip0")]
+
+
+def test_a_camera_that_a_later_commit_lacks_does_not_block_the_others(hub, tmp_path, cache):
+    made = episodes(2, 3)
+    hub.push(write(tmp_path / "upstream", made))
+    encode(ADDRESS, cache, cameras="top")
+    hub.push(builders.write_lerobot(tmp_path / "later", made, cameras=(WRIST,)))
+
+    encode(ADDRESS, cache, cameras="wrist")
+
+    assert stamps(cache, "blocks/wrist") == {n: made[n].stamps for n in (0, 1)}
 
 
 def test_inspect_fetches_a_few_episodes_and_advises_on_all(hub, tmp_path, cli):

@@ -4,6 +4,7 @@ import json
 import sys
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import builders
@@ -89,3 +90,30 @@ def test_lance_without_its_library_names_the_extra(tmp_path, monkeypatch):
 
     with pytest.raises(lc.SourceError, match=r"pip install '.\[lance\]'"):
         lc.inspect(source)
+
+
+def test_a_lance_table_is_followed_into_the_one_beside_it(tmp_path, cache):
+    import lance
+
+    table = tmp_path / "steps.lance"
+    lance.write_dataset(lance_rows(episodes(2)).drop(["task"]), table)
+
+    for task in ("push", "pull"):
+        texts = pa.table({"episode_idx": [0], "task": [task]})
+        mode = "overwrite" if task == "pull" else "create"
+        lance.write_dataset(texts, tmp_path / "steps_episodes.lance", mode=mode)
+        encode(table, cache)
+        assert lc.open(cache).task(0) == task
+
+
+def test_ragged_rows_cost_only_their_own_episode_its_column(tmp_path, cache):
+    import lance
+
+    points = pa.array([[1.0] * (1024 if row < 190 else 1000) for row in range(200)])
+    rows = lance_rows(episodes(50, 50, 50, 50)).append_column("points", points)
+    lance.write_dataset(rows, tmp_path / "steps.lance")
+
+    with pytest.warns(lc.LatentCacheWarning, match="points is left out of episode 3,"):
+        encode(tmp_path / "steps.lance", cache)
+
+    assert lc.open(cache).read("points", 2).shape == (50, 1024)

@@ -89,7 +89,8 @@ def encode(
         What the encoder is given. Default: a Hugging Face model's own, else frames, or samples
         from a label file.
     source_arg
-        KEY=VALUE for the source's reader, such as images=frame_paths. May be repeated.
+        KEY=VALUE for the source's reader, such as images=frame_paths. May be repeated. The cache
+        remembers each, and KEY=null forgets it.
     cameras
         Comma-separated cameras. Default: all.
     episodes
@@ -164,7 +165,7 @@ def encode(
             name=name,
             args=read_pairs("--arg", arg),
             kind=kind,
-            source_args=read_pairs("--source-arg", source_arg) or None,
+            source_args=read_pairs("--source-arg", source_arg),
             cameras=cameras,
             episodes=episodes,
             size=size,

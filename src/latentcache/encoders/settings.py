@@ -62,6 +62,7 @@ class Settings:
         require_choice("flip", self.flip or "vertical", get_args(Flip))
         if self.rotate not in (None, 90, 180, 270):
             raise UsageError(f"rotate cannot be {self.rotate!r}. Give 90, 180 or 270.")
+        object.__setattr__(self, "rotate", self.rotate and int(self.rotate))
         require_choice("precision", self.precision, get_args(Precision))
         require_choice("dtype", self.dtype or "float16", get_args(Precision))
         require_choice("text_padding", self.text_padding or "zero", get_args(Padding))

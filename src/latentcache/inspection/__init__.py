@@ -19,7 +19,7 @@ from latentcache.pipeline.whereabouts import obtain
 from latentcache.progress import track
 from latentcache.sources import Episode, Source, open_source
 from latentcache.sources.base import NO_FILES, UPSIDE_DOWN, explain_read_errors, traits_of
-from latentcache.sources.hub import Address
+from latentcache.sources.hub import Address, unfetched
 from latentcache.sources.names import resolve_camera
 from latentcache.store.manifest import Json
 
@@ -99,9 +99,11 @@ def inspect(
     _summarise(report, survey)
     report.problems += advice.describe_faults(survey)
     report.notes += plan.notes()
-    if is_glance and report.inspected < report.episodes:
+    unseen = len(unfetched(path))
+    if is_glance and report.inspected < report.episodes + unseen:
         report.notes.append(
             f"Only {text.episode_list(survey.found)} came from the Hub. --episodes 0: checks all."
+            + f" The counts and sizes leave out {unseen:,} more." * bool(unseen)
         )
     if not deep:
         report.notes.append(

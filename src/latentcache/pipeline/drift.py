@@ -10,8 +10,9 @@ from latentcache.hashing import Memo
 from latentcache.layouts import Imported, read_layout
 from latentcache.pipeline.census import Census
 from latentcache.pipeline.feed import default_threads
-from latentcache.pipeline.survey import describe_input, describe_problems
+from latentcache.pipeline.survey import Problem, describe_input, describe_problems
 from latentcache.sources import open_source
+from latentcache.sources.hub import unfetched
 from latentcache.store.folder import Folder
 from latentcache.store.manifest import Manifest
 
@@ -65,10 +66,13 @@ def source_drift(
     stale += [f"The source is faulty in {line}." for line in describe_problems(broken, unit)]
 
     on_purpose = {*folder.unselected_names(manifest), *(skip["name"] for skip in manifest.skipped)}
-    others = (episode for episode in source.episodes if episode.number not in problems)
+    away, held = unfetched(path), {episode.name for episode in census.cached}
+    others = [episode for episode in source.episodes if episode.number not in problems]
+    others += [episode for episode in away if episode.name not in held]
     if new := [episode.number for episode in others if episode.name not in on_purpose]:
         stale.append(f"The source has gained {text.episode_list(new, unit)}.")
-    if gone := [episode.number for episode in census.departed() if not episode.departed]:
+    not_here = {episode.number for episode in away if episode.name in held}
+    if gone := {episode.number for episode in census.departed() if not episode.departed} - not_here:
         stale.append(f"The source no longer has {text.episode_list(gone, unit)}.")
     if source.fps != manifest.source["fps"]:
         stale.append(f"The source's frame rate changed to {source.fps}.")
@@ -76,4 +80,5 @@ def source_drift(
         if opened.stats.get(name) != stream.stats:
             stale.append(f"The source's statistics of {name} changed.")
     absent = {n: [p for p in found if p.missing] for n, found in problems.items()}
+    absent |= {n: [Problem(None, "its file has not been fetched")] for n in not_here}
     return stale, [f"The source's {line}." for line in describe_problems(absent, unit)]

@@ -31,11 +31,12 @@ from latentcache.pipeline.result import BuildResult
 from latentcache.pipeline.selection import EpisodesLike, Selection, parse_cameras
 from latentcache.pipeline.shard_build import ShardBuild
 from latentcache.pipeline.sharding import Shard, ShardLike
+from latentcache.pipeline.source_options import source_options
 from latentcache.pipeline.whereabouts import as_written, obtain
 from latentcache.sources import open_source
 from latentcache.sources.hub import Address
 from latentcache.store.folder import Folder
-from latentcache.store.manifest import Json, Manifest
+from latentcache.store.manifest import Json
 from latentcache.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -144,7 +145,7 @@ def encode(
     path = obtain(source, selection, filmed, cache=held, show=progress)
     command: list[str | None] = ["latentcache", "encode", as_written(source), None]
     command += flags({"encoder": origin.label, "as": name, "cameras": ",".join(cameras or ())})
-    options = _source_options(base, path, source_args)
+    options = source_options(folder, base, path, source_args or {}, replace=replace)
     for flag, pairs in (("--arg", origin.portable_args()), ("--source-arg", options)):
         for key, value in pairs.items():
             command += [flag, f"{key}={write_value(value)}"]
@@ -200,12 +201,3 @@ def encode(
 
 def _open(path: Path, options: Json) -> Imported:
     return Imported(open_source(path, options), (), {})
-
-
-def _source_options(base: Manifest | None, path: Path, given: Mapping[str, Any] | None) -> Json:
-    """Those given, or else those with which the cache last read such a file."""
-    if given is not None:
-        return {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in given.items()}
-    known = Path(base.source["path"]) if base else path
-    is_alike = known.suffix == path.suffix or known.parent == path
-    return dict(base.about("args")) if base and is_alike else {}

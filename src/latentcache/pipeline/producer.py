@@ -48,14 +48,14 @@ class Producer:
         self._settings = self._settings or self.request.settings(source, base)
         drafts = self.request.drafts(source, base, self._settings)
         if is_first:
+            is_filmed = any(draft.camera and not draft.parent for draft in drafts.values())
             for name, reason in source.left_out.items():
-                if not (self.request.cameras and reason == NO_FILES):
+                if reason != NO_FILES or (is_filmed and not self.request.cameras):
                     warn(f"{name} is left out: {reason}.")
             for doubt in source.doubts:
                 warn(doubt)
             is_turned = self._settings.flip or self._settings.rotate
             is_new = not (base and self.request.name in base.encoders)
-            is_filmed = any(draft.camera and not draft.parent for draft in drafts.values())
             if traits_of(source).upside_down and is_filmed and is_new and not is_turned:
                 warn(UPSIDE_DOWN)
         return drafts

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from latentcache.hints import hint_of
 from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.survey import Problem
+from latentcache.sources.hub import unfetched
 from latentcache.store.manifest import SOURCE_DEFAULTS, Json, Manifest
 from latentcache.store.parts import Stock
 from latentcache.store.tables import episodes_to_table, pack_json
@@ -34,7 +35,8 @@ def publish(plan: Plan, bad: Mapping[int, Sequence[Problem]], about: Json) -> Ma
         encoders[binding.name] = binding.encoder
     skipped = _skips(plan, bad)
     accounted = {e.name for e in plan.episodes if not e.departed} | {s["name"] for s in skipped}
-    unselected = [episode.name for episode in source.episodes if episode.name not in accounted]
+    every = sorted([*source.episodes, *unfetched(source.path)], key=lambda episode: episode.number)
+    unselected = [episode.name for episode in every if episode.name not in accounted]
     manifest = Manifest(
         source={
             "format": source.format,

@@ -4,6 +4,7 @@ import itertools
 from pathlib import Path
 
 from latentcache.hashing import digest, files_under, stamp
+from latentcache.sources.companions import companions
 from latentcache.store.folder import Folder
 from latentcache.store.manifest import Json, Manifest
 
@@ -11,8 +12,10 @@ _MOST_FILES = 200_000
 
 
 def source_state(path: Path) -> tuple[str, set[Path]] | None:
-    """A stamp of all files under a source, and those files. None if there are too many."""
-    files = list(itertools.islice(files_under(path), _MOST_FILES + 1))
+    """A stamp of all files of a source, and those files. None if there are too many."""
+    beside = {place for pattern in companions(path.name) for place in path.parent.glob(pattern)}
+    every = (file for place in sorted({path} | beside) for file in files_under(place))
+    files = list(itertools.islice(every, _MOST_FILES + 1))
     if len(files) > _MOST_FILES:
         return None
     return digest([str(file) for file in files], stamp(files)), set(files)

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from latentcache.errors import UsageError
+from latentcache.errors import NotFoundError, UsageError
 from latentcache.hints import absolute, follow
 from latentcache.pipeline.selection import Selection
 from latentcache.sources import Episode
-from latentcache.sources.hub import Address, Checkout
+from latentcache.sources.hub import Address, Checkout, unfetched
 from latentcache.store.folder import Folder
 from latentcache.store.manifest import Manifest
 from latentcache.store.snapshot import Snapshot
@@ -28,9 +29,11 @@ def obtain(
     if (address := Address.parse(source)) is None:
         return absolute(source)
     checkout = Checkout(address, show=show)
-    # Rows whose files are absent are taken to be current. At another commit they may not be.
-    if cache and checkout.commit not in Path(cache.manifest.source["path"]).parts:
-        _fetch_cached(checkout, cache)
+    if cache:
+        # Rows whose files are absent are taken to be current. At another commit they may not be.
+        is_new = checkout.commit not in Path(cache.manifest.source["path"]).parts
+        if is_new or unfetched(checkout.path):
+            _fetch_cached(checkout, cache)
     return checkout.fetch(selection.pick, cameras)
 
 
@@ -59,4 +62,7 @@ def _fetch_cached(checkout: Checkout, cache: Snapshot) -> Path:
     def pick(episodes: Sequence[Episode]) -> list[Episode]:
         return [episode for episode in episodes if episode.number in numbers]
 
-    return checkout.fetch(pick, {s.camera for s in cache.manifest.streams.values() if s.camera})
+    for camera in {stream.camera for stream in cache.manifest.streams.values() if stream.camera}:
+        with suppress(NotFoundError):  # The survey will find that the source has lost it.
+            checkout.fetch(pick, [camera])
+    return checkout.fetch(pick, ())

@@ -29,8 +29,6 @@ Edges = Literal["drop", "pad"]
 Missing = Literal["raise", "drop"]
 StatsOf = Callable[[str, Method], Stats]
 
-"""In an encoder's key, or an import's."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:

@@ -22,9 +22,14 @@ _BUILT_IN = {
     "swm-hdf5": "latentcache.sources.hdf5:detect_swm",
     "robomimic": "latentcache.sources.hdf5:detect_robomimic",
     "aloha": "latentcache.sources.hdf5:detect_aloha",
+    "swm-folder": "latentcache.sources.folders:detect_swm",
 }
-_LAST_RESORT = {"folder": "latentcache.sources.folders:detect"}
-"""It would take any other format's pictures, so it comes after the plugins too."""
+_LAST_RESORT = {
+    "folder": "latentcache.sources.folders:detect",
+    "export": "latentcache.sources.hdf5:detect_export",
+}
+"""These come after the plugins too. The first would take any other format's pictures, and the
+second may lie beside the dataset that it was made from."""
 
 
 def open_source(path: Path, args: Mapping[str, Any] | None = None) -> Source:

@@ -24,6 +24,7 @@ UPSIDE_DOWN = (
 )
 NO_FILES = "it is declared in meta/info.json, but has no video files"
 
+_MOST_LOOKS = 32
 _NOT_THE_FILES_FAULT = (
     errno.EACCES,
     errno.EAGAIN,
@@ -148,6 +149,18 @@ def read_fps(fps: object) -> float | None:
     return None if fps is None else float(cast(float, fps))
 
 
+def read_task(task: object) -> str | None:
+    if not (task is None or isinstance(task, str)):
+        raise UsageError(f"task cannot be {task!r}. Give a text, as in 'task=\"{task}\"'.")
+    return task
+
+
+def some_of(episodes: Sequence[Episode]) -> Sequence[Episode]:
+    """A few that are not empty, from which to learn what cameras and columns there are."""
+    whole = [episode for episode in episodes if episode.length]
+    return whole[:: 1 + len(whole) // _MOST_LOOKS]
+
+
 def is_image(shape: Sequence[int]) -> bool:
     """Depth maps and masks are as bulky as frames, so they are not copied as columns."""
     return sum(side >= 32 for side in shape) >= 2
@@ -170,9 +183,8 @@ def explain_read_errors(path: Path | None = None) -> Iterator[None]:
         raise SourceError(whole if path else str(error)) from error
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
-        if (reason := getattr(error, "strerror", None)) and (
-            file := getattr(error, "filename", "")
-        ):
+        reason, file = (getattr(error, name, None) for name in ("strerror", "filename"))
+        if reason and file:
             cause = f"{str(file).removeprefix('file:')}: {reason}"
         if path is None:
             passing = isinstance(error, OSError) and error.errno in _NOT_THE_FILES_FAULT
@@ -182,3 +194,16 @@ def explain_read_errors(path: Path | None = None) -> Iterator[None]:
         raise SourceError(
             f"Cannot read {path} ({cause}). If it is damaged or half copied, fetch it again."
         ) from error
+
+
+@contextmanager
+def note_damage(file: Path) -> Iterator[list[str]]:
+    """While episodes are listed, a damaged file spoils only its own, and its fault is noted."""
+    faults: list[str] = []
+    try:
+        with explain_read_errors():
+            yield faults
+    except Unverifiable as error:  # As a bad episode, it would lose rows that are still right.
+        raise SourceError(f"In {file}, {error}. Make it readable, or move it away.") from error
+    except SourceError as error:
+        faults.append(str(error))

@@ -74,7 +74,10 @@ class Flat:
 
     def read(self, start: int, stop: int) -> Array:
         limits.require_bytes((stop - start) * self.row_bytes, limits.READ_BYTES, "a column")
-        return np.concatenate(list(self.pieces(start, stop)))
+        pieces = list(self.pieces(start, stop))
+        if any(piece.shape[1:] != self.shape for piece in pieces):
+            return self._fetch(start, stop)  # The rows that are ragged may be another episode's.
+        return np.concatenate(pieces)
 
     def row(self, row: int) -> Array:
         return self._fetch(row, row + 1)
@@ -137,8 +140,10 @@ class Encoded:
     def fits(array: Flat) -> bool:
         is_padded = array.dtype == np.uint8 and len(array.shape) == 1
         if array.rows and (is_padded or (array.dtype.kind in "SO" and not array.shape)):
-            with suppress(SourceError), explain_read_errors():
-                return is_encoded_image(_unpad(array.row(0)[0]))
+            for row in sorted({0, array.rows // 2, array.rows - 1}):  # Any one may be damaged.
+                with suppress(SourceError), explain_read_errors():
+                    if is_encoded_image(_unpad(array.row(row)[0])):
+                        return True
         return False
 
     def probe(self, start: int, stop: int) -> Footage:

@@ -7,15 +7,18 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from latentcache import progress, text
 from latentcache.errors import SourceError, UsageError
 from latentcache.sources.base import Episode, explain_read_errors
+from latentcache.sources.companions import companions, is_label_file
 
 Pick = Callable[[Sequence[Episode]], Iterable[Episode]]
 
 _ADDRESS = re.compile(r"(?:datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:@([^/@]+))?((?:/[^/]+)*)/*", re.ASCII)
+_IN_THE_CACHE = re.compile(r"(.*)/datasets--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})/(.*)")
 _DOWNLOADS_AT_ONCE = 8
 
 
@@ -66,7 +69,7 @@ class Checkout:
             tree = get_cached_repo_tree(
                 address.repository, repo_type="dataset", revision=self.commit
             )
-        self._sizes = {file.path: file.size for file in tree if f"{file.path}/".startswith(prefix)}
+        self._sizes = {file.path: file.size for file in tree if _is_part(file.path, address.inside)}
 
     def fetch(self, pick: Pick, cameras: Collection[str] | None) -> Path:
         """LeRobot and ALOHA datasets are fetched in part, and any other whole."""
@@ -89,12 +92,9 @@ class Checkout:
         return {file.relative_to(self._root).as_posix() for file in files} & self._sizes.keys()
 
     def _of_others(self, pick: Pick) -> Iterable[str]:
-        numbered = re.compile(re.escape(self._prefix) + r"episode_([0-9]{1,9})\.hdf5")
-        found = {int(match[1]): name for name in self._sizes if (match := numbered.fullmatch(name))}
-        if not found:
+        if not (found := _episode_files(self._sizes, self._prefix)):
             return self._sizes
-        episodes = [Episode(number, f"episode_{number}", 0) for number in sorted(found)]
-        return [found[episode.number] for episode in pick(episodes)]
+        return [found[episode] for episode in pick(list(found))]
 
     def _download(self, files: Iterable[str]) -> None:
         from huggingface_hub import hf_hub_download
@@ -127,3 +127,37 @@ class Checkout:
                 "Check the name and the connection, and log in if the dataset is private. What "
                 "was fetched is kept."
             ) from error
+
+
+def unfetched(path: Path) -> list[Episode]:
+    """The episodes that a folder in the Hub's cache has upstream, and nothing here tells of."""
+    if not (match := _IN_THE_CACHE.fullmatch(f"{path.as_posix()}/")):
+        return []
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    cache, owner, name, commit, prefix = match.groups()
+    try:
+        tree = get_cached_repo_tree(
+            f"{owner}/{name}", repo_type="dataset", revision=commit, cache_dir=cache
+        )
+    except CachedRepoTreeNotFoundError:
+        return []
+    found = _episode_files((file.path for file in tree), prefix)
+    return [e for e, file in found.items() if not (path / file.removeprefix(prefix)).exists()]
+
+
+def _episode_files(files: Iterable[str], prefix: str) -> dict[Episode, str]:
+    """ALOHA's, in order. Only the file itself says how long an episode is."""
+    numbered = re.compile(re.escape(prefix) + r"(episode_([0-9]{1,9}))\.hdf5")
+    matches = sorted(filter(None, map(numbered.fullmatch, files)), key=lambda m: int(m[2]))
+    return {Episode(int(match[2]), match[1], 0): match[0] for match in matches}
+
+
+def _is_part(file: str, inside: str) -> bool:
+    """Whether the source at `inside` may read `file`. A label file may name any beside it."""
+    *folders, name = inside.split("/")
+    parts, beside = file.split("/"), ["*"] if is_label_file(name) else companions(name)
+    if not inside or parts[: len(folders)] != folders or len(parts) == len(folders):
+        return not inside
+    return any(fnmatchcase(parts[len(folders)], each) for each in (glob.escape(name), *beside))

@@ -12,6 +12,7 @@ from latentcache import limits, text
 from latentcache.errors import SourceError
 from latentcache.hashing import Hasher, digest, stamp
 from latentcache.sources.base import Array, Episode, Footage, Location, Rows, Source
+from latentcache.sources.companions import is_label_file
 from latentcache.sources.images import decode_image, open_image, read_image
 from latentcache.sources.jsonfiles import parse_json, parsing, read_lines, read_text
 from latentcache.sources.video import Video
@@ -39,7 +40,7 @@ def detect(
     metadata: str = "metadata",
     root: str = ".",
 ) -> Source | None:
-    if not (path.suffix.lower() in (".json", ".jsonl", ".ndjson") and path.is_file()):
+    if not (is_label_file(path.name) and path.is_file()):
         return None
     names = Names(*map(str, (images, video, frames, metadata)))
     return LabelSource(path, samples, names, path.parent / Path(str(root)).expanduser())

@@ -1,6 +1,8 @@
 """What the names of files, episodes and cameras tell."""
 
+import itertools
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
@@ -36,12 +38,21 @@ def in_natural_order(names: Iterable[str]) -> list[str]:
 
 
 def numbers(names: Sequence[str]) -> list[int]:
-    """The numbers in names that differ only by one, as `demo_7` and `demo_9` do. Else places."""
-    matches = [re.fullmatch(r"(.*?)([0-9]+)([^0-9]*)", name, re.DOTALL) for name in names]
-    found = [match for match in matches if match and len(match[2]) <= 9]
-    own = [int(match[2]) for match in found]
-    is_series = len({(match[1], match[3]) for match in found}) == 1
-    return own if is_series and len(set(own)) == len(names) else list(range(len(names)))
+    """The numbers in names that differ only by one, as `demo_7` and `demo_9` do. Else places.
+
+    A few strays that start alike, such as `demo_7 copy`, come last and renumber no other.
+    """
+    matches = (re.fullmatch(r"(.*?)([0-9]+)([^0-9]*)", name, re.DOTALL) for name in names)
+    series: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
+    for match in matches:
+        if match and len(match[2]) <= 9:
+            series[match[1], match[3]][match[0]] = int(match[2])
+    for (prefix, _), own in series.items():
+        is_main = len(set(own.values())) == len(own) > len(names) / 2
+        if is_main and all(re.match(f"{re.escape(prefix)}[0-9]", name) for name in names):
+            spare = itertools.count(max(own.values()) + 1)
+            return [own[name] if name in own else next(spare) for name in names]
+    return list(range(len(names)))
 
 
 def visible(files: Iterable[Path]) -> list[Path]:

@@ -179,8 +179,11 @@ def _flat(buffer: _Folder, key: str, array: Any) -> Flat:
     description = buffer.files([_description(buffer, key) or ""], required=True)
     encode: Callable[[tuple[int, ...]], str] = array.metadata.encode_chunk_key
 
-    def files(start: int, stop: int) -> tuple[Path, ...]:
+    def require_few_chunks() -> None:
         limits.require_count(math.prod(map(len, across)), limits.CHUNKS, "chunks in a row")
+
+    def files(start: int, stop: int) -> tuple[Path, ...]:
+        require_few_chunks()
         places = itertools.product(range(start // stored, -(-stop // stored)), *across)
         keys = [f"{key}/{encode(place)}" for place in itertools.islice(places, limits.FRAMES + 1)]
         limits.require_count(len(keys), limits.FRAMES, "chunks or more in an episode")
@@ -189,7 +192,7 @@ def _flat(buffer: _Folder, key: str, array: Any) -> Flat:
         return *description, *buffer.files(keys, required=Pixels.fits(flat))
 
     def fetch(start: int, stop: int) -> Array:
-        limits.require_count(math.prod(map(len, across)), limits.CHUNKS, "chunks in a row")
+        require_few_chunks()
         nbytes = math.prod(array.chunks) * array.dtype.itemsize
         limits.require_bytes(nbytes, limits.READ_BYTES, "a chunk")
         rows: Array = array[start:stop]

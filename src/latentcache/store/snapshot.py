@@ -27,6 +27,7 @@ from latentcache.store.tensorfile import Array, TensorFile, numpy_dtype
 from latentcache.store.texts import Segments, Tasks, text_uid, texts_of
 
 _MEAN = re.compile(r"(?<=/)(mu|mean)$|^mu")
+"""In an encoder's key, or an import's."""
 
 
 class Snapshot:

@@ -1,16 +1,18 @@
 """Listing a folder that no other reader knows."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from latentcache import limits, text
 from latentcache.errors import SourceError
 from latentcache.hashing import CACHE_MARKER
-from latentcache.sources.folders.naming import IMAGES, VIDEOS
+from latentcache.sources.folders.shots import IMAGES, VIDEOS
 
 _DEEPEST = 5
-_OF_OTHER_FORMATS = ("meta/info.json", "meta/episode_ends", "_versions", "frames.npy")
+_OF_OTHER_FORMATS = ("meta/info.json", "meta/episode_ends", "_versions", "frames.npy", "ep_len.npz")
+_OF_ALOHA = re.compile(r"episode_[0-9]+\.hdf5")
 
 
 def walk(root: Path) -> Iterator[tuple[str, list[str]]]:
@@ -33,10 +35,11 @@ def media_under(root: Path) -> list[str]:
     """Refuses the videos of other formats, which would be read here without their rows."""
     media: list[str] = []
     for prefix, files in walk(root):
-        if prefix and _is_dataset(root / prefix):
-            others = (p.name for p in (root / prefix).parent.iterdir() if _is_dataset(p))
+        if prefix and (_is_dataset(root / prefix) or any(map(_OF_ALOHA.fullmatch, files))):
+            here = root / prefix
+            others = {here.name, *(p.name for p in here.parent.iterdir() if _is_dataset(p))}
             raise SourceError(
-                f"{root} holds datasets, such as {root / prefix} (of: {text.listing(others)}). "
+                f"{root} holds datasets, such as {here} (of: {text.listing(others)}). "
                 "Name one of them."
             )
         if prefix.startswith("data/chunk-") and any(name.endswith(".parquet") for name in files):

@@ -4,25 +4,33 @@ from pathlib import Path
 
 from latentcache.receipts import exported_files
 from latentcache.sources import names
-from latentcache.sources.base import Source
+from latentcache.sources.base import Source, read_task
 
 _SUFFIXES = (".h5", ".hdf5")
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
-def hdf5_files(path: Path) -> list[Path]:
-    """The file itself, or those in a folder, less exports that lie beside others."""
+def hdf5_files(path: Path, *, exports: bool = False) -> list[Path]:
+    """The file itself, or in a folder, either the exports or the others."""
     if path.is_file():
         with path.open("rb") as file:
             is_hdf5 = path.suffix.lower() in _SUFFIXES or file.read(8) == _SIGNATURE
         return [path] * is_hdf5
     found = names.visible(file for file in path.glob("*") if file.suffix.lower() in _SUFFIXES)
     exported = exported_files(path)
-    return [file for file in found if file.name not in exported] or found
+    return [file for file in found if (file.name in exported) == exports]
 
 
 def detect_swm(path: Path) -> Source | None:
-    if not _first_has(found := hdf5_files(path), "ep_len", "ep_offset"):
+    return _open_swm(path, hdf5_files(path))
+
+
+def detect_export(path: Path) -> Source | None:
+    return _open_swm(path, hdf5_files(path, exports=True))
+
+
+def _open_swm(path: Path, found: list[Path]) -> Source | None:
+    if not _first_has(found, "ep_len", "ep_offset"):
         return None
     from latentcache.sources.hdf5.swm import open_swm
 
@@ -36,7 +44,7 @@ def detect_robomimic(
         return None
     from latentcache.sources.hdf5.robomimic import open_robomimic
 
-    return open_robomimic(path, found, task, fps)
+    return open_robomimic(path, found, read_task(task), fps)
 
 
 def detect_aloha(
@@ -46,7 +54,7 @@ def detect_aloha(
         return None
     from latentcache.sources.hdf5.aloha import open_aloha
 
-    return open_aloha(path, found, task, fps, bgr)
+    return open_aloha(path, found, read_task(task), fps, bgr)
 
 
 def root_names(files: list[Path]) -> list[str]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from latentcache.errors import SourceError, require_flag
-from latentcache.sources.base import Source, Traits, Unverifiable, explain_read_errors
+from latentcache.errors import require_flag
+from latentcache.sources.base import Source, Traits, note_damage
 from latentcache.sources.hdf5.groups import GroupSource, Take, count_steps
 from latentcache.sources.hdf5.nodes import open_file
 
@@ -22,7 +22,7 @@ def open_aloha(
     return GroupSource(
         format="aloha",
         path=path,
-        takes=[_take(file, None if task is None else str(task)) for file in files],
+        takes=[_take(file, task) for file in files],
         fps=fps,
         # A JPEG marks its own end, and these lengths are not in the cameras' order.
         skip=("compress_len",),
@@ -32,10 +32,6 @@ def open_aloha(
 
 
 def _take(file: Path, task: str | None) -> Take:
-    try:
-        with explain_read_errors(), open_file(file) as root:
-            return Take(file.stem, (file,), "/", count_steps(root, file, "action"), task)
-    except Unverifiable as error:  # As a bad episode, it would lose rows that are still right.
-        raise SourceError(f"In {file}, {error}. Make it readable, or move it away.") from error
-    except SourceError as error:
-        return Take(file.stem, (file,), "/", 0, fault=str(error))
+    with note_damage(file) as faults, open_file(file) as root:
+        return Take(file.stem, (file,), "/", count_steps(root, file, "action"), task)
+    return Take(file.stem, (file,), "/", 0, fault=faults[0])

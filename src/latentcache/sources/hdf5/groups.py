@@ -18,11 +18,9 @@ from latentcache.sources.base import (
     Traits,
     explain_read_errors,
     read_fps,
+    some_of,
 )
 from latentcache.sources.hdf5.nodes import arrays_in, open_file
-
-_MOST_LOOKS = 32
-"""How many episodes are opened to learn which cameras there are."""
 
 
 class Take(NamedTuple):
@@ -72,8 +70,7 @@ class GroupSource:
         ]
         cameras: set[str] = set()
         left_out: dict[str, str] = {}
-        whole = [episode for episode in self.episodes if episode.length]
-        for episode in whole[:: 1 + len(whole) // _MOST_LOOKS]:
+        for episode in some_of(self.episodes):
             with suppress(SourceError), explain_read_errors(), self._open(episode) as own:
                 cameras.update(own.cameras)
                 left_out = {**own.left_out, **left_out}

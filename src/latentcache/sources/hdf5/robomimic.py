@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from latentcache import limits, text
+from latentcache.errors import SourceError
 from latentcache.sources import names
 from latentcache.sources.arrays import as_text
 from latentcache.sources.base import Source, Traits, explain_read_errors
@@ -27,7 +28,8 @@ def open_robomimic(
     rates, is_libero, is_upside_down = set(), False, False
     for file in files:
         with explain_read_errors(file), open_file(file) as root, parsing(file):
-            data = root["data"]
+            if not is_group(data := root.get("data")):
+                raise SourceError(f"{file} has no `data` group, unlike the rest. Move it away.")
             settings = _json(data, "env_args")
             words = _instruction(data) or settings.get("lang") if task is None else task
             prefix = "" if file == path else f"{file.stem}/"

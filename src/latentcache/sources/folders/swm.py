@@ -1,0 +1,38 @@
+"""stable-worldmodel's folders: an `.npz` for each column, with the rows of all episodes."""
+
+from pathlib import Path
+
+from latentcache import limits
+from latentcache.errors import SourceError
+from latentcache.hashing import stamp
+from latentcache.sources import names
+from latentcache.sources.arrays import ArraySource
+from latentcache.sources.folders.naming import Arrangement
+from latentcache.sources.folders.shelf import Shelf
+from latentcache.sources.npy import read_npz
+
+
+def open_swm(path: Path, arranged: Arrangement, fps: float | None, task: str | None) -> ArraySource:
+    files, shelf = names.visible(path.glob("*.npz")), Shelf(path, arranged, counted=True, start=0)
+    opened = stamp(files)
+    arrays = {name: array for file in files for name, array in read_npz(file).items()}
+    if "ep_offset" not in arrays:
+        raise SourceError(f"{path} has ep_len.npz without ep_offset.npz. Fetch that too.")
+    bounds = [arrays.pop(name) for name in ("ep_offset", "ep_len")]
+    limits.require_count(bounds[1].rows, limits.EPISODES, "episodes")
+    starts, lengths = (array.read(0, array.rows).astype(int).tolist() for array in bounds)
+    source = ArraySource(
+        format="swm-folder",
+        path=path,
+        arrays=arrays,
+        starts=starts,
+        lengths=lengths,
+        reels=shelf.reels,
+        tasks=dict.fromkeys(range(len(lengths)), task) if task else None,
+        opened=opened,
+        left_out=shelf.left_out,
+        doubts=shelf.doubts("Name them COLUMN/ep_N.mp4, or COLUMN/ep_N_step_N.jpeg."),
+        close=shelf.reader.close,
+    )
+    source.fps = fps
+    return source
