@@ -34,9 +34,9 @@ def guess(root: Path, files: Sequence[str]) -> Iterator[Shot]:
     roles = _roles(distinct, are_videos)
     for at in varying:
         if not roles[at] or (roles[at] == "episode" and _may_hold_cameras(distinct[at])):
-            example, found = min(parsed), names.in_natural_order(distinct[at])
+            example, unclear = min(parsed), names.in_natural_order(distinct[at])
             raise SourceError(
-                f"In {root}, {text.listing(found[:3])} may be cameras or "
+                f"In {root}, {text.listing(unclear[:3])} may be cameras or "
                 f"{'episodes' if roles[at] else 'groups of episodes'}. Say what each part of a "
                 f"path like {example} is. For cameras, give --source-arg "
                 f"'pattern={_suggest(example, parsed[example][0], roles, at)}'."
