@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +16,7 @@ from latentcache.cli import run
 from support import MADE
 
 os.environ.setdefault("SVT_LOG", "1")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts out ignoring it.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
