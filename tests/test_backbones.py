@@ -165,7 +165,7 @@ def test_missing_weights_are_not_made_up(source, cache, tmp_path):
     save_file(weights, tmp_path / "model/cut.safetensors")
     (tmp_path / "model/cut.safetensors").replace(tmp_path / "model/model.safetensors")
 
-    with pytest.raises(lc.EncoderError, match="layernorm.weight"):
+    with pytest.raises(lc.EncoderError, match=f"layernorm.weight.*transformers {hf.__version__}"):
         encode(source, cache, tmp_path / "model")
 
 

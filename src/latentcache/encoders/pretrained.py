@@ -23,6 +23,7 @@ def load_weights(library: ModuleType, model_class: Any, folder: Path, **options:
     if missing := sorted(key for key in report["missing_keys"] if "mask_token" not in key):
         raise EncoderError(
             f"{folder} lacks {len(missing)} of the model's weights, such as {missing[0]}. "
-            "Fetch or save it again."
+            f"Fetch or save it again. If {library.__name__} {library.__version__} names its layers "
+            "otherwise, install the version that saved it."
         )
     return model
