@@ -175,6 +175,10 @@ def test_the_card_and_the_provenance_describe_it_without_absolute_paths(lab):
     assert report.policies[0]["held_out"]["error"] == pytest.approx(
         np.sqrt((errors**2).mean()), 1e-4
     )
+    trained, unseen = np.split(lab.data["action"], [32])
+    assert report.policies[0]["held_out"]["error_of_the_mean"] == pytest.approx(
+        np.sqrt(((unseen - trained.mean(0)) ** 2).mean()), 1e-4
+    )
     versions = json.loads((lab.out / "bundle.json").read_text())["versions"]
     assert versions["torch"] == torch.__version__
     assert not [name for name, content in tree(lab.out).items() if bytes(lab.root) in content]

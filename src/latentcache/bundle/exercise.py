@@ -58,8 +58,11 @@ def require_same_actions(trained: Policy, other: nn.Module, samples: Samples) ->
             )
 
 
-def score(policy: Policy, samples: Samples) -> Json:
-    """Root mean squared errors of the first action, in the dataset's units."""
+def score(policy: Policy, samples: Samples, mean: Array) -> Json:
+    """Root mean squared errors of the first action, in the dataset's units.
+
+    `mean` is training's, flat. The held-out episodes' own would know what no policy can.
+    """
     predicted, recorded = [], []
     with seeded(policy.device):
         for batch in _batches(samples, _MOST_SCORED):
@@ -72,7 +75,9 @@ def score(policy: Policy, samples: Samples) -> Json:
         "columns": policy.contract.actions,
         "samples": len(ours),
         "error": float(np.sqrt(np.square(ours - theirs).mean())),
-        "error_of_the_mean": float(np.sqrt(theirs.var(0).mean())),
+        "error_of_the_mean": float(
+            np.sqrt(np.square(theirs.reshape(len(theirs), -1) - mean).mean())
+        ),
     }
 
 

@@ -137,7 +137,8 @@ class Writer:
         )
         exercise.require_same_actions(policy, rebuilt, samples)
         write_json(home / folder.CONTRACT, asdict(contract := policy.contract))
-        (home / folder.STATISTICS).write_bytes(tensorfile.serialize(_statistics(description)))
+        statistics = _statistics(description)
+        (home / folder.STATISTICS).write_bytes(tensorfile.serialize(statistics))
         source = source_path(snapshot.folder, snapshot.manifest, options.source or None)
         recorded = recording.record(description, contract, policy, source)
         packing.write(home / folder.RECORDING, recorded)
@@ -146,9 +147,10 @@ class Writer:
         (home / folder.CARD).write_text(
             yaml.safe_dump(card, sort_keys=False, default_flow_style=None)
         )
-        score = (
-            None if held_out is None else exercise.score(policy, description.evaluation(held_out))
-        )
+        score = None
+        if held_out is not None:
+            means = [statistics[f"columns/{key}/mean"].ravel() for key in contract.actions]
+            score = exercise.score(policy, description.evaluation(held_out), np.concatenate(means))
         shared = ("views", "obs_horizon", "feature_key", "action_hz", "stride")
         row = {"label": label, **provenance, **{name: card[name] for name in shared}}
         row |= {
