@@ -1,0 +1,9 @@
+policy:
+  ckpt_dir: dinov2_e0001
+  chunk: 2
+  exec_n: 1
+action:
+  hz: 30.0
+  preview_time: 0.03333333333333333
+cameras:
+  wrist: false
