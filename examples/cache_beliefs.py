@@ -1,8 +1,9 @@
-"""Cache a frozen vision-language model's beliefs and a head's estimates, as `<split>.pt`.
+"""Write a vision-language model's hidden states and a head's predictions to `<split>.pt`.
 
     python examples/cache_beliefs.py --sft_checkpoint runs/sft --label_dir labels --out_dir beliefs
 
-Run it again after any change: it redoes just what the change touches.
+A belief is the frozen model's pooled hidden state for one labelled sample. Run the script again
+after any change, and it recomputes only what that change affects.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import latentcache as lc
 
 
 class Head(torch.nn.Linear):
-    """From a belief to the mean and log-variance of `tta`. Put your own architecture here."""
+    """Predicts the mean and log-variance of `tta` from a belief. Replace it with your own head."""
 
     def forward(self, beliefs: torch.Tensor) -> dict[str, torch.Tensor]:  # type: ignore[override]
         mean, logvar = super().forward(beliefs).unbind(-1)
@@ -36,12 +37,20 @@ def load_head(file: Path) -> Head:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--sft_checkpoint", required=True, help="a Hugging Face name or folder")
-    parser.add_argument("--label_dir", type=Path, required=True)
+    parser.add_argument("--label_dir", type=Path, required=True, help="holds each <split>.json")
     parser.add_argument("--out_dir", type=Path, required=True)
     parser.add_argument("--batch_size", type=int, default=8)
     parser.add_argument("--splits", nargs="+", default=["train", "val"])
-    parser.add_argument("--head", type=Path, help="default: tta_head.pt in the checkpoint")
-    parser.add_argument("--prompt", default="Describe what happens next.", help="as in {goal}")
+    parser.add_argument(
+        "--head",
+        type=Path,
+        help="the head's state dict (default: tta_head.pt in the checkpoint folder)",
+    )
+    parser.add_argument(
+        "--prompt",
+        default="Describe what happens next.",
+        help="the prompt, in which {goal} stands for a sample's label `goal`",
+    )
     parser.add_argument("--pool", choices=["last", "mean"], default="last")
     parser.add_argument("--images_field", default="images")
     parser.add_argument("--metadata_field", default="metadata")

@@ -1,4 +1,4 @@
-"""Cache a frozen VAE's posteriors of `frames.npy`, and write `mu.npy` and `logvar.npy` beside it.
+"""Encode `frames.npy` with a frozen VAE, and write `mu.npy` and `logvar.npy` beside it.
 
 python examples/cache_posteriors.py --ckpt vae.pt --data episodes --suffix v1vae
 """
@@ -12,11 +12,16 @@ import latentcache as lc
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--ckpt", type=Path, required=True, help="vae.py's, or a diffusers folder")
-    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument(
+        "--ckpt",
+        type=Path,
+        required=True,
+        help="weights saved by vae.py, or a diffusers VAE's folder",
+    )
+    parser.add_argument("--data", type=Path, required=True, help="a folder that holds frames.npy")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--batch-size", type=int, default=256)
-    parser.add_argument("--suffix", default="")
+    parser.add_argument("--suffix", default="", help="added to the file names: mu_SUFFIX.npy")
     args = parser.parse_args()
 
     cache, name = args.data / "cache", args.suffix.removeprefix("_") or "vae"

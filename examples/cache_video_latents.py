@@ -3,7 +3,8 @@
     python examples/cache_video_latents.py --wan_dir wan --verify_episode0 --verify_root released
     python examples/cache_video_latents.py --wan_dir wan --lerobot_root data --cam_keys top wrist
 
-The first reproduces released latent files, to check the settings before the second's long run.
+Run the first command to check your settings: it encodes episode 0 of a released dataset, and
+compares the result with that dataset's latent files. The second command does the long run.
 """
 
 import argparse
@@ -66,20 +67,40 @@ def encode_and_export(args: argparse.Namespace, root: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--wan_dir", required=True, help="with vae, text_encoder and tokenizer")
+    parser.add_argument(
+        "--wan_dir", required=True, help="a Wan folder with vae, text_encoder and tokenizer"
+    )
     parser.add_argument("--device", default="auto")
     parser.add_argument("--lerobot_root", type=Path)
-    parser.add_argument("--cam_keys", nargs="+", help="default: all cameras")
-    parser.add_argument("--verify_episode0", action="store_true", help="check, and encode nothing")
-    parser.add_argument("--verify_root", type=Path, help="default: --lerobot_root")
-    parser.add_argument("--size", default="256", help="or by camera: 256x320,wrist=128x160")
+    parser.add_argument("--cam_keys", nargs="+", help="the cameras to encode (default: all)")
+    parser.add_argument(
+        "--verify_episode0",
+        action="store_true",
+        help="only compare with the existing latents of episode 0, and write nothing",
+    )
+    parser.add_argument(
+        "--verify_root", type=Path, help="the dataset to compare with (default: --lerobot_root)"
+    )
+    parser.add_argument(
+        "--size",
+        default="256",
+        help="the frame size, which may differ by camera: 256x320,wrist=128x160",
+    )
     parser.add_argument("--stride", type=int)
     parser.add_argument("--fps", type=float)
     parser.add_argument("--interpolation", choices=["aliased", "area", "bilinear", "bicubic"])
     parser.add_argument("--text_padding", choices=["zero", "model"])
-    parser.add_argument("--cache", type=Path, help="default: beside the dataset")
-    parser.add_argument("--out", type=Path, help="default: a v2.1 dataset itself, else beside it")
-    parser.add_argument("--replace", action="store_true", help="remove another script's latents")
+    parser.add_argument(
+        "--cache", type=Path, help="the cache's folder (default: beside the dataset)"
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        help="where to export (default: into the dataset if it is v2.1, or else beside it)",
+    )
+    parser.add_argument(
+        "--replace", action="store_true", help="remove latent files that another script wrote"
+    )
     args = parser.parse_args()
 
     root = args.verify_root or args.lerobot_root

@@ -3,7 +3,8 @@
 #
 #   sbatch examples/encode.sbatch DATASET CACHE --encoder facebook/dinov2-small --as dino
 #
-# The last task to finish publishes. To resume, submit it again, with any number of tasks:
+# The last task to finish publishes the cache. To resume, submit the script again. You may change
+# the number of tasks, if you set SHARDS to match:
 #
 #   SHARDS=4 sbatch --array=0-3 examples/encode.sbatch ...
 #
@@ -16,6 +17,7 @@
 #SBATCH --requeue
 #SBATCH --signal=B:TERM@60
 
-# The count is not Slurm's own, so that `--array=3,7` runs just those two again.
-# With exec, the signal before the time limit reaches latentcache, which commits its work.
+# The number of shards comes from SHARDS and not from Slurm's task count, so that `--array=3,7`
+# reruns just those two of the 16. `exec` lets latentcache receive the signal that Slurm sends
+# before the time limit, so that it can save its finished work.
 exec latentcache encode "$@" --shard "$SLURM_ARRAY_TASK_ID/${SHARDS:-16}"

@@ -1,4 +1,4 @@
-"""Goal-conditioned samples of a `flat-npy` folder, and a head that is trained on them.
+"""Train a small head on goal-conditioned samples from a folder of `flat-npy` files.
 
 python examples/goal_dataset.py FOLDER
 """
@@ -21,8 +21,15 @@ CURRICULUM = (2, 3, 5)
 
 
 class GoalDataset(Dataset):
-    """`context` `[3, D]`, `past_actions` `[2, 5A]`, `real_action` `[5A]`, `goal` `[D]`, and
-    `goal_offset`, in steps of five frames. The files are cached in `root/cache`.
+    """Goal-conditioned samples from the `flat-npy` files in `root`, imported into `root/cache`.
+
+    A step is five frames. With latents of width D and actions of width A, each item is a dict of:
+
+    - `context` `[3, D]`: the latents two steps ago, one step ago and now.
+    - `past_actions` `[2, 5 * A]`: the normalised actions of the last two steps.
+    - `real_action` `[5 * A]`: the normalised actions of the next step.
+    - `goal` `[D]`: the latent of a random frame from 1 to `max_offset` steps ahead.
+    - `goal_offset`: how many steps ahead that frame is.
     """
 
     def __init__(
@@ -30,14 +37,15 @@ class GoalDataset(Dataset):
         root: str | Path,
         max_offset: int = 5,
         episodes: Iterable[int] | None = None,
-        horizon: int = 5,  # Trainers pass it. No sample depends on it.
+        horizon: int = 5,  # Unused. It is accepted because existing trainers pass it.
         in_memory: bool = False,
     ) -> None:
         whole = open_folder(Path(root))
         cache = whole if episodes is None else whole.select(episodes)
         for episode in cache.episodes if in_memory else ():
-            cache.read("latents", episode)  # The system keeps it, once for all workers.
-        # Stage k of this curriculum allows k steps, and the stage is shared with workers.
+            cache.read("latents", episode)  # Fills the page cache, which all workers share.
+        # `set_max_offset` must reach running workers, and the dataset's epoch does. So the goal
+        # gets a curriculum in which epoch k allows k steps, and setting the epoch sets the limit.
         stages = range(max(map(cache.length, cache.episodes)) // FRAMESKIP + 1)
         stats = whole.stats("action")
         past = [-2 * FRAMESKIP, -FRAMESKIP]
@@ -63,7 +71,7 @@ class GoalDataset(Dataset):
             self.rewind()
 
     def rewind(self) -> None:
-        """Each pass draws new goals. After this, it draws those of the first pass again."""
+        """Make the next pass draw the same goals as the first. Normally, each draws new ones."""
         for stage in (0, self.max_offset):
             self._data.set_epoch(stage)
 
@@ -85,7 +93,11 @@ def open_folder(root: Path) -> lc.Cache:
 def split_episodes(
     num_episodes: int, val_fraction: float = 0.05, seed: int = 0
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The split of runs that exist. Unlike `Cache.split`, it moves when episodes are added."""
+    """Return the training and validation episodes, split as existing trainers split them.
+
+    Use this to reproduce an earlier run. Unlike `Cache.split`, it moves episodes between training
+    and validation when more are added.
+    """
     order = np.random.default_rng(seed).permutation(num_episodes)
     held_out = max(1, int(num_episodes * val_fraction))
     return order[held_out:], order[:held_out]
@@ -98,14 +110,14 @@ def features(batch: Mapping[str, Tensor]) -> Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("root", type=Path)
-    parser.add_argument("--epochs", type=int, default=5, help="at each stage of the curriculum")
+    parser.add_argument("root", type=Path, help="a folder of flat-npy files")
+    parser.add_argument("--epochs", type=int, default=5, help="epochs per curriculum stage")
     parser.add_argument("--workers", type=int, default=0)
     args = parser.parse_args()
 
     torch.manual_seed(0)
     cache = open_folder(args.root)
-    # The split of `split_episodes` is for old runs. A new one takes the split that stays put.
+    # A new run should use `Cache.split`, which keeps each episode in its split as data is added.
     train, val = (GoalDataset(args.root, episodes=side.episodes) for side in cache.split(0.05))
     loader = DataLoader(
         train,

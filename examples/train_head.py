@@ -15,8 +15,10 @@ import latentcache as lc
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cache")
-    parser.add_argument("--latents", required=True, help="a key, such as dino/top")
-    parser.add_argument("--action", default="action")
+    parser.add_argument(
+        "--latents", required=True, help="the latents to train on, such as dino/top"
+    )
+    parser.add_argument("--action", default="action", help="the column to predict")
     parser.add_argument("--epochs", type=int, default=20)
     options = parser.parse_args()
 

@@ -1,4 +1,4 @@
-"""A small convolutional VAE, which stands for your own in `cache_posteriors.py`.
+"""Train a small convolutional VAE, for `cache_posteriors.py` to use in place of your own.
 
 python examples/vae.py --data episodes --ckpt vae.pt
 """
@@ -37,13 +37,13 @@ class VAE(nn.Module):
         )
 
     def encode(self, pixels: Tensor) -> dict[str, Tensor]:
-        """From `[N, 3, H, W]` in 0..1."""
+        """Map pixels `[N, 3, H, W]` in 0..1 to `mu` and `logvar`, each `[N, z_dim]`."""
         mu, logvar = self.encoder(F.adaptive_avg_pool2d(pixels, SIDE) - 0.5).chunk(2, dim=1)
         return {"mu": mu, "logvar": logvar}
 
 
 def load(ckpt: str) -> Callable[[Tensor], dict[str, Tensor]]:
-    """The factory that latentcache calls."""
+    """Load a checkpoint and return its encode function. latentcache calls this as `vae.py:load`."""
     weights = torch.load(ckpt, map_location="cpu", weights_only=True)
     vae = VAE(weights["decoder.0.weight"].shape[1])
     vae.load_state_dict(weights)
@@ -52,8 +52,8 @@ def load(ckpt: str) -> Callable[[Tensor], dict[str, Tensor]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train the VAE on a folder's frames.npy.")
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--ckpt", type=Path, required=True)
+    parser.add_argument("--data", type=Path, required=True, help="a folder that holds frames.npy")
+    parser.add_argument("--ckpt", type=Path, required=True, help="where to save the weights")
     parser.add_argument("--z-dim", type=int, default=16)
     parser.add_argument("--steps", type=int, default=1000)
     args = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Export the runs in `set.yaml` as one frozen comparison set for the robot.
+"""Export the runs in `set.yaml` as one bundle, to compare their policies on the robot.
 
 python examples/comparison/export.py --out ship --runner-config runner.yaml
 """
@@ -14,14 +14,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--runner-config", type=Path)
-    parser.add_argument("--write-pickles", action="store_true", help="policy.pt and encoder.pt")
+    parser.add_argument(
+        "--write-pickles", action="store_true", help="also write policy.pt and encoder.pt"
+    )
     args = parser.parse_args()
 
     report = lc.build_bundle(
         Path(__file__).with_name("set.yaml"),
         args.out,
         runner_config=args.runner_config,
-        allow_pickle=True,  # The snapshots are those of train.py.
+        allow_pickle=True,  # Safe here, because our own train.py wrote the snapshots.
         write_pickles=args.write_pickles,
     )
     for policy in report.policies:

@@ -1,4 +1,4 @@
-"""A small policy as labs have them: it keeps state outside `state_dict`, and returns a tuple."""
+"""A small policy with common quirks: it keeps state outside `state_dict`, and returns a tuple."""
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +21,11 @@ class Codebook(nn.Module):
 
 
 class Policy(nn.Module):
-    """From `[B, horizon, tokens, width]` to `[B, horizon, chunk, actions]`, a loss, and codes."""
+    """Predicts a chunk of actions at each frame of `obs`, which is `[B, horizon, tokens, width]`.
+
+    It returns the actions `[B, horizon, chunk, actions]`, the loss if it is given a target, and
+    the weights with which it mixed the codebook's entries.
+    """
 
     def __init__(self, horizon: int, tokens: int, width: int, chunk: int, actions: int) -> None:
         super().__init__()
@@ -41,5 +45,5 @@ class Policy(nn.Module):
 
 
 def act(policy: Policy, obs: Tensor) -> Tensor:
-    """The chunk that begins at the latest frame."""
+    """Return the actions `[B, chunk, actions]` for the latest frame. The bundle calls this."""
     return policy(obs, None, None)[0][:, -1]

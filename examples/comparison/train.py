@@ -1,4 +1,4 @@
-"""Train four small policies, and leave each as Hydra would: a config and a `snapshot.pt`.
+"""Train four small policies, and save each as a Hydra run, with a config and a `snapshot.pt`.
 
 python examples/comparison/train.py DATASET --views top wrist
 """
@@ -63,8 +63,12 @@ def train(args: argparse.Namespace, recipe: str, pool: str, views: int, scaled: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("dataset", type=Path)
-    parser.add_argument("--views", nargs=2, required=True)
-    parser.add_argument("--encoder", default="facebook/dinov2-small", help="or an absolute path")
+    parser.add_argument("--views", nargs=2, required=True, help="the names of two cameras")
+    parser.add_argument(
+        "--encoder",
+        default="facebook/dinov2-small",
+        help="a Hugging Face name, or an absolute path",
+    )
     parser.add_argument("--size", type=int, default=112)
     parser.add_argument("--val", type=int, nargs="+", default=[0], help="held-out episodes")
     parser.add_argument("--epochs", type=int, default=30)
