@@ -22,7 +22,7 @@ from benchmarks.compare import print_table, rate_of, take_turns, timed
 from benchmarks.datasets import av1_dataset, reference_latents
 from benchmarks.encoding import MODEL, SIZE, decode
 from benchmarks.sampling import BATCH, FIELDS, PerItem
-from latentcache.pipeline.feed import count_cores
+from latentcache._util.parallel import count_cores
 
 FRAMES_A_BATCH = 128
 

@@ -11,7 +11,8 @@ import builders
 import latentcache as lc
 import models
 import shipping
-from latentcache.bundle import check, trial
+from latentcache.bundle import check
+from latentcache.bundle.run import check_process
 from latentcache.cli import run
 from support import MADE
 
@@ -99,5 +100,5 @@ def fresh_lab(tmp_path):
 @pytest.fixture
 def lab(fresh_lab, monkeypatch):
     """Its bundles are replayed in this process, which saves seconds for each."""
-    monkeypatch.setattr(check, "try_in_fresh_process", trial.try_out)
+    monkeypatch.setattr(check, "try_in_fresh_process", check_process.try_out)
     return fresh_lab

@@ -7,13 +7,15 @@ import os
 import signal
 
 import latentcache as lc
-from latentcache.pipeline import sink
+from latentcache.pipeline.worker import writer
 from latentcache.store import parts
 from support import blocks, encode
 
 # Children fork from a server that has imported torch, so each costs milliseconds.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["builders", "h5py", "pytest", "latentcache.pipeline.station"])
+PROCESSES.set_forkserver_preload(
+    ["builders", "h5py", "pytest", "latentcache.pipeline.worker.worker"]
+)
 REFUSED = 3
 
 
@@ -30,7 +32,7 @@ def exit_code(process):
 
 def build(source, cache, encoder=blocks, **options):
     """Commit after every episode, and pack into several shards, so that every step occurs."""
-    sink.PART_SECONDS, parts.SHARD_BYTES = 0, 3000
+    writer.PART_SECONDS, parts.SHARD_BYTES = 0, 3000
     try:
         encode(source, cache, encoder, device="cpu", **options)
     except lc.CacheError as error:

@@ -9,7 +9,7 @@ import torch
 
 import builders
 import latentcache as lc
-from latentcache.bundle.sums import write_sums
+from latentcache.bundle.checksums import write_sums
 
 SIZE = 32, 48
 ENCODER = """

@@ -21,7 +21,7 @@ import builders
 import clusters
 import latentcache as lc
 from faults import REFUSED, build, build_until_step, exit_code, start
-from latentcache.pipeline import crews
+from latentcache.pipeline import executors
 from support import AT_SCALE, encode, expected_stamps, stamps
 
 ROUNDS_OF_A_CACHE, ROUNDS_BETWEEN_RAY_FAULTS = 10, 40
@@ -148,12 +148,12 @@ def build_with(source, cache, options):
     build(source, cache, AT_SCALE, **options)
 
 
-def in_this_process(staffing, brief, original=crews.Staffing.hire):
+def in_this_process(staffing, brief, original=executors.Staffing.hire):
     """A shard would start a child, which takes seconds."""
-    return original(staffing, brief) if staffing.ray else crews.Solo(brief)
+    return original(staffing, brief) if staffing.ray else executors.Solo(brief)
 
 
-crews.Staffing.hire = in_this_process
+executors.Staffing.hire = in_this_process
 
 
 def main(rounds, seed=0):

@@ -113,10 +113,10 @@ def test_an_episode_is_decoded_once_for_all_its_segments(tmp_path, cache, wan, m
 
 
 def test_the_text_model_and_the_vae_are_never_in_memory_together(dataset, cache, wan, monkeypatch):
-    from latentcache.encoders import autoencoders, towers
+    from latentcache.encoders import autoencoders, text_models
 
     alive, counts = weakref.WeakSet(), []
-    for module in (autoencoders, towers):
+    for module in (autoencoders, text_models):
 
         def load(*args, original=module.load_weights, **options):
             counts.append(len(alive))
@@ -213,7 +213,7 @@ def test_a_stride_is_for_clips_and_an_uneven_rate_is_rounded_aloud(dataset, cach
 
 
 def test_an_interrupted_build_resumes_to_the_same_bytes(tmp_path, cache, wan, monkeypatch):
-    from latentcache.pipeline.sink import Sink
+    from latentcache.pipeline.worker.writer import Sink
 
     source = write_lerobot(tmp_path / "data", builders.episodes(13, 13, 13))
     encode_wan(source, tmp_path / "clean", wan)

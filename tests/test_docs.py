@@ -19,7 +19,8 @@ from torch.utils.data import DataLoader
 import builders
 import latentcache as lc
 from builders import TOP, WRIST, episodes
-from latentcache.bundle import check, trial
+from latentcache.bundle import check
+from latentcache.bundle.run import check_process
 from support import DATA, encode, posterior
 
 ROOT = Path(__file__).parent.parent
@@ -140,7 +141,7 @@ def test_the_examples_run(name, workspace, tmp_path, monkeypatch, request, cli):
     monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "here"))
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.delitem(sys.modules, "models")
-    monkeypatch.setattr(check, "try_in_fresh_process", trial.try_out)
+    monkeypatch.setattr(check, "try_in_fresh_process", check_process.try_out)
     given = SETTINGS[name](request) if name in SETTINGS else {}
     scope, ran = {"lc": lc, "DataLoader": DataLoader, "device": "cpu", **given}, 0
     blocks = BLOCK.findall(PAGES[name].read_text())

@@ -11,7 +11,7 @@ import torch
 import builders
 import latentcache as lc
 from builders import TOP, WRIST, episode, write_lerobot
-from latentcache.sampling import measure
+from latentcache.sampling import compute_stats
 from latentcache.store import parts
 from support import DATA, blocks, encode, encode_wan, first_and_last, gather
 
@@ -85,12 +85,12 @@ def test_a_gripper_that_seldom_moves_is_scaled_by_its_whole_range(tmp_path):
 def test_statistics_are_noted_for_their_episodes_and_a_damaged_note_is_ignored(
     flat_cache, monkeypatch
 ):
-    monkeypatch.setattr(measure, "_LEAST_BYTES_NOTED", 0)
+    monkeypatch.setattr(compute_stats, "_LEAST_BYTES_NOTED", 0)
     path = flat_cache(3, 5).path
     lc.open(path).stats("action")
     [note] = path.glob("notes/stats-*")
     with monkeypatch.context() as patch:
-        patch.delattr(measure, "_measure")
+        patch.delattr(compute_stats, "_measure")
         assert lc.open(path).stats("action").mean[0] == (3 + 5010) / 8
 
     note.write_text(json.dumps(json.loads(note.read_text()) | {"mean": [0, 0]}))

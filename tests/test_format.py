@@ -18,7 +18,7 @@ from safetensors.numpy import load_file
 
 import builders
 import latentcache as lc
-from latentcache.sampling.order import shuffle
+from latentcache.sampling.rng import shuffle
 from support import DATA, encode, tree
 
 KEYS = {"video": "vae/top", "images": "vae/top", "array": "vae/frames"}

@@ -16,7 +16,7 @@ from PIL import Image
 import builders
 import latentcache as lc
 from builders import episodes
-from latentcache import limits
+from latentcache._util import limits
 from support import edit_json
 
 BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))

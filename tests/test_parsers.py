@@ -14,18 +14,19 @@ from hypothesis import strategies as st
 
 import builders
 import latentcache as lc
-from latentcache import text
-from latentcache.bundle import configs, setfile, sums
-from latentcache.cli.keeping import _days
+from latentcache._util import text
+from latentcache.bundle import checksums
+from latentcache.bundle.sets import set_file, yaml_files
+from latentcache.cli.maintenance import _days
 from latentcache.encoders import prompts
-from latentcache.encoders.origin import read_value, write_value
 from latentcache.encoders.settings import parse_sizes, write_sizes
-from latentcache.pipeline.selection import Selection
-from latentcache.pipeline.sharding import Shard
+from latentcache.encoders.spec import read_value, write_value
+from latentcache.pipeline.partitions import Shard
+from latentcache.scan.selection import Selection
 from latentcache.sources import Episode, names, open_source
-from latentcache.sources.folders.naming import arrange, compile_pattern
+from latentcache.sources.folders.patterns import arrange, compile_pattern
 from latentcache.sources.hub import Address
-from latentcache.sources.jsonfiles import read_lines
+from latentcache.sources.io.json_files import read_lines
 from latentcache.sources.lerobot import templates
 from latentcache.store.tensorfile import TensorFile
 from support import encode
@@ -76,7 +77,7 @@ def edited(tree, place, value):
         compile_pattern,
         _days,
         lambda written: prompts.render(written, {"a": 1.5, "x": {"a": "b"}}),
-        lambda written: configs.resolve(written, {"a": ["${x}"], "x": 1}),
+        lambda written: yaml_files.resolve(written, {"a": ["${x}"], "x": 1}),
     ],
 )
 @settings(max_examples=200)
@@ -203,9 +204,9 @@ def test_yaml_reads_the_same_however_it_was_saved_and_references_find_it(tmp_pat
     )
     (tmp_path / "set.yaml").write_bytes(saved(content, *saving))
 
-    found, _ = configs.read_yaml(tmp_path / "set.yaml")
+    found, _ = yaml_files.read_yaml(tmp_path / "set.yaml")
 
-    assert {key: configs.resolve(f"${{{key}[0]}}", found) for key in config} == config
+    assert {key: yaml_files.resolve(f"${{{key}[0]}}", found) for key in config} == config
 
 
 @pytest.mark.parametrize("name", ["meta/info.json", "meta/episodes.jsonl", "train.json"])
@@ -238,7 +239,7 @@ def test_any_edit_to_a_set_file_is_read_or_explained(tmp_path, edit):
     (tmp_path / "set.yaml").write_text(json.dumps(edited(content, *edit)))
 
     with contextlib.chdir(tmp_path), contextlib.suppress(lc.UsageError, lc.BundleError):
-        assert setfile.read_set(tmp_path / "set.yaml", None).runs[0].entry.views
+        assert set_file.read_set(tmp_path / "set.yaml", None).runs[0].entry.views
 
 
 def test_any_edit_to_a_manifest_opens_or_is_called_damage(source, cache):
@@ -277,12 +278,12 @@ def test_a_line_added_to_checksums_is_reported_or_refused(tmp_path, name):
     shutil.rmtree(root := tmp_path / "bundle", ignore_errors=True)
     root.mkdir()
     (root / "a").write_text("content")
-    sums.write_sums(root)
-    with (root / sums.SUMS).open("a") as file:
+    checksums.write_sums(root)
+    with (root / checksums.SUMS).open("a") as file:
         file.write(f"{'0' * 64}  {name}\n")
 
     with contextlib.suppress(lc.BundleError):
-        assert sums.audit(root).faults()
+        assert checksums.audit(root).faults()
 
 
 @given(st.sets(st.integers(0, 60), min_size=1))

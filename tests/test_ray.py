@@ -24,18 +24,18 @@ def run_isolated(*words):
 
 
 def encode_on_two_nodes(root):
-    from latentcache.pipeline.crews import cluster
+    from latentcache.pipeline.executors import ray_actors
 
     (code := root / "code").mkdir()
     shutil.copy(AT_SCALE.rpartition(":")[0], code / "helper.py")
     (code / "encoder.py").write_text("from helper import blocks\n")
 
-    def connect(*args, original=cluster.connect):
+    def connect(*args, original=ray_actors.connect):
         hands = original(*args)
         shutil.rmtree(code)  # The nodes do not have it.
         return hands
 
-    with clusters.cluster(1, 1) as nodes, mock.patch.object(cluster, "connect", connect):
+    with clusters.cluster(1, 1) as nodes, mock.patch.object(ray_actors, "connect", connect):
         args = {"log": str(root / "log"), "pause": 0.15}
         encode(
             root / "data.h5",
@@ -78,7 +78,7 @@ def test_a_short_soak_meets_every_fault():
 
 def test_without_ray_the_install_command_is_printed(dataset, cache, factory, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.delitem(sys.modules, "latentcache.pipeline.crews.cluster", raising=False)
+    monkeypatch.delitem(sys.modules, "latentcache.pipeline.executors.ray_actors", raising=False)
 
     with pytest.raises(lc.UsageError, match=r"pip install '\.\[ray\]'"):
         encode(dataset, cache, factory, ray="local")

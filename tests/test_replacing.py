@@ -7,7 +7,8 @@ import sys
 import pytest
 
 import latentcache as lc
-from latentcache.bundle import check, staging
+from latentcache.bundle import check
+from latentcache.bundle.save import staging
 from support import tree
 
 

@@ -21,7 +21,7 @@ import builders
 import latentcache as lc
 from builders import TOP, episodes, write_hdf5, write_lerobot
 from faults import exit_code, start
-from latentcache.bundle import packing
+from latentcache.bundle import serialization
 from support import AT_SCALE, DATA, MADE, blocks, contents, encode, expected_stamps, gather, stamps
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self").exists(), reason="needs /proc")
@@ -380,7 +380,7 @@ def test_actions_recorded_on_another_device_are_compared_or_the_limit_is_stated(
     lab.prepare(extra=f"{extra}        return {result}\n", kind="Own")
     lab.save()
     file = lab.out / "policy/recording.safetensors"
-    packing.write(file, packing.read(file) | {"device": "cuda"})
+    serialization.write(file, serialization.read(file) | {"device": "cuda"})
     lab.reseal()
 
     report = lc.check_bundle(lab.out, trust_code=True, device="cpu")

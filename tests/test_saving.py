@@ -13,7 +13,7 @@ import yaml
 from safetensors.torch import load_file
 
 import latentcache as lc
-from latentcache.bundle import writer
+from latentcache.bundle.save import writer
 from support import DATA, blocks, tree
 
 STATEFUL = """

@@ -14,7 +14,8 @@ from safetensors.torch import save_file
 
 import builders
 import latentcache as lc
-from latentcache.bundle import check, trial
+from latentcache.bundle import check
+from latentcache.bundle.run import check_process
 from support import DATA, EXAMPLES, run_example, tree
 
 CONFIG = """# the run's
@@ -220,7 +221,7 @@ def test_a_bad_set_file_says_what_to_do(changes, message, lab, build):
 
 
 def test_the_example_trains_four_policies_and_exports_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(check, "try_in_fresh_process", trial.try_out)
+    monkeypatch.setattr(check, "try_in_fresh_process", check_process.try_out)
     folder = shutil.copytree(EXAMPLES / "comparison", tmp_path / "lab", ignore=lambda *_: ["runs"])
     made = builders.episodes(*[12] * 5, size=(32, 32))
     for number, episode in enumerate(made):

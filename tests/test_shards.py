@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import builders
 import latentcache as lc
-from latentcache.pipeline.crews import team
-from latentcache.pipeline.sharding import Shard
+from latentcache.pipeline.executors import pool
+from latentcache.pipeline.partitions import Shard
 from latentcache.sources import Episode
-from latentcache.sources.arrays import ArraySource
+from latentcache.sources.io.array_source import ArraySource
 from support import (
     AT_SCALE,
     EXAMPLES,
@@ -140,7 +140,7 @@ def test_a_note_from_before_a_change_counts_for_nothing(source, cache):
 
 
 def test_a_shard_survives_an_episode_that_crashes_its_decoder(source, cache, monkeypatch):
-    monkeypatch.setattr(team, "_TRIES", 1)
+    monkeypatch.setattr(pool, "_TRIES", 1)
     options = {"args": {"crash_on": 2}, "skip_bad": True}
 
     with pytest.warns(lc.LatentCacheWarning, match="ended early|episode 0: its worker died"):

@@ -10,7 +10,7 @@ import builders
 import latentcache as lc
 import writers
 from builders import TOP, WRIST, episodes
-from latentcache.sources.video import Video
+from latentcache.sources.io.video import Video
 from support import DATA, edit_json, edit_parquet, encode, expected_stamps, stamps, tree
 
 WRITERS = {

@@ -11,8 +11,8 @@ import torch
 
 import builders
 import latentcache as lc
-from latentcache.pipeline import crews
-from latentcache.pipeline.crews import processes, team
+from latentcache.pipeline import executors
+from latentcache.pipeline.executors import pool, processes
 from support import (
     AT_SCALE,
     MADE,
@@ -44,7 +44,7 @@ def test_two_workers_load_once_and_give_one_processs_bytes_each_episode_once(
 def test_an_episode_that_crashes_its_worker_is_named_and_the_rest_finish(
     source, cache, monkeypatch
 ):
-    monkeypatch.setattr(team, "_TRIES", 2)
+    monkeypatch.setattr(pool, "_TRIES", 2)
     options = {"args": {"crash_on": 303}, "workers": 2}
 
     with (
@@ -112,7 +112,7 @@ def test_every_visible_gpu_gets_a_worker_by_default(source, cache, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6,7")
     monkeypatch.setattr(processes, "Child", lambda brief, environment: (brief, environment))
     monkeypatch.setattr(
-        team, "Team", lambda hands: hired.extend(hands) or crews.Solo(pickle.loads(hands[0][0]))
+        pool, "Team", lambda hands: hired.extend(hands) or executors.Solo(pickle.loads(hands[0][0]))
     )
 
     encode(source, cache, AT_SCALE)

@@ -21,17 +21,17 @@ from latentcache.errors import (
 
 if TYPE_CHECKING:
     from latentcache.bundle.check import check_bundle
-    from latentcache.bundle.loading import load_bundle
-    from latentcache.bundle.save import save_bundle
-    from latentcache.bundle.sets import build_bundle
+    from latentcache.bundle.run.load import load_bundle
+    from latentcache.bundle.save.api import save_bundle
+    from latentcache.bundle.sets.api import build_bundle
     from latentcache.cache import Cache, open
     from latentcache.exporting import export
     from latentcache.inspection import inspect
-    from latentcache.pipeline.encode import encode
+    from latentcache.maintenance.cleanup import drop, gc
+    from latentcache.maintenance.status import status
+    from latentcache.maintenance.verify import verify
+    from latentcache.pipeline.api import encode
     from latentcache.pipeline.importing import import_latents
-    from latentcache.pipeline.status import status
-    from latentcache.pipeline.upkeep import drop, gc
-    from latentcache.pipeline.verify import verify
     from latentcache.reporting import report
     from latentcache.sampling.fields import Clip, Goal, Label, Text, Window
     from latentcache.sampling.samples import Samples
@@ -76,20 +76,20 @@ __all__ = [
 _HOMES = {
     "Cache": "cache",
     "open": "cache",
-    "encode": "pipeline.encode",
+    "encode": "pipeline.api",
     "export": "exporting",
     "import_latents": "pipeline.importing",
     "inspect": "inspection",
     "report": "reporting",
-    "status": "pipeline.status",
-    "drop": "pipeline.upkeep",
-    "gc": "pipeline.upkeep",
-    "verify": "pipeline.verify",
+    "status": "maintenance.status",
+    "drop": "maintenance.cleanup",
+    "gc": "maintenance.cleanup",
+    "verify": "maintenance.verify",
     **dict.fromkeys(["Clip", "Goal", "Label", "Text", "Window"], "sampling.fields"),
-    "build_bundle": "bundle.sets",
+    "build_bundle": "bundle.sets.api",
     "check_bundle": "bundle.check",
-    "load_bundle": "bundle.loading",
-    "save_bundle": "bundle.save",
+    "load_bundle": "bundle.run.load",
+    "save_bundle": "bundle.save.api",
     "Samples": "sampling.samples",
     "Stats": "sampling.stats",
 }

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
-from latentcache import text
+from latentcache._util import text
 from latentcache.errors import (
     NotFoundError,
     UsageError,
@@ -17,14 +17,14 @@ from latentcache.errors import (
     require_choice,
     require_whole,
 )
-from latentcache.sampling.bind import Edges, Missing, Spec
+from latentcache.sampling.compute_stats import measure
 from latentcache.sampling.fields import Field
-from latentcache.sampling.measure import measure
+from latentcache.sampling.query import Edges, Missing, Spec
 from latentcache.sampling.samples import Samples
 from latentcache.sampling.split import validation_mask
 from latentcache.sampling.stats import Method, Stats
 from latentcache.store.clips import Clip
-from latentcache.store.folder import Folder
+from latentcache.store.directory import Folder
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.tables import split_lists
 from latentcache.store.tensorfile import Array
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     import torch
 
     from latentcache.encoders.live import LiveEncoder
-    from latentcache.encoders.origin import EncoderLike
+    from latentcache.encoders.spec import EncoderLike
 
 
 def open(cache: str | os.PathLike[str], *, version: int | None = None) -> "Cache":

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from latentcache import text
+from latentcache._util import text
+from latentcache._util.hashing import Memo
+from latentcache._util.paths import absolute
 from latentcache.cache import whole_cache
 from latentcache.errors import MismatchError, UsageError, explain_disk_errors
-from latentcache.hashing import Memo
-from latentcache.hints import absolute
 from latentcache.layouts import writer
-from latentcache.layouts.contents import Contents
-from latentcache.layouts.stage import Outcome
-from latentcache.pipeline import shortcut
-from latentcache.pipeline.drift import reopen, source_drift
-from latentcache.pipeline.whereabouts import source_path
-from latentcache.store.folder import Folder
+from latentcache.layouts.context import Contents
+from latentcache.layouts.staging import Outcome
+from latentcache.scan import source_state
+from latentcache.scan.freshness import reopen, source_drift
+from latentcache.scan.location import source_path
+from latentcache.store.directory import Folder
 from latentcache.store.snapshot import Rows, Snapshot
 
 
@@ -71,7 +71,7 @@ def export(
 
 def _require_current(snapshot: Snapshot, source: Path, *, show: bool) -> None:
     folder, manifest = snapshot.folder, snapshot.manifest
-    if shortcut.is_untouched(folder, manifest, source):
+    if source_state.is_untouched(folder, manifest, source):
         return
     stale, _ = source_drift(folder, manifest, source, Memo(folder.read_note("digests")), show=show)
     if stale:

@@ -8,13 +8,13 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from latentcache import text
-from latentcache.bundle import folder, sums
-from latentcache.bundle.folder import Bundle, explain_damage
-from latentcache.hashing import files_under
+from latentcache._util import text
+from latentcache._util.hashing import files_under
+from latentcache.bundle import checksums, directory
+from latentcache.bundle.directory import Bundle, explain_damage
 from latentcache.store.manifest import Json
 
-_PROGRAM = "import sys; sys.path.append({!r}); from latentcache.bundle.trial import main; main()"
+_PROGRAM = "import sys; sys.path.append({!r}); from {} import main; main()"
 
 
 @dataclass(kw_only=True)
@@ -50,7 +50,7 @@ def check_bundle(
 
 def inspect(bundle: Bundle) -> BundleReport:
     with explain_damage(bundle.root):
-        audit = sums.audit(bundle.root)
+        audit = checksums.audit(bundle.root)
         report = BundleReport(
             path=str(bundle.root),
             files=audit.listed,
@@ -104,7 +104,10 @@ def try_in_fresh_process(root: str, labels: list[str], device: str, timed: bool)
     """It starts in an empty folder, with the hubs' caches empty and the Hub switched off."""
     with tempfile.TemporaryDirectory() as empty:
         caches = dict.fromkeys(["HF_HOME", "HF_HUB_CACHE", "TORCH_HOME"], empty)
-        answer, program = Path(empty, "answer"), _PROGRAM.format(str(Path(__file__).parents[2]))
+        answer, program = (
+            Path(empty, "answer"),
+            _PROGRAM.format(str(Path(__file__).parents[2]), f"{__package__}.run.check_process"),
+        )
         done = subprocess.run(
             [sys.executable, "-c", program, json.dumps([root, labels, device, timed]), answer],
             cwd=empty,
@@ -125,12 +128,12 @@ def try_in_fresh_process(root: str, labels: list[str], device: str, timed: bool)
 
 def _summary(bundle: Bundle, label: str) -> Json:
     contract, provenance = (
-        bundle.read(f"{label}/{n}") for n in (folder.CONTRACT, folder.PROVENANCE)
+        bundle.read(f"{label}/{n}") for n in (directory.CONTRACT, directory.PROVENANCE)
     )
     encoders = {entry["folder"] for entry in contract["encoders"].values()}
     return {
         "label": label,
-        "bytes": _size(bundle.path(f"{label}/{folder.WEIGHTS}")),
+        "bytes": _size(bundle.path(f"{label}/{directory.WEIGHTS}")),
         "encoder_bytes": sum(_size(bundle.path(name)) for name in encoders),
         "action_hz": contract["action_hz"],
         "step_hz": contract["action_hz"] and contract["action_hz"] * contract["hold"],

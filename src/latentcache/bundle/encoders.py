@@ -7,19 +7,19 @@ from pathlib import Path
 
 import torch
 
-from latentcache.bundle import packing, state
-from latentcache.bundle.blueprint import Blueprint
-from latentcache.bundle.folder import RUNTIME, write_json
-from latentcache.bundle.runtime import Runtime
-from latentcache.bundle.sums import inside
+from latentcache._util.hashing import Hasher, Memo, digest
+from latentcache._util.import_graph import Sources
+from latentcache._util.user_code import Runtime
+from latentcache.bundle import module_state, serialization
+from latentcache.bundle.checksums import inside
+from latentcache.bundle.directory import RUNTIME, write_json
+from latentcache.bundle.factory_call import Blueprint
 from latentcache.encoders.checkpoint import TOKENIZER_FILES, Checkpoint
 from latentcache.encoders.factories import explain_failure
-from latentcache.encoders.kit import Kit
-from latentcache.encoders.origin import Origin
+from latentcache.encoders.loaded import Kit
 from latentcache.encoders.settings import Settings
+from latentcache.encoders.spec import Origin
 from latentcache.errors import BundleError
-from latentcache.hashing import Hasher, Memo, digest
-from latentcache.imports import Sources
 from latentcache.store.manifest import Json
 
 _WEIGHTS = "encoder.safetensors"
@@ -54,7 +54,7 @@ def store_encoder(kit: Kit, root: Path, scratch: Path, libraries: set[str]) -> J
         folder.parent.mkdir(exist_ok=True)
         draft.rename(folder)
         if not blueprint.has_files:  # Or else its weights are among them.
-            packing.write(folder / _WEIGHTS, dict(kit.model().module.state_dict()))
+            serialization.write(folder / _WEIGHTS, dict(kit.model().module.state_dict()))
     return entry | {"folder": f"encoders/{name}", "blueprint": asdict(blueprint)}
 
 
@@ -68,7 +68,7 @@ def load_encoder(entry: Json, root: Path, device: torch.device) -> Kit:
         model = blueprint.make(Runtime(folder / RUNTIME), folder)
     kit = Kit(Origin(model=model), settings, device, Memo())
     if not blueprint.has_files:
-        state.restore(kit.model().module, packing.read(folder / _WEIGHTS))
+        module_state.restore(kit.model().module, serialization.read(folder / _WEIGHTS))
         kit.model().module.to(device)
     return kit
 
@@ -97,7 +97,7 @@ def _copy_checkpoint(checkpoint: Checkpoint, target: Path, *, has_texts: bool) -
                 n: t for f in weights for n, t in torch.load(f, "cpu", weights_only=True).items()
             }
             stem = weights[0].stem if weights[0].stem.startswith("diffusion") else "model"
-            packing.write(folder / f"{stem}.safetensors", tensors)
+            serialization.write(folder / f"{stem}.safetensors", tensors)
 
 
 def _copy_json(file: Path, folder: Path) -> None:

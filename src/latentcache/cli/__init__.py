@@ -9,11 +9,11 @@ from typing import NoReturn
 
 from cyclopts import CycloptsError
 
-from latentcache.cli import keeping, looking, making, shipping  # noqa: F401  (they add their commands)
+from latentcache._util.signals import Terminated
+from latentcache.cli import bundle, encode, inspect, maintenance  # noqa: F401  (they add their commands)
 from latentcache.cli.app import app
 from latentcache.cli.output import say, show_json
 from latentcache.errors import LatentCacheError, LatentCacheWarning, UsageError
-from latentcache.signals import Terminated
 
 REFUSED, WRONG_USAGE, INTERRUPTED, TERMINATED = 1, 2, 130, 143
 

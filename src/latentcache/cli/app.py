@@ -19,7 +19,7 @@ Json = Annotated[bool, Parameter(help="Print one JSON object to stdout.")]
 
 
 def read_pairs(flag: str, pairs: list[str] | None) -> dict[str, Any]:
-    from latentcache.encoders.origin import read_value
+    from latentcache.encoders.spec import read_value
 
     args = {}
     for pair in pairs or ():

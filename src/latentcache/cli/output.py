@@ -11,16 +11,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from latentcache import text
+from latentcache._util import text
 
 if TYPE_CHECKING:
     from latentcache.bundle.check import BundleReport
     from latentcache.demo import DemoResult
-    from latentcache.layouts.stage import Outcome
+    from latentcache.layouts.staging import Outcome
+    from latentcache.maintenance.cleanup import Collected
+    from latentcache.maintenance.status import Status
+    from latentcache.maintenance.verify import Verification
     from latentcache.pipeline.result import BuildResult
-    from latentcache.pipeline.status import Status
-    from latentcache.pipeline.upkeep import Collected
-    from latentcache.pipeline.verify import Verification
 
 Result = TypeVar("Result")
 

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 
 from latentcache import cache as caches
-from latentcache.bundle.loading import load_bundle
-from latentcache.bundle.save import save_bundle
+from latentcache.bundle.run.load import load_bundle
+from latentcache.bundle.save.api import save_bundle
+from latentcache.demo import env
 from latentcache.demo import head as policy_source
-from latentcache.demo import reach
 from latentcache.demo.head import Head
 from latentcache.demo.picture import draw_rollouts
 from latentcache.demo.training import forever, train, training_rate
 from latentcache.errors import explain_disk_errors
-from latentcache.pipeline.encode import encode
+from latentcache.pipeline.api import encode
 from latentcache.sampling.fields import Window
 
 _ENCODER = "facebook/dinov2-small"
@@ -54,11 +54,11 @@ def run_demo(
     rng = np.random.default_rng(0)
     say(f"1/6 Recording {episodes} episodes of a reach task in {dataset}")
     with explain_disk_errors(folder):
-        reach.record(dataset, episodes, _RECORDED_STEPS, rng)
+        env.record(dataset, episodes, _RECORDED_STEPS, rng)
 
     say(f"2/6 Encoding them with {_ENCODER}")
     built = encode(
-        dataset, folder / "reach-cache", _ENCODER, name="dino", size=reach.SIZE, device=device
+        dataset, folder / "reach-cache", _ENCODER, name="dino", size=env.SIZE, device=device
     )
     say(f"    Encoded {built.encoded} episodes, and reused {built.reused}")
 
@@ -75,7 +75,7 @@ def run_demo(
     say("4/6 Timing training from the cache, and with the encoder in the loop")
     encoder = cache.encoder("dino", device=device)
 
-    def see(frames: reach.Frames) -> torch.Tensor:
+    def see(frames: env.Frames) -> torch.Tensor:
         latents = encoder(frames)
         assert isinstance(latents, torch.Tensor)
         return samples.stats["view"].normalize(latents.cpu())
@@ -102,16 +102,16 @@ def run_demo(
     say(f"6/6 Driving {trials} new trials from pixels, through the loaded bundle")
     runner = load_bundle(bundle, trust_code=True, device=device)
 
-    def trained() -> reach.Policy:
+    def trained() -> env.Policy:
         runner.reset()
         return lambda frame: runner.step({"frames": frame})
 
-    def random() -> reach.Policy:
+    def random() -> env.Policy:
         return lambda frame: rng.uniform(-1, 1, 2)
 
-    start = reach.Reach(trials, rng)
+    start = env.Reach(trials, rng)
     rollouts = {
-        title: reach.roll_out(start, begin, _ROLLOUT_STEPS)
+        title: env.roll_out(start, begin, _ROLLOUT_STEPS)
         for title, begin in (("Trained on the cache", trained), ("Random actions", random))
     }
     with explain_disk_errors(folder):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from latentcache.demo.reach import Points, Reach
+from latentcache.demo.env import Points, Reach
 
 _TILE, _GAP, _TITLE, _COLUMNS = 300, 16, 56, 6
 _INK, _REACHED = (60, 60, 66), (20, 130, 70)

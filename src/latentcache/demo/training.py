@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from latentcache._util.progress import track
 from latentcache.demo.head import Head
-from latentcache.progress import track
 from latentcache.sampling.samples import Samples
 
 BATCH_SIZE = 128

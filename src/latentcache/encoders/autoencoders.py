@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from latentcache._util.plugins import import_extra
 from latentcache.encoders.checkpoint import IMAGE_VAE, VIDEO_VAE, Checkpoint
 from latentcache.encoders.devices import fast_conv3d
 from latentcache.encoders.pretrained import load_weights
 from latentcache.encoders.settings import Settings
 from latentcache.errors import EncoderError
-from latentcache.plugins import import_extra
 
 
 def posterior(folder: Path, *_: object) -> nn.Module:

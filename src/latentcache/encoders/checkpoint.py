@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from latentcache._util.hashing import Memo, digest
 from latentcache.encoders.settings import Interpolation, Kind, Size
 from latentcache.errors import EncoderError
-from latentcache.hashing import Memo, digest
 
 Json = dict[str, Any]
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from latentcache import text
+from latentcache._util import text
+from latentcache._util.hashing import digest
+from latentcache._util.signals import Terminated
 from latentcache.errors import EncoderError, LatentCacheError
-from latentcache.hashing import digest
-from latentcache.signals import Terminated
 
 _siblings: set[str] = set()
 """The modules that the last encoder file imported from its own folder."""

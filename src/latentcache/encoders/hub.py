@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from latentcache import progress, text
+from latentcache._util import progress, text
 from latentcache.encoders.checkpoint import TOKENIZER_FILES, WEIGHTS, Checkpoint
 from latentcache.encoders.families import loaders
 from latentcache.errors import EncoderError

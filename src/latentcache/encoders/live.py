@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from latentcache import text
+from latentcache._util import text
 from latentcache.encoders.base import COUNTS, Outputs
 from latentcache.encoders.checkpoint import Json
 from latentcache.encoders.kinds import Sample, SampleEncoder
-from latentcache.encoders.kit import Kit
+from latentcache.encoders.loaded import Kit
 from latentcache.encoders.preprocess import Frames
 from latentcache.encoders.prompts import visible_labels
 from latentcache.errors import SourceError, UsageError

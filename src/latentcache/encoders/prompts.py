@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from string import Formatter
 from typing import Any
 
-from latentcache import text
+from latentcache._util import text
 from latentcache.encoders.checkpoint import Json
 from latentcache.errors import SourceError, UsageError
 

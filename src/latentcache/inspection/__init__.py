@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from latentcache import text
+from latentcache._util import text
+from latentcache._util.hashing import Memo
+from latentcache._util.parallel import Feed, default_threads
+from latentcache._util.progress import track
 from latentcache.errors import SourceError
-from latentcache.hashing import Memo
-from latentcache.inspection import advice, columns, pictures
-from latentcache.pipeline.feed import Feed, default_threads
-from latentcache.pipeline.selection import EpisodesLike, Selection, parse_cameras
-from latentcache.pipeline.survey import Findings, Problem, Survey
-from latentcache.pipeline.whereabouts import obtain
-from latentcache.progress import track
+from latentcache.inspection import advice, columns, frames
+from latentcache.scan.location import obtain
+from latentcache.scan.scanner import Findings, Problem, Survey
+from latentcache.scan.selection import EpisodesLike, Selection, parse_cameras
 from latentcache.sources import Episode, Source, open_source
 from latentcache.sources.base import NO_FILES, UPSIDE_DOWN, explain_read_errors, traits_of
 from latentcache.sources.hub import Address, unfetched
@@ -155,14 +155,14 @@ def _choose_cameras(report: Inspection, source: Source, named: Sequence[str] | N
 def _look_closer(report: Inspection, survey: Survey, *, deep: bool, show: bool) -> None:
     """Read what the survey only digests. What cannot be read joins its problems."""
     source = survey.source
-    rows, footage = columns.Ledger(source), pictures.Ledger(source)
+    rows, footage = columns.Ledger(source), frames.Ledger(source)
 
-    def read(found: Findings) -> Iterator[tuple[Findings, columns.Entry | None, pictures.Entry]]:
+    def read(found: Findings) -> Iterator[tuple[Findings, columns.Entry | None, frames.Entry]]:
         entry = None
         if None not in found.problems:
             with suppress(SourceError), explain_read_errors():
                 entry = columns.examine(source.rows(found.episode).columns)
-        yield found, entry, pictures.examine(source, found) if deep else {}
+        yield found, entry, frames.examine(source, found) if deep else {}
 
     every = list(survey.found.values())
     feed = Feed(every, read, frames=lambda found: found.episode.length, threads=survey.threads)

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from latentcache import text
-from latentcache.encoders.origin import write_value
+from latentcache._util import text
+from latentcache.encoders.spec import write_value
 from latentcache.pipeline.build import flags
-from latentcache.pipeline.survey import Survey, group_problems
+from latentcache.scan.scanner import Survey, group_problems
 from latentcache.sources import Episode
 from latentcache.sources.base import traits_of
 from latentcache.sources.names import words

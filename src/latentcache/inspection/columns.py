@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentcache import text
-from latentcache.pipeline.survey import CLOCKS, NUMBERING
+from latentcache._util import text
+from latentcache.scan.scanner import CLOCKS, NUMBERING
 from latentcache.sources import Source
 from latentcache.sources.base import Array
 from latentcache.store.manifest import Json

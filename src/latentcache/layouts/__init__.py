@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from latentcache import text
+from latentcache._util import text
+from latentcache._util.plugins import plugins
 from latentcache.errors import SourceError, UsageError
-from latentcache.plugins import plugins
 from latentcache.sources.base import Source, explain_read_errors
 
 if TYPE_CHECKING:
-    from latentcache.layouts.contents import Contents
+    from latentcache.layouts.context import Contents
 
 __all__ = ["Imported", "read_layout", "writer"]
 

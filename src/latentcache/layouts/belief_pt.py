@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from latentcache import text
+from latentcache._util import text
+from latentcache._util.hashing import stamp
 from latentcache.errors import SourceError, UsageError
-from latentcache.hashing import stamp
 from latentcache.layouts import Imported
-from latentcache.layouts.arrayfiles import load_torch, save_torch, write_npy
-from latentcache.layouts.contents import Contents
-from latentcache.sources.arrays import ArraySource
-from latentcache.sources.flat import Flat
+from latentcache.layouts.array_files import load_torch, save_torch, write_npy
+from latentcache.layouts.context import Contents
+from latentcache.sources.io.array_source import ArraySource
+from latentcache.sources.io.arrays import Flat
 
 _FIELDS = ("beliefs", "tta_means", "tta_vars")
 _MEANS = ("mean", "mu", "tta_mean", "tta_means")

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from latentcache import text
+from latentcache._util import text
+from latentcache._util.hashing import Hasher, raw
 from latentcache.errors import CacheError, SourceError, UsageError, warn
-from latentcache.hashing import Hasher, raw
 from latentcache.layouts import Imported
-from latentcache.layouts.arrayfiles import write_npy
-from latentcache.layouts.contents import Contents
-from latentcache.sources.arrays import ArraySource
-from latentcache.sources.flat import Pixels
+from latentcache.layouts.array_files import write_npy
+from latentcache.layouts.context import Contents
+from latentcache.sources.io.array_source import ArraySource
+from latentcache.sources.io.arrays import Pixels
 from latentcache.sources.npy import flat_npy, npy_shape, read_folder
 from latentcache.store.snapshot import Rows
 from latentcache.store.tensorfile import Array

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from latentcache import text
+from latentcache._util import text
 from latentcache.errors import SourceError, warn
 from latentcache.layouts import Imported
-from latentcache.layouts.arrayfiles import write_npy
-from latentcache.layouts.contents import Contents
-from latentcache.sources.arrays import ArraySource
-from latentcache.sources.flat import Flat
+from latentcache.layouts.array_files import write_npy
+from latentcache.layouts.context import Contents
+from latentcache.sources.io.array_source import ArraySource
+from latentcache.sources.io.arrays import Flat
 from latentcache.sources.npy import flat_npy
 
 _COLUMNS = {"latents": "latents.npy", "action": "actions.npy"}

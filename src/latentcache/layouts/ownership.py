@@ -4,8 +4,8 @@ from contextlib import closing, suppress
 from functools import cached_property
 from pathlib import Path
 
+from latentcache._util.export_records import exported_files
 from latentcache.errors import LatentCacheError, UsageError
-from latentcache.receipts import exported_files
 from latentcache.sources import Source, open_source
 
 

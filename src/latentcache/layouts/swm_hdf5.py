@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from latentcache.errors import UsageError, warn
-from latentcache.layouts.contents import Contents
+from latentcache.layouts.context import Contents
 from latentcache.store.texts import task_at
 
 _RENAMED = {"actions": "action"}

@@ -6,27 +6,27 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from latentcache import text
+from latentcache._util import text
+from latentcache._util.hashing import ABSENT, Memo, digest
+from latentcache._util.paths import follow
+from latentcache._util.progress import Tell
+from latentcache._util.signals import terminable
 from latentcache.errors import CacheError, MismatchError, SourceError, explain_disk_errors, warn
-from latentcache.hashing import ABSENT, Memo, digest
-from latentcache.hints import follow
 from latentcache.layouts import Imported
-from latentcache.pipeline import shortcut
-from latentcache.pipeline.census import Census
-from latentcache.pipeline.orders import Outcome
+from latentcache.pipeline.encoder_client import Producer
+from latentcache.pipeline.partitions import Notes, read_digests
 from latentcache.pipeline.plan import Plan
-from latentcache.pipeline.producer import Producer
 from latentcache.pipeline.publish import publish
 from latentcache.pipeline.result import BuildResult, Tally, free_bytes, losses
-from latentcache.pipeline.selection import Selection
-from latentcache.pipeline.sharding import Notes, read_digests
-from latentcache.pipeline.sink import Sink
-from latentcache.pipeline.survey import Problem, SourceChanged, describe_problems
-from latentcache.progress import Tell
-from latentcache.signals import terminable
+from latentcache.pipeline.worker.messages import Outcome
+from latentcache.pipeline.worker.writer import Sink
+from latentcache.scan import source_state
+from latentcache.scan.diff import Census
+from latentcache.scan.scanner import Problem, SourceChanged, describe_problems
+from latentcache.scan.selection import Selection
 from latentcache.sources import Episode, Source
 from latentcache.store import jobs, parts
-from latentcache.store.folder import Folder
+from latentcache.store.directory import Folder
 from latentcache.store.manifest import Json, Manifest
 
 Bad = dict[int, list[Problem]]
@@ -76,7 +76,7 @@ class Build:
         ):
             self.folder.exists()
             memo = Memo(read_digests(self.folder))
-            self._source_state = None if self._is_partial else shortcut.source_state(self.path)
+            self._source_state = None if self._is_partial else source_state.source_state(self.path)
             if result := self._recall(memo):
                 return result
             # Each round starts from the source and the cache as they are now. That one rule
@@ -97,7 +97,7 @@ class Build:
         base = None if self.dry_run or jobs.unfinished(folder.path) else folder.latest()
         if not (state and base):
             return None
-        if not (known := shortcut.recall(folder, base, state[0]).get(self._identity)):
+        if not (known := source_state.recall(folder, base, state[0]).get(self._identity)):
             return None
         with suppress(CacheError), closing(self.open().source) as source:
             for stream in base.streams.values():
@@ -230,7 +230,7 @@ class Build:
             report = asdict(idle) | {"published": False, "recipe_changes": [], "free_bytes": 0}
             # A command that warns does so each time.
             is_quiet = not (plan.warnings or losses(plan, bad, dry_run=False))
-            shortcut.remember(
+            source_state.remember(
                 self.folder, manifest, state, {self._identity: report} if is_quiet else {}
             )
 

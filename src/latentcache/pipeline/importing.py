@@ -2,12 +2,12 @@
 
 import os
 
-from latentcache.hints import absolute
+from latentcache._util.paths import absolute
 from latentcache.layouts import read_layout
 from latentcache.pipeline.build import Build, flags
 from latentcache.pipeline.result import BuildResult
-from latentcache.pipeline.selection import Selection
-from latentcache.store.folder import Folder
+from latentcache.scan.selection import Selection
+from latentcache.store.directory import Folder
 
 
 def import_latents(

@@ -8,12 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
-from latentcache import text
-from latentcache.hashing import digest
-from latentcache.pipeline.census import Census
-from latentcache.pipeline.matching import new_uids
-from latentcache.pipeline.survey import NUMBERING, Findings, describe_input
+from latentcache._util import text
+from latentcache._util.hashing import digest
 from latentcache.pipeline.tasks import Task
+from latentcache.scan.diff import Census
+from latentcache.scan.matching import new_uids
+from latentcache.scan.scanner import NUMBERING, Findings, describe_input
 from latentcache.store.manifest import Encoder, Json, Stream
 from latentcache.store.parts import SHARD_BYTES, Stock
 from latentcache.store.shards import ROWS, RowSpec, row_bytes

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from latentcache.hints import hint_of
+from latentcache._util.paths import hint_of
 from latentcache.pipeline.plan import Plan
-from latentcache.pipeline.survey import Problem
+from latentcache.scan.scanner import Problem
 from latentcache.sources.hub import unfetched
 from latentcache.store.manifest import SOURCE_DEFAULTS, Json, Manifest
 from latentcache.store.parts import Stock

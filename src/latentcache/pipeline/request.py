@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from latentcache import text
+from latentcache._util import text
 from latentcache.encoders import families
-from latentcache.encoders.origin import Origin
 from latentcache.encoders.settings import Kind, Settings, Size
+from latentcache.encoders.spec import Origin
 from latentcache.errors import NotFoundError, SourceError, UsageError, warn
 from latentcache.sources import Source
 from latentcache.sources.names import resolve_camera

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from latentcache import text
-from latentcache.pipeline.cuts import count_trimmed
+from latentcache._util import text
 from latentcache.pipeline.plan import Plan
-from latentcache.pipeline.survey import Problem, describe_problems
+from latentcache.scan.clip_spans import count_trimmed
+from latentcache.scan.scanner import Problem, describe_problems
 from latentcache.store.manifest import Json, Manifest
 
 

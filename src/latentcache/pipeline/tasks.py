@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from latentcache.pipeline.cuts import Cut
-from latentcache.pipeline.survey import Findings
+from latentcache.scan.clip_spans import Cut
+from latentcache.scan.scanner import Findings
 from latentcache.sources import Episode
 from latentcache.store.manifest import Json, Stream
 from latentcache.store.texts import text_digest

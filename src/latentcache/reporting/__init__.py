@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
+from latentcache._util.paths import absolute
+from latentcache._util.progress import track
 from latentcache.errors import UsageError, explain_disk_errors
-from latentcache.hints import absolute
-from latentcache.pipeline.whereabouts import source_path
-from latentcache.progress import track
 from latentcache.reporting import page, probes
 from latentcache.reporting.frames import Frames
-from latentcache.reporting.studies import Study, study, subjects
-from latentcache.store import files
-from latentcache.store.folder import Folder
+from latentcache.reporting.summary import Study, study, subjects
+from latentcache.scan.location import source_path
+from latentcache.store import atomic
+from latentcache.store.directory import Folder
 from latentcache.store.manifest import Json
 from latentcache.store.snapshot import Snapshot
 
@@ -81,5 +81,5 @@ def report(
         notes=[*trial.notes, *frames.notes],
     )
     with explain_disk_errors(file):
-        files.write(file, page.render(snapshot, studies, trial, made).encode(errors="replace"))
+        atomic.write(file, page.render(snapshot, studies, trial, made).encode(errors="replace"))
     return made

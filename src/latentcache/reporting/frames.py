@@ -4,13 +4,13 @@ from pathlib import Path
 
 import numpy as np
 
-from latentcache import text
+from latentcache._util import text
+from latentcache._util.hashing import Memo
 from latentcache.encoders.settings import Settings
 from latentcache.errors import LatentCacheError
-from latentcache.hashing import Memo
-from latentcache.pipeline.drift import reopen
-from latentcache.pipeline.inputs import read_frames
-from latentcache.pipeline.survey import SourceChanged, Survey
+from latentcache.pipeline.worker.inputs import read_frames
+from latentcache.scan.freshness import reopen
+from latentcache.scan.scanner import SourceChanged, Survey
 from latentcache.sources import Source
 from latentcache.store.snapshot import Rows, Snapshot
 from latentcache.store.tables import unpack_json

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentcache import text
-from latentcache.reporting.draws import Draw, evenly, read
+from latentcache._util import text
+from latentcache.reporting.subsample import Draw, evenly, read
 from latentcache.store.snapshot import Rows
 from latentcache.store.tensorfile import Array
 

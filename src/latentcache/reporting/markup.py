@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from PIL import Image
 
-from latentcache import text
+from latentcache._util import text
 from latentcache.store.tensorfile import Array
 
 _EMPTY = {"img", "meta", "br"}

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
-from latentcache import text
+from latentcache._util import text
 from latentcache.reporting import ridge
-from latentcache.reporting.draws import MOST_ROWS, MOST_WIDTH
 from latentcache.reporting.health import ROWS_FOR_COMPONENTS
 from latentcache.reporting.markup import Content, Html, picture, tag
 from latentcache.reporting.plot import trajectories
 from latentcache.reporting.probes import TIE, Trial
-from latentcache.reporting.studies import Study, Tile
+from latentcache.reporting.subsample import MOST_ROWS, MOST_WIDTH
+from latentcache.reporting.summary import Study, Tile
 from latentcache.store.snapshot import Rows, Snapshot
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from latentcache.reporting.markup import Html, tag
-from latentcache.reporting.studies import Map
+from latentcache.reporting.summary import Map
 from latentcache.store.tensorfile import Array
 
 _WIDTH, _HEIGHT, _MARGIN = 540, 280, 10

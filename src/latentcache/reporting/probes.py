@@ -6,10 +6,10 @@ from statistics import fmean
 
 import numpy as np
 
-from latentcache import text
-from latentcache.pipeline.survey import CLOCKS, NUMBERING
+from latentcache._util import text
 from latentcache.reporting import ridge
-from latentcache.reporting.draws import MOST_WIDTH, Draw, frames_of, pick, shuffled
+from latentcache.reporting.subsample import MOST_WIDTH, Draw, frames_of, pick, shuffled
+from latentcache.scan.scanner import CLOCKS, NUMBERING
 from latentcache.sources.names import words
 from latentcache.store.snapshot import Rows, Snapshot
 from latentcache.store.tensorfile import Array

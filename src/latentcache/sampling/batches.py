@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from latentcache.errors import UsageError
-from latentcache.sampling import order
-from latentcache.sampling.bind import Bound
-from latentcache.sampling.gather import Backend, Batch
+from latentcache.sampling import rng
+from latentcache.sampling.backend import Backend, Batch
 from latentcache.sampling.picks import Moment
+from latentcache.sampling.query import Bound
 from latentcache.sampling.schedule import Schedule, Steps
 from latentcache.sampling.state import require_same
 
@@ -119,7 +119,7 @@ def _make(
         return
     positions, size = steps.positions, schedule.size
     moment = Moment(seed=seed, epoch=epoch, positions=positions, batch_size=steps.size, size=size)
-    samples = order.shuffle(positions, size, seed, epoch) if schedule.shuffle else positions
+    samples = rng.shuffle(positions, size, seed, epoch) if schedule.shuffle else positions
     yield from bound.batches(samples, moment, backend)
 
 

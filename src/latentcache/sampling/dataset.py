@@ -13,11 +13,11 @@ import torch
 from torch.utils.data import Dataset, default_collate
 
 from latentcache.errors import NotFoundError, UsageError, require_whole, warn
+from latentcache.sampling.backend import Batch
 from latentcache.sampling.fields import Goal
-from latentcache.sampling.gather import Batch
 from latentcache.sampling.picks import Moment
 from latentcache.sampling.schedule import place_in_world
-from latentcache.sampling.tensors import TensorBackend
+from latentcache.sampling.torch_backend import TensorBackend
 from latentcache.store.tensorfile import Array
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import numpy as np
 from latentcache.sampling.picks import Moment, Picks
 from latentcache.sampling.readers.base import Reader
 from latentcache.sampling.readers.clips import ClipList, ClipReader
-from latentcache.sampling.table import ranges
+from latentcache.sampling.row_store import ranges
 from latentcache.store.tensorfile import Array
 
 

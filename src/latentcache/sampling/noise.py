@@ -8,8 +8,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from latentcache.sampling import order
-from latentcache.sampling.gather import Backend, Data
+from latentcache.sampling import rng
+from latentcache.sampling.backend import Backend, Data
 from latentcache.sampling.picks import Picks
 from latentcache.store.snapshot import Rows
 from latentcache.store.tensorfile import Array
@@ -20,15 +20,15 @@ _LEVELS = 1 << 16
 def seeds(rows: Rows, picks: Picks, offsets: Array) -> Array:
     """64 bits for each sample and offset: `[samples, T]`."""
     moment, key = picks.moment, rows.key
-    samples = order.bits(order.keys(f"noise:{key}", moment.seed, moment.epoch)[0], moment.positions)
+    samples = rng.bits(rng.keys(f"noise:{key}", moment.seed, moment.epoch)[0], moment.positions)
     frames = rows.snapshot.uids[picks.blocks].view(np.int64) + picks.frames + offsets
-    return np.ascontiguousarray(order.bits(samples, frames).T)
+    return np.ascontiguousarray(rng.bits(samples, frames).T)
 
 
 def normal(seeds: Array, width: int, backend: Backend) -> Data:
     """float32 `[*seeds.shape, width]`. Each 64 random bits look up four quantiles."""
-    counters = np.arange(-(-width // 4)) * order.GAMMA
-    words = order.mix(backend.put(seeds)[..., None] + backend.put(counters))
+    counters = np.arange(-(-width // 4)) * rng.GAMMA
+    words = rng.mix(backend.put(seeds)[..., None] + backend.put(counters))
     levels = backend.cast(words.view(backend.dtype("int16"))[..., :width], "int32")
     return backend.constant("quantiles", _quantiles)[levels]
 

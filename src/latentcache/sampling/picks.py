@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from latentcache.sampling import order
-from latentcache.sampling.table import Table
+from latentcache.sampling import rng
+from latentcache.sampling.row_store import Table
 from latentcache.store.tensorfile import Array
 
 
@@ -22,7 +22,7 @@ class Moment:
 
     def draw(self, purpose: str, word: int = 0) -> Array:
         """32 random bits for each sample."""
-        return order.draw(order.keys(purpose, self.seed, self.epoch)[word], self.positions)
+        return rng.draw(rng.keys(purpose, self.seed, self.epoch)[word], self.positions)
 
     def below(self, bounds: Array | int, purpose: str, word: int = 0) -> Array:
         """A uniform whole number below each bound."""

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from latentcache.errors import UsageError, require_whole
+from latentcache.sampling.backend import Backend
 from latentcache.sampling.batches import Batches, Place
-from latentcache.sampling.bind import Bound, Spec, StatsOf
 from latentcache.sampling.fields import Field
-from latentcache.sampling.gather import Backend
-from latentcache.sampling.paging import Pager
+from latentcache.sampling.query import Bound, Spec, StatsOf
+from latentcache.sampling.readahead import Pager
 from latentcache.sampling.schedule import Schedule, place_in_world
 from latentcache.sampling.state import Identity, identify
 from latentcache.sampling.stats import Method, Stats
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import torch
 
     from latentcache.sampling.dataset import SampleDataset
-    from latentcache.sampling.tensors import Residents
+    from latentcache.sampling.torch_backend import Residents
 
 _PREFETCH_TO_A_DEVICE = 2
 
@@ -143,12 +143,12 @@ class Samples:
         return identify(self._bound)
 
     def _tensor_backend(self, dtype: Any, device: Any, *, resident: bool) -> Backend:
-        from latentcache.sampling import tensors
+        from latentcache.sampling import torch_backend
 
-        target = tensors.find_device(device)
+        target = torch_backend.find_device(device)
         if not resident:
-            return tensors.TensorBackend(dtype, self._pager, target)
-        backend = tensors.ResidentBackend(dtype, self._pager, target)
+            return torch_backend.TensorBackend(dtype, self._pager, target)
+        backend = torch_backend.ResidentBackend(dtype, self._pager, target)
         backend.load(self._bound.tables.values(), self._residents.setdefault(target, {}))
         return backend
 

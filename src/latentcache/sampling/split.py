@@ -3,7 +3,7 @@
 import numpy as np
 
 from latentcache.errors import UsageError, warn
-from latentcache.sampling.order import draw, keys
+from latentcache.sampling.rng import draw, keys
 from latentcache.store.tensorfile import Array
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from latentcache import text
+from latentcache._util import text
+from latentcache._util.hashing import Hasher, digest, raw
 from latentcache.errors import MismatchError
-from latentcache.hashing import Hasher, digest, raw
-from latentcache.sampling.bind import Bound
 from latentcache.sampling.fields import Field
+from latentcache.sampling.query import Bound
 
 Identity = dict[str, str]
 """A digest of each thing that decides a batch, by the words that a message has for it."""

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from latentcache import text
+from latentcache._util import text
+from latentcache._util.plugins import plugins
 from latentcache.errors import SourceError, UsageError
-from latentcache.plugins import plugins
 from latentcache.sources.base import Episode, Footage, Location, Rows, Source, explain_read_errors
 from latentcache.sources.hdf5 import hdf5_files, root_names
 
@@ -17,7 +17,7 @@ _BUILT_IN = {
     "labels": "latentcache.sources.labels:detect",
     "lerobot": "latentcache.sources.lerobot:detect",
     "frames-npy": "latentcache.sources.npy:detect",
-    "zarr": "latentcache.sources.replay_buffer:detect",
+    "zarr": "latentcache.sources.zarr_buffer:detect",
     "swm-lance": "latentcache.sources.lance:detect",
     "swm-hdf5": "latentcache.sources.hdf5:detect_swm",
     "robomimic": "latentcache.sources.hdf5:detect_robomimic",

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol, cast
 
 from numpy.typing import NDArray
 
+from latentcache._util.limits import TooLarge
 from latentcache.errors import LatentCacheError, SourceError, UsageError
-from latentcache.limits import TooLarge
 
 Array = NDArray[Any]
 

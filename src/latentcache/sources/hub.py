@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from latentcache import progress, text
+from latentcache._util import progress, text
 from latentcache.errors import SourceError, UsageError
 from latentcache.sources.base import Episode, explain_read_errors
 from latentcache.sources.companions import companions, is_label_file

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from latentcache import limits, text
+from latentcache._util import limits, text
+from latentcache._util.hashing import Hasher, digest, stamp
 from latentcache.errors import SourceError
-from latentcache.hashing import Hasher, digest, stamp
 from latentcache.sources.base import Array, Episode, Footage, Location, Rows, Source
 from latentcache.sources.companions import is_label_file
-from latentcache.sources.images import decode_image, open_image, read_image
-from latentcache.sources.jsonfiles import parse_json, parsing, read_lines, read_text
-from latentcache.sources.video import Video
+from latentcache.sources.io.images import decode_image, open_image, read_image
+from latentcache.sources.io.json_files import parse_json, parsing, read_lines, read_text
+from latentcache.sources.io.video import Video
 
 Json = dict[str, Any]
 _CAMERA = "images"

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
-from latentcache import text
+from latentcache._util import text
 from latentcache.errors import SourceError
 
 NAMED_AS_DEPTH = "it is named as a depth map; if it is RGB, put `rgb` in its name"

@@ -8,12 +8,12 @@ from typing import IO
 
 import numpy as np
 
-from latentcache import limits
+from latentcache._util import limits
+from latentcache._util.export_records import exported_files
 from latentcache.errors import SourceError
-from latentcache.receipts import exported_files
-from latentcache.sources.arrays import ArraySource
 from latentcache.sources.base import Array, Source, explain_read_errors
-from latentcache.sources.flat import Flat, Pixels
+from latentcache.sources.io.array_source import ArraySource
+from latentcache.sources.io.arrays import Flat, Pixels
 
 _FRAMES = "frames.npy"
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from latentcache.store import files
+from latentcache.store import atomic
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -34,7 +34,7 @@ class Job:
         lock = self.path.with_suffix(".lock")
         try:
             if lock.exists():
-                files.lock(lock).acquire(timeout=0).lock.release()
+                atomic.lock(lock).acquire(timeout=0).lock.release()
         except Timeout:
             return True
         except OSError:
@@ -81,17 +81,17 @@ def running(
     Yields a function that puts a line of progress on that record.
     """
     path = cache / "jobs" / f"{os.urandom(8).hex()}.json"
-    lock = files.lock(path.with_suffix(".lock"))
+    lock = atomic.lock(path.with_suffix(".lock"))
     record = {"name": name, "command": command, "remark": remark}
 
     def tell(progress: str) -> None:
-        files.write(path, json.dumps(record | {"progress": progress}).encode())
+        atomic.write(path, json.dumps(record | {"progress": progress}).encode())
 
     try:
         with no_new_jobs(cache):
-            files.make_folder(path.parent)
+            atomic.make_folder(path.parent)
             lock.acquire()
-            files.write(path, json.dumps(record).encode())
+            atomic.write(path, json.dumps(record).encode())
             forget_dead(cache, name)
         yield tell
         path.unlink()
@@ -102,4 +102,4 @@ def running(
 
 def no_new_jobs(cache: Path) -> "BaseFileLock":
     """While this lock is held no job starts, so whoever finds none running may delete."""
-    return files.lock(cache / "latentcache.lock")
+    return atomic.lock(cache / "latentcache.lock")

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from latentcache.errors import CacheError
-from latentcache.store import files
-from latentcache.store.files import DATA_SUFFIX
-from latentcache.store.folder import Folder
+from latentcache.store import atomic
+from latentcache.store.atomic import DATA_SUFFIX
+from latentcache.store.directory import Folder
 from latentcache.store.manifest import Shard, Stream
 from latentcache.store.shards import (
     Block,
@@ -36,7 +36,7 @@ class PartWriter:
         self._folder = folder.parts / stream.lineage
         self._specs = stream.tensors
         self._writer: ShardWriter | None = None
-        files.make_folder(self._folder)
+        atomic.make_folder(self._folder)
 
     def begin(self, input_digest: str) -> BlockBuffer:
         return BlockBuffer(self._folder, self._specs, input_digest)
@@ -160,7 +160,7 @@ class Stock:
         origins = {at.file.path for at in located}
         only = located[0].file.path
         is_packed = len(origins) == 1 and self._receipts[only] == [block for _, block in located]
-        if is_packed and (only in self._published or files.is_intact(only)):
+        if is_packed and (only in self._published or atomic.is_intact(only)):
             return
         specs = self._stream.tensors
         writer = ShardWriter(self._folder.parts / self._stream.lineage, specs)
@@ -183,7 +183,7 @@ class Stock:
     def _shard(self, path: Path) -> Shard:
         rows = self._rows[path]
         if path not in self._published:
-            path = files.share(path, self._folder.shards / self._stream.lineage)
+            path = atomic.share(path, self._folder.shards / self._stream.lineage)
         return Shard(digest=path.stem, nbytes=path.stat().st_size, rows=rows)
 
 
@@ -201,7 +201,7 @@ def label_path(folder: Folder, lineage: str) -> Path:
 def write_label(folder: Folder, stream: Stream) -> None:
     label = Label(stream.encoder, stream.canary)._asdict()
     if not (path := label_path(folder, stream.lineage)).exists():
-        files.write(path, json.dumps(label).encode())
+        atomic.write(path, json.dumps(label).encode())
 
 
 def read_labels(folder: Folder) -> dict[str, Label]:
@@ -219,5 +219,5 @@ def discard_damaged_parts(folder: Folder, encoder: str | None) -> None:
         if label.encoder in (None, encoder):
             for path in (folder.parts / lineage).glob(f"*{DATA_SUFFIX}"):
                 with suppress(FileNotFoundError):
-                    if not files.is_intact(path):
+                    if not atomic.is_intact(path):
                         path.unlink()

@@ -15,9 +15,9 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from latentcache.hashing import Hasher, digest, raw
+from latentcache._util.hashing import Hasher, digest, raw
 from latentcache.store import tensorfile
-from latentcache.store.files import Draft
+from latentcache.store.atomic import Draft
 from latentcache.store.tensorfile import Array, TensorFile
 
 ROWS = "rows"

@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from latentcache import text
+from latentcache._util import text
+from latentcache._util.hashing import Hasher, digest, raw
 from latentcache.errors import CacheError, NotFoundError, UsageError, explain_disk_errors
-from latentcache.hashing import Hasher, digest, raw
 from latentcache.store.clips import RECORD, Clip, read_clips
-from latentcache.store.folder import Folder
+from latentcache.store.directory import Folder
 from latentcache.store.labels import Labelled, read_sample
 from latentcache.store.manifest import KINDS, Manifest, Stream
 from latentcache.store.shards import (

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from latentcache.hashing import raw
+from latentcache._util.hashing import raw
 
 Array = NDArray[Any]
 Layout = Mapping[str, tuple[str, tuple[int, ...]]]

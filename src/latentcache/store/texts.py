@@ -1,6 +1,6 @@
 """An episode's texts, and the names under which a text stream keeps their rows."""
 
-from latentcache.hashing import digest
+from latentcache._util.hashing import digest
 
 Tasks = tuple[tuple[int, str], ...]
 """Each task text of an episode, with the frame at which it starts."""

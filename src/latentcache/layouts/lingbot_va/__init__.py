@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from latentcache import text
-from latentcache.arrays import to_tensor
+from latentcache._util import text
+from latentcache._util.arrays import to_tensor
 from latentcache.errors import CacheError, SourceError, UsageError, warn
-from latentcache.layouts.arrayfiles import save_torch
-from latentcache.layouts.contents import Contents
+from latentcache.layouts.array_files import save_torch
+from latentcache.layouts.context import Contents
 from latentcache.layouts.lingbot_va import dataset
 from latentcache.layouts.lingbot_va.names import EMPTY_TEXT, LATENT_FILES, LATENTS, latent_file
-from latentcache.layouts.stage import Stage
+from latentcache.layouts.staging import Stage
 from latentcache.sources.lerobot.dataset import LeRobotSource
 from latentcache.store.clips import Clip
 from latentcache.store.snapshot import Rows

@@ -9,16 +9,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from latentcache import text
+from latentcache._util import text
+from latentcache._util.export_records import FILLED_SEGMENTS
 from latentcache.errors import SourceError, UsageError, warn
-from latentcache.layouts.contents import Contents
+from latentcache.layouts.context import Contents
 from latentcache.layouts.lingbot_va.videos import describe_video, sample_frames, write_video
 from latentcache.layouts.ownership import located_files
-from latentcache.layouts.stage import Stage
-from latentcache.receipts import FILLED_SEGMENTS
+from latentcache.layouts.staging import Stage
 from latentcache.sources import Episode
 from latentcache.sources.base import explain_read_errors
-from latentcache.sources.jsonfiles import read_lines
+from latentcache.sources.io.json_files import read_lines
 from latentcache.sources.lerobot.dataset import LeRobotSource
 from latentcache.store.clips import Clip
 from latentcache.store.manifest import Json

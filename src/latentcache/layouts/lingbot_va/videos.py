@@ -10,8 +10,8 @@ import numpy as np
 
 from latentcache.sources import Episode
 from latentcache.sources.base import Array
+from latentcache.sources.io.video import Video, open_video
 from latentcache.sources.lerobot.dataset import LeRobotSource
-from latentcache.sources.video import Video, open_video
 
 _FRAMES_FOR_STATISTICS = 8
 _PIXELS_FOR_STATISTICS = 64

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentcache.sampling.gather import Backend
+from latentcache.sampling.backend import Backend
 from latentcache.sampling.picks import Picks
-from latentcache.sampling.values import Columns, Values
+from latentcache.sampling.transform import Columns, Values
 from latentcache.store.tensorfile import Array
 
 FAR = 1 << 60

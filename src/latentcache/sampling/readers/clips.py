@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from latentcache import text
+from latentcache._util import text
 from latentcache.errors import UsageError
+from latentcache.sampling.backend import Backend
 from latentcache.sampling.fields import Clip
-from latentcache.sampling.gather import Backend
 from latentcache.sampling.picks import Picks
 from latentcache.sampling.readers.base import Reader, plan_ragged
-from latentcache.sampling.values import Columns, Values
+from latentcache.sampling.transform import Columns, Values
 from latentcache.store.clips import RECORD
 from latentcache.store.snapshot import Rows
 from latentcache.store.tensorfile import Array

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from latentcache.sampling import order
+from latentcache.sampling import rng
+from latentcache.sampling.backend import Backend
 from latentcache.sampling.fields import Goal
-from latentcache.sampling.gather import Backend
 from latentcache.sampling.picks import Moment, Picks
 from latentcache.sampling.readers.base import FAR, OffsetReader, Reach, in_batches
-from latentcache.sampling.values import Columns, Values
+from latentcache.sampling.transform import Columns, Values
 from latentcache.store.tensorfile import Array
 
 Anywhere = tuple[int, Callable[[Array, Moment], Picks]]
@@ -78,8 +78,8 @@ class GoalReader(OffsetReader):
             is_away = offsets > 0  # Padding can put a short column's last row behind the frame.
             if self._anywhere:
                 size, find = self._anywhere
-                key = order.keys(self._purpose, moment.seed, moment.epoch)[2]
-                other = find(order.bits(key, moment.positions) % size, moment)
+                key = rng.keys(self._purpose, moment.seed, moment.epoch)[2]
+                other = find(rng.bits(key, moment.positions) % size, moment)
                 is_random = self._is(kinds, "random")
                 blocks = np.where(is_random, other.blocks, blocks)
                 frames = np.where(is_random, other.frames, frames)

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from latentcache import text
+from latentcache._util import text
 from latentcache.errors import NotFoundError
+from latentcache.sampling.backend import Backend
 from latentcache.sampling.fields import Label
-from latentcache.sampling.gather import Backend
 from latentcache.sampling.picks import Picks
 from latentcache.sampling.readers.base import Reader, in_batches
-from latentcache.sampling.values import Columns
+from latentcache.sampling.transform import Columns
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.tensorfile import Array
 

@@ -3,12 +3,12 @@
 import numpy as np
 
 from latentcache.errors import UsageError
+from latentcache.sampling.backend import Backend
 from latentcache.sampling.fields import Text
-from latentcache.sampling.gather import Backend
 from latentcache.sampling.picks import Picks
 from latentcache.sampling.readers.base import Reader, plan_ragged
 from latentcache.sampling.readers.clips import ClipList
-from latentcache.sampling.values import Columns, Values
+from latentcache.sampling.transform import Columns, Values
 from latentcache.store.tables import task_lists
 from latentcache.store.texts import task_at
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from latentcache.sampling.backend import Backend
 from latentcache.sampling.fields import Window
-from latentcache.sampling.gather import Backend
 from latentcache.sampling.picks import Picks
 from latentcache.sampling.readers.base import OffsetReader, Reach, in_batches
-from latentcache.sampling.values import Columns, Values
+from latentcache.sampling.transform import Columns, Values
 from latentcache.store.tensorfile import Array
 
 

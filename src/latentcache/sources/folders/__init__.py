@@ -4,7 +4,7 @@ from pathlib import Path
 
 from latentcache.errors import require_flag
 from latentcache.sources.base import Source, read_fps, read_task
-from latentcache.sources.folders.naming import arrange, arrange_swm
+from latentcache.sources.folders.patterns import arrange, arrange_swm
 from latentcache.sources.folders.walk import media_under
 
 

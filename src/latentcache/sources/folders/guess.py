@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from latentcache import text
+from latentcache._util import text
 from latentcache.errors import SourceError
 from latentcache.sources import names
 from latentcache.sources.folders.shots import Shot, is_video

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from latentcache.sources import names
-from latentcache.sources.flat import Flat
-from latentcache.sources.jsonfiles import parsing, read_text
+from latentcache.sources.io.arrays import Flat
+from latentcache.sources.io.json_files import parsing, read_text
 from latentcache.sources.npy import flat_npy, is_pickled, read_npz
 
 _SUFFIXES = (".npz", ".npy", ".txt")

@@ -7,7 +7,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from latentcache.errors import SourceError
-from latentcache.sources.arrays import one_episode
 from latentcache.sources.base import (
     Array,
     Episode,
@@ -18,12 +17,13 @@ from latentcache.sources.base import (
     note_damage,
     some_of,
 )
-from latentcache.sources.flat import Flat
 from latentcache.sources.folders import sidecars
-from latentcache.sources.folders.naming import Arrangement
-from latentcache.sources.folders.shelf import Shelf
+from latentcache.sources.folders.media import Shelf
+from latentcache.sources.folders.patterns import Arrangement
 from latentcache.sources.folders.shots import is_video
-from latentcache.sources.video import measure_video
+from latentcache.sources.io.array_source import one_episode
+from latentcache.sources.io.arrays import Flat
+from latentcache.sources.io.video import measure_video
 
 
 class FolderSource:

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from latentcache import limits
+from latentcache._util import limits
+from latentcache._util.hashing import stamp
 from latentcache.errors import SourceError
-from latentcache.hashing import stamp
 from latentcache.sources import names
-from latentcache.sources.arrays import ArraySource
-from latentcache.sources.folders.naming import Arrangement
-from latentcache.sources.folders.shelf import Shelf
+from latentcache.sources.folders.media import Shelf
+from latentcache.sources.folders.patterns import Arrangement
+from latentcache.sources.io.array_source import ArraySource
 from latentcache.sources.npy import read_npz
 
 

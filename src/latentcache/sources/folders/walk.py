@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from latentcache import limits, text
+from latentcache._util import limits, text
+from latentcache._util.hashing import CACHE_MARKER
 from latentcache.errors import SourceError
-from latentcache.hashing import CACHE_MARKER
 from latentcache.sources.folders.shots import IMAGES, VIDEOS
 
 _DEEPEST = 5

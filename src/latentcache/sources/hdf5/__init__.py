@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from latentcache.receipts import exported_files
+from latentcache._util.export_records import exported_files
 from latentcache.sources import names
 from latentcache.sources.base import Source, read_task
 

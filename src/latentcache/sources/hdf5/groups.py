@@ -5,10 +5,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from latentcache import limits
+from latentcache._util import limits
 from latentcache.errors import SourceError
 from latentcache.sources import names
-from latentcache.sources.arrays import ArraySource, one_episode
 from latentcache.sources.base import (
     Array,
     Episode,
@@ -21,6 +20,7 @@ from latentcache.sources.base import (
     some_of,
 )
 from latentcache.sources.hdf5.nodes import arrays_in, open_file
+from latentcache.sources.io.array_source import ArraySource, one_episode
 
 
 class Take(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Any
 import h5py
 import hdf5plugin  # noqa: F401  (registers Blosc and other filters)
 
-from latentcache import limits
+from latentcache._util import limits
 from latentcache.sources.base import Array
-from latentcache.sources.flat import Flat
+from latentcache.sources.io.arrays import Flat
 
 _DEEPEST = 4
 

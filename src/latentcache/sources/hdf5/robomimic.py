@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from latentcache import limits, text
+from latentcache._util import limits, text
 from latentcache.errors import SourceError
 from latentcache.sources import names
-from latentcache.sources.arrays import as_text
 from latentcache.sources.base import Source, Traits, explain_read_errors
 from latentcache.sources.hdf5.groups import GroupSource, Take, count_steps
 from latentcache.sources.hdf5.nodes import is_group, open_file, read_listing
-from latentcache.sources.jsonfiles import parse_json, parsing
+from latentcache.sources.io.array_source import as_text
+from latentcache.sources.io.json_files import parse_json, parsing
 
 _SKIPPED = ("next_obs", "initial_state")
 """The observations again, a row later; and a simulator's state before the first row."""

@@ -3,10 +3,10 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from latentcache.hashing import stamp
-from latentcache.sources.arrays import ArraySource
+from latentcache._util.hashing import stamp
 from latentcache.sources.base import Source
 from latentcache.sources.hdf5.nodes import arrays_in, open_file, read_listing
+from latentcache.sources.io.array_source import ArraySource
 
 
 def open_swm(path: Path) -> Source:

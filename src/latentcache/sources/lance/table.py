@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from latentcache import limits, text
+from latentcache._util import limits, text
+from latentcache._util.hashing import stamp
+from latentcache._util.plugins import import_extra
 from latentcache.errors import SourceError
-from latentcache.hashing import stamp
-from latentcache.plugins import import_extra
 from latentcache.sources import names
-from latentcache.sources.arrays import TASK_NAMES, ArraySource
-from latentcache.sources.arrow import is_numeric, to_numpy
 from latentcache.sources.base import Array, Episode, Location, Source
-from latentcache.sources.flat import Flat
+from latentcache.sources.io.array_source import TASK_NAMES, ArraySource
+from latentcache.sources.io.arrays import Flat
+from latentcache.sources.io.arrow import is_numeric, to_numpy
+from latentcache.sources.io.cameras import VideoReel
+from latentcache.sources.io.video import Content, VideoReader
 from latentcache.sources.lance import is_table
-from latentcache.sources.reels import VideoReel
-from latentcache.sources.video import Content, VideoReader
 
 _ROWS_PER_READ = 64
 

@@ -6,8 +6,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from latentcache._util.hashing import digest
 from latentcache.errors import SourceError
-from latentcache.hashing import digest
 from latentcache.sources.base import (
     NO_FILES,
     Array,
@@ -19,15 +19,15 @@ from latentcache.sources.base import (
     changes,
     count_mismatch,
 )
-from latentcache.sources.flat import Flat, Pixels
-from latentcache.sources.images import decode_image, probe_images
+from latentcache.sources.io.arrays import Flat, Pixels
+from latentcache.sources.io.images import decode_image, probe_images
+from latentcache.sources.io.video import Video, VideoReader
 from latentcache.sources.lerobot.features import sort_features
+from latentcache.sources.lerobot.locations import Places
 from latentcache.sources.lerobot.meta import Meta
 from latentcache.sources.lerobot.parquet import DataFile
-from latentcache.sources.lerobot.places import Places
 from latentcache.sources.lerobot.spans import first_frame
 from latentcache.sources.names import resolve_camera
-from latentcache.sources.video import Video, VideoReader
 
 
 class LeRobotSource:

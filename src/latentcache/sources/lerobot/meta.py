@@ -11,10 +11,10 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from latentcache import limits, text
+from latentcache._util import limits, text
+from latentcache._util.export_records import FILLED_SEGMENTS
 from latentcache.errors import SourceError
-from latentcache.receipts import FILLED_SEGMENTS
-from latentcache.sources.jsonfiles import parsing, read_json, read_lines
+from latentcache.sources.io.json_files import parsing, read_json, read_lines
 from latentcache.sources.lerobot.parquet import require_readable
 
 Json = dict[str, Any]

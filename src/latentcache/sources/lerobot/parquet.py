@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow.parquet as pq
 
-from latentcache import limits
+from latentcache._util import limits
 from latentcache.errors import SourceError
-from latentcache.sources.arrow import is_numeric, to_numpy
 from latentcache.sources.base import Array, is_image
+from latentcache.sources.io.arrow import is_numeric, to_numpy
 
 _IMAGES_PER_READ = 16
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from latentcache.errors import SourceError
 from latentcache.sources.base import count_mismatch
-from latentcache.sources.video import Video
+from latentcache.sources.io.video import Video
 
 
 class Span(NamedTuple):

@@ -4,7 +4,7 @@ import glob
 import re
 from collections.abc import Mapping
 
-from latentcache import text
+from latentcache._util import text
 
 _PLACEHOLDER = re.compile(r"\{([^{}:]*)(?::([^{}]*))?\}")
 _WIDTH = re.compile(r"0?[0-9]{0,2}d?")

@@ -1,0 +1,1 @@
+"""Loads a bundle, checks it against its recording, and runs it on a robot."""

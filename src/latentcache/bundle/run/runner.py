@@ -1,0 +1,92 @@
+"""The control loop's side of a bundle."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from latentcache._util import text
+from latentcache.bundle.policy import Policy
+from latentcache.bundle.run.history import History, split_action
+from latentcache.bundle.run.observations import Senses
+from latentcache.errors import UsageError
+from latentcache.sampling.stats import Stats
+from latentcache.store.manifest import Json
+from latentcache.store.tensorfile import Array
+
+Observation = Mapping[str, Any]
+
+
+class Runner:
+    """Made by `load_bundle`."""
+
+    card: Json
+    """What `card.yaml` says."""
+
+    def __init__(
+        self, senses: Senses, policy: Policy, stats: Mapping[str, Stats], card: Json
+    ) -> None:
+        self._senses, self._policy, self._stats, self.card = senses, policy, stats, card
+        self._contract = contract = senses.contract
+        self._period = contract.exec_n * contract.hold
+        """Source frames from one call of the policy to the next."""
+        self._windows = contract.offsets("window")
+        self._own = [key for key in contract.actions if key in self._windows]
+        """Inputs that are the policy's earlier actions."""
+        self.reset()
+
+    def __repr__(self) -> str:
+        inputs = {self._contract.keys[key].input for key in self._windows.keys() - {*self._own}}
+        return f"<Runner from {text.listing(inputs)} to {text.listing(self._contract.actions)}>"
+
+    def reset(self, *, task: str | None = None, goal: Observation | None = None) -> None:
+        """Begin an episode, and forget the last one's frames, task and goal."""
+        self._history, self._frame = History(self._contract, self._stats), 0
+        self._task: str | None = None
+        self._chunk: Array = np.empty(0)
+        self._aim(task, goal)
+
+    def step(
+        self, observation: Observation, *, task: str | None = None, goal: Observation | None = None
+    ) -> Array:
+        """Take one source frame's observation, and return the action in the dataset's units.
+
+        Cameras are uint8 RGB `[H, W, 3]`, and columns are in the dataset's units. A `task` or a
+        `goal`, which is another observation, holds from the policy's next call on.
+        """
+        history, frame = self._history, self._frame
+        accepted = self._senses.accept(observation, self._windows, optional=self._own)
+        self._aim(task, goal)
+        for what, kind, rows in (("task", "text", history.text), ("goal", "goal", history.goal)):
+            if not rows and any(self._contract.feeds(kind)):
+                raise UsageError(f"This policy needs a {what}. Give it as `reset({what}=...)`.")
+        seen = [key for key in self._windows if key not in self._own and self._is_taken(key, frame)]
+        history.add(frame, self._senses.encode(accepted, seen))
+        if not frame:  # No action came before, so the usual one stands in.
+            means = (self._senses.ranges[key]["mean"].ravel() for key in self._contract.actions)
+            self._remember(np.concatenate(list(means)))
+        if executed := [key for key in self._own if key in accepted]:
+            history.add(max(frame - 1, 0), self._senses.encode(accepted, executed))
+        if not frame % self._period:
+            self._chunk = self._policy.act(history.inputs(frame))[0]
+        action = np.array(self._chunk[frame % self._period // self._contract.hold])
+        self._remember(action)
+        self._frame += 1
+        history.forget(self._frame)
+        return action
+
+    def _is_taken(self, key: str, frame: int) -> bool:
+        """Whether any call of the policy will see this frame."""
+        return not frame or any((frame - at) % self._period == 0 for at in self._windows[key])
+
+    def _remember(self, action: Array) -> None:
+        if self._own:
+            self._history.add(self._frame, split_action(self._contract, torch.tensor(action)))
+
+    def _aim(self, task: str | None, goal: Observation | None) -> None:
+        """A policy that takes neither ignores them, so that one loop serves a whole set."""
+        if task is not None and task != self._task:
+            self._history.text, self._task = self._senses.read(task), task
+        if goal is not None and (keys := self._contract.offsets("goal")):
+            self._history.goal = self._senses.encode(self._senses.accept(goal, keys), keys)

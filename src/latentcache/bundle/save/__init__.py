@@ -1,0 +1,1 @@
+"""Writes a trained policy into a bundle."""

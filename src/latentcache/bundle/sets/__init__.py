@@ -1,0 +1,1 @@
+"""Exports several training runs as one comparison set."""

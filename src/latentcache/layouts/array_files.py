@@ -1,0 +1,52 @@
+"""`.npy` and `.pt` files, written a block at a time and read without running their pickles."""
+
+import math
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from latentcache._util.hashing import raw
+from latentcache.errors import SourceError
+from latentcache.store.tensorfile import Array
+
+
+def write_npy(path: Path, shape: tuple[int, ...], dtype: str, blocks: Iterable[Array]) -> None:
+    header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        written = sum(file.write(raw(block.astype(dtype, copy=False))) for block in blocks)
+    assert written == math.prod(shape) * np.dtype(dtype).itemsize
+
+
+def save_torch(path: Path, value: object) -> None:
+    import torch
+
+    # Given a path, torch would put the draft's name into the file.
+    with path.open("wb") as file:
+        torch.save(value, file)
+
+
+def load_torch(path: Path, *, mmap: bool = False) -> Any:
+    """Tensors, plain containers and NumPy arrays of numbers. Any other object is refused."""
+    import torch
+
+    rebuilders: Any = np.zeros(1).__reduce__()[0], np.float32().__reduce__()[0]
+    allowed: list[Any] = [np.ndarray, np.dtype, *rebuilders]
+    allowed += [(each, f"numpy.core.multiarray.{each.__name__}") for each in rebuilders]
+    allowed += {type(np.dtype(code)) for code in "?bBhHiIlLqQefdU"}
+    try:
+        with torch.serialization.safe_globals(allowed):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except Exception as error:  # An unpickler raises every kind on a file that is no pickle.
+        if named := re.search(r"GLOBAL (\S+)|got <class '([^']+)'", str(error)):
+            raise SourceError(
+                f"{path} holds a pickled {named[1] or named[2]}, and loading that could run code. "
+                "Save it again with only tensors, NumPy arrays of numbers, and plain values."
+            ) from None
+        raise SourceError(
+            f"{path} is not a whole file of `torch.save` ({type(error).__name__}). If it is empty "
+            "or half written, or a Git LFS pointer, make or fetch it again."
+        ) from error

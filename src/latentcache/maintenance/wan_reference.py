@@ -1,0 +1,213 @@
+"""Reproducing a reference latent file from its dataset."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from latentcache._util import text
+from latentcache._util.hashing import Memo
+from latentcache.encoders import families
+from latentcache.encoders.compare import Gap
+from latentcache.encoders.loaded import Kit
+from latentcache.encoders.settings import Settings
+from latentcache.encoders.spec import Origin
+from latentcache.errors import NotFoundError, SourceError, UsageError
+from latentcache.layouts.lingbot_va.latent_files import Reference, read_reference
+from latentcache.maintenance import wan_diagnosis
+from latentcache.scan.freshness import reopen
+from latentcache.scan.scanner import Findings, Survey
+from latentcache.sources import Source, open_source
+from latentcache.store.manifest import Json, Manifest, Stream
+from latentcache.store.tensorfile import Array
+from latentcache.store.texts import task_at
+
+if TYPE_CHECKING:
+    import torch
+
+Verdict = tuple[list[Json], list[str]]
+"""The comparisons, and the problems."""
+
+_TOLERANCE = {"video": 0.02, "text": 0.05}
+"""These leave room for a reference that was computed in bfloat16."""
+_ROUNDING = 0.005
+"""Up to this error, storage in bfloat16 explains everything."""
+
+
+def check_settings(
+    file: Path,
+    origin: Origin,
+    given: Settings,
+    source: Path | None,
+    device: "str | torch.device",
+    tolerance: float | None,
+) -> Verdict:
+    """Run Wan as `encode` would, at the size, stride and text length of the reference."""
+    reference = read_reference(file)
+    checkpoint = origin.checkpoint
+    if checkpoint is None or not checkpoint.frames_per_latent():
+        raise UsageError(f"{origin.label} is no Wan folder. Name one with --encoder.")
+    given = replace(given, kind="clips", stride=reference.frames.step)
+    if reference.video is not None:
+        height, width = (
+            side * checkpoint.pixels_per_latent() for side in reference.video.shape[2:]
+        )
+        given = replace(given, size=(height, width))
+    if reference.embedding is not None and checkpoint.text_encoder:
+        given = replace(given, max_tokens=max(2, len(reference.embedding)))
+    kit = Kit(origin, families.complete(given, checkpoint, resized=True), device, Memo())
+    return _check(
+        reference, kit, lambda: open_source(source or _dataset_around(file)), [], tolerance
+    )
+
+
+def check_recipe(
+    file: Path, manifest: Manifest, name: str, kit: Kit, source: Path, tolerance: float | None
+) -> Verdict:
+    streams = [s for s in manifest.streams.values() if s.encoder == name and s.camera]
+    return _check(
+        read_reference(file), kit, lambda: reopen(manifest, source).source, streams, tolerance
+    )
+
+
+def _check(
+    reference: Reference,
+    kit: Kit,
+    open_dataset: Callable[[], Source],
+    streams: list[Stream],
+    tolerance: float | None,
+) -> Verdict:
+    with nullcontext() if reference.video is None else closing(open_dataset()) as source:
+        results = list(_Trial(reference, kit, source, streams, tolerance).run())
+    return [part for part, _ in results if part], [problem for _, problem in results if problem]
+
+
+@dataclass
+class _Trial:
+    reference: Reference
+    kit: Kit
+    source: Source | None
+    """None for a reference that has only a text."""
+    streams: list[Stream]
+    """Those of the cameras, if the settings are a cache's."""
+    tolerance: float | None
+
+    def run(self) -> Iterator[tuple[Json | None, str | None]]:
+        """Yield a comparison for text and for video, each with what is wrong, if anything."""
+        survey, found, words = None, None, self.reference.text
+        if self.source:
+            survey = Survey(self.source, [self._camera()], Memo(), threads=1, show=False)
+            found = self._examine(survey)
+            marked = (w for start, _, w in found.segments if start == self.reference.start)
+            own = next(marked, task_at(found.tasks, self.reference.start) or "")
+            words = own if words is None else words
+        if self.reference.embedding is not None:
+            yield self._check_text(self.reference.embedding, words or "")
+        if survey and found and self.reference.video is not None:
+            yield self._check_video(self.reference.video, survey, found)
+
+    def _check_text(self, expected: Array, words: str) -> tuple[Json | None, str | None]:
+        if not (limit := self.kit.settings.max_tokens):
+            return None, "The text cannot be checked: the Wan folder has no `text_encoder`."
+        encoder = self.kit.text_encoder()
+        rows = encoder.encode([words])[""].float().cpu().numpy()
+        tokens = min(limit, encoder.count_tokens(words))
+        if rows.shape[1] != expected.shape[1] or len(expected) not in (limit, tokens):
+            return None, (
+                f"The text has shape {list(expected.shape)} in the reference, and "
+                f"{[limit, rows.shape[1]]} here. Likely cause: text padding to another length "
+                "(--max-tokens), or another text model."
+            )
+        ours = np.pad(rows, ((0, limit - len(rows)), (0, 0)))[: len(expected)]
+        # Rows that are zero on both sides would shrink the usual norm.
+        used = ours.any(1) | expected.any(1)
+        gap = Gap(expected[used]).add(ours[used])
+        cause = wan_diagnosis.of_text(ours, expected, tokens) if gap.relative > _ROUNDING else None
+        return self._verdict("text", gap, cause, "another text model, or another text")
+
+    def _check_video(
+        self, expected: Array, survey: Survey, found: Findings
+    ) -> tuple[Json | None, str | None]:
+        camera, frames, settings = survey.cameras[0], self.reference.frames, self.kit.settings
+        stream = next((s for s in self.streams if s.camera == camera), None)
+        if frames.step != settings.stride and len(frames) > 1:
+            return None, (
+                f"The reference has a stride of {frames.step}, and the cache {settings.stride}. "
+                f"Encode with --stride {frames.step}."
+            )
+        if frames[0] < self.reference.start:
+            return None, (
+                f"The reference's `frame_ids` start at {frames[0]}, before its segment at "
+                f"{self.reference.start}. Likely cause: a frame shift, from ids that do not count "
+                "from the episode's start."
+            )
+        if frames[-1] >= found.episode.length:
+            raise SourceError(
+                f"The reference takes frame {frames[-1]} of episode {found.episode.number}, which "
+                f"has {found.episode.length} frames here. Give its own dataset with --source."
+            )
+        size = settings.size_for(stream.reads if stream else {})
+        clip = wan_diagnosis.Clip(
+            self.kit, survey, found.episode, frames, replace(settings, size=size)
+        )
+        if (ours := clip.encode()).shape != expected.shape:
+            cause = ("the number of frames", "another VAE", "the resize: pass another --size")
+            axis = next(a for a in range(4) if ours.shape[a] != expected.shape[a])
+            return None, (
+                f"The video's latents have shape {list(expected.shape)} in the reference, and "
+                f"{list(ours.shape)} here. Likely cause: {cause[min(axis, 2)]}."
+            )
+        gap, cause_found = Gap(expected).add(ours), None
+        if gap.relative > _ROUNDING:
+            cause_found = wan_diagnosis.of_video(clip, ours, expected)
+        return self._verdict("video", gap, cause_found, "other weights, frames or preprocessing")
+
+    def _verdict(
+        self, part: str, gap: Gap, cause: str | None, otherwise: str
+    ) -> tuple[Json, str | None]:
+        """An error within the tolerance still fails if some other recipe removes most of it."""
+        limit = _TOLERANCE[part] if self.tolerance is None else self.tolerance
+        ok = gap.relative <= limit and cause is None
+        problem = (
+            f"The {part} differs from the reference: absolute error {gap.absolute:.2g}, relative "
+            f"{gap.relative:.2g}. Likely cause: {cause or otherwise}."
+        )
+        return {"part": part, "ok": ok, "cause": cause} | gap.errors(), None if ok else problem
+
+    def _camera(self) -> str:
+        assert self.source
+        known = [s.input for s in self.streams] or self.source.cameras
+        folder = self.reference.path.parent.name
+        if len(known) == 1 and folder not in self.source.cameras:
+            return known[0]
+        try:
+            return text.resolve(folder, self.source.cameras, "camera")
+        except NotFoundError as error:
+            raise UsageError(f"A reference's folder is named for its camera. {error}") from None
+
+    def _examine(self, survey: Survey) -> Findings:
+        number = self.reference.episode
+        if number is None:
+            raise UsageError(
+                f"Cannot tell which episode {self.reference.path.name} is of. Name it "
+                "episode_NUMBER_START_END.pth."
+            )
+        survey.cover(episode for episode in survey.source.episodes if episode.number == number)
+        found = survey.found.get(number)
+        if found is None or survey.cameras[0] in found.problems:
+            fault = found.problems[survey.cameras[0]] if found else "there is no such episode"
+            raise SourceError(
+                f"Cannot read episode {number} of {survey.source.path}: {fault}. Give the "
+                "reference's own dataset with --source."
+            )
+        return found
+
+
+def _dataset_around(file: Path) -> Path:
+    for folder in file.parents[:4]:
+        if (folder / "meta" / "info.json").is_file():
+            return folder
+    raise UsageError(f"{file} lies in no dataset. Give the one that it was made of with --source.")

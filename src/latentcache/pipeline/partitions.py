@@ -1,0 +1,112 @@
+"""`--shard I/N`: jobs that never meet, and of which the last to finish publishes.
+
+Each leaves a note with its episodes' digests, and marks it once their parts are written. A note
+decides nothing but who publishes and when: publishing checks every episode, as any build does.
+"""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from latentcache._util import text
+from latentcache._util.hashing import digest
+from latentcache.errors import MismatchError, UsageError, warn
+from latentcache.store.atomic import DATA_SUFFIX
+from latentcache.store.directory import SHARD_NOTE, Folder
+from latentcache.store.manifest import Json
+
+if TYPE_CHECKING:
+    from latentcache.sources import Episode
+
+ShardLike = str | tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Shard:
+    number: int
+    count: int
+
+    @classmethod
+    def parse(cls, shard: ShardLike) -> "Shard":
+        written = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
+        if written == "auto":
+            if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
+                raise UsageError("--shard auto needs torchrun's RANK and WORLD_SIZE. Give I/N.")
+            written = f"{os.environ['RANK']}/{os.environ['WORLD_SIZE']}"
+        match = re.fullmatch(r"([0-9]+)/([0-9]+)", written)
+        if not match or int(match[1]) >= int(match[2]):
+            raise UsageError(
+                f"shard cannot be {written!r}. Give I/N with I from 0 to N-1, as in 0/8."
+            )
+        return cls(int(match[1]), int(match[2]))
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.count}"
+
+    def pick(self, episodes: Sequence["Episode"]) -> list["Episode"]:
+        """Neighbours, which tend to share files, with as many frames as any other shard's."""
+        ends = list(itertools.accumulate(max(1, episode.length) for episode in episodes))
+        middles = (2 * end - max(1, e.length) for e, end in zip(episodes, ends, strict=True))
+        owners = (middle * self.count // (2 * ends[-1]) for middle in middles)
+        return [e for e, owner in zip(episodes, owners, strict=True) if owner == self.number]
+
+
+class Notes:
+    """Those of the shards that fill the same streams from the same selection."""
+
+    def __init__(self, folder: Folder, streams: Iterable[str], selection: object) -> None:
+        self._folder, self._prefix = folder, f"{digest(sorted(streams), str(selection))[:12]}-"
+
+    def read(self) -> dict[Path, Json]:
+        return self._folder.shard_notes(self._prefix)
+
+    def write(self, shard: Shard, note: Json) -> None:
+        name = f"{SHARD_NOTE}{self._prefix}{shard.number}of{shard.count}"
+        self._folder.write_note(name, note | {"shard": str(shard)})
+
+    def require_agreement(self, lineages: list[str], *, replace: bool) -> None:
+        others = {p: n for p, n in self.read().items() if n["lineages"] not in ([], lineages)}
+        if not (others and lineages):
+            return
+        shards = text.listing(note["shard"] for note in others.values())
+        cause = f"Other shards ({shards}) ran another encoder, by recipe or canary"
+        if not replace:
+            raise MismatchError(
+                f"{cause}, so this one wrote nothing. Give every machine the same code, weights, "
+                "libraries and options. To start afresh, run all shards with --replace."
+            )
+        warn(f"{cause}. Their work does not count, so run them again.")
+        for path in others:
+            path.unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        for path in self.read():
+            path.unlink(missing_ok=True)
+
+
+def read_digests(folder: Folder) -> Json:
+    """All that builds and shards have remembered."""
+    digests = folder.read_note("digests")
+    for note in folder.shard_notes().values():
+        digests |= note.get("digests", {})
+    return digests
+
+
+def describe_unfinished(folder: Folder) -> Iterator[str]:
+    """A line for each encoder whose shards' parts wait to be published."""
+    done: dict[str, list[str]] = {}
+    for note in folder.shard_notes().values():
+        parts = (folder.parts.glob(f"{own}/*{DATA_SUFFIX}") for own in note.get("lineages", ()))
+        if note.get("done") and any(map(any, parts)):
+            done.setdefault(note["name"], []).append(note["shard"])
+    for name, shards in done.items():
+        numbers = text.spans(int(shard.partition("/")[0]) for shard in shards)
+        counts = text.listing({shard.partition("/")[2] for shard in shards})
+        yield (
+            f"Shards {numbers} of {counts} have encoded {name}, and wait for the others. The last "
+            "to finish publishes, and so does the command without --shard."
+        )

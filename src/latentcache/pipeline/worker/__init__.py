@@ -1,0 +1,1 @@
+"""The worker, which holds an encoder and turns tasks into rows on disk."""

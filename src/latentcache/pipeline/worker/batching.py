@@ -1,0 +1,184 @@
+"""Passing items through an encoder, in batches that fit its device."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from latentcache._util import text
+from latentcache._util.arrays import to_array
+from latentcache.encoders.base import COUNTS, Batch, Encoder, Outputs, join
+from latentcache.errors import EncoderError, warn
+from latentcache.pipeline.tasks import Task
+from latentcache.pipeline.worker.inputs import Items, Piece
+from latentcache.store.shards import tensor_name, variants_of
+from latentcache.store.tensorfile import Array
+
+_VALUES_PER_FRAME = 3 * 224 * 224
+_FRAMES_PER_ACCELERATOR_BATCH = 128
+_MOST_ITEMS_PER_BATCH = {"cpu": 64, "accelerator": 512}
+_TEXTS_OR_SAMPLES_PER_BATCH = 8
+
+
+class Share(NamedTuple):
+    """The next rows of a task's block."""
+
+    task: Task
+    tensors: dict[str, Array]
+    items: int
+    """How many of the task's items gave them."""
+
+
+Launch = Callable[[], Iterable[Share]]
+"""Waits for work that has been started on the device. Any thread may call it."""
+
+
+class Runner:
+    """Fills batches across episodes and cameras."""
+
+    _frames_per_cpu_batch = 8
+    """Of the usual size. With twice as many, a ViT's activations keep faulting in fresh pages."""
+
+    def __init__(self, encoder: Encoder, batch_size: int | None) -> None:
+        self.encoder, self._limit = encoder, batch_size
+        self.passes_per_item = 1 + (encoder.settings.variants or 0)
+        self.on_cpu, self._cuda = (encoder.device.type == kind for kind in ("cpu", "cuda"))
+
+    def launches(self, pieces: Iterator[Piece]) -> Iterator[Launch]:
+        for batch in self._batches(pieces):
+            try:
+                wait = self._fetch(self._encode(self._stack([piece.items for piece in batch])))
+            except EncoderError:
+                for task, items in batch:  # Find out whom the model fails on.
+                    with naming(task):
+                        self._encode(self._stack([items]))
+                raise
+            yield partial(_share_out, [(task, len(items)) for task, items in batch], wait)
+
+    def seconds_per_item(self, first: Items) -> float:
+        """Time the model on copies of one item."""
+        batch, count = self._trial(first)
+        self.encoder.model()
+        for _ in range(1 if self.on_cpu else 2):  # An accelerator needs warming up.
+            started = time.perf_counter()
+            self._fetch(self._encode(batch))()
+        return (time.perf_counter() - started) / count
+
+    def _trial(self, first: Items) -> tuple[Batch, int]:
+        few = 4 if isinstance(first, np.ndarray) else 1  # These keep a CPU busy.
+        count = few if self.on_cpu else self._batch_size(first)
+        return self._stack([first[:1]] * count), count
+
+    def _batch_size(self, items: Items) -> int:
+        if not isinstance(items, np.ndarray):
+            return self._limit or _TEXTS_OR_SAMPLES_PER_BATCH
+        kind = "cpu" if self.on_cpu else "accelerator"
+        usual = self._frames_per_cpu_batch if self.on_cpu else _FRAMES_PER_ACCELERATOR_BATCH
+        fitting = usual * _VALUES_PER_FRAME // items[0].size
+        return self._limit or max(1, min(fitting, _MOST_ITEMS_PER_BATCH[kind]))
+
+    def _batches(self, pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
+        filling: dict[object, list[Piece]] = {}
+        for task, items in pieces:
+            alike = (items.shape[1:], items.dtype) if isinstance(items, np.ndarray) else None
+            while len(items):
+                batch = filling.setdefault(alike, [])
+                room = max(1, self._batch_size(items) - sum(len(piece.items) for piece in batch))
+                batch.append(Piece(task, items[:room]))
+                if room <= len(items):
+                    yield filling.pop(alike)
+                items = items[room:]
+        yield from filling.values()
+
+    def _stack(self, pieces: Sequence[Items]) -> Batch:
+        if not isinstance(first := pieces[0], np.ndarray):
+            return [item for piece in pieces for item in piece]
+        shape = (sum(map(len, pieces)), *first.shape[1:])
+        batch = torch.empty(shape, dtype=getattr(torch, first.dtype.name), pin_memory=self._cuda)
+        np.concatenate(pieces, out=batch.numpy())
+        return batch
+
+    def _encode(self, batch: Batch) -> Outputs:
+        parts, done = [], 0
+        while done < len(batch):
+            part = batch[done : done + (self._limit or len(batch))]
+            if outputs := self._try(partial(self.encoder.encode, part), len(part), least=1):
+                parts.append(outputs)
+                done += len(part)
+        return join(parts) if len(parts) > 1 else parts[0]
+
+    def _try(self, encode: Callable[[], Outputs], count: int, *, least: int) -> Outputs | None:
+        """None if the device ran out of memory, which halves the batch size for good."""
+        try:
+            return encode()
+        except EncoderError as error:
+            if count <= least or not isinstance(error.__cause__, torch.OutOfMemoryError):
+                raise
+        # Only here, outside the handler, has the traceback let go of the activations.
+        torch.cuda.empty_cache()
+        self._limit = count // 2
+        warn(f"{self.encoder.device} ran out of memory. Going on with batches of {self._limit}.")
+        return None
+
+    def _fetch(self, outputs: Outputs) -> Callable[[], dict[str, Array]]:
+        """Start copying outputs to the CPU. The returned function waits for them."""
+        copies = {name: rows.to("cpu", non_blocking=self._cuda) for name, rows in outputs.items()}
+        copied = (
+            torch.cuda.current_stream(self.encoder.device).record_event() if self._cuda else None
+        )
+
+        def wait() -> dict[str, Array]:
+            if copied is not None:
+                copied.synchronize()
+            return {tensor_name(name): to_array(rows) for name, rows in copies.items()}
+
+        return wait
+
+
+class VariantRunner(Runner):
+    """Variants pass through the model as frames, each after its own, and are then set apart."""
+
+    def launches(self, pieces: Iterator[Piece]) -> Iterator[Launch]:
+        waiting: dict[Task, dict[str, Array]] = {}
+        each = self.passes_per_item
+
+        def regroup(launch: Launch) -> Iterator[Share]:
+            for task, tensors, _ in launch():
+                if early := waiting.pop(task, None):
+                    tensors = {n: np.concatenate([early[n], rows]) for n, rows in tensors.items()}
+                frames, rest = divmod(len(next(iter(tensors.values()))), each)
+                if rest:  # The batch ended among a frame's variants.
+                    waiting[task] = {name: rows[-rest:] for name, rows in tensors.items()}
+                apart: dict[str, Array] = {}
+                for name, rows in tensors.items():
+                    grouped = rows[: frames * each].reshape(frames, each, *rows.shape[1:])
+                    apart |= {name: grouped[:, 0], variants_of(name): grouped[:, 1:]}
+                if frames:
+                    yield Share(task, apart, frames)
+
+        return (partial(regroup, launch) for launch in super().launches(pieces))
+
+
+@contextmanager
+def naming(task: Task) -> Iterator[None]:
+    try:
+        yield
+    except EncoderError as error:
+        number, kind = task.episode.number, task.stream.kind
+        what = {"texts": f"the text {text.quote(task.text)}", "samples": f"sample {number}"}
+        raise EncoderError(f"On {what.get(kind, f'episode {number}')}: {error}") from error
+
+
+def _share_out(
+    owners: list[tuple[Task, int]], wait: Callable[[], dict[str, Array]]
+) -> Iterator[Share]:
+    tensors, item, start = wait(), 0, 0
+    counts = tensors.pop(tensor_name(COUNTS), None)
+    for task, items in owners:
+        stop = start + (items if counts is None else int(counts[item : item + items].sum()))
+        yield Share(task, {name: rows[start:stop] for name, rows in tensors.items()}, items)
+        item, start = item + items, stop

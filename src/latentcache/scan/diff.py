@@ -1,0 +1,119 @@
+"""A source and a cache's version, side by side."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from latentcache._util.hashing import Memo
+from latentcache.scan.matching import match
+from latentcache.scan.parent_rows import Parents
+from latentcache.scan.scanner import NUMBERING, Findings, Problem, Survey
+from latentcache.sources import Episode, Source
+from latentcache.store.directory import Folder
+from latentcache.store.manifest import Manifest, Stream
+from latentcache.store.tables import CachedEpisode, table_to_episodes
+
+
+class Census:
+    """Surveys the episodes and streams that were asked for, and all that the cache holds."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        base: Manifest | None,
+        source: Source,
+        memo: Memo,
+        *,
+        selected: Sequence[Episode] = (),
+        drafts: Mapping[str, Stream] | None = None,
+        threads: int,
+        show: bool,
+        only_selected: bool = False,
+    ) -> None:
+        """With `only_selected`, all other episodes seem to have left, so do not publish."""
+        self.folder, self.base, self.source, self.drafts = folder, base, source, drafts or {}
+        self.selected = {episode.number for episode in selected}
+        self.cached = table_to_episodes(folder.read_table(base.episodes)) if base else []
+        self.streams = base.streams if base else {}
+        self.inputs = {
+            name: {uid: entry.block.input for uid, entry in folder.read_index(stream).items()}
+            for name, stream in self.streams.items()
+        }
+        """For each published stream, the input digest behind each episode's rows."""
+        self.parents = Parents(folder, base)
+
+        cameras = (stream.camera for stream in (*self.drafts.values(), *self.streams.values()))
+        self.survey = Survey(source, filter(None, cameras), memo, threads=threads, show=show)
+        present = [episode for episode in self.cached if not (episode.departed or only_selected)]
+        names = {episode.name for episode in present}
+        self.survey.cover(
+            e for e in source.episodes if e.number in self.selected or e.name in names
+        )
+        self.matches = match(self.survey, self.cached, self.streams, self.inputs)
+        recognised = all(episode.uid in self.matches.by_content for episode in present)
+        if not recognised and len(self.survey.found) < len(source.episodes):
+            # The others may have been renumbered out of the selection.
+            self.survey.cover(source.episodes)
+            self.matches = match(self.survey, self.cached, self.streams, self.inputs)
+        for draft in self.drafts.values():
+            if draft.parent:
+                self._inherit(draft.parent["stream"])
+
+    def _inherit(self, parent: str) -> None:
+        """A head needs no frames, as long as nothing says that its parent's have changed."""
+        stream = self.streams[parent]
+        for number, cached in self.matches.cached.items():
+            found, old = self.survey.found[number], self.inputs[parent].get(cached.uid)
+            problem = found.problem(stream)
+            if old and problem and problem.inconclusive and self.is_intact(found, stream.kind):
+                found.inherited[parent] = old
+
+    def obstacles(self) -> dict[int, list[Problem]]:
+        """The selected episodes that cannot be encoded, by number."""
+        bad = {}
+        for number in sorted(self.selected):
+            found = self.survey.found[number]
+            problems = (self.obstacle(found, draft) for draft in self.drafts.values())
+            if needed := [problem for problem in (found.problems.get(None), *problems) if problem]:
+                bad[number] = list(dict.fromkeys(needed))
+        return bad
+
+    def obstacle(self, found: Findings, stream: Stream) -> Problem | None:
+        if (problem := found.problem(stream)) or not stream.parent:
+            return problem
+        if not self.parents.hold(stream, found.input_digest(stream)):
+            name = stream.parent["stream"]
+            return Problem(
+                None, f"its rows in {name} are missing or out of date; encode that first"
+            )
+        return None
+
+    def departed(self) -> list[CachedEpisode]:
+        """The cached episodes that the source does not have."""
+        matched = {episode.uid for episode in self.matches.cached.values()}
+        return [episode for episode in self.cached if episode.uid not in matched]
+
+    def is_intact(self, found: Findings, kind: str) -> bool:
+        """Whether an episode's rows still hold for an input that cannot be read now."""
+        cached = self.matches.cached.get(found.episode.number)
+        if cached is None or cached.length != found.episode.length:
+            return False
+        recut = [each[:2] for each in found.segments] != [each[:2] for each in cached.segments]
+        if found.content and kind != "frames" and (recut or found.labels != cached.labels):
+            return False
+        cameras: list[bool] = []
+        columns: list[bool] = []
+        for name, stream in self.streams.items():
+            old, new = self.inputs[name].get(cached.uid), found.input_digest(stream)
+            if old and new and stream.input not in NUMBERING:
+                (cameras if stream.encoder else columns).append(old == new)
+        if cameras:
+            return all(cameras)
+        return all(columns) and (cached.uid in self.matches.by_content or self._names_hold)
+
+    @cached_property
+    def _names_hold(self) -> bool:
+        """Whether nothing suggests that names have passed from one episode to another."""
+        return all(episode.departed for episode in self.departed()) and all(
+            cached.name == self.survey.found[number].episode.name
+            for number, cached in self.matches.cached.items()
+        )

@@ -1,0 +1,84 @@
+"""How a cache's source has moved on since a version was published."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from latentcache._util import text
+from latentcache._util.hashing import Memo
+from latentcache._util.parallel import default_threads
+from latentcache.errors import SourceError
+from latentcache.layouts import Imported, read_layout
+from latentcache.scan.diff import Census
+from latentcache.scan.scanner import Problem, describe_input, describe_problems
+from latentcache.sources import open_source
+from latentcache.sources.hub import unfetched
+from latentcache.store.directory import Folder
+from latentcache.store.manifest import Manifest
+
+
+def reopen(manifest: Manifest, path: Path) -> Imported:
+    if manifest.source["imported"]:
+        return read_layout(manifest.source["format"], path)
+    return Imported(open_source(path, manifest.about("args")), (), {})
+
+
+@contextmanager
+def revisit(folder: Folder, manifest: Manifest, path: Path, *, show: bool) -> Iterator[Census]:
+    """A version beside its source, which stays open so that episodes can be read again."""
+    if not path.exists():
+        raise SourceError(f"The source is no longer at {path}. Say where it is with --source.")
+    with closing(reopen(manifest, path).source) as source:
+        memo = Memo(folder.read_note("digests"))
+        yield Census(folder, manifest, source, memo, threads=default_threads(), show=show)
+
+
+def source_drift(
+    folder: Folder, manifest: Manifest, path: Path, memo: Memo, *, show: bool
+) -> tuple[list[str], list[str]]:
+    """Return what is out of date, and what could not be checked."""
+    opened = reopen(manifest, path)
+    with closing(opened.source) as source:
+        census = Census(folder, manifest, source, memo, threads=default_threads(), show=show)
+
+    changed: dict[int, list[str]] = {}
+    problems, unit = {}, source.unit
+    for number, cached in census.matches.cached.items():
+        found = census.survey.found[number]
+        for name, stream in manifest.streams.items():
+            old = census.inputs[name].get(cached.uid)
+            if old and found.input_digest(stream) != old and not found.problem(stream):
+                changed.setdefault(number, []).append(describe_input(stream))
+        for what, old_value, new_value in (
+            ("the task text", cached.tasks, found.tasks),
+            ("the splits", cached.splits, found.episode.splits),
+            ("the segments", cached.segments, found.segments),
+            ("the labels or image names", cached.labels, found.labels),
+        ):
+            if found.content and old_value != new_value:
+                changed.setdefault(number, []).append(what)
+        if cached.number != number or cached.departed:
+            changed.setdefault(number, []).append(f"the {unit}'s number")
+        problems[number] = list(dict.fromkeys(found.problems.values()))
+    reasons = {n: f"{', '.join(dict.fromkeys(inputs))} changed" for n, inputs in changed.items()}
+    stale = [f"The source differs in {line}." for line in text.by_reason(reasons, unit)]
+    broken = {n: [p for p in found if not p.missing] for n, found in problems.items()}
+    stale += [f"The source is faulty in {line}." for line in describe_problems(broken, unit)]
+
+    on_purpose = {*folder.unselected_names(manifest), *(skip["name"] for skip in manifest.skipped)}
+    away, held = unfetched(path), {episode.name for episode in census.cached}
+    others = [episode for episode in source.episodes if episode.number not in problems]
+    others += [episode for episode in away if episode.name not in held]
+    if new := [episode.number for episode in others if episode.name not in on_purpose]:
+        stale.append(f"The source has gained {text.episode_list(new, unit)}.")
+    not_here = {episode.number for episode in away if episode.name in held}
+    if gone := {episode.number for episode in census.departed() if not episode.departed} - not_here:
+        stale.append(f"The source no longer has {text.episode_list(gone, unit)}.")
+    if source.fps != manifest.source["fps"]:
+        stale.append(f"The source's frame rate changed to {source.fps}.")
+    for name, stream in manifest.streams.items():
+        if opened.stats.get(name) != stream.stats:
+            stale.append(f"The source's statistics of {name} changed.")
+    absent = {n: [p for p in found if p.missing] for n, found in problems.items()}
+    absent |= {n: [Problem(None, "its file has not been fetched")] for n in not_here}
+    return stale, [f"The source's {line}." for line in describe_problems(absent, unit)]

@@ -1,0 +1,68 @@
+"""From a source as someone names it, to its place on this machine."""
+
+import os
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from latentcache._util.paths import absolute, follow
+from latentcache.errors import NotFoundError, UsageError
+from latentcache.scan.selection import Selection
+from latentcache.sources import Episode
+from latentcache.sources.hub import Address, Checkout, unfetched
+from latentcache.store.directory import Folder
+from latentcache.store.manifest import Manifest
+from latentcache.store.snapshot import Snapshot
+
+SourceLike = str | os.PathLike[str]
+
+
+def obtain(
+    source: SourceLike,
+    selection: Selection,
+    cameras: Collection[str] | None,
+    *,
+    cache: Snapshot | None = None,
+    show: bool,
+) -> Path:
+    """From the Hub, fetches these episodes of these cameras, or with None, of all."""
+    if (address := Address.parse(source)) is None:
+        return absolute(source)
+    checkout = Checkout(address, show=show)
+    if cache:
+        # Rows whose files are absent are taken to be current. At another commit they may not be.
+        is_new = checkout.commit not in Path(cache.manifest.source["path"]).parts
+        if is_new or unfetched(checkout.path):
+            _fetch_cached(checkout, cache)
+    return checkout.fetch(selection.pick, cameras)
+
+
+def source_path(
+    folder: Folder, manifest: Manifest, given: SourceLike | None, *, show: bool = False
+) -> Path:
+    """Where a cache's source is: as given, or else where it was, which may be gone."""
+    if given is None:
+        return follow(manifest.source, folder.path)
+    if address := Address.parse(given):
+        return _fetch_cached(Checkout(address, show=show), Snapshot(folder, manifest))
+    path = absolute(given)
+    if not path.exists():
+        raise UsageError(f"There is no dataset at {path}. Check the path given as the source.")
+    return path
+
+
+def as_written(source: SourceLike) -> str:
+    """For a command that holds in any working folder."""
+    return str(Address.parse(source) or absolute(source))
+
+
+def _fetch_cached(checkout: Checkout, cache: Snapshot) -> Path:
+    numbers = set(cache.numbers.tolist())
+
+    def pick(episodes: Sequence[Episode]) -> list[Episode]:
+        return [episode for episode in episodes if episode.number in numbers]
+
+    for camera in {stream.camera for stream in cache.manifest.streams.values() if stream.camera}:
+        with suppress(NotFoundError):  # The survey will find that the source has lost it.
+            checkout.fetch(pick, [camera])
+    return checkout.fetch(pick, ())

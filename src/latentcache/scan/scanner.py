@@ -1,0 +1,232 @@
+"""What a source holds now: a digest of every input, or what is wrong with it."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from latentcache._util import progress, text
+from latentcache._util.hashing import ABSENT, Hasher, Memo, digest, raw, stamp
+from latentcache._util.parallel import Feed
+from latentcache.encoders.prompts import visible_labels
+from latentcache.errors import SourceError
+from latentcache.scan.clip_spans import Cut, cut_episode
+from latentcache.sources import Episode, Footage, Rows, Source
+from latentcache.sources.base import Array, Unverifiable, explain_read_errors
+from latentcache.store.labels import Labelled, read_sample
+from latentcache.store.manifest import Json, Stream
+from latentcache.store.shards import RowSpec
+from latentcache.store.texts import Segments, Tasks
+
+NUMBERING = {"index", "episode_index", "task_index", "ep_idx", "episode_idx"}
+CLOCKS = {"timestamp", "frame_index", "step_idx"}
+
+
+class SourceChanged(Exception):
+    """A file was written to after its digest was taken."""
+
+
+class Problem(NamedTuple):
+    camera: str | None
+    cause: str
+    missing: str | None = None
+    """The absent file."""
+    inconclusive: bool = False
+    """Whether the input may well be what it was, as when its file is absent or locked."""
+
+    def __str__(self) -> str:
+        where = f"camera {self.camera}: " if self.camera else ""
+        return where + self.cause + (f" ({self.missing})" if self.missing else "")
+
+
+class Column(NamedTuple):
+    digest: str
+    spec: RowSpec
+    rows: int
+
+
+@dataclass(slots=True)
+class Findings:
+    """One episode."""
+
+    episode: Episode
+    content: str | None = None
+    """Digest of the length, the labels and the columns, less those that only number things."""
+    distinctive: bool = False
+    """Whether `content` covers a column that varies, other than a clock."""
+    tasks: Tasks = ()
+    segments: Segments = ()
+    labels: str = ""
+    """A sample's `Labelled.line`."""
+    columns: dict[str, Column] = field(default_factory=dict)
+    cameras: dict[str, Footage] = field(default_factory=dict)
+    problems: dict[str | None, Problem] = field(default_factory=dict)
+    """By camera, with None for the rows."""
+    inherited: dict[str, str] = field(default_factory=dict)
+    """By parent stream, the input digest that its heads take over while the frames are away."""
+
+    def input_digest(self, stream: Stream) -> str | None:
+        """Of all that the episode's block in a stream is made from. None if that is unknown."""
+        if not stream.encoder:
+            return column.digest if (column := self.columns.get(stream.input)) else None
+        if stream.parent and stream.parent["stream"] in self.inherited:
+            return self.inherited[stream.parent["stream"]]
+        if (footage := self.cameras.get(stream.camera or "")) is None:
+            return None
+        if stream.kind == "frames":
+            return footage.digest
+        rest = self._besides_pixels(stream)
+        return None if isinstance(rest, Problem) else digest(footage.digest, rest)
+
+    def problem(self, stream: Stream) -> Problem | None:
+        if stream.parent and stream.parent["stream"] in self.inherited:
+            return None
+        if (found := self.problems.get(stream.camera)) or stream.kind in ("frames", "texts"):
+            return found
+        return rest if isinstance(rest := self._besides_pixels(stream), Problem) else None
+
+    def cuts(self, stream: Stream) -> list[Cut]:
+        return cut_episode(self.episode.length, self.segments, stream.reads)
+
+    def visible_labels(self, reads: Json) -> Json:
+        sample = read_sample(self.labels)
+        return visible_labels(sample.labels, sample.metadata, reads)
+
+    def _besides_pixels(self, stream: Stream) -> object:
+        """A clip stream's cuts or a sample's visible labels, or else the `Problem` with them."""
+        if None in self.problems:
+            return self.problems[None]
+        try:
+            if stream.kind == "clips":
+                return [(*cut[:3], len(cut.frames)) for cut in self.cuts(stream)]
+            return self.visible_labels(stream.reads)
+        except SourceError as error:
+            return Problem(None, str(error))
+
+
+class Survey:
+    def __init__(
+        self, source: Source, cameras: Iterable[str], memo: Memo, *, threads: int, show: bool
+    ) -> None:
+        self.source, self.threads = source, threads
+        self.name, self.cameras = os.urandom(8).hex(), sorted(set(cameras))
+        self.found: dict[int, Findings] = {}
+        self.stamps: dict[Path, str] = {}
+        """Taken at first sight, so that no digest is ever older than its stamp."""
+        self._memo, self._show = memo, show
+
+    def cover(self, episodes: Iterable[Episode]) -> None:
+        new = [episode for episode in episodes if episode.number not in self.found]
+        feed = Feed(new, self._examine, frames=lambda e: e.length, threads=self.threads)
+        with (
+            progress.track("Checking the source", len(new), "episodes", show=self._show) as advance,
+            closing(feed.pieces()) as pieces,
+        ):
+            for findings in pieces:
+                self.found[findings.episode.number] = findings
+                advance(1)
+        self.found = dict(sorted(self.found.items()))
+
+    def footage(self, episode: Episode, camera: str) -> Footage | Problem:
+        if camera not in self.source.cameras:
+            return Problem(
+                camera, "the source no longer has it", "all its files", inconclusive=True
+            )
+        facts = self._recall(episode, camera, lambda: tuple(self.source.probe(episode, camera)))
+        return facts if isinstance(facts, Problem) else Footage(*facts)
+
+    def require_unchanged(self, episode: Episode, camera: str | None) -> None:
+        for file in self.source.locate(episode, camera).files:
+            if stamp([file]) != self.stamps.get(file):
+                raise SourceChanged(file)
+
+    def _examine(self, episode: Episode) -> Iterator[Findings]:
+        findings = Findings(episode)
+        if not episode.length:
+            problem = Problem(None, episode.fault or "it is empty")
+            findings.problems = dict.fromkeys([None, *self.cameras], problem)
+            yield findings
+            return
+        facts = self._recall(episode, None, lambda: _describe(self.source.rows(episode)))
+        if isinstance(facts, Problem):
+            findings.problems[None] = facts
+        else:
+            tasks, segments, findings.labels, columns, findings.distinctive = facts
+            findings.tasks = tuple((frame, task) for frame, task in tasks)
+            findings.segments = tuple((start, end, words) for start, end, words in segments)
+            findings.columns = {
+                name: Column(values, RowSpec(dtype, tuple(shape[1:])), shape[0])
+                for name, (values, dtype, shape) in columns.items()
+            }
+            content = {name: columns[name][0] for name in columns.keys() - NUMBERING}
+            labels = filter(None, [read_sample(findings.labels).labels])
+            findings.content = digest(episode.length, content, *labels)
+        for camera in self.cameras:
+            footage = self.footage(episode, camera)
+            if isinstance(footage, Problem):
+                findings.problems[camera] = footage
+            else:
+                findings.cameras[camera] = footage
+        yield findings
+
+    def _recall(self, episode: Episode, camera: str | None, compute: Callable[[], Any]) -> Any:
+        try:
+            with explain_read_errors():
+                files, selector = self.source.locate(episode, camera)
+                for file in files:
+                    if file not in self.stamps:
+                        self.stamps.setdefault(file, stamp([file]))
+                    if self.stamps[file] == ABSENT:
+                        path = self.source.path
+                        where = os.path.relpath(file, path.parent if path.is_file() else path)
+                        kind = "a file" if camera else "a data file"
+                        return Problem(camera, f"{kind} is missing", where, inconclusive=True)
+                stamps = "".join(self.stamps[file] for file in files)
+                return self._memo.recall(stamps, (camera is None, selector), compute)
+        except SourceError as error:
+            return Problem(camera, str(error), inconclusive=isinstance(error, Unverifiable))
+
+
+def column_digest(values: Array) -> str:
+    return digest(values.dtype.str, values.shape, Hasher(raw(values)).hexdigest())
+
+
+def _describe(rows: Rows) -> tuple[object, ...]:
+    columns = {
+        name: (column_digest(values), values.dtype.name, values.shape)
+        for name, values in rows.columns.items()
+    }
+    own = (rows.columns[name] for name in rows.columns.keys() - NUMBERING - CLOCKS)
+    varies = any(raw(values[1:]) != raw(values[:-1]) for values in own)
+    labels = (
+        ""
+        if rows.labels is None
+        else Labelled(dict(rows.labels), rows.metadata, rows.pictures).line()
+    )
+    return list(rows.tasks), list(rows.segments), labels, columns, varies
+
+
+def describe_input(stream: Stream) -> str:
+    also = {"clips": " or its segments", "samples": " or the labels that the model sees"}
+    return stream.input + also.get(stream.kind, "")
+
+
+def describe_problems(problems: Mapping[int, Sequence[Problem]], unit: str) -> list[str]:
+    return [f"{text.episode_list(numbers, unit)}: {p}" for numbers, p in group_problems(problems)]
+
+
+def group_problems(problems: Mapping[int, Sequence[Problem]]) -> list[tuple[list[int], Problem]]:
+    """Each distinct fault, with all the episodes that have it."""
+    groups: dict[Problem, list[tuple[int, Problem]]] = {}
+    for number, found in sorted(problems.items()):
+        for problem in found:
+            groups.setdefault(problem._replace(missing=None), []).append((number, problem))
+    grouped = []
+    for members in groups.values():
+        first = members[0][1]
+        if first.missing and first != members[-1][1]:
+            first = first._replace(missing=f"{first.missing} and others")
+        grouped.append(([number for number, _ in members], first))
+    return grouped
