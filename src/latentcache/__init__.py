@@ -30,8 +30,7 @@ if TYPE_CHECKING:
     from latentcache.maintenance.cleanup import drop, gc
     from latentcache.maintenance.status import status
     from latentcache.maintenance.verify import verify
-    from latentcache.pipeline.api import encode
-    from latentcache.pipeline.importing import import_latents
+    from latentcache.pipeline.api import encode, import_latents
     from latentcache.reporting import report
     from latentcache.sampling.fields import Clip, Goal, Label, Text, Window
     from latentcache.sampling.samples import Samples
@@ -78,7 +77,7 @@ _HOMES = {
     "open": "cache",
     "encode": "pipeline.api",
     "export": "exporting",
-    "import_latents": "pipeline.importing",
+    "import_latents": "pipeline.api",
     "inspect": "inspection",
     "report": "reporting",
     "status": "maintenance.status",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, get_args
 import numpy as np
 
 from latentcache._util import text
+from latentcache._util.types import Array
 from latentcache.errors import (
     NotFoundError,
     UsageError,
@@ -27,7 +28,6 @@ from latentcache.store.clips import Clip
 from latentcache.store.directory import Folder
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.tables import split_lists
-from latentcache.store.tensorfile import Array
 from latentcache.store.texts import task_at
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from latentcache.layouts import writer
 from latentcache.layouts.context import Contents
 from latentcache.layouts.staging import Outcome
 from latentcache.scan import source_state
-from latentcache.scan.freshness import reopen, source_drift
-from latentcache.scan.location import source_path
+from latentcache.scan.freshness import source_drift
+from latentcache.scan.location import reopen, source_path
 from latentcache.store.directory import Folder
 from latentcache.store.snapshot import Rows, Snapshot
 

@@ -1,17 +1,16 @@
 """Between NumPy and torch, bfloat16 included."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
+
+from latentcache._util.types import Array
 
 if TYPE_CHECKING:
     import torch
 
-Array = NDArray[Any]
 
-
-def to_tensor(array: NDArray[Any]) -> "torch.Tensor":
+def to_tensor(array: Array) -> "torch.Tensor":
     """With a storage of its own, since a view would be saved with all that it is cut from."""
     import torch
 
@@ -20,7 +19,7 @@ def to_tensor(array: NDArray[Any]) -> "torch.Tensor":
     return torch.from_numpy(np.array(array))
 
 
-def to_array(tensor: "torch.Tensor") -> NDArray[Any]:
+def to_array(tensor: "torch.Tensor") -> Array:
     """It shares the memory of a tensor on the CPU."""
     import torch
 

@@ -147,3 +147,15 @@ def _is_spacing(character: str) -> bool:
 def one_line(words: str) -> str:
     """As `printable`, for a name that must not pass for several lines."""
     return printable(words).replace("\n", "\\n")
+
+
+def flags(options: Mapping[str, object]) -> list[str]:
+    """Write options as they are typed on the command line."""
+    words = []
+    for name, value in options.items():
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            words.append(flag)
+        elif value or isinstance(value, float):
+            words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
+    return words

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from latentcache._util import text
 from latentcache._util.hashing import files_under
+from latentcache._util.types import Json
 from latentcache.bundle import checksums, directory
 from latentcache.bundle.directory import Bundle, explain_damage
-from latentcache.store.manifest import Json
 
 _PROGRAM = "import sys; sys.path.append({!r}); from {} import main; main()"
 

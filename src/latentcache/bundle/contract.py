@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from latentcache.store.manifest import Json
+from latentcache._util.types import Json
 
 
 @dataclass(frozen=True, kw_only=True)

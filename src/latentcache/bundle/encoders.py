@@ -9,6 +9,7 @@ import torch
 
 from latentcache._util.hashing import Hasher, Memo, digest
 from latentcache._util.import_graph import Sources
+from latentcache._util.types import Json
 from latentcache._util.user_code import Runtime
 from latentcache.bundle import module_state, serialization
 from latentcache.bundle.checksums import inside
@@ -20,7 +21,6 @@ from latentcache.encoders.loaded import Kit
 from latentcache.encoders.settings import Settings
 from latentcache.encoders.spec import Origin
 from latentcache.errors import BundleError
-from latentcache.store.manifest import Json
 
 _WEIGHTS = "encoder.safetensors"
 

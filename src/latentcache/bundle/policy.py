@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from latentcache._util.types import Array
 from latentcache.bundle.contract import Contract, Feed
 from latentcache.encoders.base import Model, eval_mode
 from latentcache.encoders.devices import without_tf32
 from latentcache.encoders.factories import explain_failure
 from latentcache.errors import BundleError
 from latentcache.sampling.stats import Stats
-from latentcache.store.tensorfile import Array
 
 Values = Mapping[str, Tensor]
 """A batch, by the names of the feeds."""

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from latentcache._util.arrays import to_array, to_tensor
+from latentcache._util.types import Array
 from latentcache.store import tensorfile
-from latentcache.store.tensorfile import Array, TensorFile
+from latentcache.store.tensorfile import TensorFile
 
 _PLAIN = (type(None), bool, int, float, str)
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "size": torch.Size}

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from latentcache.encoders.checkpoint import Json
+from latentcache._util.types import Array, Json
 from latentcache.encoders.devices import without_tf32
 from latentcache.encoders.factories import explain_failure
-from latentcache.encoders.preprocess import Frames, prepare, to_unit_range
+from latentcache.encoders.preprocess import prepare, to_unit_range
 from latentcache.encoders.settings import Settings, Size
 from latentcache.errors import EncoderError
 
@@ -59,7 +59,7 @@ class Encoder(ABC):
     @abstractmethod
     def _call(self, model: Model, batch: Batch) -> Outputs: ...
 
-    def prepare(self, frames: Frames, reads: Json) -> Frames:
+    def prepare(self, frames: Array, reads: Json) -> Array:
         """The part of the work that runs on the CPU. Any thread may call it."""
         return prepare(frames, self.settings.size_for(reads), self.settings)
 

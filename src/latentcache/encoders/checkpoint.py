@@ -4,13 +4,11 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from latentcache._util.hashing import Memo, digest
+from latentcache._util.types import Json
 from latentcache.encoders.settings import Interpolation, Kind, Size
 from latentcache.errors import EncoderError
-
-Json = dict[str, Any]
 
 IMAGE_VAE, VIDEO_VAE, VLM = "AutoencoderKL", "AutoencoderKLWan", "vision-language models"
 WEIGHTS = (

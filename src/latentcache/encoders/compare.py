@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentcache._util.arrays import Array
+from latentcache._util.types import Array
 from latentcache.encoders.settings import Settings
 
 # The relative error that rounding alone can give one row, by storage type and by compute type.

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from latentcache._util.types import Array, Json
 from latentcache.encoders.base import COUNTS, Batch, Encoder, Model, Outputs, join
-from latentcache.encoders.checkpoint import Json
-from latentcache.encoders.preprocess import Frames
 from latentcache.encoders.settings import Size
 from latentcache.errors import SourceError
 
@@ -104,7 +103,7 @@ class TextEncoder(Encoder):
 
 
 class Sample(NamedTuple):
-    images: list[Frames]
+    images: list[Array]
     """Each prepared, `[3, H, W]`."""
     labels: Json
     """Those that the model sees."""
@@ -115,7 +114,7 @@ class SampleEncoder(Encoder):
 
     item = "sample"
 
-    def sample(self, images: list[Frames], labels: Json) -> Sample:
+    def sample(self, images: list[Array], labels: Json) -> Sample:
         if len({image.shape for image in images}) > 1:
             raise SourceError("its images differ in size; pass --size to bring them to one")
         return Sample(images, labels)
@@ -135,7 +134,7 @@ class SampleEncoder(Encoder):
 class BeliefEncoder(SampleEncoder):
     """A Hugging Face model, whose own processor takes the images from here."""
 
-    def sample(self, images: list[Frames], labels: Json) -> Sample:
+    def sample(self, images: list[Array], labels: Json) -> Sample:
         whole = [i if i.dtype == np.uint8 else np.rint(i).astype(np.uint8) for i in images]
         return Sample(whole, labels)
 
@@ -159,7 +158,7 @@ class HeadEncoder(Encoder):
         return self._named(model.call(batch.to(self.device, model.input_dtype)), len(batch))
 
 
-def _prepared_canary(encoder: Encoder, frame_size: Size | None, reads: Json) -> Frames:
+def _prepared_canary(encoder: Encoder, frame_size: Size | None, reads: Json) -> Array:
     """Dim colour ramps under fine noise, then coarse blocks that reach black and white."""
     if size := encoder.settings.size_for(reads):
         # Larger than the target and of another shape, so that every resize option shows.
@@ -174,6 +173,6 @@ def _prepared_canary(encoder: Encoder, frame_size: Size | None, reads: Json) -> 
     return encoder.prepare(np.stack([ramps, blocks]).clip(0, 255).astype(np.uint8), reads)
 
 
-def _noise(*shape: int) -> Frames:
+def _noise(*shape: int) -> Array:
     stream = hashlib.shake_128(b"canary").digest(int(np.prod(shape)))
     return np.frombuffer(stream, np.uint8).reshape(shape).astype(np.int64)

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 
 from latentcache._util import text
+from latentcache._util.types import Array, Json
 from latentcache.encoders.base import COUNTS, Outputs
-from latentcache.encoders.checkpoint import Json
 from latentcache.encoders.kinds import Sample, SampleEncoder
 from latentcache.encoders.loaded import Kit
-from latentcache.encoders.preprocess import Frames
 from latentcache.encoders.prompts import visible_labels
 from latentcache.errors import SourceError, UsageError
 
@@ -87,7 +86,7 @@ def _sample(
         raise UsageError(f"This sample cannot be encoded: {error}.") from None
 
 
-def _pixels(frames: Any) -> Frames:
+def _pixels(frames: Any) -> Array:
     pixels = frames.cpu().numpy() if isinstance(frames, torch.Tensor) else np.asarray(frames)
     if pixels.dtype != np.uint8 or pixels.ndim < 3 or pixels.shape[-1] != 3 or not pixels.size:
         raise UsageError(

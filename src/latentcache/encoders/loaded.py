@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from latentcache._util.hashing import Hasher, Memo, digest
+from latentcache._util.types import Json
 from latentcache.encoders import kinds
 from latentcache.encoders.base import Encoder, Model
-from latentcache.encoders.checkpoint import Checkpoint, Json
+from latentcache.encoders.checkpoint import Checkpoint
 from latentcache.encoders.devices import pick_device
 from latentcache.encoders.factories import call_factory, explain_failure
 from latentcache.encoders.families import loaders

@@ -1,18 +1,14 @@
 """Turning, resizing, then scaling to 0..1. Cached and live frames both pass through here."""
 
-from typing import Any
-
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 
+from latentcache._util.types import Array
 from latentcache.encoders.settings import Settings, Size
 
-Frames = NDArray[Any]
 
-
-def prepare(frames: Frames, size: Size | None, settings: Settings) -> Frames:
+def prepare(frames: Array, size: Size | None, settings: Settings) -> Array:
     """From uint8 RGB `[N, H, W, 3]` to contiguous `[N, 3, H, W]` at `size`, still in 0..255."""
     if settings.flip:
         frames = np.flip(frames, 1 if settings.flip == "vertical" else 2)
@@ -32,7 +28,7 @@ def to_unit_range(prepared: torch.Tensor, device: torch.device) -> torch.Tensor:
     return prepared.to(device, non_blocking=prepared.is_pinned()).float().div(255)
 
 
-def _resize(frames: Frames, size: Size, settings: Settings) -> Frames:
+def _resize(frames: Array, size: Size, settings: Settings) -> Array:
     height, width = frames.shape[1:3]
     rows, columns = target = size
     if settings.fit != "stretch":
@@ -41,7 +37,7 @@ def _resize(frames: Frames, size: Size, settings: Settings) -> Frames:
     # torch's vectorised uint8 kernel wants exactly these strides: channels last in memory.
     flat = torch.from_numpy(np.require(frames, requirements=["C", "W"]).ravel())
     pixels = flat.view(frames.shape).permute(0, 3, 1, 2)
-    scaled: Frames
+    scaled: Array
     if settings.interpolation in ("aliased", "area"):
         # As world-model servers resize: in floats, which are not rounded afterwards.
         mode = "area" if settings.interpolation == "area" else "bilinear"

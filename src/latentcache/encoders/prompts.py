@@ -6,7 +6,7 @@ from string import Formatter
 from typing import Any
 
 from latentcache._util import text
-from latentcache.encoders.checkpoint import Json
+from latentcache._util.types import Json
 from latentcache.errors import SourceError, UsageError
 
 

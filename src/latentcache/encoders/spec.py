@@ -11,7 +11,8 @@ from typing import Any
 
 from latentcache._util.hashing import Memo, digest, files_under
 from latentcache._util.paths import absolute, follow, hint_of
-from latentcache.encoders.checkpoint import Checkpoint, Json
+from latentcache._util.types import Json
+from latentcache.encoders.checkpoint import Checkpoint
 from latentcache.encoders.hub import download, is_hub_name
 from latentcache.encoders.settings import Kind
 from latentcache.errors import EncoderError, UsageError

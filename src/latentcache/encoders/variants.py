@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentcache.encoders.preprocess import Frames, prepare
+from latentcache._util.types import Array
+from latentcache.encoders.preprocess import prepare
 from latentcache.encoders.settings import Settings
 
 _LUMA = np.array([0.299, 0.587, 0.114])
@@ -21,7 +22,7 @@ class Variant(NamedTuple):
     """Of each side, that the crop keeps."""
     place: tuple[float, float]
     """How far down and across it lies, from 0 to 1."""
-    colours: Frames
+    colours: Array
     """What each channel takes of each, `[3, 3]`. Black stays black, and so does padding."""
 
     @classmethod
@@ -36,7 +37,7 @@ class Variant(NamedTuple):
             1 - chances[0] * (1 - (settings.variant_crop or 1)), tuple(chances[1:3]), colours
         )
 
-    def crop(self, frames: Frames) -> Frames:
+    def crop(self, frames: Array) -> Array:
         cuts = []
         for side, place in zip(frames.shape[1:3], self.place, strict=True):
             kept = max(1, round(side * self.share))
@@ -44,13 +45,13 @@ class Variant(NamedTuple):
             cuts.append(slice(start, start + kept))
         return frames[:, cuts[0], cuts[1]]
 
-    def recolour(self, planes: Frames) -> Frames:
+    def recolour(self, planes: Array) -> Array:
         whole = planes if planes.dtype == np.uint8 else np.rint(planes).astype(np.uint8)
         mixed = sum(self.colours[:, at, None, None] * whole[:, at, None] for at in range(3))
         return np.asarray(mixed + 2 ** (_COLOUR_BITS - 1) >> _COLOUR_BITS).clip(0, 255)
 
 
-def prepare_variants(frames: Frames, seed: str, settings: Settings) -> Frames:
+def prepare_variants(frames: Array, seed: str, settings: Settings) -> Array:
     """As `prepare`, with each frame followed by its variants. `seed` is the episode's."""
     plain = prepare(frames, settings.size, settings)
     every = np.empty((len(plain), 1 + (settings.variants or 0), *plain.shape[1:]), plain.dtype)

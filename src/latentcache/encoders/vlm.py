@@ -7,8 +7,8 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
-from latentcache.encoders.checkpoint import Checkpoint, Json
-from latentcache.encoders.preprocess import Frames
+from latentcache._util.types import Array, Json
+from latentcache.encoders.checkpoint import Checkpoint
 from latentcache.encoders.pretrained import load_weights
 from latentcache.encoders.settings import Settings
 
@@ -27,7 +27,7 @@ class Belief(nn.Module):
             dtype=getattr(torch, settings.precision),
         )
 
-    def forward(self, images: list[list[Frames]], labels: list[Json]) -> Tensor:
+    def forward(self, images: list[list[Array]], labels: list[Json]) -> Tensor:
         pairs = zip(images, labels, strict=True)
         texts = [self._conversation(len(own), seen["prompt"]) for own, seen in pairs]
         start = self._processor.tokenizer.bos_token

@@ -12,6 +12,7 @@ from latentcache._util import text
 from latentcache._util.hashing import Memo
 from latentcache._util.parallel import Feed, default_threads
 from latentcache._util.progress import track
+from latentcache._util.types import Json
 from latentcache.errors import SourceError
 from latentcache.inspection import advice, columns, frames
 from latentcache.scan.location import obtain
@@ -21,7 +22,6 @@ from latentcache.sources import Episode, Source, open_source
 from latentcache.sources.base import NO_FILES, UPSIDE_DOWN, explain_read_errors, traits_of
 from latentcache.sources.hub import Address, unfetched
 from latentcache.sources.names import resolve_camera
-from latentcache.store.manifest import Json
 
 _FROM_THE_HUB = 3
 """How many episodes are fetched, unless some are named."""

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from latentcache._util import text
+from latentcache._util.text import flags
 from latentcache.encoders.spec import write_value
-from latentcache.pipeline.build import flags
 from latentcache.scan.scanner import Survey, group_problems
 from latentcache.sources import Episode
 from latentcache.sources.base import traits_of
 from latentcache.sources.names import words
-from latentcache.store.labels import read_sample
+from latentcache.store.texts import read_sample
 
 BACKBONE = "facebook/dinov2-small"
 _ROW_BYTES = {"cls": 384 * 2, "4x4": 16 * 384 * 2, "patches": 256 * 384 * 2}

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from latentcache._util import text
+from latentcache._util.types import Array, Json
 from latentcache.scan.scanner import CLOCKS, NUMBERING
 from latentcache.sources import Source
-from latentcache.sources.base import Array
-from latentcache.store.manifest import Json
 
 _GAP = 1.5
 """A step that is this many times the usual one has room for a lost frame."""

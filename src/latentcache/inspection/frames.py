@@ -9,10 +9,11 @@ from PIL import Image
 
 from latentcache._util import text
 from latentcache._util.hashing import Hasher, raw
+from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.scan.scanner import Findings, Problem
 from latentcache.sources import Source
-from latentcache.sources.base import Array, explain_read_errors
+from latentcache.sources.base import explain_read_errors
 
 _CELLS = (32, 32)
 """Frames are judged by the means of these, in which noise and compression average out."""

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from latentcache._util.hashing import raw
+from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.store.tensorfile import Array
 
 
 def write_npy(path: Path, shape: tuple[int, ...], dtype: str, blocks: Iterable[Array]) -> None:

@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from latentcache._util import progress, text
+from latentcache._util.types import Array
 from latentcache.errors import CacheError, UsageError, warn
 from latentcache.layouts.staging import Outcome, Stage, open_stage
 from latentcache.sources import Source
 from latentcache.store.snapshot import Rows, Snapshot
-from latentcache.store.tensorfile import Array, nonfinite_rows
+from latentcache.store.tensorfile import nonfinite_rows
 
 
 @dataclass(kw_only=True)

@@ -8,6 +8,7 @@ import numpy as np
 
 from latentcache._util import text
 from latentcache._util.hashing import Hasher, raw
+from latentcache._util.types import Array
 from latentcache.errors import CacheError, SourceError, UsageError, warn
 from latentcache.layouts import Imported
 from latentcache.layouts.array_files import write_npy
@@ -16,7 +17,6 @@ from latentcache.sources.io.array_source import ArraySource
 from latentcache.sources.io.arrays import Pixels
 from latentcache.sources.npy import flat_npy, npy_shape, read_folder
 from latentcache.store.snapshot import Rows
-from latentcache.store.tensorfile import Array
 
 _FRAMES = re.compile(r"Made from (\S+) ([0-9a-f]{32})")
 _NOTE = "Draw mu + eps * exp(logvar / 2) afresh for training, and use mu for evaluation."

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from latentcache._util import text
+from latentcache._util.types import Array, Json
 from latentcache.encoders.compare import Gap, rounding_error
 from latentcache.encoders.loaded import Kit
 from latentcache.errors import SourceError
@@ -14,10 +15,9 @@ from latentcache.pipeline.worker.task_loop import run_tasks
 from latentcache.scan.diff import Census
 from latentcache.scan.freshness import revisit
 from latentcache.scan.scanner import Findings, Problem, SourceChanged
-from latentcache.store.manifest import Json, Stream
+from latentcache.store.manifest import Stream
 from latentcache.store.shards import variants_of
 from latentcache.store.snapshot import Snapshot
-from latentcache.store.tensorfile import Array
 from latentcache.store.texts import texts_of
 
 

@@ -8,15 +8,16 @@ import numpy as np
 
 from latentcache._util import text
 from latentcache._util.hashing import Memo
+from latentcache._util.types import Json
+from latentcache.encoders.recipes import recipe_differences
 from latentcache.encoders.spec import Origin
 from latentcache.errors import CacheError, LatentCacheError, UsageError, explain_disk_errors
 from latentcache.pipeline import partitions
-from latentcache.pipeline.recipes import recipe_differences
 from latentcache.scan import source_state
 from latentcache.scan.location import source_path
 from latentcache.store import jobs
 from latentcache.store.directory import Folder
-from latentcache.store.manifest import Json, Manifest
+from latentcache.store.manifest import Manifest
 from latentcache.store.snapshot import Snapshot
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from latentcache._util import text
 from latentcache._util.paths import absolute
 from latentcache._util.progress import track
+from latentcache._util.types import Json
 from latentcache.encoders.settings import Fit, Interpolation, Padding, Precision, Settings
 from latentcache.encoders.spec import EncoderLike, Origin
 from latentcache.errors import (
@@ -23,7 +24,7 @@ from latentcache.maintenance.status import encoder_names
 from latentcache.scan.location import source_path
 from latentcache.store import atomic
 from latentcache.store.directory import Folder
-from latentcache.store.manifest import Json, Manifest, Stream
+from latentcache.store.manifest import Manifest, Stream
 from latentcache.store.shards import is_sound
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.tensorfile import TensorFile

@@ -9,14 +9,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from latentcache._util.types import Array
 from latentcache.encoders.loaded import Kit
 from latentcache.encoders.preprocess import prepare
 from latentcache.encoders.settings import Fit, Interpolation, Settings, Size
 from latentcache.errors import SourceError
-from latentcache.pipeline.worker.inputs import read_frames
-from latentcache.scan.scanner import Survey
+from latentcache.scan.scanner import Survey, read_frames
 from latentcache.sources import Episode
-from latentcache.store.tensorfile import Array
 
 _LATENTS_PER_TRIAL = 6
 """The VAE is causal, so a prefix of the frames gives a prefix of the latents."""

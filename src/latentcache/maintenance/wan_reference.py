@@ -10,6 +10,7 @@ import numpy as np
 
 from latentcache._util import text
 from latentcache._util.hashing import Memo
+from latentcache._util.types import Array, Json
 from latentcache.encoders import families
 from latentcache.encoders.compare import Gap
 from latentcache.encoders.loaded import Kit
@@ -18,11 +19,10 @@ from latentcache.encoders.spec import Origin
 from latentcache.errors import NotFoundError, SourceError, UsageError
 from latentcache.layouts.lingbot_va.latent_files import Reference, read_reference
 from latentcache.maintenance import wan_diagnosis
-from latentcache.scan.freshness import reopen
+from latentcache.scan.location import reopen
 from latentcache.scan.scanner import Findings, Survey
 from latentcache.sources import Source, open_source
-from latentcache.store.manifest import Json, Manifest, Stream
-from latentcache.store.tensorfile import Array
+from latentcache.store.manifest import Manifest, Stream
 from latentcache.store.texts import task_at
 
 if TYPE_CHECKING:

@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from latentcache._util.parallel import default_threads
+from latentcache._util.paths import absolute
+from latentcache._util.text import flags
+from latentcache._util.types import Json
 from latentcache.encoders.settings import (
     Fit,
     Flip,
@@ -22,21 +25,19 @@ from latentcache.encoders.settings import (
 )
 from latentcache.encoders.spec import EncoderLike, Origin, write_value
 from latentcache.errors import UsageError, explain_disk_errors, require_whole
-from latentcache.layouts import Imported
-from latentcache.pipeline.build import Build, flags
+from latentcache.layouts import Imported, read_layout
+from latentcache.pipeline.build import Build
 from latentcache.pipeline.encoder_client import Producer
 from latentcache.pipeline.executors import Staffing
 from latentcache.pipeline.partitioned_build import ShardBuild
 from latentcache.pipeline.partitions import Shard, ShardLike
 from latentcache.pipeline.request import Request
 from latentcache.pipeline.result import BuildResult
-from latentcache.scan.location import as_written, obtain
+from latentcache.scan.location import as_written, obtain, source_options
 from latentcache.scan.selection import EpisodesLike, Selection, parse_cameras
-from latentcache.scan.source_options import source_options
 from latentcache.sources import open_source
 from latentcache.sources.hub import Address
 from latentcache.store.directory import Folder
-from latentcache.store.manifest import Json
 from latentcache.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -201,3 +202,32 @@ def encode(
 
 def _open(path: Path, options: Json) -> Imported:
     return Imported(open_source(path, options), (), {})
+
+
+def import_latents(
+    path: str | os.PathLike[str],
+    cache: str | os.PathLike[str],
+    *,
+    format: str,
+    skip_bad: bool = False,
+    replace: bool = False,
+    prune: bool = False,
+    progress: bool = True,
+) -> BuildResult:
+    """Copy latent files into a cache, or bring the copy up to date. Values keep their type."""
+    source = absolute(path)
+    options = flags({"format": format, "skip_bad": skip_bad, "replace": replace, "prune": prune})
+    return Build(
+        folder=Folder(cache),
+        path=source,
+        open=lambda: read_layout(format, source),
+        producer=None,
+        selection=Selection.parse(None),
+        command=["latentcache", "import", str(source), None, *options],
+        threads=1,  # Nothing is decoded, so more would only contend for the interpreter.
+        skip_bad=skip_bad,
+        replace=replace,
+        prune=prune,
+        dry_run=False,
+        show=progress,
+    ).run()

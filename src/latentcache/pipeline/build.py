@@ -1,7 +1,7 @@
 """The one loop behind `encode` and `import`: plan, work, plan again, publish."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -11,6 +11,7 @@ from latentcache._util.hashing import ABSENT, Memo, digest
 from latentcache._util.paths import follow
 from latentcache._util.progress import Tell
 from latentcache._util.signals import terminable
+from latentcache._util.types import Json
 from latentcache.errors import CacheError, MismatchError, SourceError, explain_disk_errors, warn
 from latentcache.layouts import Imported
 from latentcache.pipeline.encoder_client import Producer
@@ -27,7 +28,7 @@ from latentcache.scan.selection import Selection
 from latentcache.sources import Episode, Source
 from latentcache.store import jobs, parts
 from latentcache.store.directory import Folder
-from latentcache.store.manifest import Json, Manifest
+from latentcache.store.manifest import Manifest
 
 Bad = dict[int, list[Problem]]
 
@@ -295,15 +296,3 @@ class Build:
             for message in [*plan.warnings, *losses(plan, bad, dry_run=self.dry_run)]:
                 warn(message)
         return self._tally.result(plan, bad, manifest, dry_run=self.dry_run)
-
-
-def flags(options: Mapping[str, object]) -> list[str]:
-    """Write options as they are typed on the command line."""
-    words = []
-    for name, value in options.items():
-        flag = f"--{name.replace('_', '-')}"
-        if value is True:
-            words.append(flag)
-        elif value or isinstance(value, float):
-            words += [f"{flag}={value}"] if str(value).startswith("-") else [flag, str(value)]
-    return words

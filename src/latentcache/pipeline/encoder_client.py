@@ -8,6 +8,7 @@ from functools import partial
 from latentcache._util import text
 from latentcache._util.hashing import Memo
 from latentcache._util.progress import track
+from latentcache._util.types import Json
 from latentcache.encoders.settings import Settings, Size
 from latentcache.errors import SourceError, UsageError, warn
 from latentcache.layouts import Imported
@@ -21,7 +22,7 @@ from latentcache.sources import Episode, Source
 from latentcache.sources.base import NO_FILES, UPSIDE_DOWN, explain_read_errors, traits_of
 from latentcache.store import jobs, parts
 from latentcache.store.directory import Folder
-from latentcache.store.manifest import Json, Manifest, Stream
+from latentcache.store.manifest import Manifest, Stream
 
 
 @dataclass(kw_only=True)

@@ -8,20 +8,21 @@ from typing import TYPE_CHECKING
 
 from latentcache._util import text
 from latentcache._util.hashing import Hasher, Memo, digest
+from latentcache._util.types import Json
 from latentcache.encoders import canary
 from latentcache.encoders.base import COUNTS
 from latentcache.encoders.kinds import ClipEncoder
 from latentcache.encoders.loaded import Kit
+from latentcache.encoders.recipes import recipe_differences
 from latentcache.encoders.settings import Settings, Size
 from latentcache.encoders.spec import EncoderLike, Origin
 from latentcache.errors import CacheError, EncoderError, MismatchError
 from latentcache.pipeline.plan import Binding
-from latentcache.pipeline.recipes import recipe_differences
 from latentcache.pipeline.tasks import Task
 from latentcache.store import parts, tensorfile
 from latentcache.store.clips import RECORD, RECORD_SPEC
 from latentcache.store.directory import Folder
-from latentcache.store.manifest import Encoder, Json, Manifest, Stream
+from latentcache.store.manifest import Encoder, Manifest, Stream
 from latentcache.store.shards import RowSpec, tensor_name, variants_of
 
 if TYPE_CHECKING:

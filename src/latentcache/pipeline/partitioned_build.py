@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from latentcache._util.hashing import Memo, stamp
+from latentcache._util.types import Json
 from latentcache.layouts import Imported
 from latentcache.pipeline.build import Bad, Build
 from latentcache.pipeline.partitions import Notes, Shard, read_digests
@@ -12,7 +13,6 @@ from latentcache.pipeline.result import BuildResult
 from latentcache.scan.scanner import Problem
 from latentcache.sources import Episode, Source
 from latentcache.store import jobs
-from latentcache.store.manifest import Json
 
 _EXAMPLES = 4
 

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 
 from latentcache._util import text
 from latentcache._util.hashing import digest
+from latentcache._util.types import Json
 from latentcache.errors import MismatchError, UsageError, warn
 from latentcache.store.atomic import DATA_SUFFIX
 from latentcache.store.directory import SHARD_NOTE, Folder
-from latentcache.store.manifest import Json
 
 if TYPE_CHECKING:
     from latentcache.sources import Episode

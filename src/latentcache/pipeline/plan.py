@@ -10,11 +10,12 @@ import numpy as np
 
 from latentcache._util import text
 from latentcache._util.hashing import digest
+from latentcache._util.types import Json
 from latentcache.pipeline.tasks import Task
 from latentcache.scan.diff import Census
 from latentcache.scan.matching import new_uids
 from latentcache.scan.scanner import NUMBERING, Findings, describe_input
-from latentcache.store.manifest import Encoder, Json, Stream
+from latentcache.store.manifest import Encoder, Stream
 from latentcache.store.parts import SHARD_BYTES, Stock
 from latentcache.store.shards import ROWS, RowSpec, row_bytes
 from latentcache.store.tables import CachedEpisode, Table

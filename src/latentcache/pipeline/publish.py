@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from latentcache._util.paths import hint_of
+from latentcache._util.types import Json
 from latentcache.pipeline.plan import Plan
 from latentcache.scan.scanner import Problem
 from latentcache.sources.hub import unfetched
-from latentcache.store.manifest import SOURCE_DEFAULTS, Json, Manifest
+from latentcache.store.manifest import SOURCE_DEFAULTS, Manifest
 from latentcache.store.parts import Stock
 from latentcache.store.tables import episodes_to_table, pack_json
 

@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from latentcache._util import text
+from latentcache._util.types import Json
 from latentcache.encoders import families
 from latentcache.encoders.settings import Kind, Settings, Size
 from latentcache.encoders.spec import Origin
 from latentcache.errors import NotFoundError, SourceError, UsageError, warn
 from latentcache.sources import Source
 from latentcache.sources.names import resolve_camera
-from latentcache.store.manifest import Json, Manifest, Stream
+from latentcache.store.manifest import Manifest, Stream
 
 _TEXT_INPUT = "task"
 

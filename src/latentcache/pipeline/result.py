@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from latentcache._util import text
+from latentcache._util.types import Json
 from latentcache.pipeline.plan import Plan
 from latentcache.scan.clip_spans import count_trimmed
 from latentcache.scan.scanner import Problem, describe_problems
-from latentcache.store.manifest import Json, Manifest
+from latentcache.store.manifest import Manifest
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from latentcache._util.types import Json
 from latentcache.scan.clip_spans import Cut
 from latentcache.scan.scanner import Findings
 from latentcache.sources import Episode
-from latentcache.store.manifest import Json, Stream
+from latentcache.store.manifest import Stream
 from latentcache.store.texts import text_digest
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from latentcache._util.paths import absolute
 from latentcache._util.progress import track
+from latentcache._util.types import Json
 from latentcache.errors import UsageError, explain_disk_errors
 from latentcache.reporting import page, probes
 from latentcache.reporting.frames import Frames
@@ -14,7 +15,6 @@ from latentcache.reporting.summary import Study, study, subjects
 from latentcache.scan.location import source_path
 from latentcache.store import atomic
 from latentcache.store.directory import Folder
-from latentcache.store.manifest import Json
 from latentcache.store.snapshot import Snapshot
 
 

@@ -6,15 +6,14 @@ import numpy as np
 
 from latentcache._util import text
 from latentcache._util.hashing import Memo
+from latentcache._util.types import Array
 from latentcache.encoders.settings import Settings
 from latentcache.errors import LatentCacheError
-from latentcache.pipeline.worker.inputs import read_frames
-from latentcache.scan.freshness import reopen
-from latentcache.scan.scanner import SourceChanged, Survey
+from latentcache.scan.location import reopen
+from latentcache.scan.scanner import SourceChanged, Survey, read_frames
 from latentcache.sources import Source
 from latentcache.store.snapshot import Rows, Snapshot
 from latentcache.store.tables import unpack_json
-from latentcache.store.tensorfile import Array
 
 
 class Frames:

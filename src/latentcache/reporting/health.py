@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from latentcache._util import text
+from latentcache._util.types import Array
 from latentcache.reporting.subsample import Draw, evenly, read
 from latentcache.store.snapshot import Rows
-from latentcache.store.tensorfile import Array
 
 ROWS_FOR_COMPONENTS = 1000
 _DEAD = 1e-8

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from PIL import Image
 
 from latentcache._util import text
-from latentcache.store.tensorfile import Array
+from latentcache._util.types import Array
 
 _EMPTY = {"img", "meta", "br"}
 _LONGEST_SIDE = 256

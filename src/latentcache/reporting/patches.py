@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.encoders.settings import parse_grid
 from latentcache.reporting.health import Components
 from latentcache.store.snapshot import Rows
-from latentcache.store.tensorfile import Array
 
 _SAME_SHAPE = 0.15
 """How far the logarithms of a grid's and a frame's proportions may differ."""

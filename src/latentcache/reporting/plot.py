@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.reporting.markup import Html, tag
 from latentcache.reporting.summary import Map
-from latentcache.store.tensorfile import Array
 
 _WIDTH, _HEIGHT, _MARGIN = 540, 280, 10
 _SMOOTHING = 0.04

@@ -7,12 +7,12 @@ from statistics import fmean
 import numpy as np
 
 from latentcache._util import text
+from latentcache._util.types import Array
 from latentcache.reporting import ridge
 from latentcache.reporting.subsample import MOST_WIDTH, Draw, frames_of, pick, shuffled
 from latentcache.scan.scanner import CLOCKS, NUMBERING
 from latentcache.sources.names import words
 from latentcache.store.snapshot import Rows, Snapshot
-from latentcache.store.tensorfile import Array
 
 TIE = 0.02
 _SIGNAL = 0.9

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentcache.store.tensorfile import Array
+from latentcache._util.types import Array
 
 FIT, TUNE, TEST = range(3)
 _PENALTIES = np.logspace(-5, 6, 23)

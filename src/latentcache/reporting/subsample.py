@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.store.clips import RECORD
 from latentcache.store.snapshot import Rows
-from latentcache.store.tensorfile import Array
 
 MOST_ROWS = 4000
 MOST_WIDTH = 8192

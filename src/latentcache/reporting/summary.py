@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latentcache._util.types import Array, Json
 from latentcache.reporting import patches
 from latentcache.reporting.frames import Frames
 from latentcache.reporting.health import Components, Health
 from latentcache.reporting.probes import Trial
 from latentcache.reporting.subsample import Draw, evenly, frames_of, pick, read, shuffled
-from latentcache.store.manifest import Json
 from latentcache.store.snapshot import Rows, Snapshot
-from latentcache.store.tensorfile import Array
 
 _TILES, _PATHS, _POINTS_A_PATH, _POINTS_IN_THE_CLOUD = 6, 5, 100, 600
 _ROWS_FOR_COLOURS, _VALUES_FOR_COLOURS = 64, 1 << 23

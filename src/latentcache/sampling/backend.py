@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.errors import UsageError
 from latentcache.sampling.readahead import Pager
 from latentcache.sampling.row_store import Table
 from latentcache.sampling.span import Span
-from latentcache.store.tensorfile import Array, numpy_dtype
+from latentcache.store.tensorfile import numpy_dtype
 
 Data = Any
 """A NumPy array or a torch tensor, as the backend has them."""

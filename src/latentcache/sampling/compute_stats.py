@@ -7,11 +7,11 @@ from contextlib import suppress
 import numpy as np
 
 from latentcache._util.hashing import digest
+from latentcache._util.types import Array
 from latentcache.sampling.row_store import Table
 from latentcache.sampling.stats import Method, Stats
 from latentcache.store.directory import STATS_NOTE
 from latentcache.store.snapshot import Rows
-from latentcache.store.tensorfile import Array
 
 _TAIL = 0.01
 _LEAST_BYTES_NOTED = 8 << 20

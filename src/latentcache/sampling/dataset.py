@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
+from latentcache._util.types import Array
 from latentcache.errors import NotFoundError, UsageError, require_whole, warn
 from latentcache.sampling.backend import Batch
 from latentcache.sampling.fields import Goal
 from latentcache.sampling.picks import Moment
 from latentcache.sampling.schedule import place_in_world
 from latentcache.sampling.torch_backend import TensorBackend
-from latentcache.store.tensorfile import Array
 
 if TYPE_CHECKING:
     from latentcache.sampling.samples import Samples

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.sampling.picks import Moment, Picks
 from latentcache.sampling.readers.base import Reader
 from latentcache.sampling.readers.clips import ClipList, ClipReader
 from latentcache.sampling.row_store import ranges
-from latentcache.store.tensorfile import Array
 
 
 class FrameIndex:

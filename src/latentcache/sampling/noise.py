@@ -8,11 +8,11 @@ from statistics import NormalDist
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.sampling import rng
 from latentcache.sampling.backend import Backend, Data
 from latentcache.sampling.picks import Picks
 from latentcache.store.snapshot import Rows
-from latentcache.store.tensorfile import Array
 
 _LEVELS = 1 << 16
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from latentcache._util.types import Array
 from latentcache.sampling import rng
 from latentcache.sampling.row_store import Table
-from latentcache.store.tensorfile import Array
 
 
 @dataclass(frozen=True, kw_only=True)

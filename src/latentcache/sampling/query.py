@@ -8,6 +8,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from latentcache._util import text
+from latentcache._util.types import Array
 from latentcache.errors import NotFoundError, UsageError, require_choice
 from latentcache.sampling.backend import Backend, Batch
 from latentcache.sampling.fields import Clip, Field, Goal, Label, RowField, Text, Window
@@ -23,7 +24,6 @@ from latentcache.sampling.row_store import Table
 from latentcache.sampling.stats import Method, Stats
 from latentcache.sampling.transform import Columns, Values, View
 from latentcache.store.snapshot import Rows, Snapshot
-from latentcache.store.tensorfile import Array
 
 Edges = Literal["drop", "pad"]
 Missing = Literal["raise", "drop"]

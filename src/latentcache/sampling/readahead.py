@@ -17,9 +17,9 @@ from pathlib import Path
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.sampling.row_store import Extent, Table, ranges
 from latentcache.sampling.span import Span
-from latentcache.store.tensorfile import Array
 
 _USAGE = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 _MOST_PAGES = (128 << 10) // mmap.PAGESIZE

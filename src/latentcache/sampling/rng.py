@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from latentcache.store.tensorfile import Array
+from latentcache._util.types import Array
 
 Words = TypeVar("Words")
 

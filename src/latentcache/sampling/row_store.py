@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.sampling.span import Span, span_of
 from latentcache.store.shards import variants_of
 from latentcache.store.snapshot import Rows
-from latentcache.store.tensorfile import Array, nonfinite_rows
+from latentcache.store.tensorfile import nonfinite_rows
 
 _SCAN_BYTES = 2 << 20
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.errors import UsageError
-from latentcache.store.tensorfile import Array
 
 _MOST_POSITIONS = 1 << 15
 _MOST_ROWS = 1 << 20

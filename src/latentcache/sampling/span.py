@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from latentcache.store.tensorfile import Array
+from latentcache._util.types import Array
 
 
 class Span(NamedTuple):

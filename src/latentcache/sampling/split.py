@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.errors import UsageError, warn
 from latentcache.sampling.rng import draw, keys
-from latentcache.store.tensorfile import Array
 
 
 def validation_mask(uids: Array, fraction: float, seed: int) -> Array:

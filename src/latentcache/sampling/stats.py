@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from latentcache._util.types import Array
 from latentcache.errors import UsageError
-from latentcache.store.tensorfile import Array
 
 STD_FLOOR = 1e-6
 

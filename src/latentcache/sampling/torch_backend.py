@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from latentcache._util import text
+from latentcache._util.types import Array
 from latentcache.errors import UsageError
 from latentcache.sampling.backend import Backend, Batch, Data, Select, Take
 from latentcache.sampling.readahead import Pager
 from latentcache.sampling.row_store import Table
 from latentcache.sampling.span import Span
-from latentcache.store.tensorfile import Array
 
 Residents = dict[Table, Span]
 """Tables' rows on one device."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.errors import UsageError
 from latentcache.sampling import noise
 from latentcache.sampling.backend import FLOATS, Backend, Data, Take
@@ -13,7 +14,6 @@ from latentcache.sampling.fields import RowField, Window
 from latentcache.sampling.picks import Picks
 from latentcache.sampling.row_store import Table
 from latentcache.sampling.stats import Stats
-from latentcache.store.tensorfile import Array
 
 Columns = dict[str, Iterable[Data]]
 """For each name in a batch, its value in one batch after another."""

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from latentcache._util.types import Json
 from latentcache.errors import SourceError
-from latentcache.store.manifest import Json
 from latentcache.store.texts import Segments
 
 

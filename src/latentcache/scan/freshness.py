@@ -8,19 +8,12 @@ from latentcache._util import text
 from latentcache._util.hashing import Memo
 from latentcache._util.parallel import default_threads
 from latentcache.errors import SourceError
-from latentcache.layouts import Imported, read_layout
 from latentcache.scan.diff import Census
+from latentcache.scan.location import reopen
 from latentcache.scan.scanner import Problem, describe_input, describe_problems
-from latentcache.sources import open_source
 from latentcache.sources.hub import unfetched
 from latentcache.store.directory import Folder
 from latentcache.store.manifest import Manifest
-
-
-def reopen(manifest: Manifest, path: Path) -> Imported:
-    if manifest.source["imported"]:
-        return read_layout(manifest.source["format"], path)
-    return Imported(open_source(path, manifest.about("args")), (), {})
 
 
 @contextmanager

@@ -1,14 +1,18 @@
 """From a source as someone names it, to its place on this machine."""
 
 import os
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
+from latentcache._util import text
 from latentcache._util.paths import absolute, follow
-from latentcache.errors import NotFoundError, UsageError
+from latentcache._util.types import Json
+from latentcache.errors import LatentCacheError, NotFoundError, UsageError, warn
+from latentcache.layouts import Imported, read_layout
 from latentcache.scan.selection import Selection
-from latentcache.sources import Episode
+from latentcache.sources import Episode, open_source
 from latentcache.sources.hub import Address, Checkout, unfetched
 from latentcache.store.directory import Folder
 from latentcache.store.manifest import Manifest
@@ -66,3 +70,35 @@ def _fetch_cached(checkout: Checkout, cache: Snapshot) -> Path:
         with suppress(NotFoundError):  # The survey will find that the source has lost it.
             checkout.fetch(pick, [camera])
     return checkout.fetch(pick, ())
+
+
+def source_options(
+    folder: Folder, base: Manifest | None, path: Path, given: Mapping[str, Any], *, replace: bool
+) -> Json:
+    """A given None forgets its key. A source in another format inherits nothing."""
+    own = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
+    kept = {k: v for k, v in base.about("args").items() if k not in own} if base else {}
+    own = {key: value for key, value in own.items() if value is not None}
+    if base and kept and follow(base.source, folder.path) != path:
+        if _format(path, kept | own) != base.source["format"]:
+            kept = {}
+        elif replace:
+            warn(
+                f"{path} is read with the {text.listing(kept)} that the cache remembers. If it is "
+                "another dataset, give each a value, or forget it with --source-arg KEY=null."
+            )
+    return dict(sorted((kept | own).items()))
+
+
+def _format(path: Path, options: Json) -> str | None:
+    try:
+        with closing(open_source(path, options)) as source:
+            return source.format
+    except LatentCacheError:
+        return None
+
+
+def reopen(manifest: Manifest, path: Path) -> Imported:
+    if manifest.source["imported"]:
+        return read_layout(manifest.source["format"], path)
+    return Imported(open_source(path, manifest.about("args")), (), {})

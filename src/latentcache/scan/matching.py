@@ -11,9 +11,9 @@ from typing import NamedTuple
 from latentcache._util.hashing import digest
 from latentcache.scan.scanner import Findings, Survey
 from latentcache.sources import Footage
-from latentcache.store.labels import read_sample
 from latentcache.store.manifest import Stream
 from latentcache.store.tables import CachedEpisode
+from latentcache.store.texts import read_sample
 
 
 class Matches(NamedTuple):

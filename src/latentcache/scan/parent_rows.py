@@ -1,10 +1,10 @@
 """The published rows that heads are given."""
 
+from latentcache._util.types import Array
 from latentcache.store.directory import Folder
 from latentcache.store.manifest import Manifest, Stream
 from latentcache.store.shards import array_to_digests
 from latentcache.store.snapshot import Rows, Snapshot
-from latentcache.store.tensorfile import Array
 
 
 class Parents:

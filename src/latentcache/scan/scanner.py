@@ -7,18 +7,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from latentcache._util import progress, text
 from latentcache._util.hashing import ABSENT, Hasher, Memo, digest, raw, stamp
 from latentcache._util.parallel import Feed
+from latentcache._util.types import Array, Json
 from latentcache.encoders.prompts import visible_labels
 from latentcache.errors import SourceError
 from latentcache.scan.clip_spans import Cut, cut_episode
 from latentcache.sources import Episode, Footage, Rows, Source
-from latentcache.sources.base import Array, Unverifiable, explain_read_errors
-from latentcache.store.labels import Labelled, read_sample
-from latentcache.store.manifest import Json, Stream
+from latentcache.sources.base import Unverifiable, count_mismatch, explain_read_errors
+from latentcache.store.manifest import Stream
 from latentcache.store.shards import RowSpec
-from latentcache.store.texts import Segments, Tasks
+from latentcache.store.texts import Labelled, Segments, Tasks, read_sample
 
 NUMBERING = {"index", "episode_index", "task_index", "ep_idx", "episode_idx"}
 CLOCKS = {"timestamp", "frame_index", "step_idx"}
@@ -230,3 +232,23 @@ def group_problems(problems: Mapping[int, Sequence[Problem]]) -> list[tuple[list
             first = first._replace(missing=f"{first.missing} and others")
         grouped.append(([number for number, _ in members], first))
     return grouped
+
+
+def read_frames(
+    survey: Survey, episode: Episode, camera: str, prepare: Callable[[Array], Array], wanted: Array
+) -> Iterator[Array]:
+    """Decode an episode once. Its last wanted frames come only once count and files prove right."""
+    held, count = [], 0
+    with explain_read_errors():
+        for frames in survey.source.frames(episode, camera):
+            first, stop = np.searchsorted(wanted, (count, count + len(frames)))
+            kept = frames if stop - first == len(frames) else frames[wanted[first:stop] - count]
+            count += len(frames)
+            if first < stop < len(wanted):
+                yield prepare(kept)
+            elif first < stop:
+                held.append(prepare(kept))
+    if count != episode.length:
+        raise count_mismatch(count, episode.length)
+    survey.require_unchanged(episode, camera)
+    yield from held

@@ -4,9 +4,10 @@ import itertools
 from pathlib import Path
 
 from latentcache._util.hashing import digest, files_under, stamp
-from latentcache.sources.companions import companions
+from latentcache._util.types import Json
+from latentcache.sources.names import companions
 from latentcache.store.directory import Folder
-from latentcache.store.manifest import Json, Manifest
+from latentcache.store.manifest import Manifest
 
 _MOST_FILES = 200_000
 

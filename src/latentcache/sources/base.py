@@ -8,12 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
-from numpy.typing import NDArray
-
 from latentcache._util.limits import TooLarge
+from latentcache._util.types import Array
 from latentcache.errors import LatentCacheError, SourceError, UsageError
-
-Array = NDArray[Any]
 
 PIECE_BYTES = 1 << 20
 """About how many bytes of pixels a source yields at a time."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from latentcache._util import progress, text
 from latentcache.errors import SourceError, UsageError
 from latentcache.sources.base import Episode, explain_read_errors
-from latentcache.sources.companions import companions, is_label_file
+from latentcache.sources.names import companions, is_label_file
 
 Pick = Callable[[Sequence[Episode]], Iterable[Episode]]
 

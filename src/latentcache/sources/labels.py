@@ -10,14 +10,14 @@ import numpy as np
 
 from latentcache._util import limits, text
 from latentcache._util.hashing import Hasher, digest, stamp
+from latentcache._util.types import Array, Json
 from latentcache.errors import SourceError
-from latentcache.sources.base import Array, Episode, Footage, Location, Rows, Source
-from latentcache.sources.companions import is_label_file
+from latentcache.sources.base import Episode, Footage, Location, Rows, Source
 from latentcache.sources.io.images import decode_image, open_image, read_image
 from latentcache.sources.io.json_files import parse_json, parsing, read_lines, read_text
 from latentcache.sources.io.video import Video
+from latentcache.sources.names import is_label_file
 
-Json = dict[str, Any]
 _CAMERA = "images"
 
 

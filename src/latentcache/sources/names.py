@@ -1,13 +1,15 @@
 """What the names of files, episodes and cameras tell."""
 
+import glob
 import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from latentcache._util import text
 from latentcache.errors import SourceError
+from latentcache.sources.folders.shots import is_video
 
 NAMED_AS_DEPTH = "it is named as a depth map; if it is RGB, put `rgb` in its name"
 
@@ -66,3 +68,18 @@ def only(found: Collection[Path], folder: Path, what: str) -> Path | None:
         names = text.listing(sorted(file.name for file in found)[:5])
         raise SourceError(f"{folder} holds several {what} ({names}). Name one of them.")
     return next(iter(found), None)
+
+
+def companions(name: str) -> list[str]:
+    """Glob patterns for the files and folders beside `name`, whether or not they exist yet."""
+    stem = glob.escape(PurePath(name).stem)
+    if name == "frames.npy":
+        return ["*.npy", "latent_meta*.json"]
+    if is_video(name):
+        return [stem, f"{stem}.np[yz]", f"{stem}.txt"]
+    return [f"{stem}_videos.lance", f"{stem}_episodes.lance"]
+
+
+def is_label_file(name: str) -> bool:
+    """Its companions are whatever it names."""
+    return name.lower().endswith((".json", ".jsonl", ".ndjson"))

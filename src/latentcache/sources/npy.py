@@ -10,8 +10,9 @@ import numpy as np
 
 from latentcache._util import limits
 from latentcache._util.export_records import exported_files
+from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.sources.base import Array, Source, explain_read_errors
+from latentcache.sources.base import Source, explain_read_errors
 from latentcache.sources.io.array_source import ArraySource
 from latentcache.sources.io.arrays import Flat, Pixels
 

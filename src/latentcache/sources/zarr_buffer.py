@@ -11,9 +11,10 @@ from typing import Any
 from latentcache._util import limits
 from latentcache._util.hashing import stamp
 from latentcache._util.plugins import import_extra
+from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources import names
-from latentcache.sources.base import Array, Source
+from latentcache.sources.base import Source
 from latentcache.sources.io.array_source import ArraySource
 from latentcache.sources.io.arrays import Flat, Pixels
 

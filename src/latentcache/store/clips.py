@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.store.shards import RowSpec
-from latentcache.store.tensorfile import Array
 from latentcache.store.texts import Segments, Tasks, task_at
 
 RECORD = "frames"

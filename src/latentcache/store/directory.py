@@ -9,10 +9,11 @@ from pathlib import Path
 from latentcache._util import text
 from latentcache._util.hashing import CACHE_MARKER
 from latentcache._util.paths import absolute
+from latentcache._util.types import Json
 from latentcache.errors import CacheError, UsageError
 from latentcache.store import atomic, jobs, tensorfile
 from latentcache.store.atomic import DATA_SUFFIX, DRAFT_SUFFIX
-from latentcache.store.manifest import FORMAT, Json, Manifest, Shard, Stream
+from latentcache.store.manifest import FORMAT, Manifest, Shard, Stream
 from latentcache.store.tables import Entry, Table, table_to_index, unpack_json
 from latentcache.store.tensorfile import TensorFile
 

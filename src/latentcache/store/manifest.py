@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from latentcache._util.types import Json
 from latentcache.store.shards import ROWS, RowSpec
 
 FORMAT = 1
 KINDS = ("frames", "clips", "texts", "samples")
-Json = dict[str, Any]
 SOURCE_DEFAULTS: Json = {"args": {}, "unit": "episode", "latents": ["latents"], "hub": ""}
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 

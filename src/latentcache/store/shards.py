@@ -16,9 +16,10 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from latentcache._util.hashing import Hasher, digest, raw
+from latentcache._util.types import Array
 from latentcache.store import tensorfile
 from latentcache.store.atomic import Draft
-from latentcache.store.tensorfile import Array, TensorFile
+from latentcache.store.tensorfile import TensorFile
 
 ROWS = "rows"
 """The tensor of a stream's only output. A named output is `rows/NAME`."""

@@ -9,10 +9,10 @@ import numpy as np
 
 from latentcache._util import text
 from latentcache._util.hashing import Hasher, digest, raw
+from latentcache._util.types import Array
 from latentcache.errors import CacheError, NotFoundError, UsageError, explain_disk_errors
 from latentcache.store.clips import RECORD, Clip, read_clips
 from latentcache.store.directory import Folder
-from latentcache.store.labels import Labelled, read_sample
 from latentcache.store.manifest import KINDS, Manifest, Stream
 from latentcache.store.shards import (
     ROWS,
@@ -23,8 +23,8 @@ from latentcache.store.shards import (
     variants_of,
 )
 from latentcache.store.tables import Table, label_lines, segment_lists, task_lists
-from latentcache.store.tensorfile import Array, TensorFile, numpy_dtype
-from latentcache.store.texts import Segments, Tasks, text_uid, texts_of
+from latentcache.store.tensorfile import TensorFile, numpy_dtype
+from latentcache.store.texts import Labelled, Segments, Tasks, read_sample, text_uid, texts_of
 
 _MEAN = re.compile(r"(?<=/)(mu|mean)$|^mu")
 """In an encoder's key, or an import's."""

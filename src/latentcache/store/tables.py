@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.store.shards import (
     Block,
     array_to_digests,
@@ -14,7 +15,6 @@ from latentcache.store.shards import (
     digests_to_array,
     table_to_blocks,
 )
-from latentcache.store.tensorfile import Array
 from latentcache.store.texts import Segments, Tasks
 
 Table = Mapping[str, Array]

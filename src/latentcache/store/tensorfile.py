@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from latentcache._util.hashing import raw
+from latentcache._util.types import Array
 
-Array = NDArray[Any]
 Layout = Mapping[str, tuple[str, tuple[int, ...]]]
 """Tensors in file order, each with its dtype's name and its shape."""
 

@@ -1,5 +1,9 @@
 """An episode's texts, and the names under which a text stream keeps their rows."""
 
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 from latentcache._util.hashing import digest
 
 Tasks = tuple[tuple[int, str], ...]
@@ -25,3 +29,19 @@ def text_digest(text: str) -> str:
 def text_uid(text: str) -> int:
     """Stands in a text stream's index where other streams have an episode's uid."""
     return int(text_digest(text)[:16], 16)
+
+
+class Labelled(NamedTuple):
+    labels: dict[str, Any]
+    metadata: Sequence[str]
+    """The names of the labels that are meant for a model."""
+    pictures: object
+    """Its images, as its file names them."""
+
+    def line(self) -> str:
+        return json.dumps(self._asdict(), sort_keys=True, separators=(",", ":"))
+
+
+def read_sample(line: str) -> Labelled:
+    """An episode has an empty line, and no labels."""
+    return Labelled(**json.loads(line)) if line else Labelled({}, (), None)

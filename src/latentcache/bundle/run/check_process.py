@@ -6,11 +6,11 @@ import sys
 import time
 from pathlib import Path
 
+from latentcache._util.types import Json
 from latentcache.bundle.directory import Bundle
 from latentcache.bundle.run.load import prove
 from latentcache.bundle.run.runner import Runner
 from latentcache.errors import BundleError, UsageError
-from latentcache.store.manifest import Json
 
 _FEWEST_CALLS, _MOST_CALLS, _SECONDS = 3, 50, 1.0
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import yaml
 
 from latentcache._util import text
+from latentcache._util.types import Json
 from latentcache._util.user_code import Runtime
 from latentcache.bundle import directory, module_state, serialization
 from latentcache.bundle.contract import Contract
@@ -19,7 +20,6 @@ from latentcache.bundle.run.runner import Runner
 from latentcache.encoders.devices import pick_device
 from latentcache.errors import BundleError, EncoderError, UsageError
 from latentcache.sampling.stats import Stats
-from latentcache.store.manifest import Json
 from latentcache.store.tensorfile import TensorFile
 
 if TYPE_CHECKING:

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from latentcache._util import text
 from latentcache._util.arrays import to_tensor
+from latentcache._util.types import Array
 from latentcache.bundle.contract import Contract, Key
 from latentcache.encoders.base import Outputs
 from latentcache.encoders.loaded import Kit
 from latentcache.errors import NotFoundError, UsageError
-from latentcache.store.tensorfile import Array, numpy_dtype
+from latentcache.store.tensorfile import numpy_dtype
 
 Rows = dict[str, Tensor]
 """By key, for one frame."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
+from latentcache._util.types import Array, Json
 from latentcache.bundle.policy import Policy
 from latentcache.bundle.run.history import History
 from latentcache.bundle.run.observations import Rows, Senses
@@ -13,8 +14,6 @@ from latentcache.encoders import canary
 from latentcache.encoders.compare import Gap, rounding_error
 from latentcache.errors import BundleError
 from latentcache.sampling.stats import Stats
-from latentcache.store.manifest import Json
-from latentcache.store.tensorfile import Array
 
 _POLICY_ERROR = {True: 1e-4, False: 0.05}
 """That another device can give an action, by whether the weights are float32."""

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 
 from latentcache._util import text
+from latentcache._util.types import Array, Json
 from latentcache.bundle.policy import Policy
 from latentcache.bundle.run.history import History, split_action
 from latentcache.bundle.run.observations import Senses
 from latentcache.errors import UsageError
 from latentcache.sampling.stats import Stats
-from latentcache.store.manifest import Json
-from latentcache.store.tensorfile import Array
 
 Observation = Mapping[str, Any]
 

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from latentcache._util.types import Array, Json
 from latentcache.bundle.contract import Contract
 from latentcache.errors import UsageError
-from latentcache.store.manifest import Json
 from latentcache.store.snapshot import Snapshot
-from latentcache.store.tensorfile import Array
 
 _GIVEN_ONCE = {"task": "text", "goal": "goal"}
 _MOST_EPISODES_TIMED = 100

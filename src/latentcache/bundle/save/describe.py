@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from latentcache._util import text
+from latentcache._util.types import Array, Json
 from latentcache.bundle.contract import Feed, Key
 from latentcache.cache import Cache
 from latentcache.errors import UsageError
 from latentcache.sampling.fields import Goal, RowField, Text, Window
 from latentcache.sampling.samples import Samples
-from latentcache.store.manifest import Json
 from latentcache.store.snapshot import Snapshot
-from latentcache.store.tensorfile import Array
 
 Port = str | Sequence[str]
 """A field, or several that are joined along their last axis."""

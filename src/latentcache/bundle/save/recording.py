@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from latentcache._util.arrays import to_tensor
+from latentcache._util.types import Json
 from latentcache.bundle.contract import Contract
 from latentcache.bundle.policy import Policy
 from latentcache.bundle.save.describe import Description
 from latentcache.errors import SourceError
 from latentcache.sampling.fields import Goal
 from latentcache.sampling.samples import Samples
-from latentcache.scan.freshness import reopen
+from latentcache.scan.location import reopen
 from latentcache.sources import Episode, Source
 from latentcache.sources.base import explain_read_errors
-from latentcache.store.manifest import Json
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.texts import task_at
 

@@ -7,14 +7,13 @@ import numpy as np
 from torch import nn
 
 from latentcache._util import text
+from latentcache._util.types import Array, Json
 from latentcache.bundle import module_state
 from latentcache.bundle.policy import Policy, seeded
 from latentcache.encoders.compare import Gap
 from latentcache.errors import BundleError
 from latentcache.sampling.backend import Batch
 from latentcache.sampling.samples import Samples
-from latentcache.store.manifest import Json
-from latentcache.store.tensorfile import Array
 
 _BATCH_SIZE, _MOST_COMPARED, _MOST_SCORED = 32, 256, 4096
 _TOLERANCE = 1e-4

@@ -19,6 +19,7 @@ from torch import nn
 from latentcache._util import text
 from latentcache._util.import_graph import Sources, is_installed
 from latentcache._util.paths import absolute, follow
+from latentcache._util.types import Array, Json
 from latentcache._util.user_code import Runtime, public_name
 from latentcache.bundle import check, checksums, directory, module_state, serialization
 from latentcache.bundle.contract import Contract
@@ -36,9 +37,7 @@ from latentcache.pipeline.identity import restore_kit
 from latentcache.sampling.compute_stats import measure
 from latentcache.scan.location import source_path
 from latentcache.store import tensorfile
-from latentcache.store.manifest import Json
 from latentcache.store.snapshot import Snapshot
-from latentcache.store.tensorfile import Array
 
 _ALWAYS_USED = ("numpy", "torch", "transformers", "diffusers")
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from latentcache import cache as caches
 from latentcache._util import text
 from latentcache._util.hashing import digest
+from latentcache._util.types import Array
 from latentcache.bundle.module_state import attribute
 from latentcache.bundle.save.describe import Description, Port
 from latentcache.bundle.sets.set_file import Entry
@@ -23,7 +24,6 @@ from latentcache.scan.location import as_written, obtain
 from latentcache.scan.selection import Selection
 from latentcache.sources import Episode, Source, open_source
 from latentcache.sources.base import explain_read_errors
-from latentcache.store.tensorfile import Array
 
 _MOST_EPISODES = 300
 _SCALED = ("obs", "proprio", "action")

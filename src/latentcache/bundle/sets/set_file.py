@@ -12,9 +12,9 @@ from types import UnionType
 from typing import Any, get_args, get_origin
 
 from latentcache._util import text
+from latentcache._util.types import Json
 from latentcache.bundle.sets.yaml_files import read_yaml, resolve
 from latentcache.errors import BundleError, LatentCacheError, UsageError, require_whole
-from latentcache.store.manifest import Json
 
 VERSION = 1
 _OF_THE_SET = {"version": int, "runs": dict, "runner_config": str, "robot_dir": str}

@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from latentcache._util import limits
+from latentcache._util.types import Json
 from latentcache.errors import UsageError
-from latentcache.store.manifest import Json
 
 _REFERENCE = re.compile(r"\$\{([^{}]*)\}")
 

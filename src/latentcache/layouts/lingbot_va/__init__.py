@@ -7,6 +7,7 @@ import numpy as np
 
 from latentcache._util import text
 from latentcache._util.arrays import to_tensor
+from latentcache._util.types import Array
 from latentcache.errors import CacheError, SourceError, UsageError, warn
 from latentcache.layouts.array_files import save_torch
 from latentcache.layouts.context import Contents
@@ -16,7 +17,7 @@ from latentcache.layouts.staging import Stage
 from latentcache.sources.lerobot.dataset import LeRobotSource
 from latentcache.store.clips import Clip
 from latentcache.store.snapshot import Rows
-from latentcache.store.tensorfile import Array, numpy_dtype
+from latentcache.store.tensorfile import numpy_dtype
 from latentcache.store.texts import text_uid
 
 _FEWEST_FRAMES = 5

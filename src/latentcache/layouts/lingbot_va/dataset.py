@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from latentcache._util import text
 from latentcache._util.export_records import FILLED_SEGMENTS
+from latentcache._util.types import Array, Json
 from latentcache.errors import SourceError, UsageError, warn
 from latentcache.layouts.context import Contents
 from latentcache.layouts.lingbot_va.videos import describe_video, sample_frames, write_video
@@ -21,9 +22,7 @@ from latentcache.sources.base import explain_read_errors
 from latentcache.sources.io.json_files import read_lines
 from latentcache.sources.lerobot.dataset import LeRobotSource
 from latentcache.store.clips import Clip
-from latentcache.store.manifest import Json
 from latentcache.store.snapshot import Rows
-from latentcache.store.tensorfile import Array
 from latentcache.store.texts import task_at
 
 Clips = Mapping[int, Sequence[Clip]]

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.layouts.array_files import load_torch
 from latentcache.layouts.lingbot_va.names import parse_latent_file
-from latentcache.store.tensorfile import Array
 
 _GRID = ("latent_num_frames", "latent_height", "latent_width")
 

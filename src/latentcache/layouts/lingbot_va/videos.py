@@ -8,8 +8,8 @@ from typing import Any
 import av
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.sources import Episode
-from latentcache.sources.base import Array
 from latentcache.sources.io.video import Video, open_video
 from latentcache.sources.lerobot.dataset import LeRobotSource
 

@@ -11,12 +11,12 @@ import torch
 
 from latentcache._util import text
 from latentcache._util.arrays import to_array
+from latentcache._util.types import Array
 from latentcache.encoders.base import COUNTS, Batch, Encoder, Outputs, join
 from latentcache.errors import EncoderError, warn
 from latentcache.pipeline.tasks import Task
 from latentcache.pipeline.worker.inputs import Items, Piece
 from latentcache.store.shards import tensor_name, variants_of
-from latentcache.store.tensorfile import Array
 
 _VALUES_PER_FRAME = 3 * 224 * 224
 _FRAMES_PER_ACCELERATOR_BATCH = 128

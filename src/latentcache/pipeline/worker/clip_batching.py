@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.encoders.base import Batch
 from latentcache.encoders.kinds import ClipEncoder
 from latentcache.pipeline.tasks import Task
@@ -15,7 +16,6 @@ from latentcache.pipeline.worker.batching import Launch, Runner, Share, naming
 from latentcache.pipeline.worker.inputs import Items, Piece, wanted_frames
 from latentcache.scan.clip_spans import Cut
 from latentcache.store.clips import RECORD
-from latentcache.store.tensorfile import Array
 
 
 @dataclass(eq=False)

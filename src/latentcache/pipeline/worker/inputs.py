@@ -1,20 +1,19 @@
 """What an encoder is given for a task, read and prepared on the CPU."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.encoders.base import Encoder
 from latentcache.encoders.kinds import Sample, SampleEncoder
 from latentcache.encoders.variants import prepare_variants
 from latentcache.pipeline.tasks import Task
 from latentcache.scan.parent_rows import Parents
-from latentcache.scan.scanner import Survey
-from latentcache.sources import Episode
-from latentcache.sources.base import PIECE_BYTES, count_mismatch, explain_read_errors
-from latentcache.store.tensorfile import Array
+from latentcache.scan.scanner import Survey, read_frames
+from latentcache.sources.base import PIECE_BYTES, explain_read_errors
 
 Items = Array | Sequence[Any]
 """Frames or rows as an array, and texts or samples as a list."""
@@ -58,23 +57,3 @@ def wanted_frames(task: Task) -> Array:
     """Ascending, and each once however many clips hold it."""
     spans = [cut.frames for cut in task.cuts] or [range(task.episode.length)]
     return np.unique(np.concatenate([np.arange(s.start, s.stop, s.step) for s in spans]))
-
-
-def read_frames(
-    survey: Survey, episode: Episode, camera: str, prepare: Callable[[Array], Array], wanted: Array
-) -> Iterator[Array]:
-    """Decode an episode once. Its last wanted frames come only once count and files prove right."""
-    held, count = [], 0
-    with explain_read_errors():
-        for frames in survey.source.frames(episode, camera):
-            first, stop = np.searchsorted(wanted, (count, count + len(frames)))
-            kept = frames if stop - first == len(frames) else frames[wanted[first:stop] - count]
-            count += len(frames)
-            if first < stop < len(wanted):
-                yield prepare(kept)
-            elif first < stop:
-                held.append(prepare(kept))
-    if count != episode.length:
-        raise count_mismatch(count, episode.length)
-    survey.require_unchanged(episode, camera)
-    yield from held

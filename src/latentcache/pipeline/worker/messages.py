@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from latentcache._util.hashing import digest
+from latentcache._util.types import Json
 from latentcache.encoders.settings import Settings
 from latentcache.encoders.spec import Origin
 from latentcache.layouts import Imported
@@ -14,7 +15,6 @@ from latentcache.scan.parent_rows import Parents
 from latentcache.scan.scanner import Problem
 from latentcache.sources import Source
 from latentcache.store.directory import Folder
-from latentcache.store.manifest import Json
 
 Failures = dict[tuple[str, str], Problem]
 """By stream and input digest."""

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from latentcache._util.parallel import Feed
 from latentcache._util.progress import track
+from latentcache._util.types import Array
 from latentcache.encoders.loaded import Kit
 from latentcache.errors import SourceError
 from latentcache.pipeline.tasks import Task, by_kind
@@ -18,7 +19,6 @@ from latentcache.pipeline.worker.inputs import Items, Piece, read_items
 from latentcache.scan.diff import Census
 from latentcache.scan.parent_rows import Parents
 from latentcache.scan.scanner import Problem, SourceChanged, Survey
-from latentcache.store.tensorfile import Array
 
 _BYTES_AHEAD_PER_THREAD = 16 << 20
 _BATCHES_BEHIND = 2

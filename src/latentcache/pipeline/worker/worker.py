@@ -8,6 +8,7 @@ from typing import Any
 
 from latentcache._util import text
 from latentcache._util.hashing import Memo
+from latentcache._util.types import Json
 from latentcache.encoders.loaded import Kit
 from latentcache.errors import MismatchError, SourceError, explain_disk_errors
 from latentcache.pipeline.identity import Candidate
@@ -18,7 +19,7 @@ from latentcache.pipeline.worker.task_loop import Worker
 from latentcache.pipeline.worker.writer import Sink
 from latentcache.scan.scanner import SourceChanged, Survey
 from latentcache.sources import Source
-from latentcache.store.manifest import Json, Manifest, Stream
+from latentcache.store.manifest import Manifest, Stream
 
 _SECONDS_BETWEEN_COUNTS = 0.2
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 
 from latentcache._util import text
 from latentcache._util.progress import track
+from latentcache._util.types import Array
 from latentcache.errors import EncoderError, SourceError
 from latentcache.pipeline.tasks import Task
 from latentcache.pipeline.worker.messages import Failures
@@ -18,7 +19,7 @@ from latentcache.store import parts
 from latentcache.store.clips import RECORD
 from latentcache.store.directory import Folder
 from latentcache.store.shards import ROWS, BlockBuffer
-from latentcache.store.tensorfile import Array, nonfinite_rows
+from latentcache.store.tensorfile import nonfinite_rows
 
 PART_SECONDS = 3.0
 """How much finished work a kill may cost, besides the episodes in progress."""

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.sampling.backend import Backend
 from latentcache.sampling.picks import Picks
 from latentcache.sampling.transform import Columns, Values
-from latentcache.store.tensorfile import Array
 
 FAR = 1 << 60
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from latentcache._util import text
+from latentcache._util.types import Array
 from latentcache.errors import UsageError
 from latentcache.sampling.backend import Backend
 from latentcache.sampling.fields import Clip
@@ -13,7 +14,6 @@ from latentcache.sampling.readers.base import Reader, plan_ragged
 from latentcache.sampling.transform import Columns, Values
 from latentcache.store.clips import RECORD
 from latentcache.store.snapshot import Rows
-from latentcache.store.tensorfile import Array
 
 
 class ClipList:

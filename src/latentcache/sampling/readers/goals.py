@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.sampling import rng
 from latentcache.sampling.backend import Backend
 from latentcache.sampling.fields import Goal
 from latentcache.sampling.picks import Moment, Picks
 from latentcache.sampling.readers.base import FAR, OffsetReader, Reach, in_batches
 from latentcache.sampling.transform import Columns, Values
-from latentcache.store.tensorfile import Array
 
 Anywhere = tuple[int, Callable[[Array, Moment], Picks]]
 """How many frames a random goal may be, and how to find them by number."""

@@ -3,6 +3,7 @@
 import numpy as np
 
 from latentcache._util import text
+from latentcache._util.types import Array
 from latentcache.errors import NotFoundError
 from latentcache.sampling.backend import Backend
 from latentcache.sampling.fields import Label
@@ -10,7 +11,6 @@ from latentcache.sampling.picks import Picks
 from latentcache.sampling.readers.base import Reader, in_batches
 from latentcache.sampling.transform import Columns
 from latentcache.store.snapshot import Snapshot
-from latentcache.store.tensorfile import Array
 
 
 class LabelReader(Reader):

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from latentcache._util.types import Array
 from latentcache.sampling.backend import Backend
 from latentcache.sampling.fields import Window
 from latentcache.sampling.picks import Picks
 from latentcache.sampling.readers.base import OffsetReader, Reach, in_batches
 from latentcache.sampling.transform import Columns, Values
-from latentcache.store.tensorfile import Array
 
 
 class WindowReader(OffsetReader):

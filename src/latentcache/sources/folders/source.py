@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources.base import (
-    Array,
     Episode,
     Footage,
     Location,

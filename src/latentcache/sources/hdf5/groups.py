@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from latentcache._util import limits
+from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources import names
 from latentcache.sources.base import (
-    Array,
     Episode,
     Footage,
     Location,

@@ -9,7 +9,7 @@ import h5py
 import hdf5plugin  # noqa: F401  (registers Blosc and other filters)
 
 from latentcache._util import limits
-from latentcache.sources.base import Array
+from latentcache._util.types import Array
 from latentcache.sources.io.arrays import Flat
 
 _DEEPEST = 4

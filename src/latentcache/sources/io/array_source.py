@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from latentcache._util import limits
+from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources import names
 from latentcache.sources.base import (
-    Array,
     Episode,
     Footage,
     Location,

@@ -12,8 +12,9 @@ import numpy as np
 
 from latentcache._util import limits
 from latentcache._util.hashing import Hasher, digest, raw
+from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.sources.base import PIECE_BYTES, Array, Footage, explain_read_errors
+from latentcache.sources.base import PIECE_BYTES, Footage, explain_read_errors
 from latentcache.sources.io.images import decode_image, is_encoded_image, probe_images
 
 _SCALE_SAMPLES = 4

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from latentcache.sources.base import Array
+from latentcache._util.types import Array
 
 
 def is_numeric(kind: Any) -> bool:

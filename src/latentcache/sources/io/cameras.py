@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.sources.base import Array, Episode, Footage, Location, Unverifiable, count_mismatch
+from latentcache.sources.base import Episode, Footage, Location, Unverifiable, count_mismatch
 from latentcache.sources.io.images import decode_image, probe_images, read_image
 from latentcache.sources.io.video import Content, Video, VideoReader
 

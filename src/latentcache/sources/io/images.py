@@ -9,8 +9,9 @@ from PIL import Image
 
 from latentcache._util import limits
 from latentcache._util.hashing import Hasher, digest
+from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.sources.base import Array, Footage
+from latentcache.sources.base import Footage
 
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
 

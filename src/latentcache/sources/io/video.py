@@ -19,8 +19,9 @@ from av.video.reformatter import VideoReformatter
 
 from latentcache._util import limits
 from latentcache._util.hashing import Hasher, digest, raw
+from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.sources.base import PIECE_BYTES, Array, Footage
+from latentcache.sources.base import PIECE_BYTES, Footage
 
 _NO_PTS = np.iinfo(np.int64).min
 _BOUNDED = {"max_pixels": str(2 * limits.PIXELS)}

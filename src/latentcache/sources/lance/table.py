@@ -11,9 +11,10 @@ import numpy as np
 from latentcache._util import limits, text
 from latentcache._util.hashing import stamp
 from latentcache._util.plugins import import_extra
+from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources import names
-from latentcache.sources.base import Array, Episode, Location, Source
+from latentcache.sources.base import Episode, Location, Source
 from latentcache.sources.io.array_source import TASK_NAMES, ArraySource
 from latentcache.sources.io.arrays import Flat
 from latentcache.sources.io.arrow import is_numeric, to_numpy

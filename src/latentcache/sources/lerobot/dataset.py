@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from latentcache._util.hashing import digest
+from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources.base import (
     NO_FILES,
-    Array,
     Episode,
     Footage,
     Location,

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
+from latentcache._util.types import Json
 from latentcache.sources import names
 from latentcache.sources.base import is_image
-from latentcache.sources.lerobot.meta import Json
 
 
 def sort_features(features: Mapping[str, Json]) -> tuple[dict[str, str], dict[str, str]]:

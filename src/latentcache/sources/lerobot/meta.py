@@ -7,17 +7,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import pyarrow.parquet as pq
 
 from latentcache._util import limits, text
 from latentcache._util.export_records import FILLED_SEGMENTS
+from latentcache._util.types import Json
 from latentcache.errors import SourceError
 from latentcache.sources.io.json_files import parsing, read_json, read_lines
 from latentcache.sources.lerobot.parquet import require_readable
 
-Json = dict[str, Any]
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
 
 

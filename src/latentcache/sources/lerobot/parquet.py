@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from latentcache._util import limits
+from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.sources.base import Array, is_image
+from latentcache.sources.base import is_image
 from latentcache.sources.io.arrow import is_numeric, to_numpy
 
 _IMAGES_PER_READ = 16

@@ -3,7 +3,7 @@
 import json
 import re
 
-from latentcache.store.manifest import Json
+from latentcache._util.types import Json
 
 _MOST_LINES = 12
 
