@@ -100,5 +100,5 @@ def fresh_lab(tmp_path):
 @pytest.fixture
 def lab(fresh_lab, monkeypatch):
     """Its bundles are replayed in this process, which saves seconds for each."""
-    monkeypatch.setattr(check, "try_in_fresh_process", check_process.try_out)
+    monkeypatch.setattr(check, "try_in_fresh_process", check_process.replay_all)
     return fresh_lab

@@ -148,12 +148,12 @@ def build_with(source, cache, options):
     build(source, cache, AT_SCALE, **options)
 
 
-def in_this_process(staffing, brief, original=executors.Staffing.hire):
+def in_this_process(staffing, brief, original=executors.ExecutorConfig.hire):
     """A shard would start a child, which takes seconds."""
-    return original(staffing, brief) if staffing.ray else executors.Solo(brief)
+    return original(staffing, brief) if staffing.ray else executors.LocalExecutor(brief)
 
 
-executors.Staffing.hire = in_this_process
+executors.ExecutorConfig.hire = in_this_process
 
 
 def main(rounds, seed=0):

@@ -213,11 +213,11 @@ def test_a_stride_is_for_clips_and_an_uneven_rate_is_rounded_aloud(dataset, cach
 
 
 def test_an_interrupted_build_resumes_to_the_same_bytes(tmp_path, cache, wan, monkeypatch):
-    from latentcache.pipeline.worker.writer import Sink
+    from latentcache.pipeline.worker.writer import RowWriter
 
     source = write_lerobot(tmp_path / "data", builders.episodes(13, 13, 13))
     encode_wan(source, tmp_path / "clean", wan)
-    original = Sink.write
+    original = RowWriter.write
 
     def interrupt(self, task, *rows):
         if task.cuts and task.episode.number == 2:
@@ -225,7 +225,7 @@ def test_an_interrupted_build_resumes_to_the_same_bytes(tmp_path, cache, wan, mo
         original(self, task, *rows)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Sink, "write", interrupt)
+        patch.setattr(RowWriter, "write", interrupt)
         encode_wan(source, cache, wan, threads=1)
     resumed = encode_wan(source, cache, wan)
 

@@ -91,14 +91,14 @@ def test_ctrl_c_keeps_finished_work_and_the_printed_command_finishes(tmp_path, c
     source = builders.write_hdf5(tmp_path / "data.h5", made)
     calls = itertools.count()
     with pytest.MonkeyPatch.context() as patch:
-        original = writer.Sink.write
+        original = writer.RowWriter.write
 
         def interrupting(self, task, *rows):
             if "blocks" in task.name and next(calls) == 12:
                 os.kill(os.getpid(), signal.SIGINT)
             original(self, task, *rows)
 
-        patch.setattr(writer.Sink, "write", interrupting)
+        patch.setattr(writer.RowWriter, "write", interrupting)
         words = "--encoder", factory, "--arg", "cells=8", "--arg", 'tag="1"', "--size", "32x48"
         assert cli("encode", source, cache, *words, "--batch-size", 10).code == 130
 

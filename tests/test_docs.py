@@ -141,7 +141,7 @@ def test_the_examples_run(name, workspace, tmp_path, monkeypatch, request, cli):
     monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "here"))
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.delitem(sys.modules, "models")
-    monkeypatch.setattr(check, "try_in_fresh_process", check_process.try_out)
+    monkeypatch.setattr(check, "try_in_fresh_process", check_process.replay_all)
     given = SETTINGS[name](request) if name in SETTINGS else {}
     scope, ran = {"lc": lc, "DataLoader": DataLoader, "device": "cpu", **given}, 0
     blocks = BLOCK.findall(PAGES[name].read_text())

@@ -21,7 +21,7 @@ from latentcache.cli.maintenance import _days
 from latentcache.encoders import prompts
 from latentcache.encoders.settings import parse_sizes, write_sizes
 from latentcache.encoders.spec import read_value, write_value
-from latentcache.pipeline.partitions import Shard
+from latentcache.pipeline.partitions import Partition
 from latentcache.scan.selection import Selection
 from latentcache.sources import Episode, names, open_source
 from latentcache.sources.folders.patterns import arrange, compile_pattern
@@ -72,7 +72,7 @@ def edited(tree, place, value):
     [
         Selection.parse,
         parse_sizes,
-        Shard.parse,
+        Partition.parse,
         Address.parse,
         compile_pattern,
         _days,

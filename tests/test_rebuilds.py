@@ -321,7 +321,7 @@ def test_a_rerun_with_nothing_to_do_surveys_nothing_and_still_asks_the_canary(da
     surveyed = encode(dataset, cache)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr("latentcache.pipeline.build.Census")
+        patch.delattr("latentcache.pipeline.build.SourceDiff")
         recalled = encode(dataset, cache)
         other = functools.wraps(blocks)(lambda pixels: blocks(pixels) / 2)
         with pytest.raises(lc.MismatchError, match="canary"):

@@ -21,7 +21,7 @@ import latentcache as lc
 from builders import episodes
 from latentcache.reporting.probes import verdict
 from latentcache.reporting.ridge import Score
-from latentcache.store.snapshot import Rows
+from latentcache.store.snapshot import StoredKey
 from support import DATA, blocks, encode, encode_wan, first_and_last
 
 ROWS, LENGTH = 1500, 30
@@ -214,8 +214,8 @@ def test_health_finds_planted_dead_dimensions_rank_and_outliers(study, rng):
 
 
 def test_the_rows_that_are_read_are_bounded(study, rng, monkeypatch):
-    touched, episode = set(), Rows.episode
-    monkeypatch.setattr(Rows, "episode", lambda s, at: touched.add(int(at)) or episode(s, at))
+    touched, episode = set(), StoredKey.episode
+    monkeypatch.setattr(StoredKey, "episode", lambda s, at: touched.add(int(at)) or episode(s, at))
 
     made = study(rng.normal(size=(1000 * LENGTH, 3)), rng.normal(size=(1000 * LENGTH, 1)))
 

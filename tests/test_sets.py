@@ -221,7 +221,7 @@ def test_a_bad_set_file_says_what_to_do(changes, message, lab, build):
 
 
 def test_the_example_trains_four_policies_and_exports_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(check, "try_in_fresh_process", check_process.try_out)
+    monkeypatch.setattr(check, "try_in_fresh_process", check_process.replay_all)
     folder = shutil.copytree(EXAMPLES / "comparison", tmp_path / "lab", ignore=lambda *_: ["runs"])
     made = builders.episodes(*[12] * 5, size=(32, 32))
     for number, episode in enumerate(made):

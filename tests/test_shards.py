@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import builders
 import latentcache as lc
 from latentcache.pipeline.executors import pool
-from latentcache.pipeline.partitions import Shard
+from latentcache.pipeline.partitions import Partition
 from latentcache.sources import Episode
 from latentcache.sources.io.array_source import ArraySource
 from support import (
@@ -49,7 +49,7 @@ def touched(monkeypatch):
 def test_shards_divide_the_episodes_evenly_by_frames(lengths, count):
     episodes = [Episode(number, "", length) for number, length in enumerate(lengths)]
 
-    shares = [Shard(number, count).pick(episodes) for number in range(count)]
+    shares = [Partition(number, count).pick(episodes) for number in range(count)]
 
     assert [episode for share in shares for episode in share] == episodes
     for share in shares:

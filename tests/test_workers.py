@@ -110,9 +110,13 @@ def test_every_visible_gpu_gets_a_worker_by_default(source, cache, monkeypatch):
     hired = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6,7")
-    monkeypatch.setattr(processes, "Child", lambda brief, environment: (brief, environment))
     monkeypatch.setattr(
-        pool, "Team", lambda hands: hired.extend(hands) or executors.Solo(pickle.loads(hands[0][0]))
+        processes, "SubprocessWorker", lambda brief, environment: (brief, environment)
+    )
+    monkeypatch.setattr(
+        pool,
+        "Team",
+        lambda hands: hired.extend(hands) or executors.LocalExecutor(pickle.loads(hands[0][0])),
     )
 
     encode(source, cache, AT_SCALE)

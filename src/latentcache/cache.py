@@ -20,12 +20,12 @@ from latentcache.errors import (
 )
 from latentcache.sampling.compute_stats import measure
 from latentcache.sampling.fields import Field
-from latentcache.sampling.query import Edges, Missing, Spec
+from latentcache.sampling.query import Edges, Missing, SampleSpec
 from latentcache.sampling.samples import Samples
 from latentcache.sampling.split import validation_mask
 from latentcache.sampling.stats import Method, Stats
-from latentcache.store.clips import Clip
-from latentcache.store.directory import Folder
+from latentcache.store.clips import ClipInfo
+from latentcache.store.directory import CacheDir
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.tables import split_lists
 from latentcache.store.texts import task_at
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 def open(cache: str | os.PathLike[str], *, version: int | None = None) -> "Cache":
     """Open the latest version of a cache, or an earlier one that `gc` has not collected."""
     require_whole(1, version=version)
-    folder = Folder(cache)
+    folder = CacheDir(cache)
     with explain_disk_errors(folder.path):
         manifest = folder.published()
         snapshot = Snapshot(folder, folder.manifest(version) if version else manifest)
@@ -112,7 +112,7 @@ class Cache:
         """A labelled sample's fields, its metadata among them. Empty for an episode."""
         return self._snapshot.sample(self._position(episode)).labels
 
-    def clips(self, key: str, episode: int) -> list[Clip]:
+    def clips(self, key: str, episode: int) -> list[ClipInfo]:
         """The clips that a clip stream holds of an episode."""
         return self._snapshot.rows(key).clips(self._position(episode))
 
@@ -186,7 +186,7 @@ class Cache:
         """
         if training is None:
             training = self._training is None or self._positions[0] in self._training
-        spec = Spec(
+        spec = SampleSpec(
             snapshot=self._snapshot,
             episodes=self._positions,
             fields=fields,
@@ -211,12 +211,12 @@ class Cache:
         `trust_code`.
         """
         from latentcache.encoders.live import LiveEncoder
-        from latentcache.pipeline.identity import restore_kit
+        from latentcache.pipeline.identity import load_verified_encoder
 
         folder, manifest = self._snapshot.folder, self._snapshot.manifest
         self._snapshot.require_current()
         name = text.resolve(name, manifest.encoders, "encoder")
-        kit = restore_kit(
+        loaded = load_verified_encoder(
             folder,
             manifest,
             name,
@@ -228,7 +228,7 @@ class Cache:
         streams = [stream for stream in manifest.streams.values() if stream.encoder == name]
         samples = map(self._snapshot.sample, range(len(self._snapshot.uids)))
         unseen = {label for s in samples for label in s.labels if label not in s.metadata}
-        return LiveEncoder(kit, {s.input: s.reads for s in streams if s.camera}, unseen)
+        return LiveEncoder(loaded, {s.input: s.reads for s in streams if s.camera}, unseen)
 
     def _position(self, episode: int) -> int:
         return int(self._positions[self._find([episode])[0]])

@@ -7,18 +7,18 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from latentcache._util import text
-from latentcache._util.hashing import Memo
+from latentcache._util.hashing import DigestCache
 from latentcache._util.paths import absolute
 from latentcache.cache import whole_cache
 from latentcache.errors import MismatchError, UsageError, explain_disk_errors
 from latentcache.layouts import writer
-from latentcache.layouts.context import Contents
-from latentcache.layouts.staging import Outcome
+from latentcache.layouts.context import ExportContext
+from latentcache.layouts.staging import ExportResult
 from latentcache.scan import source_state
 from latentcache.scan.freshness import source_drift
 from latentcache.scan.location import reopen, source_path
-from latentcache.store.directory import Folder
-from latentcache.store.snapshot import Rows, Snapshot
+from latentcache.store.directory import CacheDir
+from latentcache.store.snapshot import Snapshot, StoredKey
 
 
 def export(
@@ -32,14 +32,14 @@ def export(
     skip_bad: bool = False,
     replace: bool = False,
     progress: bool = True,
-) -> Outcome:
+) -> ExportResult:
     """Write the latest version in a trainer's layout, in place of the last such export to `out`.
 
     `streams` names encoders, streams or keys. A cache that is behind its source is refused, and
     `source` says where that is now. `skip_bad` leaves out segments that LingBot-VA cannot take.
     `replace` lets the export overwrite or remove files in its way that latentcache did not write.
     """
-    write, folder = writer(format), Folder(cache)
+    write, folder = writer(format), CacheDir(cache)
     if not re.fullmatch(r"[\w.+-]*", suffix):
         raise UsageError(f"suffix cannot be {suffix!r}. Use letters, digits, dots and dashes.")
     with explain_disk_errors(out), ExitStack() as stack:
@@ -49,10 +49,10 @@ def export(
         latents, columns = _choose(snapshot, named)
         opened = None
         if path.exists():
-            _require_current(snapshot, path, show=progress)
+            _require_current(snapshot, path, progress=progress)
             opened = stack.enter_context(closing(reopen(manifest, path).source))
         whole = whole_cache(snapshot)
-        contents = Contents(
+        contents = ExportContext(
             format=format,
             snapshot=snapshot,
             latents=latents,
@@ -63,17 +63,19 @@ def export(
             replace=replace,
             source=opened,
             stats=lambda key: (whole.stats(key).mean, whole.stats(key).std),
-            show=progress,
+            progress=progress,
         )
         write(contents, absolute(out))
     return contents.outcome
 
 
-def _require_current(snapshot: Snapshot, source: Path, *, show: bool) -> None:
+def _require_current(snapshot: Snapshot, source: Path, *, progress: bool) -> None:
     folder, manifest = snapshot.folder, snapshot.manifest
-    if source_state.is_untouched(folder, manifest, source):
+    if source_state.source_unchanged(folder, manifest, source):
         return
-    stale, _ = source_drift(folder, manifest, source, Memo(folder.read_note("digests")), show=show)
+    stale, _ = source_drift(
+        folder, manifest, source, DigestCache(folder.read_note("digests")), progress=progress
+    )
     if stale:
         raise MismatchError(
             f"{folder.path} is behind its source:{text.bullets(stale)}\n"
@@ -89,7 +91,7 @@ def _named_keys(snapshot: Snapshot, names: Sequence[str]) -> set[str]:
     return {key for name in names for key in groups[text.resolve(name, groups, "stream")]}
 
 
-def _choose(snapshot: Snapshot, named: set[str]) -> tuple[list[Rows], list[Rows]]:
+def _choose(snapshot: Snapshot, named: set[str]) -> tuple[list[StoredKey], list[StoredKey]]:
     """The latents and the columns. Of either, those that are named, or else all."""
     every = [snapshot.rows(key) for key in snapshot.keys]
     latents = [rows for rows in every if snapshot.is_latent(rows.key)]

@@ -57,7 +57,7 @@ def files_under(path: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(files))
 
 
-def stamp(files: Iterable[Path]) -> str:
+def stat_signature(files: Iterable[Path]) -> str:
     """Summarise files by size, inode and both timestamps: any later write changes the result."""
     states: list[tuple[int, ...]] = []
     newest = 0
@@ -78,7 +78,7 @@ def stamp(files: Iterable[Path]) -> str:
     return digest(states)
 
 
-class Memo:
+class DigestCache:
     """JSON-like results, remembered for as long as the files behind them keep their stamp."""
 
     def __init__(self, known: dict[str, Any] | None = None) -> None:
@@ -92,4 +92,4 @@ class Memo:
         return cast(T, self.used[key])
 
     def file(self, path: Path) -> str:
-        return self.recall(stamp([path]), "file", lambda: file_digest(path))
+        return self.recall(stat_signature([path]), "file", lambda: file_digest(path))

@@ -14,7 +14,7 @@ from latentcache._util.paths import absolute
 from latentcache.errors import UsageError
 
 
-class Sources:
+class SourceFiles:
     """Installed libraries are named, and not taken."""
 
     def __init__(self) -> None:

@@ -24,7 +24,7 @@ def default_threads(*, shared: bool = False) -> int:
     return min(max(1, count_cores() // processes), _MOST_THREADS)
 
 
-class Feed(Generic[Item, Piece]):
+class ParallelReader(Generic[Item, Piece]):
     """Yields the pieces that `read` makes of each item, in order within an item.
 
     A thread takes a run of neighbouring items, which tend to share a file or a chunk. Of the

@@ -10,11 +10,11 @@ def absolute(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path)).absolute()
 
 
-def hint_of(path: Path, cache: Path) -> dict[str, str]:
+def location_of(path: Path, cache: Path) -> dict[str, str]:
     return {"path": os.path.abspath(path), "relative": os.path.relpath(path, cache)}
 
 
-def follow(hint: Mapping[str, str], cache: Path) -> Path:
+def find_location(hint: Mapping[str, str], cache: Path) -> Path:
     """Prefer the place beside the cache, which is right when both were moved or copied."""
     beside = Path(os.path.normpath(cache / hint["relative"]))
     return beside if beside.exists() else Path(hint["path"])

@@ -16,12 +16,12 @@ _SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_TELLINGS = 15, 2
 
 @contextmanager
 def track(
-    label: str, total: int, unit: str, *, show: bool, tell: Tell | None = None
+    label: str, total: int, unit: str, *, progress: bool, tell: Tell | None = None
 ) -> Iterator[Advance]:
     """Yield a function that adds to the count of finished `unit`s. Call it from one thread at a
     time. `tell` gets a line at the start and every few seconds, whether or not progress is shown.
     """
-    if not (show or tell) or not total:
+    if not (progress or tell) or not total:
         yield lambda _: None
         return
     started, done = time.monotonic(), 0
@@ -36,9 +36,9 @@ def track(
         updates = [_lines(label, total, summary, tell, _SECONDS_BETWEEN_TELLINGS)] if tell else []
         if tell:
             tell(f"{label}: {summary()}")
-        if show and sys.stderr.isatty():
+        if progress and sys.stderr.isatty():
             updates.append(stack.enter_context(_bar(label, total, summary)))
-        elif show:
+        elif progress:
             say = partial(print, file=sys.stderr, flush=True)
             updates.append(_lines(label, total, summary, say, _SECONDS_BETWEEN_LINES))
 

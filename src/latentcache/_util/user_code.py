@@ -19,7 +19,7 @@ _PRIVATE = re.compile(r"_latentcache_bundle_\d+\.")
 _numbers = itertools.count()
 
 
-class Runtime:
+class PrivateImporter:
     """A finder and loader. It reads the source at once, and leaves no bytecode in the bundle."""
 
     importing: ClassVar[list[str]] = []

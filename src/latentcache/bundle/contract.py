@@ -8,7 +8,7 @@ from latentcache._util.types import Json
 
 
 @dataclass(frozen=True, kw_only=True)
-class Key:
+class KeySpec:
     """One of the cache's keys."""
 
     input: str
@@ -26,7 +26,7 @@ class Key:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Feed:
+class FieldSpec:
     """One of a batch's values."""
 
     name: str
@@ -53,9 +53,9 @@ class Contract:
     policy: Json
     """A blueprint."""
     call: str | None
-    inputs: list[list[Feed]]
+    inputs: list[list[FieldSpec]]
     """The feeds of one input are joined along their last axis, as are those of the target."""
-    target: list[Feed]
+    target: list[FieldSpec]
     output: Literal["normalized", "raw"]
     exec_n: int
     hold: int
@@ -63,7 +63,7 @@ class Contract:
     action_hz: float | None
     input_dtype: str
     """Of the floats that the policy is given."""
-    keys: dict[str, Key]
+    keys: dict[str, KeySpec]
     encoders: dict[str, Json]
     """By name: the cache's `recipe`, a `folder`, and for the user's own a `blueprint`."""
     names: list[str]
@@ -72,13 +72,13 @@ class Contract:
     @classmethod
     def from_json(cls, data: Json) -> "Contract":
         typed: Json = {
-            "inputs": [[Feed(**feed) for feed in port] for port in data["inputs"]],
-            "target": [Feed(**feed) for feed in data["target"]],
-            "keys": {name: Key(**key) for name, key in data["keys"].items()},
+            "inputs": [[FieldSpec(**feed) for feed in port] for port in data["inputs"]],
+            "target": [FieldSpec(**feed) for feed in data["target"]],
+            "keys": {name: KeySpec(**key) for name, key in data["keys"].items()},
         }
         return cls(**data | typed)
 
-    def feeds(self, kind: str) -> Iterator[Feed]:
+    def feeds(self, kind: str) -> Iterator[FieldSpec]:
         return (feed for port in self.inputs for feed in port if feed.kind == kind)
 
     def offsets(self, kind: str) -> dict[str, set[int]]:

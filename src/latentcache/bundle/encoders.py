@@ -7,27 +7,27 @@ from pathlib import Path
 
 import torch
 
-from latentcache._util.hashing import Hasher, Memo, digest
-from latentcache._util.import_graph import Sources
+from latentcache._util.hashing import DigestCache, Hasher, digest
+from latentcache._util.import_graph import SourceFiles
 from latentcache._util.types import Json
-from latentcache._util.user_code import Runtime
+from latentcache._util.user_code import PrivateImporter
 from latentcache.bundle import module_state, serialization
 from latentcache.bundle.checksums import inside
 from latentcache.bundle.directory import RUNTIME, write_json
-from latentcache.bundle.factory_call import Blueprint
+from latentcache.bundle.factory_call import FactoryCall
 from latentcache.encoders.checkpoint import TOKENIZER_FILES, Checkpoint
 from latentcache.encoders.factories import explain_failure
-from latentcache.encoders.loaded import Kit
+from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.encoders.settings import Settings
-from latentcache.encoders.spec import Origin
+from latentcache.encoders.spec import EncoderSpec
 from latentcache.errors import BundleError
 
 _WEIGHTS = "encoder.safetensors"
 
 
-def store_encoder(kit: Kit, root: Path, scratch: Path, libraries: set[str]) -> Json:
+def store_encoder(loaded: LoadedEncoder, root: Path, scratch: Path, libraries: set[str]) -> Json:
     """Returns its entry in a contract. Adds to `libraries` those that its source imports."""
-    origin, recipe = kit.origin, kit.recipe()
+    origin, recipe = loaded.origin, loaded.recipe()
     entry: Json = {"recipe": _without_paths(recipe)}
     model = {k: v for k, v in recipe.items() if k not in {field.name for field in fields(Settings)}}
     if origin.checkpoint:
@@ -40,11 +40,11 @@ def store_encoder(kit: Kit, root: Path, scratch: Path, libraries: set[str]) -> J
             f"The encoder {origin.label} is a Python object, and a bundle needs its source. Give "
             'encoder="file.py:factory", for a function without arguments that returns it.'
         )
-    sources, draft = Sources(), scratch / "encoder"
+    sources, draft = SourceFiles(), scratch / "encoder"
     maker = f"{sources.add(origin.module)}:{origin.factory}"
     draft.mkdir()
     sources.write(draft / RUNTIME)
-    blueprint = Blueprint.store(maker, origin.args, draft, all_files=True)
+    blueprint = FactoryCall.store(maker, origin.args, draft, all_files=True)
     libraries |= sources.libraries
     code = {str(name): Hasher(content).hexdigest() for name, content in sources.files.items()}
     name = f"{origin.factory}-{digest(model, asdict(blueprint), code)[:12]}"
@@ -54,23 +54,25 @@ def store_encoder(kit: Kit, root: Path, scratch: Path, libraries: set[str]) -> J
         folder.parent.mkdir(exist_ok=True)
         draft.rename(folder)
         if not blueprint.has_files:  # Or else its weights are among them.
-            serialization.write(folder / _WEIGHTS, dict(kit.model().module.state_dict()))
+            serialization.write(folder / _WEIGHTS, dict(loaded.model().module.state_dict()))
     return entry | {"folder": f"encoders/{name}", "blueprint": asdict(blueprint)}
 
 
-def load_encoder(entry: Json, root: Path, device: torch.device) -> Kit:
+def load_encoder(entry: Json, root: Path, device: torch.device) -> LoadedEncoder:
     folder, settings = inside(root, entry["folder"]), Settings.from_recipe(entry["recipe"])
     if "blueprint" not in entry:
-        return Kit(Origin(checkpoint=Checkpoint(folder)), settings, device, Memo())
-    blueprint = Blueprint(**entry["blueprint"])
+        return LoadedEncoder(
+            EncoderSpec(checkpoint=Checkpoint(folder)), settings, device, DigestCache()
+        )
+    blueprint = FactoryCall(**entry["blueprint"])
     remedy = "Have the factory get every file through an argument, and fetch nothing."
     with explain_failure(f"Making the encoder {blueprint.maker}", BundleError, remedy):
-        model = blueprint.make(Runtime(folder / RUNTIME), folder)
-    kit = Kit(Origin(model=model), settings, device, Memo())
+        model = blueprint.make(PrivateImporter(folder / RUNTIME), folder)
+    loaded = LoadedEncoder(EncoderSpec(model=model), settings, device, DigestCache())
     if not blueprint.has_files:
-        module_state.restore(kit.model().module, serialization.read(folder / _WEIGHTS))
-        kit.model().module.to(device)
-    return kit
+        module_state.restore(loaded.model().module, serialization.read(folder / _WEIGHTS))
+        loaded.model().module.to(device)
+    return loaded
 
 
 def _copy_checkpoint(checkpoint: Checkpoint, target: Path, *, has_texts: bool) -> None:

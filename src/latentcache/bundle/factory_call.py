@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from latentcache._util.hashing import digest, file_digest, files_under
-from latentcache._util.user_code import Runtime
+from latentcache._util.user_code import PrivateImporter
 from latentcache.bundle import serialization
 from latentcache.bundle.checksums import inside
 from latentcache.encoders.spec import as_json, as_path
@@ -25,7 +25,7 @@ _PICKLES = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".pkl", ".pickle")
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class FactoryCall:
     maker: str
     """`module:name`."""
     args: dict[str, Any]
@@ -33,7 +33,7 @@ class Blueprint:
     @classmethod
     def store(
         cls, maker: str, args: Mapping[str, Any], root: Path, *, all_files: bool
-    ) -> "Blueprint":
+    ) -> "FactoryCall":
         """Without `all_files`, a path of data or of a run's folder keeps only its name."""
         return cls(maker, {name: _store(name, args[name], root, all_files) for name in args})
 
@@ -41,7 +41,7 @@ class Blueprint:
     def has_files(self) -> bool:
         return repr(_FILE) in repr(self.args)
 
-    def make(self, runtime: Runtime, root: Path) -> Any:
+    def make(self, runtime: PrivateImporter, root: Path) -> Any:
         args = {name: _locate(value, root) for name, value in self.args.items()}
         maker = runtime.find(self.maker)
         with _reading_converted_checkpoints():

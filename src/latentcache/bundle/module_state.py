@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from latentcache.bundle.state_diff import Differences, Steps, is_ignored, parts_of, require_sound
+from latentcache.bundle.state_diff import StateDiff, Steps, is_ignored, parts_of, require_sound
 from latentcache.errors import BundleError
 
 State = dict[str, Any]
@@ -30,7 +30,7 @@ def capture(
         is_weight = isinstance(value, nn.Parameter)
         require_sound(name, value, None if is_weight else attribute(new, name), is_weight=is_weight)
     restore(new, weights)
-    attributes = list(Differences(weights.values(), ignore).of(trained, new))
+    attributes = list(StateDiff(weights.values(), ignore).of(trained, new))
     for steps, value in attributes:
         if len(steps) == 1 and steps[0] in args and isinstance(value, int | float | str):
             raise BundleError(

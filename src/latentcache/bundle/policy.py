@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from latentcache._util.types import Array
-from latentcache.bundle.contract import Contract, Feed
+from latentcache.bundle.contract import Contract, FieldSpec
 from latentcache.encoders.base import Model, eval_mode
 from latentcache.encoders.devices import without_tf32
 from latentcache.encoders.factories import explain_failure
@@ -106,7 +106,7 @@ class Policy:
         return values.to(self.device, dtype, copy=True)  # A policy may write to its input.
 
 
-def _join(port: Sequence[Feed], values: Values) -> Tensor:
+def _join(port: Sequence[FieldSpec], values: Values) -> Tensor:
     parts = [values[feed.name] for feed in port]
     return torch.cat([part.to(parts[0].device) for part in parts], -1) if parts[1:] else parts[0]
 

@@ -32,7 +32,7 @@ _NO_STATE = torch.device, ModuleType, logging.Logger, weakref.ref
 _ABSENT = object()
 
 
-class Differences:
+class StateDiff:
     def __init__(self, weights: Collection[Any], ignore: Collection[str]) -> None:
         self._seen = {id(value): value for value in weights if isinstance(value, Tensor)}
         self._ignore = ignore

@@ -14,8 +14,8 @@ app = App(
     default_parameter=Parameter(negative=(), show_default=False),
 )
 
-Name = Annotated[str | None, Parameter(name="--as")]
-Json = Annotated[bool, Parameter(help="Print one JSON object to stdout.")]
+NameFlag = Annotated[str | None, Parameter(name="--as")]
+JsonFlag = Annotated[bool, Parameter(help="Print one JSON object to stdout.")]
 
 
 def read_pairs(flag: str, pairs: list[str] | None) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from cyclopts import App
 
 import latentcache as lc
 from latentcache.cli import output
-from latentcache.cli.app import Json, app
+from latentcache.cli.app import JsonFlag, app
 
 bundle = App("bundle", help="Export policies for the robot, or check a bundle.", sort_key=6.5)
 app.command(bundle)
@@ -24,7 +24,7 @@ def build(
     allow_pickle: bool = False,
     write_pickles: bool = False,
     trust_code: bool = False,
-    json: Json = False,
+    json: JsonFlag = False,
 ) -> int:
     """Export the runs of a set file as one comparison set, and prove it in a fresh process.
 
@@ -57,7 +57,7 @@ def build(
 
 @bundle.command
 def check(
-    dir: Path, /, *, trust_code: bool = False, device: str = "auto", json: Json = False
+    dir: Path, /, *, trust_code: bool = False, device: str = "auto", json: JsonFlag = False
 ) -> int:
     """Check every file, and compare the policies. Exits 1 if anything is not as exported.
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import latentcache as lc
 from latentcache.cli import output
-from latentcache.cli.app import Json, Name, app, read_pairs
+from latentcache.cli.app import JsonFlag, NameFlag, app, read_pairs
 from latentcache.encoders.settings import Fit, Flip, Interpolation, Kind, Padding, Precision
 
 
 @app.command(sort_key=1)
 def demo(
-    dir: Path = Path("latentcache-demo"), /, *, device: str = "auto", json: Json = False
+    dir: Path = Path("latentcache-demo"), /, *, device: str = "auto", json: JsonFlag = False
 ) -> int:
     """Record a reach task, encode it with DINOv2, train on the cache, and drive it by a bundle.
 
@@ -35,7 +35,7 @@ def encode(
     /,
     *,
     encoder: str,
-    name: Name = None,
+    name: NameFlag = None,
     arg: list[str] | None = None,
     kind: Kind | None = None,
     source_arg: list[str] | None = None,
@@ -69,7 +69,7 @@ def encode(
     skip_bad: bool = False,
     replace: bool = False,
     prune: bool = False,
-    json: Json = False,
+    json: JsonFlag = False,
 ) -> int:
     """Encode a dataset into a cache. Run it again to resume, or to catch up with the dataset.
 
@@ -210,7 +210,7 @@ def import_(
     skip_bad: bool = False,
     replace: bool = False,
     prune: bool = False,
-    json: Json = False,
+    json: JsonFlag = False,
 ) -> int:
     """Take latents that another script made into a cache.
 
@@ -247,7 +247,7 @@ def export(
     source: str | None = None,
     skip_bad: bool = False,
     replace: bool = False,
-    json: Json = False,
+    json: JsonFlag = False,
 ) -> int:
     """Write a cache's latents as the files that another trainer reads.
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import latentcache as lc
 from latentcache._util import text
 from latentcache.cli import output
-from latentcache.cli.app import Json, app, read_pairs
+from latentcache.cli.app import JsonFlag, app, read_pairs
 
 if TYPE_CHECKING:
     from latentcache.inspection import Inspection
@@ -25,7 +25,7 @@ def inspect(
     cameras: str | None = None,
     episodes: str | None = None,
     deep: bool = False,
-    json: Json = False,
+    json: JsonFlag = False,
 ) -> int:
     """Show what a dataset holds, and what is wrong with it. Exits 1 if it finds a problem.
 
@@ -55,7 +55,7 @@ def report(
     out: Path,
     target: list[str] | None = None,
     source: str | None = None,
-    json: Json = False,
+    json: JsonFlag = False,
 ) -> int:
     """Write one HTML page on a cache's latents: their health, and which predict state and action.
 

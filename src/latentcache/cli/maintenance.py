@@ -6,7 +6,7 @@ from pathlib import Path
 
 import latentcache as lc
 from latentcache.cli import output
-from latentcache.cli.app import Json, Name, app, read_pairs
+from latentcache.cli.app import JsonFlag, NameFlag, app, read_pairs
 from latentcache.encoders.settings import Fit, Interpolation, Padding, Precision
 
 
@@ -17,8 +17,8 @@ def status(
     *,
     source: str | None = None,
     encoder: str | None = None,
-    name: Name = None,
-    json: Json = False,
+    name: NameFlag = None,
+    json: JsonFlag = False,
 ) -> int:
     """Show what a cache holds. Exits 1 if anything is partial or stale. Loads no model.
 
@@ -45,7 +45,7 @@ def verify(
     reencode: int = 0,
     repair: bool = False,
     against: Path | None = None,
-    name: Name = None,
+    name: NameFlag = None,
     source: str | None = None,
     encoder: str | None = None,
     arg: list[str] | None = None,
@@ -56,7 +56,7 @@ def verify(
     tolerance: float | None = None,
     device: str = "auto",
     trust_code: bool = False,
-    json: Json = False,
+    json: JsonFlag = False,
 ) -> int:
     """Check every checksum, and optionally compare with fresh latents or a reference file.
 
@@ -115,7 +115,7 @@ def verify(
 
 
 @app.command(sort_key=7)
-def drop(cache: Path, name: str, /, *, json: Json = False) -> int:
+def drop(cache: Path, name: str, /, *, json: JsonFlag = False) -> int:
     """Take an encoder's streams out of a cache. gc then frees their disk space.
 
     Parameters
@@ -129,7 +129,7 @@ def drop(cache: Path, name: str, /, *, json: Json = False) -> int:
 
 
 @app.command(sort_key=8)
-def gc(cache: Path, /, *, keep: str = "7d", dry_run: bool = False, json: Json = False) -> int:
+def gc(cache: Path, /, *, keep: str = "7d", dry_run: bool = False, json: JsonFlag = False) -> int:
     """Delete superseded versions and abandoned work.
 
     Parameters

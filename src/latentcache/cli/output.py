@@ -16,8 +16,8 @@ from latentcache._util import text
 if TYPE_CHECKING:
     from latentcache.bundle.check import BundleReport
     from latentcache.demo import DemoResult
-    from latentcache.layouts.staging import Outcome
-    from latentcache.maintenance.cleanup import Collected
+    from latentcache.layouts.staging import ExportResult
+    from latentcache.maintenance.cleanup import GcResult
     from latentcache.maintenance.status import Status
     from latentcache.maintenance.verify import Verification
     from latentcache.pipeline.result import BuildResult
@@ -81,7 +81,7 @@ def imported(result: "BuildResult") -> Iterator[str]:
     return build(result, "Imported")
 
 
-def exported(outcome: "Outcome") -> Iterator[str]:
+def exported(outcome: "ExportResult") -> Iterator[str]:
     files = [*outcome.written, *outcome.unchanged]
     named = text.listing(files) if len(files) <= 5 else text.count(len(files), "file")
     yield f"Exported {named} ({text.size(outcome.bytes)}) to {outcome.folder}."
@@ -148,7 +148,7 @@ def dropped(result: dict[str, list[str]]) -> Iterator[str]:
         yield "Dropped the unfinished build."
 
 
-def collected(result: "Collected") -> Iterator[str]:
+def collected(result: "GcResult") -> Iterator[str]:
     if result.running:
         yield f"Deleted nothing, as a build is running:{text.bullets(result.running)}"
         return

@@ -109,7 +109,7 @@ def run_demo(
     def random() -> env.Policy:
         return lambda frame: rng.uniform(-1, 1, 2)
 
-    start = env.Reach(trials, rng)
+    start = env.ReachEnv(trials, rng)
     rollouts = {
         title: env.roll_out(start, begin, _ROLLOUT_STEPS)
         for title, begin in (("Trained on the cache", trained), ("Random actions", random))

@@ -21,7 +21,7 @@ _NEAREST_START = 0.3
 _TABLE, _TARGET, _HAND = (236, 232, 222), (214, 52, 44), (30, 80, 200)
 
 
-class Reach:
+class ReachEnv:
     """Many copies of the task, on a unit square."""
 
     def __init__(self, copies: int, rng: np.random.Generator) -> None:
@@ -55,7 +55,7 @@ def record(folder: Path, episodes: int, steps: int, rng: np.random.Generator) ->
     The hand is jostled while the expert's clean action is recorded, so that the data shows how
     to recover from a mistake.
     """
-    task = Reach(episodes, rng)
+    task = ReachEnv(episodes, rng)
     frames, actions = [task.render()], []
     for _ in range(steps):
         actions.append(task.expert())
@@ -67,7 +67,7 @@ def record(folder: Path, episodes: int, steps: int, rng: np.random.Generator) ->
 
 
 def roll_out(
-    start: Reach, begin: Callable[[], Policy], steps: int
+    start: ReachEnv, begin: Callable[[], Policy], steps: int
 ) -> tuple[Points, NDArray[np.bool_]]:
     """Drive each copy until it arrives. Returns the paths, `[N, steps + 1, 2]`, and who did."""
     paths, arrived = np.empty((len(start.hand), steps + 1, 2)), []

@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from latentcache.demo.env import Points, Reach
+from latentcache.demo.env import Points, ReachEnv
 
 _TILE, _GAP, _TITLE, _COLUMNS = 300, 16, 56, 6
 _INK, _REACHED = (60, 60, 66), (20, 130, 70)
 
 
 def draw_rollouts(
-    file: Path, start: Reach, rollouts: Mapping[str, tuple[Points, NDArray[np.bool_]]]
+    file: Path, start: ReachEnv, rollouts: Mapping[str, tuple[Points, NDArray[np.bool_]]]
 ) -> None:
     """Draw the first trials, whatever their outcome."""
     scenes = start.render(_TILE)[:_COLUMNS]

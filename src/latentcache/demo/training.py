@@ -19,7 +19,7 @@ Batch = dict[str, Tensor]
 def train(head: Head, samples: Samples, steps: int) -> None:
     optimizer = torch.optim.AdamW(head.parameters(), weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=steps)
-    with track("Training", steps, "steps", show=True) as advance:
+    with track("Training", steps, "steps", progress=True) as advance:
         for batch in itertools.islice(forever(samples), steps):
             _step(head, optimizer, batch)
             schedule.step()

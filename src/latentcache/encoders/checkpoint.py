@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from latentcache._util.hashing import Memo, digest
+from latentcache._util.hashing import DigestCache, digest
 from latentcache._util.types import Json
 from latentcache.encoders.settings import Interpolation, Kind, Size
 from latentcache.errors import EncoderError
@@ -87,20 +87,25 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         return next(filter(None, (sorted(self.model_folder.glob(name)) for name in WEIGHTS)), [])
 
-    def identity(self, kind: Kind, memo: Memo) -> Json:
+    def identity(self, kind: Kind, digest_cache: DigestCache) -> Json:
         config = {key: value for key, value in self.config.items() if key not in _NOT_THE_MODEL}
         if not (files := self.weight_files()):
             raise EncoderError(
                 f"{self.model_folder} has no weights, such as model.safetensors. Fetch or save it "
                 "again."
             )
-        identity = {"weights": digest([memo.file(file) for file in files]), "config": config}
+        identity = {
+            "weights": digest([digest_cache.file(file) for file in files]),
+            "config": config,
+        }
         if kind in ("texts", "samples"):
             found = {f for name in TOKENIZER_FILES for f in self.tokenizer_folder.glob(name)}
-            return identity | {"tokenizer": {file.name: memo.file(file) for file in sorted(found)}}
+            return identity | {
+                "tokenizer": {file.name: digest_cache.file(file) for file in sorted(found)}
+            }
         if self.model_type == VIDEO_VAE:
             text = self.text_encoder
-            return identity | {"text_encoder": text and text.identity("texts", memo)}
+            return identity | {"text_encoder": text and text.identity("texts", digest_cache)}
         if self.model_type == IMAGE_VAE:
             return identity
         mean, std = self.normalization()

@@ -20,7 +20,7 @@ def rounding_error(settings: Settings, *, exact: bool) -> float:
 
 
 @dataclass
-class Gap:
+class RowError:
     """By absolute and relative error. A correlation would pass `10 * z + 5`."""
 
     expected: Array
@@ -29,7 +29,7 @@ class Gap:
     _worst: float = 0.0
     _squares: float = 0.0
 
-    def add(self, found: Array) -> "Gap":
+    def add(self, found: Array) -> "RowError":
         """Compare the next rows."""
         expected = self.expected[self.rows : self.rows + len(found)].astype(np.float64)
         self.rows += len(found)

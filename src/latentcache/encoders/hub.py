@@ -3,7 +3,8 @@
 import re
 from pathlib import Path
 
-from latentcache._util import progress, text
+from latentcache._util import text
+from latentcache._util.progress import slow_downloads
 from latentcache.encoders.checkpoint import TOKENIZER_FILES, WEIGHTS, Checkpoint
 from latentcache.encoders.families import loaders
 from latentcache.errors import EncoderError
@@ -39,7 +40,7 @@ def _fetch(name: str, revision: str | None, *patterns: str) -> Path:
                 name,
                 revision=revision,
                 allow_patterns=list(patterns),
-                tqdm_class=progress.slow_downloads(),
+                tqdm_class=slow_downloads(),
             )
         )
     except Exception as error:

@@ -10,7 +10,7 @@ from latentcache._util import text
 from latentcache._util.types import Array, Json
 from latentcache.encoders.base import COUNTS, Outputs
 from latentcache.encoders.kinds import Sample, SampleEncoder
-from latentcache.encoders.loaded import Kit
+from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.encoders.prompts import visible_labels
 from latentcache.errors import SourceError, UsageError
 
@@ -18,9 +18,11 @@ from latentcache.errors import SourceError, UsageError
 class LiveEncoder:
     """Gives an input the rows that the cache would hold for it, rounding included."""
 
-    def __init__(self, kit: Kit, cameras: Mapping[str, Json], unseen: Collection[str]) -> None:
+    def __init__(
+        self, loaded: LoadedEncoder, cameras: Mapping[str, Json], unseen: Collection[str]
+    ) -> None:
         """`cameras` says what the encoder reads of each, and `unseen` labels are no metadata."""
-        self._kit, self._cameras, self._unseen = kit, cameras, unseen
+        self._loaded, self._cameras, self._unseen = loaded, cameras, unseen
 
     def __call__(
         self, value: Any, labels: Mapping[str, Any] | None = None, *, camera: str | None = None
@@ -39,12 +41,12 @@ class LiveEncoder:
         return outputs.get("", outputs)
 
     def _encode(self, value: Any, labels: Json, camera: str | None) -> Outputs:
-        kind = self._kit.settings.kind
-        if isinstance(value, str) and (kind == "texts" or self._kit.settings.max_tokens):
-            return self._kit.text_encoder().encode([value])
+        kind = self._loaded.settings.kind
+        if isinstance(value, str) and (kind == "texts" or self._loaded.settings.max_tokens):
+            return self._loaded.text_encoder().encode([value])
         if kind == "texts":
             raise UsageError(f"This encoder takes a text, not a {type(value).__name__}.")
-        encoder, reads = self._kit.encoder(kind), self._reads(camera)
+        encoder, reads = self._loaded.encoder(kind), self._reads(camera)
         if kind == "rows":
             return encoder.encode(torch.as_tensor(value))
         if isinstance(encoder, SampleEncoder):

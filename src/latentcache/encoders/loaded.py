@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from latentcache._util.hashing import Hasher, Memo, digest
+from latentcache._util.hashing import DigestCache, Hasher, digest
 from latentcache._util.types import Json
 from latentcache.encoders import kinds
 from latentcache.encoders.base import Encoder, Model
@@ -20,7 +20,7 @@ from latentcache.encoders.devices import pick_device
 from latentcache.encoders.factories import call_factory, explain_failure
 from latentcache.encoders.families import loaders
 from latentcache.encoders.settings import Kind, Settings
-from latentcache.encoders.spec import Origin
+from latentcache.encoders.spec import EncoderSpec
 from latentcache.errors import EncoderError
 
 _OWN: dict[Kind, type[Encoder]] = {
@@ -34,14 +34,18 @@ _OF_VIDEO = {"weights", "config", "size", "fit", "interpolation", "stride", "cli
 _OF_TEXT = {"text_encoder", "max_tokens", "text_padding"}
 
 
-class Kit:
+class LoadedEncoder:
     """Holds one model at a time, so a large text model never shares a device with a video model."""
 
     def __init__(
-        self, origin: Origin, settings: Settings, device: str | torch.device, memo: Memo
+        self,
+        origin: EncoderSpec,
+        settings: Settings,
+        device: str | torch.device,
+        digest_cache: DigestCache,
     ) -> None:
         self.origin, self.settings, self.device = origin, settings, pick_device(device)
-        self._identity = origin.identity(settings.kind, memo)
+        self._identity = origin.identity(settings.kind, digest_cache)
         self._loaded: dict[Kind, Model] = {}
         if origin.checkpoint:
             # Language models are too large to keep in float32 unless that is what they run in.

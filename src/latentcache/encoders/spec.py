@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from latentcache._util.hashing import Memo, digest, files_under
-from latentcache._util.paths import absolute, follow, hint_of
+from latentcache._util.hashing import DigestCache, digest, files_under
+from latentcache._util.paths import absolute, find_location, location_of
 from latentcache._util.types import Json
 from latentcache.encoders.checkpoint import Checkpoint
 from latentcache.encoders.hub import download, is_hub_name
@@ -23,7 +23,7 @@ _MOST_FILES_IN_AN_ARGUMENT = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Origin:
+class EncoderSpec:
     """A checkpoint, a factory in a file or module, or an object that the caller holds."""
 
     checkpoint: Checkpoint | None = None
@@ -34,7 +34,7 @@ class Origin:
     model: Callable[..., Any] | None = None
 
     @classmethod
-    def parse(cls, encoder: EncoderLike, args: Mapping[str, Any] | None = None) -> "Origin":
+    def parse(cls, encoder: EncoderLike, args: Mapping[str, Any] | None = None) -> "EncoderSpec":
         if callable(encoder):
             origin = cls(model=encoder)
         elif isinstance(encoder, str | os.PathLike):
@@ -52,7 +52,7 @@ class Origin:
         return replace(origin, args=dict(args or {}))
 
     @classmethod
-    def _parse_text(cls, written: str) -> "Origin":
+    def _parse_text(cls, written: str) -> "EncoderSpec":
         path = absolute(written)
         if written and os.path.isdir(path):
             return cls(checkpoint=Checkpoint(path))
@@ -72,10 +72,10 @@ class Origin:
         )
 
     @classmethod
-    def from_hint(cls, hint: Json, cache: Path, *, fetch: bool) -> "Origin | None":
+    def from_hint(cls, hint: Json, cache: Path, *, fetch: bool) -> "EncoderSpec | None":
         """Find an encoder again. None if it was an object, or is no longer where it was."""
         if "folder" in hint:
-            checkpoint = Checkpoint(follow(hint["folder"], cache))
+            checkpoint = Checkpoint(find_location(hint["folder"], cache))
             if not checkpoint.weight_files():
                 if not (fetch and hint["hub_name"]):
                     return None
@@ -83,30 +83,34 @@ class Origin:
             return cls(checkpoint=checkpoint, hub_name=hint["hub_name"])
         if "factory" not in hint:
             return None
-        module = follow(hint["file"], cache) if "file" in hint else hint["module"]
+        module = find_location(hint["file"], cache) if "file" in hint else hint["module"]
         if isinstance(module, Path) and not module.is_file():
             return None
         return cls(module=module, factory=hint["factory"], args=_hinted_args(hint, cache))
 
     @classmethod
-    def like(cls, hint: Json, cache: Path, encoder: EncoderLike) -> "Origin":
+    def like(cls, hint: Json, cache: Path, encoder: EncoderLike) -> "EncoderSpec":
         """The encoder that the user names in place of a hint, with the hint's arguments."""
         origin = cls.parse(encoder)
         return replace(origin, args=_hinted_args(hint, cache)) if origin.factory else origin
 
-    def hint(self, cache: Path, memo: Memo) -> Json:
+    def hint(self, cache: Path, digest_cache: DigestCache) -> Json:
         if self.checkpoint:
-            return {"folder": hint_of(self.checkpoint.folder, cache), "hub_name": self.hub_name}
+            return {"folder": location_of(self.checkpoint.folder, cache), "hub_name": self.hub_name}
         if self.module is None:
             return {"object": self.label}
         paths = {key: path for key, value in self.args.items() if (path := as_path(value))}
         hint = {
             "factory": self.factory,
             "args": self.portable_args(),
-            "path_args": {key: hint_of(path, cache) for key, path in paths.items()},
+            "path_args": {key: location_of(path, cache) for key, path in paths.items()},
         }
         if isinstance(self.module, Path):
-            return {**hint, "file": hint_of(self.module, cache), "code": memo.file(self.module)}
+            return {
+                **hint,
+                "file": location_of(self.module, cache),
+                "code": digest_cache.file(self.module),
+            }
         return {**hint, "module": self.module}
 
     def lacks_files(self, hint: Json) -> bool:
@@ -120,11 +124,13 @@ class Origin:
             for key, value in self.args.items()
         }
 
-    def identity(self, kind: Kind, memo: Memo) -> Json:
+    def identity(self, kind: Kind, digest_cache: DigestCache) -> Json:
         """The entries of the recipe that files and arguments decide."""
         if self.checkpoint:
-            return self.checkpoint.identity(kind, memo)
-        args = {key: _argument_identity(key, value, memo) for key, value in self.args.items()}
+            return self.checkpoint.identity(kind, digest_cache)
+        args = {
+            key: _argument_identity(key, value, digest_cache) for key, value in self.args.items()
+        }
         return {"args": args}
 
     @property
@@ -156,7 +162,9 @@ def write_value(value: object) -> str:
 
 
 def _hinted_args(hint: Json, cache: Path) -> Json:
-    paths = {key: str(follow(place, cache)) for key, place in hint.get("path_args", {}).items()}
+    paths = {
+        key: str(find_location(place, cache)) for key, place in hint.get("path_args", {}).items()
+    }
     return {**hint.get("args", {}), **paths}
 
 
@@ -180,11 +188,13 @@ def as_json(key: str, value: object) -> Any:
         ) from error
 
 
-def _argument_identity(key: str, value: object, memo: Memo) -> Any:
+def _argument_identity(key: str, value: object, digest_cache: DigestCache) -> Any:
     if isinstance(value, list | tuple):
-        return [_argument_identity(key, item, memo) for item in value]
+        return [_argument_identity(key, item, digest_cache) for item in value]
     if isinstance(value, dict):
-        return {str(name): _argument_identity(key, item, memo) for name, item in value.items()}
+        return {
+            str(name): _argument_identity(key, item, digest_cache) for name, item in value.items()
+        }
     if (path := as_path(value)) is None:
         return as_json(key, value)
     files = list(itertools.islice(files_under(path), _MOST_FILES_IN_AN_ARGUMENT + 1))
@@ -193,5 +203,7 @@ def _argument_identity(key: str, value: object, memo: Memo) -> Any:
             f"The argument {key} names {path}, with over {_MOST_FILES_IN_AN_ARGUMENT:,} files. "
             "Paths join the recipe by content, so name only what the encoder reads."
         )
-    contents = {str(file.relative_to(path)): memo.file(file) for file in files if file.is_file()}
+    contents = {
+        str(file.relative_to(path)): digest_cache.file(file) for file in files if file.is_file()
+    }
     return f"<content {digest(contents)}>"

@@ -15,23 +15,23 @@ from latentcache.errors import EncoderError, UsageError
 
 
 def t5(checkpoint: Checkpoint, settings: Settings) -> nn.Module:
-    return Tower(checkpoint, transformers.T5EncoderModel, settings)
+    return TextModel(checkpoint, transformers.T5EncoderModel, settings)
 
 
 def umt5(checkpoint: Checkpoint, settings: Settings) -> nn.Module:
-    return Tower(checkpoint, transformers.UMT5EncoderModel, settings)
+    return TextModel(checkpoint, transformers.UMT5EncoderModel, settings)
 
 
 def clip(checkpoint: Checkpoint, settings: Settings) -> nn.Module:
-    return Tower(checkpoint, transformers.CLIPTextModel, settings)
+    return TextModel(checkpoint, transformers.CLIPTextModel, settings)
 
 
 def siglip(checkpoint: Checkpoint, settings: Settings) -> nn.Module:
     # SigLIP was trained at its full length and without a mask, so its tokens see the padding.
-    return Tower(checkpoint, transformers.SiglipTextModel, settings, masked=False)
+    return TextModel(checkpoint, transformers.SiglipTextModel, settings, masked=False)
 
 
-class Tower(nn.Module):
+class TextModel(nn.Module):
     def __init__(
         self, checkpoint: Checkpoint, model_class: Any, settings: Settings, *, masked: bool = True
     ) -> None:

@@ -13,7 +13,7 @@ from latentcache.encoders.pretrained import load_weights
 from latentcache.encoders.settings import Settings
 
 
-class Belief(nn.Module):
+class VlmPooler(nn.Module):
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__()
         self._processor: Any = transformers.AutoProcessor.from_pretrained(checkpoint.folder)

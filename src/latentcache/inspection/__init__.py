@@ -9,14 +9,14 @@ from statistics import median
 from typing import Any
 
 from latentcache._util import text
-from latentcache._util.hashing import Memo
-from latentcache._util.parallel import Feed, default_threads
+from latentcache._util.hashing import DigestCache
+from latentcache._util.parallel import ParallelReader, default_threads
 from latentcache._util.progress import track
 from latentcache._util.types import Json
 from latentcache.errors import SourceError
 from latentcache.inspection import advice, columns, frames
-from latentcache.scan.location import obtain
-from latentcache.scan.scanner import Findings, Problem, Survey
+from latentcache.scan.location import resolve_source
+from latentcache.scan.scanner import EpisodeScan, Problem, SourceScanner
 from latentcache.scan.selection import EpisodesLike, Selection, parse_cameras
 from latentcache.sources import Episode, Source, open_source
 from latentcache.sources.base import NO_FILES, UPSIDE_DOWN, explain_read_errors, traits_of
@@ -85,24 +85,26 @@ def inspect(
     selection, named = Selection.parse(episodes), parse_cameras(cameras)
     is_glance = episodes is None and Address.parse(source) is not None
     looked_at = _Glance() if is_glance else selection
-    path = obtain(source, looked_at, named, show=progress)
+    path = resolve_source(source, looked_at, named, progress=progress)
     with closing(open_source(path, source_args)) as opened:
         report = _outline(opened, str(Address.parse(source) or os.fspath(source)))
         if not opened.episodes:
             report.problems.append(f"It lists no {opened.unit}s. Name a dataset that has some.")
             return report
         chosen = _choose_cameras(report, opened, named)
-        survey = Survey(opened, chosen, Memo(), threads=default_threads(), show=progress)
-        survey.cover(looked_at.pick(opened.episodes))
-        _look_closer(report, survey, deep=deep, show=progress)
-        plan = advice.Plan.of(survey, selection.pick(opened.episodes))
-    _summarise(report, survey)
-    report.problems += advice.describe_faults(survey)
+        scanner = SourceScanner(
+            opened, chosen, DigestCache(), threads=default_threads(), progress=progress
+        )
+        scanner.scan(looked_at.pick(opened.episodes))
+        _look_closer(report, scanner, deep=deep, progress=progress)
+        plan = advice.EncodeAdvice.of(scanner, selection.pick(opened.episodes))
+    _summarise(report, scanner)
+    report.problems += advice.describe_faults(scanner)
     report.notes += plan.notes()
     unseen = len(unfetched(path))
     if is_glance and report.inspected < report.episodes + unseen:
         report.notes.append(
-            f"Only {text.episode_list(survey.found)} came from the Hub. --episodes 0: checks all."
+            f"Only {text.episode_list(scanner.found)} came from the Hub. --episodes 0: checks all."
             + f" The counts and sizes leave out {unseen:,} more." * bool(unseen)
         )
     if not deep:
@@ -152,50 +154,57 @@ def _choose_cameras(report: Inspection, source: Source, named: Sequence[str] | N
     return [name for name in chosen if name in source.cameras]
 
 
-def _look_closer(report: Inspection, survey: Survey, *, deep: bool, show: bool) -> None:
+def _look_closer(report: Inspection, scanner: SourceScanner, *, deep: bool, progress: bool) -> None:
     """Read what the survey only digests. What cannot be read joins its problems."""
-    source = survey.source
-    rows, footage = columns.Ledger(source), frames.Ledger(source)
+    source = scanner.source
+    rows, frames_info = columns.ColumnChecks(source), frames.FrameChecks(source)
 
-    def read(found: Findings) -> Iterator[tuple[Findings, columns.Entry | None, frames.Entry]]:
+    def read(
+        found: EpisodeScan,
+    ) -> Iterator[tuple[EpisodeScan, columns.EpisodeColumns | None, frames.Entry]]:
         entry = None
         if None not in found.problems:
             with suppress(SourceError), explain_read_errors():
                 entry = columns.examine(source.rows(found.episode).columns)
         yield found, entry, frames.examine(source, found) if deep else {}
 
-    every = list(survey.found.values())
-    feed = Feed(every, read, frames=lambda found: found.episode.length, threads=survey.threads)
+    every = list(scanner.found.values())
+    feed = ParallelReader(
+        every, read, frames=lambda found: found.episode.length, threads=scanner.threads
+    )
     label = "Decoding every frame" if deep else "Checking the columns"
-    with track(label, len(every), "episodes", show=show) as advance, closing(feed.pieces()) as done:
+    with (
+        track(label, len(every), "episodes", progress=progress) as advance,
+        closing(feed.pieces()) as done,
+    ):
         for found, entry, seen in done:
             rows.add(found.episode.number, entry)
-            footage.add(found, seen)
+            frames_info.add(found, seen)
             advance(1)
     if not deep:
-        _decode_a_frame(survey)
+        _decode_a_frame(scanner)
     report.columns, report.measured_fps = rows.describe(), rows.measured_fps()
-    report.warnings += [*rows.warnings(), *footage.warnings()]
+    report.warnings += [*rows.warnings(), *frames_info.warnings()]
 
 
-def _decode_a_frame(survey: Survey) -> None:
+def _decode_a_frame(scanner: SourceScanner) -> None:
     """Of each camera, from the first episode that gives one, in case no decoder knows it."""
-    for camera in survey.cameras:
-        for found in (found for found in survey.found.values() if camera in found.cameras):
+    for camera in scanner.cameras:
+        for found in (found for found in scanner.found.values() if camera in found.cameras):
             try:
                 with explain_read_errors():
-                    next(survey.source.frames(found.episode, camera))
+                    next(scanner.source.frames(found.episode, camera))
                 break
             except SourceError as error:
                 found.problems[camera] = Problem(camera, str(error))
 
 
-def _summarise(report: Inspection, survey: Survey) -> None:
-    every = survey.found.values()
+def _summarise(report: Inspection, scanner: SourceScanner) -> None:
+    every = scanner.found.values()
     report.inspected, report.bad = len(every), [f.episode.number for f in every if f.problems]
     tasks = Counter(task for f in every for task in dict.fromkeys(task for _, task in f.tasks))
     report.tasks = dict(tasks.most_common())
-    for camera in survey.cameras:
+    for camera in scanner.cameras:
         sizes = Counter(found.cameras[camera][1:] for found in every if camera in found.cameras)
         report.cameras[camera] = [list(size) for size, _ in sizes.most_common()]
         if len(sizes) > 1 and report.unit == "episode":

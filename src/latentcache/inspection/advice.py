@@ -8,7 +8,7 @@ from typing import Any
 from latentcache._util import text
 from latentcache._util.text import flags
 from latentcache.encoders.spec import write_value
-from latentcache.scan.scanner import Survey, group_problems
+from latentcache.scan.scanner import SourceScanner, group_problems
 from latentcache.sources import Episode
 from latentcache.sources.base import traits_of
 from latentcache.sources.names import words
@@ -23,19 +23,19 @@ _TRIAL_FRAMES = 3000
 _LEAST_FOR_A_TRIAL = 20
 
 
-def describe_faults(survey: Survey) -> Iterator[str]:
-    faults = {n: list(dict.fromkeys(f.problems.values())) for n, f in survey.found.items()}
+def describe_faults(scanner: SourceScanner) -> Iterator[str]:
+    faults = {n: list(dict.fromkeys(f.problems.values())) for n, f in scanner.found.items()}
     for numbers, problem in group_problems(faults):
         remedy = "Fetch it" if "missing" in str(problem) else "Fetch it again, or repair it"
         own = "" if "; " in problem.cause else f" {remedy}."  # Such a cause ends in its remedy.
         line = (
-            f"{text.some_episodes(numbers, survey.source.unit)}: {str(problem).rstrip('.')}.{own}"
+            f"{text.some_episodes(numbers, scanner.source.unit)}: {str(problem).rstrip('.')}.{own}"
         )
         yield line[0].upper() + line[1:]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class EncodeAdvice:
     """The most that can be encoded of what was asked for."""
 
     cameras: list[str]
@@ -48,16 +48,16 @@ class Plan:
     """For labelled samples."""
 
     @classmethod
-    def of(cls, survey: Survey, selected: Sequence[Episode]) -> "Plan":
-        cameras = _best_cameras(survey)
-        bad = _spoilt(survey, cameras)
+    def of(cls, scanner: SourceScanner, selected: Sequence[Episode]) -> "EncodeAdvice":
+        cameras = _best_cameras(scanner)
+        bad = _spoilt(scanner, cameras)
         return cls(
             cameras=cameras,
-            dropped=[camera for camera in survey.cameras if camera not in cameras],
+            dropped=[camera for camera in scanner.cameras if camera not in cameras],
             episodes=[episode for episode in selected if episode.number not in bad] * bool(cameras),
             skipped=len(bad),
-            upside_down=traits_of(survey.source).upside_down,
-            prompt=_prompt(survey) if survey.source.unit == "sample" else None,
+            upside_down=traits_of(scanner.source).upside_down,
+            prompt=_prompt(scanner) if scanner.source.unit == "sample" else None,
         )
 
     def cache_bytes(self) -> dict[str, int]:
@@ -93,24 +93,24 @@ class Plan:
         return " ".join(map(_quote, line + flags({**given, **own, "skip_bad": bool(self.skipped)})))
 
 
-def _spoilt(survey: Survey, cameras: Sequence[str]) -> set[int]:
-    return {n for n, found in survey.found.items() if {None, *cameras} & found.problems.keys()}
+def _spoilt(scanner: SourceScanner, cameras: Sequence[str]) -> set[int]:
+    return {n for n, found in scanner.found.items() if {None, *cameras} & found.problems.keys()}
 
 
-def _best_cameras(survey: Survey) -> list[str]:
+def _best_cameras(scanner: SourceScanner) -> list[str]:
     """The soundest few, as many as give the most sound videos in whole episodes."""
 
     def videos(cameras: Sequence[str]) -> int:
-        return len(cameras) * (len(survey.found) - len(_spoilt(survey, cameras)))
+        return len(cameras) * (len(scanner.found) - len(_spoilt(scanner, cameras)))
 
-    ranked = sorted(survey.cameras, key=lambda camera: -videos([camera]))
+    ranked = sorted(scanner.cameras, key=lambda camera: -videos([camera]))
     best = max((ranked[:count] for count in range(len(ranked), -1, -1)), key=videos)
     return sorted(best) if videos(best) else []
 
 
-def _prompt(survey: Survey) -> str:
+def _prompt(scanner: SourceScanner) -> str:
     """A text that every sound sample has, and by preference one named as a request is."""
-    samples = [read_sample(found.labels) for found in survey.found.values() if not found.problems]
+    samples = [read_sample(found.labels) for found in scanner.found.values() if not found.problems]
     names = (name for name in (samples[0].metadata if samples else ()) if name.isidentifier())
     texts = (name for name in names if all(isinstance(s.labels.get(name), str) for s in samples))
     best = min(texts, key=lambda name: not words(name) & _REQUESTS, default=None)

@@ -27,7 +27,7 @@ class Nonfinite(NamedTuple):
     """Whether those are only the first or the last."""
 
 
-class Values(NamedTuple):
+class ValueSummary(NamedTuple):
     """One column in one episode."""
 
     dtype: str
@@ -46,24 +46,24 @@ class Ticks(NamedTuple):
     backwards: bool
 
 
-class Entry(NamedTuple):
-    values: dict[str, Values]
+class EpisodeColumns(NamedTuple):
+    values: dict[str, ValueSummary]
     clocks: dict[str, Ticks]
 
 
-def examine(columns: Mapping[str, Array]) -> Entry:
+def examine(columns: Mapping[str, Array]) -> EpisodeColumns:
     clocks = (name for name in columns.keys() & CLOCKS if columns[name].size == len(columns[name]))
-    return Entry(
+    return EpisodeColumns(
         {name: _values(rows) for name, rows in columns.items()},
         {name: _ticks(columns[name].ravel()) for name in clocks if len(columns[name]) > 1},
     )
 
 
-def _values(column: Array) -> Values:
+def _values(column: Array) -> ValueSummary:
     rows = column.astype(np.float64)
     finite = np.isfinite(rows)
     spoilt = np.asarray(~finite.all(tuple(range(1, rows.ndim))))
-    return Values(
+    return ValueSummary(
         dtype=column.dtype.name,
         low=rows.min(0, where=finite, initial=math.inf),
         high=rows.max(0, where=finite, initial=-math.inf),
@@ -88,7 +88,7 @@ class _Range:
     episodes: list[int]
 
 
-class Ledger:
+class ColumnChecks:
     """Sums up the episodes' entries, which may come in any order."""
 
     def __init__(self, source: Source) -> None:
@@ -98,7 +98,7 @@ class Ledger:
         self._nonfinite: dict[str, dict[int, Nonfinite]] = defaultdict(dict)
         self._clocks: dict[str, dict[int, Ticks]] = defaultdict(dict)
 
-    def add(self, number: int, entry: Entry | None) -> None:
+    def add(self, number: int, entry: EpisodeColumns | None) -> None:
         if entry is None:
             return
         self._numbers.add(number)

@@ -11,7 +11,7 @@ from latentcache._util import text
 from latentcache._util.hashing import Hasher, raw
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.scan.scanner import Findings, Problem
+from latentcache.scan.scanner import EpisodeScan, Problem
 from latentcache.sources import Source
 from latentcache.sources.base import explain_read_errors
 
@@ -35,7 +35,7 @@ Entry = dict[str, Seen | Problem]
 """By camera."""
 
 
-def examine(source: Source, found: Findings) -> Entry:
+def examine(source: Source, found: EpisodeScan) -> Entry:
     entry: Entry = {}
     for camera in found.cameras:
         try:
@@ -61,7 +61,7 @@ def _watch(pieces: Iterable[Array]) -> Seen:
     return Seen(hasher.hexdigest(), black, longest)
 
 
-class Ledger:
+class FrameChecks:
     def __init__(self, source: Source) -> None:
         self._fps, self._unit = source.fps, source.unit
         self._black: dict[str, dict[int, int]] = defaultdict(dict)
@@ -69,7 +69,7 @@ class Ledger:
         self._same_frames: dict[object, list[int]] = defaultdict(list)
         self._same_rows: dict[object, list[int]] = defaultdict(list)
 
-    def add(self, found: Findings, entry: Entry) -> None:
+    def add(self, found: EpisodeScan, entry: Entry) -> None:
         number, digests = found.episode.number, []
         least = min(found.episode.length / 2, _LEAST_SECONDS * (self._fps or np.inf))
         for camera, seen in sorted(entry.items()):

@@ -10,7 +10,7 @@ from latentcache.errors import SourceError, UsageError
 from latentcache.sources.base import Source, explain_read_errors
 
 if TYPE_CHECKING:
-    from latentcache.layouts.context import Contents
+    from latentcache.layouts.context import ExportContext
 
 __all__ = ["Imported", "read_layout", "writer"]
 
@@ -36,8 +36,8 @@ def read_layout(format: str, path: Path) -> Imported:
         return read(path)
 
 
-def writer(format: str) -> "Callable[[Contents, Path], None]":
-    write: Callable[[Contents, Path], None] = _find(format, "write", "exported")
+def writer(format: str) -> "Callable[[ExportContext, Path], None]":
+    write: Callable[[ExportContext, Path], None] = _find(format, "write", "exported")
     return write
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from latentcache._util import text
-from latentcache._util.hashing import stamp
+from latentcache._util.hashing import stat_signature
 from latentcache.errors import SourceError, UsageError
 from latentcache.layouts import Imported
 from latentcache.layouts.array_files import load_torch, save_torch, write_npy
-from latentcache.layouts.context import Contents
+from latentcache.layouts.context import ExportContext
 from latentcache.sources.io.array_source import ArraySource
-from latentcache.sources.io.arrays import Flat
+from latentcache.sources.io.arrays import LazyArray
 
 _FIELDS = ("beliefs", "tta_means", "tta_vars")
 _MEANS = ("mean", "mu", "tta_mean", "tta_means")
@@ -33,7 +33,7 @@ def read(path: Path) -> Imported:
                 f"{text.listing(file.name for file in found)}."
             )
         path = found[0]
-    opened, saved = stamp([path]), load_torch(path, mmap=zipfile.is_zipfile(path))
+    opened, saved = stat_signature([path]), load_torch(path, mmap=zipfile.is_zipfile(path))
     tensors = {name: saved.get(name) if isinstance(saved, dict) else None for name in _FIELDS}
     shapes = [tuple(t.shape) if isinstance(t, torch.Tensor) else () for t in tensors.values()]
     if len(shapes[0]) != 2 or any(shape[:1] != shapes[0][:1] for shape in shapes):
@@ -54,8 +54,8 @@ def read(path: Path) -> Imported:
     return Imported(source, _FIELDS, {})
 
 
-def _flat(path: Path, tensor: Any) -> Flat:
-    return Flat(
+def _flat(path: Path, tensor: Any) -> LazyArray:
+    return LazyArray(
         rows=len(tensor),
         shape=tuple(tensor.shape[1:]),
         dtype=np.dtype("float32"),
@@ -64,7 +64,7 @@ def _flat(path: Path, tensor: Any) -> Flat:
     )
 
 
-def write(contents: Contents, out: Path) -> None:
+def write(contents: ExportContext, out: Path) -> None:
     import torch
 
     manifest = contents.snapshot.manifest

@@ -7,22 +7,23 @@ from pathlib import Path
 
 import numpy as np
 
-from latentcache._util import progress, text
+from latentcache._util import text
+from latentcache._util.progress import track
 from latentcache._util.types import Array
 from latentcache.errors import CacheError, UsageError, warn
-from latentcache.layouts.staging import Outcome, Stage, open_stage
+from latentcache.layouts.staging import ExportResult, Stage, open_stage
 from latentcache.sources import Source
-from latentcache.store.snapshot import Rows, Snapshot
+from latentcache.store.snapshot import Snapshot, StoredKey
 from latentcache.store.tensorfile import nonfinite_rows
 
 
 @dataclass(kw_only=True)
-class Contents:
+class ExportContext:
     format: str
     snapshot: Snapshot
-    latents: list[Rows]
+    latents: list[StoredKey]
     """Those that `--stream` names, or all."""
-    columns: list[Rows]
+    columns: list[StoredKey]
     named: set[str]
     """The keys that `--stream` names."""
     suffix: str
@@ -32,8 +33,8 @@ class Contents:
     source: Source | None
     """None if it is not where it was."""
     stats: Callable[[str], tuple[Array, Array]]
-    show: bool
-    outcome: Outcome = field(default_factory=Outcome)
+    progress: bool
+    outcome: ExportResult = field(default_factory=ExportResult)
 
     @property
     def everything(self) -> Array:
@@ -60,7 +61,9 @@ class Contents:
             warn(f"The export ends early: the cache has only {snapshot.name(positions)}.")
         return positions
 
-    def only(self, what: str, found: Iterable[Rows], remedy: str = "Encode it first") -> Rows:
+    def only(
+        self, what: str, found: Iterable[StoredKey], remedy: str = "Encode it first"
+    ) -> StoredKey:
         """The one key that can play a part."""
         if len(candidates := list(found)) == 1:
             return candidates[0]
@@ -77,7 +80,7 @@ class Contents:
             raise UsageError(f"The files of {self.format} have fixed names. Leave out --suffix.")
 
     def blocks(
-        self, rows: Rows, positions: Array, dtype: str, *, pad: bool = False
+        self, rows: StoredKey, positions: Array, dtype: str, *, pad: bool = False
     ) -> Iterator[Array]:
         """Each episode's rows, checksummed. `pad` gives a column that is a row short a last NaN."""
         snapshot = self.snapshot
@@ -95,7 +98,7 @@ class Contents:
                 block = np.concatenate([block, np.full_like(block[:1], np.nan)])
             yield block
 
-    def padded_dtype(self, rows: Rows) -> str:
+    def padded_dtype(self, rows: StoredKey) -> str:
         """A type that NumPy can save and, if some episodes are a row short, that holds NaN."""
         dtype, is_short = rows.spec.dtype, (rows.counts < self.snapshot.lengths).any()
         fits = dtype.startswith("float") or not (is_short or dtype == "bfloat16")
@@ -103,7 +106,7 @@ class Contents:
 
     def track(self, label: str, positions: Array) -> Iterator[int]:
         unit = f"{self.snapshot.manifest.unit}s"
-        with progress.track(label, len(positions), unit, show=self.show) as advance:
+        with track(label, len(positions), unit, progress=self.progress) as advance:
             for position in positions.tolist():
                 yield position
                 advance(1)

@@ -12,11 +12,11 @@ from latentcache._util.types import Array
 from latentcache.errors import CacheError, SourceError, UsageError, warn
 from latentcache.layouts import Imported
 from latentcache.layouts.array_files import write_npy
-from latentcache.layouts.context import Contents
+from latentcache.layouts.context import ExportContext
 from latentcache.sources.io.array_source import ArraySource
-from latentcache.sources.io.arrays import Pixels
+from latentcache.sources.io.arrays import RawFrames
 from latentcache.sources.npy import flat_npy, npy_shape, read_folder
-from latentcache.store.snapshot import Rows
+from latentcache.store.snapshot import StoredKey
 
 _FRAMES = re.compile(r"Made from (\S+) ([0-9a-f]{32})")
 _NOTE = "Draw mu + eps * exp(logvar / 2) afresh for training, and use mu for evaluation."
@@ -39,7 +39,7 @@ def read(path: Path) -> Imported:
         )
     episodes, length = first[:2]
     arrays, left_out = read_folder(path, episodes, length)
-    arrays = {name: array for name, array in arrays.items() if not Pixels.fits(array)}
+    arrays = {name: array for name, array in arrays.items() if not RawFrames.fits(array)}
     for name in names:
         arrays[name] = array = flat_npy(path / f"{name}.npy", by_episode=True)
         if (
@@ -60,7 +60,7 @@ def read(path: Path) -> Imported:
     return Imported(source, tuple(names), {})
 
 
-def write(contents: Contents, out: Path) -> None:
+def write(contents: ExportContext, out: Path) -> None:
     mu, logvar = (_moment(contents, name) for name in ("mu", "logvar"))
     snapshot, positions, suffix = contents.snapshot, contents.aligned(), contents.suffix
     if mu.key.replace("mu", "logvar") != logvar.key.replace("mu", "logvar"):
@@ -86,7 +86,7 @@ def write(contents: Contents, out: Path) -> None:
             warn(f"The posteriors of {file.name} are of other frames. Export those again.")
 
 
-def _made_from(rows: Rows, positions: Array) -> str:
+def _made_from(rows: StoredKey, positions: Array) -> str:
     """Tells a later export whether the posteriors beside its own are out of date."""
     if not rows.stream.encoder:
         return ""
@@ -94,7 +94,7 @@ def _made_from(rows: Rows, positions: Array) -> str:
     return f"Made from {rows.stream.input} {Hasher(raw(rows.index['input'][lines])).hexdigest()}."
 
 
-def _moment(contents: Contents, name: str) -> Rows:
+def _moment(contents: ExportContext, name: str) -> StoredKey:
     """An encoder's output of that name, or an imported column."""
     found = [
         rows
@@ -106,7 +106,7 @@ def _moment(contents: Contents, name: str) -> Rows:
     return contents.only(f"`{name}`", same or found, "Encode with a VAE first")
 
 
-def _checkpoint(rows: Rows) -> str:
+def _checkpoint(rows: StoredKey) -> str:
     manifest = rows.snapshot.manifest
     if rows.stream.encoder is None:
         return str(manifest.source["path"])

@@ -10,9 +10,9 @@ from latentcache._util import text
 from latentcache.errors import SourceError, warn
 from latentcache.layouts import Imported
 from latentcache.layouts.array_files import write_npy
-from latentcache.layouts.context import Contents
+from latentcache.layouts.context import ExportContext
 from latentcache.sources.io.array_source import ArraySource
-from latentcache.sources.io.arrays import Flat
+from latentcache.sources.io.arrays import LazyArray
 from latentcache.sources.npy import flat_npy
 
 _COLUMNS = {"latents": "latents.npy", "action": "actions.npy"}
@@ -44,7 +44,7 @@ def read(path: Path) -> Imported:
     return Imported(source, ("latents",), _stats(path / "stats.json", arrays["action"]))
 
 
-def _stats(file: Path, actions: Flat) -> dict[str, dict[str, list[float]]]:
+def _stats(file: Path, actions: LazyArray) -> dict[str, dict[str, list[float]]]:
     if not file.exists():
         return {}
     try:
@@ -64,7 +64,7 @@ def _stats(file: Path, actions: Flat) -> dict[str, dict[str, list[float]]]:
     return {"action": {name: values.tolist() for name, values in stats.items()}}
 
 
-def write(contents: Contents, out: Path) -> None:
+def write(contents: ExportContext, out: Path) -> None:
     contents.refuse_suffix()
     per_frame = (rows for rows in contents.latents if rows.stream.kind in ("frames", "samples"))
     latents = contents.only("the latents of frames", per_frame)

@@ -23,7 +23,7 @@ _LOCK = ".latentcache-exports.lock"
 
 
 @dataclass
-class Outcome:
+class ExportResult:
     """What `export` did."""
 
     folder: str = ""
@@ -38,7 +38,7 @@ class Outcome:
 
 @contextmanager
 def open_stage(
-    folder: Path, name: str, source: Source | None, outcome: Outcome, *, replace: bool
+    folder: Path, name: str, source: Source | None, outcome: ExportResult, *, replace: bool
 ) -> Iterator["Stage"]:
     """Leaving the block without an error puts the files in place."""
     if folder.is_file() or (folder / CACHE_MARKER).exists():
@@ -56,7 +56,9 @@ def open_stage(
 class Stage:
     """Write the file that a trainer opens first, last: it is absent while the others change."""
 
-    def __init__(self, folder: Path, name: str, ownership: Ownership, outcome: Outcome) -> None:
+    def __init__(
+        self, folder: Path, name: str, ownership: Ownership, outcome: ExportResult
+    ) -> None:
         self.folder, self.ownership = folder, ownership
         self._name, self._outcome = name, outcome
         self._receipt = read_receipt(folder)

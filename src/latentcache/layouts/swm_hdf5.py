@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from latentcache.errors import UsageError, warn
-from latentcache.layouts.context import Contents
+from latentcache.layouts.context import ExportContext
 from latentcache.store.texts import task_at
 
 _RENAMED = {"actions": "action"}
 
 
-def write(contents: Contents, out: Path) -> None:
+def write(contents: ExportContext, out: Path) -> None:
     import h5py
 
     snapshot, positions = contents.snapshot, contents.everything

@@ -14,7 +14,7 @@ from latentcache._util import text
 from latentcache.errors import CacheError, UsageError, explain_disk_errors
 from latentcache.store import jobs, parts
 from latentcache.store.atomic import DATA_SUFFIX, DRAFT_SUFFIX
-from latentcache.store.directory import STATS_NOTE, Folder
+from latentcache.store.directory import STATS_NOTE, CacheDir
 from latentcache.store.manifest import Manifest
 
 
@@ -23,7 +23,7 @@ def drop(cache: str | os.PathLike[str], name: str) -> list[str]:
 
     An unfinished build of that name is abandoned. Published files stay until `gc`.
     """
-    folder = Folder(cache)
+    folder = CacheDir(cache)
     with explain_disk_errors(folder.path):
         folder.require()
         with jobs.no_new_jobs(folder.path):
@@ -60,7 +60,7 @@ def _without(base: Manifest, gone: set[str]) -> Manifest:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Collected:
+class GcResult:
     versions: list[int]
     """Those that were removed."""
     kept: list[int]
@@ -73,7 +73,7 @@ class Collected:
 
 def gc(
     cache: str | os.PathLike[str], *, keep: float | timedelta = 7, dry_run: bool = False
-) -> Collected:
+) -> GcResult:
     """Delete what no kept version needs.
 
     A version is kept for `keep` days after it was superseded, since a training run may still be
@@ -82,7 +82,7 @@ def gc(
     seconds = keep.total_seconds() if isinstance(keep, timedelta) else keep * 86400
     if not seconds >= 0:
         raise UsageError(f"keep cannot be {keep!r}. Give a number of days, 0 or more.")
-    folder = Folder(cache)
+    folder = CacheDir(cache)
     with explain_disk_errors(folder.path):
         folder.require()
         with jobs.no_new_jobs(folder.path):
@@ -104,7 +104,7 @@ def gc(
                 for lineage in [*folder.shards.glob("*"), *folder.parts.glob("*")]:
                     with suppress(OSError):
                         lineage.rmdir()
-    return Collected(
+    return GcResult(
         versions=old,
         kept=[manifest.version for manifest in kept],
         files=len(doomed),
@@ -114,14 +114,14 @@ def gc(
     )
 
 
-def _created(folder: Folder, version: int) -> float:
+def _created(folder: CacheDir, version: int) -> float:
     try:
         return folder.manifest(version).created
     except CacheError:  # A damaged version must not stand in the way of its own removal.
         return folder.version_path(version).stat().st_mtime
 
 
-def _garbage(folder: Folder, kept: list[Manifest], cutoff: float) -> Iterator[Path]:
+def _garbage(folder: CacheDir, kept: list[Manifest], cutoff: float) -> Iterator[Path]:
     """Only files that latentcache names itself: anything else in the folder is the user's."""
     needed = {folder.table_path(table) for manifest in kept for table in manifest.tables()}
     needed |= {folder.shard_path(*shard) for manifest in kept for shard in manifest.shards()}

@@ -7,14 +7,14 @@ import numpy as np
 
 from latentcache._util import text
 from latentcache._util.types import Array, Json
-from latentcache.encoders.compare import Gap, rounding_error
-from latentcache.encoders.loaded import Kit
+from latentcache.encoders.compare import RowError, rounding_error
+from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.errors import SourceError
 from latentcache.pipeline.tasks import Task
 from latentcache.pipeline.worker.task_loop import run_tasks
-from latentcache.scan.diff import Census
-from latentcache.scan.freshness import revisit
-from latentcache.scan.scanner import Findings, Problem, SourceChanged
+from latentcache.scan.diff import SourceDiff
+from latentcache.scan.freshness import diff_against_source
+from latentcache.scan.scanner import EpisodeScan, Problem, SourceChanged
 from latentcache.store.manifest import Stream
 from latentcache.store.shards import variants_of
 from latentcache.store.snapshot import Snapshot
@@ -22,17 +22,17 @@ from latentcache.store.texts import texts_of
 
 
 def compare(
-    snapshot: Snapshot, name: str, kit: Kit, path: Path, count: int, *, show: bool
+    snapshot: Snapshot, name: str, loaded: LoadedEncoder, path: Path, count: int, *, progress: bool
 ) -> tuple[list[Json], list[str]]:
     """Compare `count` evenly spread episodes. Returns the comparisons, and the problems."""
     folder, manifest = snapshot.folder, snapshot.manifest
-    tolerance, tally = rounding_error(kit.settings, exact=kit.exact), _Tally(snapshot)
-    with revisit(folder, manifest, path, show=show) as census:
+    tolerance, tally = rounding_error(loaded.settings, exact=loaded.exact), _RowComparer(snapshot)
+    with diff_against_source(folder, manifest, path, progress=progress) as diff:
         for stream_name, stream in manifest.streams.items():
             if stream.encoder == name:
-                tally.choose(census, stream_name, stream, count)
+                tally.choose(diff, stream_name, stream, count)
         try:
-            run_tasks(kit, census, list(tally.gaps), tally, show=show)
+            run_tasks(loaded, diff, list(tally.gaps), tally, progress=progress)
         except SourceChanged as changed:
             raise SourceError(f"{changed} changed while it was read. Verify again.") from None
     compared = list(tally.results(tolerance))
@@ -54,25 +54,25 @@ def _compared(name: str, stream: Stream) -> dict[str, str]:
     return plain | {key: tensor for key, tensor in varied.items() if tensor in stream.tensors}
 
 
-class _Tally:
+class _RowComparer:
     """Stands where a build has its sink."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.gaps: dict[Task, dict[str, Gap]] = {}
+        self.gaps: dict[Task, dict[str, RowError]] = {}
         self.problems: list[str] = []
         self._snapshot = snapshot
         self._positions = {uid: position for position, uid in enumerate(snapshot.uids.tolist())}
 
-    def choose(self, census: Census, name: str, stream: Stream, count: int) -> None:
+    def choose(self, diff: SourceDiff, name: str, stream: Stream, count: int) -> None:
         keys = {tensor: self._snapshot.rows(key) for key, tensor in stream.keys(name).items()}
         first = next(iter(keys.values()))
         held = [
-            (census.survey.found[number], position)
-            for number, cached in sorted(census.matches.cached.items())
+            (diff.scanner.found[number], position)
+            for number, cached in sorted(diff.matches.cached.items())
             if first.present[position := self._positions[cached.uid]]
         ]
         if not held:
-            self.problems.append(f"{name}: none of its episodes is in {census.source.path}.")
+            self.problems.append(f"{name}: none of its episodes is in {diff.source.path}.")
         texts: set[str] = set()
         for at in np.linspace(0, len(held) - 1, min(count, len(held))).round().astype(int):
             found, position = held[at]
@@ -80,14 +80,15 @@ class _Tally:
                 own = texts_of(self._snapshot.tasks(position), self._snapshot.segments(position))
                 for words in (words for words in own if words not in texts):
                     task = Task.for_text(name, stream, found.episode, words)
-                    self.gaps[task] = {t: Gap(rows.text(words)) for t, rows in keys.items()}
+                    self.gaps[task] = {t: RowError(rows.text(words)) for t, rows in keys.items()}
                 texts.update(own)
-            elif problem := self._obstacle(census, stream, found, position):
+            elif problem := self._obstacle(diff, stream, found, position):
                 self._refuse(name, found.episode.number, problem)
             else:
                 task = Task.for_episode(name, stream, found, str(found.input_digest(stream)))
                 self.gaps[task] = {
-                    t: Gap(first.episode(position, t)) for t in _compared(name, stream).values()
+                    t: RowError(first.episode(position, t))
+                    for t in _compared(name, stream).values()
                 }
 
     def write(self, task: Task, tensors: dict[str, Array], items: int) -> None:
@@ -108,9 +109,11 @@ class _Tally:
                 ok = gap.relative <= tolerance
                 yield {"key": key, "episode": task.episode.number, "ok": ok} | gap.errors()
 
-    def _obstacle(self, census: Census, stream: Stream, found: Findings, position: int) -> object:
+    def _obstacle(
+        self, diff: SourceDiff, stream: Stream, found: EpisodeScan, position: int
+    ) -> object:
         resized = found.episode.length != self._snapshot.lengths[position]
-        return census.obstacle(found, stream) or (resized and "its length has changed")
+        return diff.blocking_problem(found, stream) or (resized and "its length has changed")
 
     def _refuse(self, name: str, number: int, cause: object) -> None:
         unit = self._snapshot.manifest.unit

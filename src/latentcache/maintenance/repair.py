@@ -9,25 +9,25 @@ from typing import TYPE_CHECKING
 from latentcache._util import text
 from latentcache.errors import CacheError, SourceError
 from latentcache.pipeline.tasks import Task
-from latentcache.pipeline.worker.writer import Sink
-from latentcache.scan.diff import Census
-from latentcache.scan.freshness import revisit
+from latentcache.pipeline.worker.writer import RowWriter
+from latentcache.scan.diff import SourceDiff
+from latentcache.scan.freshness import diff_against_source
 from latentcache.scan.scanner import SourceChanged
 from latentcache.store import jobs, parts
-from latentcache.store.directory import Folder
+from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Shard, Stream
 from latentcache.store.shards import ShardWriter, is_sound, read_block
 from latentcache.store.tensorfile import TensorFile
 from latentcache.store.texts import text_digest, texts_of
 
 if TYPE_CHECKING:
-    from latentcache.encoders.loaded import Kit
+    from latentcache.encoders.loaded import LoadedEncoder
 
 JOB = ".repair"
 """Its name among the jobs, which no encoder can have."""
 
 
-class _Wary(Folder):
+class _DirWithDamagedShards(CacheDir):
     """A cache in which some shards count as lost."""
 
     def __init__(self, path: Path, damaged: set[Path]) -> None:
@@ -41,17 +41,30 @@ class _Wary(Folder):
 
 
 def repair(
-    cache: Path, damaged: set[Path], source: Path, load: Callable[[str], "Kit"], *, show: bool
+    cache: Path,
+    damaged: set[Path],
+    source: Path,
+    load: Callable[[str], "LoadedEncoder"],
+    *,
+    progress: bool,
 ) -> dict[str, list[int]]:
     """Returns the episodes that were made again, by stream. `load` gives an encoder by name."""
     try:
-        return _repair(_Wary(cache, damaged), source, load, show=show) if damaged else {}
+        return (
+            _repair(_DirWithDamagedShards(cache, damaged), source, load, progress=progress)
+            if damaged
+            else {}
+        )
     finally:
         jobs.forget_dead(cache, JOB)  # It leaves nothing that has to be finished.
 
 
 def _repair(
-    folder: _Wary, source: Path, load: Callable[[str], "Kit"], *, show: bool
+    folder: _DirWithDamagedShards,
+    source: Path,
+    load: Callable[[str], "LoadedEncoder"],
+    *,
+    progress: bool,
 ) -> dict[str, list[int]]:
     damaged, remade = folder.damaged_shards, dict[str, list[int]]()
     with jobs.running(folder.path, JOB, ["latentcache", "verify", None, "--repair"]):
@@ -60,10 +73,10 @@ def _repair(
             inputs = {uid: entry.block.input for uid, entry in folder.read_index(stream).items()}
             parts.discard_damaged_parts(folder, stream.encoder)
             _salvage(folder, stream)
-            stock = parts.Stock(folder, stream)
+            stock = parts.BlockCatalog(folder, stream)
             if lacking := {uid: own for uid, own in inputs.items() if own not in stock}:
-                remade[name] = _remake(folder, base, name, lacking, source, load, show=show)
-                stock = parts.Stock(folder, stream)
+                remade[name] = _remake(folder, base, name, lacking, source, load, progress=progress)
+                stock = parts.BlockCatalog(folder, stream)
             with suppress(FileNotFoundError):  # Another job has packed these parts.
                 # The same rows give the same file, which then takes the damaged one's place.
                 mended = stock.publish(inputs)
@@ -74,7 +87,7 @@ def _repair(
     return remade
 
 
-def _next_stream(folder: _Wary, base: Manifest) -> str | None:
+def _next_stream(folder: _DirWithDamagedShards, base: Manifest) -> str | None:
     """Parents come before their heads."""
     for name, stream in sorted(base.streams.items(), key=lambda item: len(item[1].ancestors)):
         if folder.damaged_shards & {*folder.shard_paths(stream)}:
@@ -82,7 +95,7 @@ def _next_stream(folder: _Wary, base: Manifest) -> str | None:
     return None
 
 
-def _salvage(folder: _Wary, stream: Stream) -> None:
+def _salvage(folder: _DirWithDamagedShards, stream: Stream) -> None:
     """Copy the sound blocks of its damaged shards into parts."""
     parts.write_label(folder, stream)
     entries = sorted(set(folder.read_index(stream).values()), key=lambda entry: entry.block.start)
@@ -102,29 +115,31 @@ def _salvage(folder: _Wary, stream: Stream) -> None:
 
 
 def _remake(
-    folder: Folder,
+    folder: CacheDir,
     base: Manifest,
     name: str,
     lacking: dict[int, str],
     path: Path,
-    load: Callable[[str], "Kit"],
+    load: Callable[[str], "LoadedEncoder"],
     *,
-    show: bool,
+    progress: bool,
 ) -> list[int]:
     stream = base.streams[name]
-    with revisit(folder, base, path, show=show) as census:
-        tasks = {task.input: task for task in _tasks(census, name, set(lacking.values()))}
-        lost = [e.number for e in census.cached if e.uid in lacking and lacking[e.uid] not in tasks]
+    with diff_against_source(folder, base, path, progress=progress) as diff:
+        tasks = {task.input: task for task in _tasks(diff, name, set(lacking.values()))}
+        lost = [e.number for e in diff.cached if e.uid in lacking and lacking[e.uid] not in tasks]
         if len(tasks) == len(set(lacking.values())):
-            sink = Sink(folder, census.source, tasks.values(), finite=(), skip_bad=False)
+            sink = RowWriter(folder, diff.source, tasks.values(), finite=(), skip_bad=False)
             try:
                 with closing(sink):
                     if stream.encoder:
                         from latentcache.pipeline.worker.task_loop import run_tasks
 
-                        run_tasks(load(stream.encoder), census, [*tasks.values()], sink, show=show)
+                        run_tasks(
+                            load(stream.encoder), diff, [*tasks.values()], sink, progress=progress
+                        )
                     else:
-                        sink.copy_columns(tasks.values(), show=show)
+                        sink.copy_columns(tasks.values(), progress=progress)
             except SourceChanged as changed:
                 raise SourceError(f"{changed} changed while it was read. Repair again.") from None
             if not (lost := [tasks[own].episode.number for _, own in sink.failures]):
@@ -136,9 +151,9 @@ def _remake(
     )
 
 
-def _tasks(census: Census, name: str, inputs: set[str]) -> Iterator[Task]:
-    stream = census.streams[name]
-    for found in census.survey.found.values():
+def _tasks(diff: SourceDiff, name: str, inputs: set[str]) -> Iterator[Task]:
+    stream = diff.streams[name]
+    for found in diff.scanner.found.values():
         if stream.kind == "texts":
             for words in ("", *texts_of(found.tasks, found.segments)):
                 if text_digest(words) in inputs:

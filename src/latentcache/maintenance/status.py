@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from latentcache._util import text
-from latentcache._util.hashing import Memo
+from latentcache._util.hashing import DigestCache
 from latentcache._util.types import Json
 from latentcache.encoders.recipes import recipe_differences
-from latentcache.encoders.spec import Origin
+from latentcache.encoders.spec import EncoderSpec
 from latentcache.errors import CacheError, LatentCacheError, UsageError, explain_disk_errors
 from latentcache.pipeline import partitions
 from latentcache.scan import source_state
 from latentcache.scan.location import source_path
 from latentcache.store import jobs
-from latentcache.store.directory import Folder
+from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest
 from latentcache.store.snapshot import Snapshot
 
@@ -59,7 +59,7 @@ def status(
 
     `source` and `encoder` say where those are now. `name` limits the check to one encoder.
     """
-    folder = Folder(cache)
+    folder = CacheDir(cache)
     report = Status(path=str(folder.path))
     with explain_disk_errors(folder.path):
         folder.require()
@@ -77,17 +77,17 @@ def status(
             return report
         _describe(report, Snapshot(folder, manifest))
         names = encoder_names(manifest, name, one=encoder is not None)
-        path = source_path(folder, manifest, source, show=progress)
+        path = source_path(folder, manifest, source, progress=progress)
         if (hub := manifest.about("hub")) and source is None:
             report.unchecked.append(f"Later commits on the Hub: give --source {hub}.")
-        untouched = source_state.is_untouched(folder, manifest, path)
-        memo = Memo(folder.read_note("digests") if names or not untouched else {})
+        untouched = source_state.source_unchanged(folder, manifest, path)
+        digest_cache = DigestCache(folder.read_note("digests") if names or not untouched else {})
         for each in names:
-            _check_encoder(report, folder, manifest, each, encoder, memo)
+            _check_encoder(report, folder, manifest, each, encoder, digest_cache)
         if not path.exists():
             report.unchecked.append(f"The source: it is not at {path}. Give --source.")
         elif not untouched:
-            _check_source(report, folder, manifest, path, memo, show=progress)
+            _check_source(report, folder, manifest, path, digest_cache, progress=progress)
     return report
 
 
@@ -147,28 +147,28 @@ def _describe(report: Status, snapshot: Snapshot) -> None:
 
 def _check_encoder(
     report: Status,
-    folder: Folder,
+    folder: CacheDir,
     manifest: Manifest,
     name: str,
     given: str | os.PathLike[str] | None,
-    memo: Memo,
+    digest_cache: DigestCache,
 ) -> None:
     entry = manifest.encoders[name]
     if given is None:
-        origin = Origin.from_hint(entry.hint, folder.path, fetch=False)
+        origin = EncoderSpec.from_hint(entry.hint, folder.path, fetch=False)
     else:
-        origin = Origin.like(entry.hint, folder.path, given)
+        origin = EncoderSpec.like(entry.hint, folder.path, given)
     if origin is None or origin.lacks_files(entry.hint):
         where = "was a Python object" if "object" in entry.hint else "is not where it was"
         report.unchecked.append(f"The encoder of {name}: it {where}.")
         return
-    now = origin.identity(entry.recipe.get("kind", "frames"), memo)
+    now = origin.identity(entry.recipe.get("kind", "frames"), digest_cache)
     if differences := recipe_differences({key: entry.recipe.get(key) for key in now}, now):
         report.problems.append(
             f"{name} is stale, as its encoder changed: {'; '.join(differences)}."
         )
         return
-    edited = origin.hint(folder.path, memo).get("code") != entry.hint.get("code")
+    edited = origin.hint(folder.path, digest_cache).get("code") != entry.hint.get("code")
     what = "code" if origin.checkpoint else "code and weights"
     trust = "" if origin.checkpoint else " --trust-code"
     report.unchecked.append(
@@ -178,12 +178,18 @@ def _check_encoder(
 
 
 def _check_source(
-    report: Status, folder: Folder, manifest: Manifest, path: Path, memo: Memo, *, show: bool
+    report: Status,
+    folder: CacheDir,
+    manifest: Manifest,
+    path: Path,
+    digest_cache: DigestCache,
+    *,
+    progress: bool,
 ) -> None:
     from latentcache.scan.freshness import source_drift
 
     try:
-        stale, unchecked = source_drift(folder, manifest, path, memo, show=show)
+        stale, unchecked = source_drift(folder, manifest, path, digest_cache, progress=progress)
     except CacheError:
         raise
     except LatentCacheError as error:

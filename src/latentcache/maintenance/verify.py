@@ -12,7 +12,7 @@ from latentcache._util.paths import absolute
 from latentcache._util.progress import track
 from latentcache._util.types import Json
 from latentcache.encoders.settings import Fit, Interpolation, Padding, Precision, Settings
-from latentcache.encoders.spec import EncoderLike, Origin
+from latentcache.encoders.spec import EncoderLike, EncoderSpec
 from latentcache.errors import (
     CacheError,
     MismatchError,
@@ -23,7 +23,7 @@ from latentcache.errors import (
 from latentcache.maintenance.status import encoder_names
 from latentcache.scan.location import source_path
 from latentcache.store import atomic
-from latentcache.store.directory import Folder
+from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Stream
 from latentcache.store.shards import is_sound
 from latentcache.store.snapshot import Snapshot
@@ -32,7 +32,7 @@ from latentcache.store.tensorfile import TensorFile
 if TYPE_CHECKING:
     import torch
 
-    from latentcache.encoders.loaded import Kit
+    from latentcache.encoders.loaded import LoadedEncoder
 
 
 @dataclass(kw_only=True)
@@ -95,25 +95,25 @@ def verify(
             raise UsageError("Name a cache, or give only --against FILE and --encoder WAN_FOLDER.")
         from latentcache.maintenance.wan_reference import check_settings
 
-        origin, path = Origin.parse(encoder, args), absolute(source) if source else None
+        origin, path = EncoderSpec.parse(encoder, args), absolute(source) if source else None
         parts, problems = check_settings(absolute(against), origin, given, path, device, tolerance)
         return Verification(version=None, against=parts, problems=problems)
     if given.chosen():
         raise UsageError(f"A cache has its own {text.listing(given.chosen())}. Leave out either.")
-    folder = Folder(cache)
+    folder = CacheDir(cache)
     with explain_disk_errors(folder.path):
         manifest = folder.published()
         report = Verification(version=manifest.version)
-        damaged = _check_files(report, folder, manifest, show=progress)
+        damaged = _check_files(report, folder, manifest, progress=progress)
 
         @lru_cache(1)
-        def load(each: str) -> "Kit":
-            from latentcache.pipeline.identity import restore_kit
+        def load(each: str) -> "LoadedEncoder":
+            from latentcache.pipeline.identity import load_verified_encoder
 
             is_meant = each in encoder_names(
                 manifest, name, one=encoder is not None and not against
             )
-            return restore_kit(
+            return load_verified_encoder(
                 folder,
                 manifest,
                 each,
@@ -132,11 +132,11 @@ def verify(
                 if damaged & {*folder.shard_paths(stream)}
             ]
             where = source_path(folder, manifest, source)
-            remade = mend(folder.path, damaged, where, load, show=progress)
+            remade = mend(folder.path, damaged, where, load, progress=progress)
             if repaired := {each: remade.get(each, []) for each in names}:
                 manifest = folder.published()
                 report = Verification(version=manifest.version, repaired=repaired)
-                _check_files(report, folder, manifest, show=progress)
+                _check_files(report, folder, manifest, progress=progress)
         if not (reencode or against) or report.problems:
             return report
         from latentcache.maintenance.reencode import compare
@@ -145,18 +145,20 @@ def verify(
         path = source_path(folder, manifest, source)
         for each in _names(manifest, name, given=encoder is not None, only_wan=bool(against)):
             try:
-                kit = load(each)
+                loaded = load(each)
             except MismatchError as error:
                 report.problems.append(str(error))
                 continue
             if reencode:
                 snapshot = Snapshot(folder, manifest)
-                compared, problems = compare(snapshot, each, kit, path, reencode, show=progress)
+                compared, problems = compare(
+                    snapshot, each, loaded, path, reencode, progress=progress
+                )
                 report.reencoded += compared
                 report.problems += problems
             if against:
                 report.against, problems = check_recipe(
-                    absolute(against), manifest, each, kit, path, tolerance
+                    absolute(against), manifest, each, loaded, path, tolerance
                 )
                 report.problems += problems
     return report
@@ -178,7 +180,7 @@ def _names(manifest: Manifest, name: str | None, *, given: bool, only_wan: bool)
 
 
 def _check_files(
-    report: Verification, folder: Folder, manifest: Manifest, *, show: bool
+    report: Verification, folder: CacheDir, manifest: Manifest, *, progress: bool
 ) -> set[Path]:
     """Returns the damaged shards, if the tables that mending them needs are whole."""
     for table in dict.fromkeys(manifest.tables()):
@@ -189,7 +191,7 @@ def _check_files(
             report.problems.append(str(error))
     tables_whole, damaged = report.ok, set[Path]()
     shards = [(n, s, at) for n, s in manifest.streams.items() for at in range(len(s.shards))]
-    with track("Verifying", len(shards), "shards", show=show) as advance:
+    with track("Verifying", len(shards), "shards", progress=progress) as advance:
         for name, stream, position in shards:
             before = len(report.problems)
             report.files += 1
@@ -214,7 +216,7 @@ def _check_files(
 
 
 def _locate(
-    folder: Folder, manifest: Manifest, stream: Stream, position: int, file: TensorFile
+    folder: CacheDir, manifest: Manifest, stream: Stream, position: int, file: TensorFile
 ) -> str:
     """Name the episodes whose rows are damaged."""
     snapshot = Snapshot(folder, manifest)

@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 
 from latentcache._util.types import Array
-from latentcache.encoders.loaded import Kit
+from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.encoders.preprocess import prepare
 from latentcache.encoders.settings import Fit, Interpolation, Settings, Size
 from latentcache.errors import SourceError
-from latentcache.scan.scanner import Survey, read_frames
+from latentcache.scan.scanner import SourceScanner, read_frames
 from latentcache.sources import Episode
 
 _LATENTS_PER_TRIAL = 6
@@ -25,11 +25,11 @@ _MOST_LEFT = 0.4
 
 
 @dataclass(frozen=True)
-class Clip:
+class ClipAttempt:
     """One way to make latents."""
 
-    kit: Kit
-    survey: Survey
+    loaded: LoadedEncoder
+    scanner: SourceScanner
     episode: Episode
     frames: range
     settings: Settings
@@ -39,18 +39,18 @@ class Clip:
         def ready(pixels: Array) -> Array:
             return prepare(self.alter(pixels), self.settings.size, self.settings)
 
-        camera, wanted = self.survey.cameras[0], np.array(self.frames)
+        camera, wanted = self.scanner.cameras[0], np.array(self.frames)
         try:
-            pieces = list(read_frames(self.survey, self.episode, camera, ready, wanted))
+            pieces = list(read_frames(self.scanner, self.episode, camera, ready, wanted))
         except SourceError as error:
             raise SourceError(
                 f"Cannot read {self.episode.name}: {error}. Fetch it again."
             ) from None
-        outputs = self.kit.encoder("clips").encode([torch.from_numpy(np.concatenate(pieces))])
+        outputs = self.loaded.encoder("clips").encode([torch.from_numpy(np.concatenate(pieces))])
         return outputs[""].float().cpu().numpy()
 
 
-def of_video(clip: Clip, ours: Array, expected: Array) -> str | None:
+def of_video(clip: ClipAttempt, ours: Array, expected: Array) -> str | None:
     if cause := _scale_or_offset(ours, expected):
         return cause
     ours, expected = ours[:_LATENTS_PER_TRIAL], expected[:_LATENTS_PER_TRIAL]
@@ -82,7 +82,7 @@ def of_text(ours: Array, expected: Array, tokens: int) -> str | None:
     return _scale_or_offset(ours[:tokens], expected[:tokens])
 
 
-def _mistakes(clip: Clip) -> Iterator[tuple[str, Clip]]:
+def _mistakes(clip: ClipAttempt) -> Iterator[tuple[str, ClipAttempt]]:
     for cause, alter in (
         ("the channel order: the reference has red and blue swapped", lambda p: p[..., ::-1]),
         ("the reference's frames are upside down", lambda p: p[:, ::-1]),

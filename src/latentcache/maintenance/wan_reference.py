@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from latentcache._util import text
-from latentcache._util.hashing import Memo
+from latentcache._util.hashing import DigestCache
 from latentcache._util.types import Array, Json
 from latentcache.encoders import families
-from latentcache.encoders.compare import Gap
-from latentcache.encoders.loaded import Kit
+from latentcache.encoders.compare import RowError
+from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.encoders.settings import Settings
-from latentcache.encoders.spec import Origin
+from latentcache.encoders.spec import EncoderSpec
 from latentcache.errors import NotFoundError, SourceError, UsageError
 from latentcache.layouts.lingbot_va.latent_files import Reference, read_reference
 from latentcache.maintenance import wan_diagnosis
 from latentcache.scan.location import reopen
-from latentcache.scan.scanner import Findings, Survey
+from latentcache.scan.scanner import EpisodeScan, SourceScanner
 from latentcache.sources import Source, open_source
 from latentcache.store.manifest import Manifest, Stream
 from latentcache.store.texts import task_at
@@ -39,7 +39,7 @@ _ROUNDING = 0.005
 
 def check_settings(
     file: Path,
-    origin: Origin,
+    origin: EncoderSpec,
     given: Settings,
     source: Path | None,
     device: "str | torch.device",
@@ -58,37 +58,44 @@ def check_settings(
         given = replace(given, size=(height, width))
     if reference.embedding is not None and checkpoint.text_encoder:
         given = replace(given, max_tokens=max(2, len(reference.embedding)))
-    kit = Kit(origin, families.complete(given, checkpoint, resized=True), device, Memo())
+    loaded = LoadedEncoder(
+        origin, families.complete(given, checkpoint, resized=True), device, DigestCache()
+    )
     return _check(
-        reference, kit, lambda: open_source(source or _dataset_around(file)), [], tolerance
+        reference, loaded, lambda: open_source(source or _dataset_around(file)), [], tolerance
     )
 
 
 def check_recipe(
-    file: Path, manifest: Manifest, name: str, kit: Kit, source: Path, tolerance: float | None
+    file: Path,
+    manifest: Manifest,
+    name: str,
+    loaded: LoadedEncoder,
+    source: Path,
+    tolerance: float | None,
 ) -> Verdict:
     streams = [s for s in manifest.streams.values() if s.encoder == name and s.camera]
     return _check(
-        read_reference(file), kit, lambda: reopen(manifest, source).source, streams, tolerance
+        read_reference(file), loaded, lambda: reopen(manifest, source).source, streams, tolerance
     )
 
 
 def _check(
     reference: Reference,
-    kit: Kit,
+    loaded: LoadedEncoder,
     open_dataset: Callable[[], Source],
     streams: list[Stream],
     tolerance: float | None,
 ) -> Verdict:
     with nullcontext() if reference.video is None else closing(open_dataset()) as source:
-        results = list(_Trial(reference, kit, source, streams, tolerance).run())
+        results = list(_ReferenceCheck(reference, loaded, source, streams, tolerance).run())
     return [part for part, _ in results if part], [problem for _, problem in results if problem]
 
 
 @dataclass
-class _Trial:
+class _ReferenceCheck:
     reference: Reference
-    kit: Kit
+    loaded: LoadedEncoder
     source: Source | None
     """None for a reference that has only a text."""
     streams: list[Stream]
@@ -97,22 +104,24 @@ class _Trial:
 
     def run(self) -> Iterator[tuple[Json | None, str | None]]:
         """Yield a comparison for text and for video, each with what is wrong, if anything."""
-        survey, found, words = None, None, self.reference.text
+        scanner, found, words = None, None, self.reference.text
         if self.source:
-            survey = Survey(self.source, [self._camera()], Memo(), threads=1, show=False)
-            found = self._examine(survey)
+            scanner = SourceScanner(
+                self.source, [self._camera()], DigestCache(), threads=1, progress=False
+            )
+            found = self._examine(scanner)
             marked = (w for start, _, w in found.segments if start == self.reference.start)
             own = next(marked, task_at(found.tasks, self.reference.start) or "")
             words = own if words is None else words
         if self.reference.embedding is not None:
             yield self._check_text(self.reference.embedding, words or "")
-        if survey and found and self.reference.video is not None:
-            yield self._check_video(self.reference.video, survey, found)
+        if scanner and found and self.reference.video is not None:
+            yield self._check_video(self.reference.video, scanner, found)
 
     def _check_text(self, expected: Array, words: str) -> tuple[Json | None, str | None]:
-        if not (limit := self.kit.settings.max_tokens):
+        if not (limit := self.loaded.settings.max_tokens):
             return None, "The text cannot be checked: the Wan folder has no `text_encoder`."
-        encoder = self.kit.text_encoder()
+        encoder = self.loaded.text_encoder()
         rows = encoder.encode([words])[""].float().cpu().numpy()
         tokens = min(limit, encoder.count_tokens(words))
         if rows.shape[1] != expected.shape[1] or len(expected) not in (limit, tokens):
@@ -124,14 +133,14 @@ class _Trial:
         ours = np.pad(rows, ((0, limit - len(rows)), (0, 0)))[: len(expected)]
         # Rows that are zero on both sides would shrink the usual norm.
         used = ours.any(1) | expected.any(1)
-        gap = Gap(expected[used]).add(ours[used])
+        gap = RowError(expected[used]).add(ours[used])
         cause = wan_diagnosis.of_text(ours, expected, tokens) if gap.relative > _ROUNDING else None
         return self._verdict("text", gap, cause, "another text model, or another text")
 
     def _check_video(
-        self, expected: Array, survey: Survey, found: Findings
+        self, expected: Array, scanner: SourceScanner, found: EpisodeScan
     ) -> tuple[Json | None, str | None]:
-        camera, frames, settings = survey.cameras[0], self.reference.frames, self.kit.settings
+        camera, frames, settings = scanner.cameras[0], self.reference.frames, self.loaded.settings
         stream = next((s for s in self.streams if s.camera == camera), None)
         if frames.step != settings.stride and len(frames) > 1:
             return None, (
@@ -150,8 +159,8 @@ class _Trial:
                 f"has {found.episode.length} frames here. Give its own dataset with --source."
             )
         size = settings.size_for(stream.reads if stream else {})
-        clip = wan_diagnosis.Clip(
-            self.kit, survey, found.episode, frames, replace(settings, size=size)
+        clip = wan_diagnosis.ClipAttempt(
+            self.loaded, scanner, found.episode, frames, replace(settings, size=size)
         )
         if (ours := clip.encode()).shape != expected.shape:
             cause = ("the number of frames", "another VAE", "the resize: pass another --size")
@@ -160,13 +169,13 @@ class _Trial:
                 f"The video's latents have shape {list(expected.shape)} in the reference, and "
                 f"{list(ours.shape)} here. Likely cause: {cause[min(axis, 2)]}."
             )
-        gap, cause_found = Gap(expected).add(ours), None
+        gap, cause_found = RowError(expected).add(ours), None
         if gap.relative > _ROUNDING:
             cause_found = wan_diagnosis.of_video(clip, ours, expected)
         return self._verdict("video", gap, cause_found, "other weights, frames or preprocessing")
 
     def _verdict(
-        self, part: str, gap: Gap, cause: str | None, otherwise: str
+        self, part: str, gap: RowError, cause: str | None, otherwise: str
     ) -> tuple[Json, str | None]:
         """An error within the tolerance still fails if some other recipe removes most of it."""
         limit = _TOLERANCE[part] if self.tolerance is None else self.tolerance
@@ -188,19 +197,19 @@ class _Trial:
         except NotFoundError as error:
             raise UsageError(f"A reference's folder is named for its camera. {error}") from None
 
-    def _examine(self, survey: Survey) -> Findings:
+    def _examine(self, scanner: SourceScanner) -> EpisodeScan:
         number = self.reference.episode
         if number is None:
             raise UsageError(
                 f"Cannot tell which episode {self.reference.path.name} is of. Name it "
                 "episode_NUMBER_START_END.pth."
             )
-        survey.cover(episode for episode in survey.source.episodes if episode.number == number)
-        found = survey.found.get(number)
-        if found is None or survey.cameras[0] in found.problems:
-            fault = found.problems[survey.cameras[0]] if found else "there is no such episode"
+        scanner.scan(episode for episode in scanner.source.episodes if episode.number == number)
+        found = scanner.found.get(number)
+        if found is None or scanner.cameras[0] in found.problems:
+            fault = found.problems[scanner.cameras[0]] if found else "there is no such episode"
             raise SourceError(
-                f"Cannot read episode {number} of {survey.source.path}: {fault}. Give the "
+                f"Cannot read episode {number} of {scanner.source.path}: {fault}. Give the "
                 "reference's own dataset with --source."
             )
         return found

@@ -23,21 +23,21 @@ from latentcache.encoders.settings import (
     parse_sizes,
     write_sizes,
 )
-from latentcache.encoders.spec import EncoderLike, Origin, write_value
+from latentcache.encoders.spec import EncoderLike, EncoderSpec, write_value
 from latentcache.errors import UsageError, explain_disk_errors, require_whole
 from latentcache.layouts import Imported, read_layout
 from latentcache.pipeline.build import Build
-from latentcache.pipeline.encoder_client import Producer
-from latentcache.pipeline.executors import Staffing
-from latentcache.pipeline.partitioned_build import ShardBuild
-from latentcache.pipeline.partitions import Shard, ShardLike
+from latentcache.pipeline.encoder_client import EncoderClient
+from latentcache.pipeline.executors import ExecutorConfig
+from latentcache.pipeline.partitioned_build import PartitionedBuild
+from latentcache.pipeline.partitions import Partition, PartitionLike
 from latentcache.pipeline.request import Request
 from latentcache.pipeline.result import BuildResult
-from latentcache.scan.location import as_written, obtain, source_options
+from latentcache.scan.location import as_written, resolve_source, source_options
 from latentcache.scan.selection import EpisodesLike, Selection, parse_cameras
 from latentcache.sources import open_source
 from latentcache.sources.hub import Address
-from latentcache.store.directory import Folder
+from latentcache.store.directory import CacheDir
 from latentcache.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def encode(
     batch_size: int | None = None,
     threads: int | None = None,
     workers: int | None = None,
-    shard: ShardLike | None = None,
+    shard: PartitionLike | None = None,
     ray: str | None = None,
     dry_run: bool = False,
     skip_bad: bool = False,
@@ -125,12 +125,12 @@ def encode(
     require_whole(1, batch_size=batch_size, threads=threads, workers=workers)
     if sum(option is not None for option in (workers, shard, ray)) > 1:
         raise UsageError("--workers, --shard and --ray are three ways to share the work. Give one.")
-    share = None if shard is None else Shard.parse(shard)
-    staffing = Staffing(
+    share = None if shard is None else Partition.parse(shard)
+    staffing = ExecutorConfig(
         workers=workers, ray=ray, threads=threads, is_shard=bool(share), is_dry_run=dry_run
     )
-    folder, selection = Folder(cache), Selection.parse(episodes)
-    origin = Origin.parse(encoder, args)
+    folder, selection = CacheDir(cache), Selection.parse(episodes)
+    origin = EncoderSpec.parse(encoder, args)
     name = origin.default_name if name is None else name
     if not re.fullmatch(r"\w[\w.+-]*", name):
         raise UsageError(
@@ -143,7 +143,7 @@ def encode(
         hub = Address.parse(source)
         held = Snapshot(folder, base) if hub and base else None
     filmed = () if kind == "texts" or parent else cameras
-    path = obtain(source, selection, filmed, cache=held, show=progress)
+    path = resolve_source(source, selection, filmed, cache=held, progress=progress)
     command: list[str | None] = ["latentcache", "encode", as_written(source), None]
     command += flags({"encoder": origin.label, "as": name, "cameras": ",".join(cameras or ())})
     options = source_options(folder, base, path, source_args or {}, replace=replace)
@@ -168,7 +168,7 @@ def encode(
         fps=fps,
     )
     opener = partial(_open, path, options)
-    producer = Producer(
+    producer = EncoderClient(
         request=request,
         open=opener,
         staffing=staffing,
@@ -176,10 +176,10 @@ def encode(
         batch_size=batch_size,
         replace=replace,
         skip_bad=skip_bad,
-        show=progress,
+        progress=progress,
     )
     remarks = ["the encoder was an object: repeat the lc.encode call"] * bool(origin.model)
-    build: Callable[..., Build] = partial(ShardBuild, shard=share) if share else Build
+    build: Callable[..., Build] = partial(PartitionedBuild, shard=share) if share else Build
     return build(
         folder=folder,
         path=path,
@@ -196,7 +196,7 @@ def encode(
         replace=replace,
         prune=prune,
         dry_run=dry_run,
-        show=progress,
+        progress=progress,
     ).run()
 
 
@@ -218,7 +218,7 @@ def import_latents(
     source = absolute(path)
     options = flags({"format": format, "skip_bad": skip_bad, "replace": replace, "prune": prune})
     return Build(
-        folder=Folder(cache),
+        folder=CacheDir(cache),
         path=source,
         open=lambda: read_layout(format, source),
         producer=None,
@@ -229,5 +229,5 @@ def import_latents(
         replace=replace,
         prune=prune,
         dry_run=False,
-        show=progress,
+        progress=progress,
     ).run()

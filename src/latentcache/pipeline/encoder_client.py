@@ -6,50 +6,50 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from latentcache._util import text
-from latentcache._util.hashing import Memo
+from latentcache._util.hashing import DigestCache
 from latentcache._util.progress import track
 from latentcache._util.types import Json
 from latentcache.encoders.settings import Settings, Size
 from latentcache.errors import SourceError, UsageError, warn
 from latentcache.layouts import Imported
-from latentcache.pipeline.executors import Crew, Staffing, Workload
+from latentcache.pipeline.executors import Executor, ExecutorConfig, Workload
 from latentcache.pipeline.plan import Binding, Plan
 from latentcache.pipeline.request import Request
 from latentcache.pipeline.tasks import Task, by_kind
-from latentcache.pipeline.worker.messages import Brief, Order, Outcome
-from latentcache.scan.diff import Census
+from latentcache.pipeline.worker.messages import WorkerConfig, WorkRequest, WorkResult
+from latentcache.scan.diff import SourceDiff
 from latentcache.sources import Episode, Source
 from latentcache.sources.base import NO_FILES, UPSIDE_DOWN, explain_read_errors, traits_of
 from latentcache.store import jobs, parts
-from latentcache.store.directory import Folder
+from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Stream
 
 
 @dataclass(kw_only=True)
-class Producer:
+class EncoderClient:
     request: Request
     open: Callable[[], Imported]
-    staffing: Staffing
+    staffing: ExecutorConfig
     device: str
     batch_size: int | None
     replace: bool
     skip_bad: bool
-    show: bool
+    progress: bool
     examples: Sequence[Episode] = ()
     """The samples that a canary may imitate, if not all."""
     _settings: Settings | None = None
-    _crew: Crew | None = None
+    _crew: Executor | None = None
     _hint: Json = field(init=False)
     _device: str = field(init=False)
     _fields: list[str] | None = field(init=False)
     _bind: Callable[[], Binding] = field(init=False)
 
-    def drafts(self, source: Source, base: Manifest | None) -> dict[str, Stream]:
+    def requested(self, source: Source, base: Manifest | None) -> dict[str, Stream]:
         is_first = self._settings is None
         self._settings = self._settings or self.request.settings(source, base)
-        drafts = self.request.drafts(source, base, self._settings)
+        requested = self.request.requested(source, base, self._settings)
         if is_first:
-            is_filmed = any(draft.camera and not draft.parent for draft in drafts.values())
+            is_filmed = any(draft.camera and not draft.parent for draft in requested.values())
             for name, reason in source.left_out.items():
                 if reason != NO_FILES or (is_filmed and not self.request.cameras):
                     warn(f"{name} is left out: {reason}.")
@@ -59,35 +59,42 @@ class Producer:
             is_new = not (base and self.request.name in base.encoders)
             if traits_of(source).upside_down and is_filmed and is_new and not is_turned:
                 warn(UPSIDE_DOWN)
-        return drafts
+        return requested
 
-    def bind(self, census: Census, episodes: Sequence[int], memo: Memo) -> Binding:
+    def bind(self, diff: SourceDiff, episodes: Sequence[int], digest_cache: DigestCache) -> Binding:
         """Load the encoder, and find or make the streams that the census was asked about."""
         assert self._settings
-        drafts = dict(census.drafts)
+        requested = dict(diff.requested)
         if self._settings.kind in ("frames", "clips"):
-            for name, draft in drafts.items():
+            for name, draft in requested.items():
                 if draft.camera:
-                    size = _frame_size(census, episodes, draft, self.request, self._settings)
-                    drafts[name] = replace(draft, frame_size=size)
-        found = (census.survey.found[number] for number in episodes)
+                    size = _frame_size(diff, episodes, draft, self.request, self._settings)
+                    requested[name] = replace(draft, frame_size=size)
+        found = (diff.scanner.found[number] for number in episodes)
         if self._settings.kind == "texts" and not any(f.tasks or f.segments for f in found):
-            raise SourceError(f"{census.source.path} has no task texts. Name a dataset with some.")
-        crew = self._hire(census.folder, census.survey.threads, memo)
+            raise SourceError(f"{diff.source.path} has no task texts. Name a dataset with some.")
+        crew = self._hire(diff.folder, diff.scanner.threads, digest_cache)
         if self._settings.kind == "samples" and not self.request.origin.checkpoint:
-            census.survey.cover(self.examples)
+            diff.scanner.scan(self.examples)
             numbers = [episode.number for episode in self.examples] or episodes
-            drafts = {n: _with_example(census, numbers, d, self._fields) for n, d in drafts.items()}
-        self._bind = partial(crew.ask, "bind", census.base, drafts, self._hint, self.replace)
+            requested = {
+                n: _with_example(diff, numbers, d, self._fields) for n, d in requested.items()
+            }
+        self._bind = partial(crew.ask, "bind", diff.base, requested, self._hint, self.replace)
         binding: Binding = self._bind()
         return binding
 
     def has_made(
-        self, folder: Folder, base: Manifest, source: Source, threads: int, memo: Memo
+        self,
+        folder: CacheDir,
+        base: Manifest,
+        source: Source,
+        threads: int,
+        digest_cache: DigestCache,
     ) -> bool:
         """Whether the streams that it is asked for are this very encoder's."""
-        streams = {name: base.streams[name] for name in self.drafts(source, base)}
-        crew = self._hire(folder, threads, memo)
+        streams = {name: base.streams[name] for name in self.requested(source, base)}
+        crew = self._hire(folder, threads, digest_cache)
         binding: Binding = crew.ask("bind", base, streams, self._hint, self.replace)
         return not binding.differences and binding.encoder == base.encoders[binding.name]
 
@@ -95,7 +102,7 @@ class Producer:
         assert self._crew
         return list(self._crew.ask("count_rows", tasks))
 
-    def settle(self, folder: Folder, binding: Binding) -> bool:
+    def settle(self, folder: CacheDir, binding: Binding) -> bool:
         """Put new streams' canaries on record, unless another job has just done so.
 
         Two devices' canaries differ in their last digits. The first is the standard for both.
@@ -110,14 +117,16 @@ class Producer:
                     parts.write_label(folder, stream)
         return True
 
-    def run(self, plan: Plan, tell: Callable[[str], None]) -> Outcome:
+    def run(self, plan: Plan, tell: Callable[[str], None]) -> WorkResult:
         """`tell` is given a line of progress now and then."""
-        outcome = Outcome()
+        outcome = WorkResult()
         self._warn_of_cut_texts(plan)
 
         def undone(some: Sequence[Task]) -> list[Task]:
             names = {task.name for task in some}
-            stocks = {name: parts.Stock(plan.census.folder, plan.streams[name]) for name in names}
+            stocks = {
+                name: parts.BlockCatalog(plan.diff.folder, plan.streams[name]) for name in names
+            }
             return [task for task in some if task.input not in stocks[task.name]]
 
         for kind, own in by_kind(plan.encoder_tasks()).items():
@@ -127,7 +136,7 @@ class Producer:
                 f"Encoding {self.request.name} on {f'{size} workers' if size > 1 else self._device}"
             )
             total, unit = sum(task.items for task in own), "frames" if kind == "clips" else kind
-            with track(label, total, unit, show=self.show, tell=tell) as advance:
+            with track(label, total, unit, progress=self.progress, tell=tell) as advance:
                 load = Workload(own, partial(self._order, plan), undone, advance)
                 outcome.add(self._crew.work(load))
         return outcome
@@ -142,15 +151,15 @@ class Producer:
         if self._crew:
             self._crew.close()
 
-    def _hire(self, folder: Folder, threads: int, memo: Memo) -> Crew:
+    def _hire(self, folder: CacheDir, threads: int, digest_cache: DigestCache) -> Executor:
         if self._crew is None:
             assert self._settings
-            origin, own = self.request.origin, Memo(memo.known)
+            origin, own = self.request.origin, DigestCache(digest_cache.known)
             # Before the load, so that an edit to the code during it cannot pass for the original.
             self._hint = origin.hint(folder.path, own)
             origin.identity(self._settings.kind, own)
-            memo.used |= own.used
-            brief = Brief(
+            digest_cache.used |= own.used
+            brief = WorkerConfig(
                 folder=folder,
                 name=self.request.name,
                 origin=origin,
@@ -166,9 +175,9 @@ class Producer:
             self._fields = recipe.get("fields")
         return self._crew
 
-    def _order(self, plan: Plan, tasks: Sequence[Task]) -> Order:
+    def _order(self, plan: Plan, tasks: Sequence[Task]) -> WorkRequest:
         assert plan.binding
-        return Order.of(tasks, plan.census, plan.binding.encoder.recipe, self.skip_bad)
+        return WorkRequest.of(tasks, plan.diff, plan.binding.encoder.recipe, self.skip_bad)
 
     def _warn_of_cut_texts(self, plan: Plan) -> None:
         limit, tasks = (
@@ -188,13 +197,13 @@ class Producer:
 
 
 def _frame_size(
-    census: Census, episodes: Sequence[int], draft: Stream, request: Request, settings: Settings
+    diff: SourceDiff, episodes: Sequence[int], draft: Stream, request: Request, settings: Settings
 ) -> Size:
     """A camera's usual size, if what the encoder gets of it is one size that it can take."""
     camera, checkpoint = draft.input, request.origin.checkpoint
     sizes: dict[Size, list[int]] = {}
     for number in episodes:
-        _, height, width = census.survey.found[number].cameras[camera]
+        _, height, width = diff.scanner.found[number].cameras[camera]
         sizes.setdefault((height, width), []).append(number)
     target = settings.size_for(draft.reads)
     if len(sizes) > 1 and not target:
@@ -219,14 +228,14 @@ def _frame_size(
 
 
 def _with_example(
-    census: Census, episodes: Sequence[int], draft: Stream, fields: list[str] | None
+    diff: SourceDiff, episodes: Sequence[int], draft: Stream, fields: list[str] | None
 ) -> Stream:
     """The canary of the user's own model imitates a real sample, whatever their order."""
     reads: Json = {} if fields is None else {"fields": fields}
-    found = [f for n in episodes if draft.input in (f := census.survey.found[n]).cameras]
+    found = [f for n in episodes if draft.input in (f := diff.scanner.found[n]).cameras]
     for each in sorted(found, key=lambda f: (f.cameras[draft.input].digest, f.labels)):
         with suppress(SourceError), explain_read_errors():
-            images = len(list(census.source.frames(each.episode, draft.input)))
+            images = len(list(diff.source.frames(each.episode, draft.input)))
             reads["example"] = {"images": images, "labels": each.visible_labels(reads)}
             return replace(draft, reads=reads, frame_size=each.cameras[draft.input][1:])
-    raise SourceError(f"No sample of {census.source.path} can be decoded. Fetch its images again.")
+    raise SourceError(f"No sample of {diff.source.path} can be decoded. Fetch its images again.")

@@ -7,66 +7,71 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from latentcache._util import text
-from latentcache._util.hashing import Hasher, Memo, digest
+from latentcache._util.hashing import DigestCache, Hasher, digest
 from latentcache._util.types import Json
 from latentcache.encoders import canary
 from latentcache.encoders.base import COUNTS
 from latentcache.encoders.kinds import ClipEncoder
-from latentcache.encoders.loaded import Kit
+from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.encoders.recipes import recipe_differences
 from latentcache.encoders.settings import Settings, Size
-from latentcache.encoders.spec import EncoderLike, Origin
+from latentcache.encoders.spec import EncoderLike, EncoderSpec
 from latentcache.errors import CacheError, EncoderError, MismatchError
 from latentcache.pipeline.plan import Binding
 from latentcache.pipeline.tasks import Task
 from latentcache.store import parts, tensorfile
 from latentcache.store.clips import RECORD, RECORD_SPEC
-from latentcache.store.directory import Folder
-from latentcache.store.manifest import Encoder, Manifest, Stream
+from latentcache.store.directory import CacheDir
+from latentcache.store.manifest import EncoderEntry, Manifest, Stream
 from latentcache.store.shards import RowSpec, tensor_name, variants_of
 
 if TYPE_CHECKING:
     import torch
 
 
-class Candidate:
+class EncoderVerifier:
     """A loaded encoder that asks for a name in a cache."""
 
-    def __init__(self, folder: Folder, name: str, kit: Kit) -> None:
-        self.folder, self.name, self.kit = folder, name, kit
+    def __init__(self, folder: CacheDir, name: str, loaded: LoadedEncoder) -> None:
+        self.folder, self.name, self.loaded = folder, name, loaded
         self._answers: dict[str, canary.Answer] = {}
         self._repeatable: set[str] = set()
         self._unsaved: dict[str, canary.Answer] = {}
 
-    def differences(self, manifest: Manifest | None, drafts: Mapping[str, Stream]) -> list[str]:
+    def differences(self, manifest: Manifest | None, requested: Mapping[str, Stream]) -> list[str]:
         """How this encoder differs from the one that has the name. Empty if it is the same."""
         if manifest is None or self.name not in manifest.encoders:
             return []
-        if found := recipe_differences(manifest.encoders[self.name].recipe, self.kit.recipe()):
+        if found := recipe_differences(manifest.encoders[self.name].recipe, self.loaded.recipe()):
             return found
         own = {n: stream for n, stream in manifest.streams.items() if stream.encoder == self.name}
         for name, stream in sorted(own.items(), key=lambda item: item[1].kind == "texts"):
-            asked = _as_asked(stream, drafts.get(name))
+            asked = _as_asked(stream, requested.get(name))
             if found := recipe_differences(self._intake(stream), self._intake(asked)):
                 return found
             try:
                 error = self._error(asked, stream.canary) if stream.canary else 0.0
             except EncoderError:
-                if name not in drafts or drafts[name].reads == asked.reads:
+                if name not in requested or requested[name].reads == asked.reads:
                     raise
-                self._answer(drafts[name])
+                self._answer(requested[name])
                 return ["the canary: the model no longer takes the labels that it took then"]
             if found := _canary_differences(error):
                 return found
         return []
 
     def bind(
-        self, base: Manifest | None, drafts: Mapping[str, Stream], hint: Json, *, may_replace: bool
+        self,
+        base: Manifest | None,
+        requested: Mapping[str, Stream],
+        hint: Json,
+        *,
+        may_replace: bool,
     ) -> Binding:
         """Find or make a stream for each draft."""
-        if self.kit.settings.dtype is None:
-            self.kit.choose_dtype(self._answer(next(iter(drafts.values()))))
-        differences = self.differences(base, drafts)
+        if self.loaded.settings.dtype is None:
+            self.loaded.choose_dtype(self._answer(next(iter(requested.values()))))
+        differences = self.differences(base, requested)
         if differences and not may_replace:
             raise MismatchError(
                 f"{self.folder.path} already holds {self.name!r}, made by another recipe. "
@@ -74,7 +79,7 @@ class Candidate:
                 "Keep both with --as ANOTHER_NAME, or encode everything again with --replace."
             )
         published, streams = base.streams if base else {}, {}
-        for name, draft in drafts.items():
+        for name, draft in requested.items():
             old = published.get(name)
             stream = old if old and not differences else self._new(name, draft, old)
             # A new recipe need not touch every stream.
@@ -83,7 +88,7 @@ class Candidate:
             )
         return Binding(
             name=self.name,
-            encoder=Encoder(recipe=self.kit.recipe(), hint=hint),
+            encoder=EncoderEntry(recipe=self.loaded.recipe(), hint=hint),
             streams=streams,
             differences=differences,
             canaries=[self._unsaved.pop(table) for table in list(self._unsaved)],
@@ -91,8 +96,8 @@ class Candidate:
 
     def differences_from(self, recipe: Json, streams: Iterable[Stream]) -> list[str]:
         """How it differs from the encoder that a job has bound, which may be in another process."""
-        self.kit.settings = replace(self.kit.settings, dtype=recipe["dtype"])
-        if found := recipe_differences(recipe, self.kit.recipe()):
+        self.loaded.settings = replace(self.loaded.settings, dtype=recipe["dtype"])
+        if found := recipe_differences(recipe, self.loaded.recipe()):
             return found
         errors = (self._error(stream, stream.canary) for stream in streams if stream.canary)
         return _canary_differences(max(errors, default=0))
@@ -107,10 +112,10 @@ class Candidate:
 
     def _size(self, stream: Stream) -> Size | None:
         """Of the frames that the encoder gets."""
-        return self.kit.settings.size_for(stream.reads) or stream.frame_size
+        return self.loaded.settings.size_for(stream.reads) or stream.frame_size
 
     def _new(self, name: str, draft: Stream, old: Stream | None) -> Stream:
-        answer, encoder = self._answer(draft), self.kit.encoder(draft.kind)
+        answer, encoder = self._answer(draft), self.loaded.encoder(draft.kind)
         if draft.kind not in self._repeatable:
             canary.require_repeatable(
                 encoder, encoder.canary(draft.frame_size, draft.reads), answer
@@ -119,7 +124,7 @@ class Candidate:
 
         def lineage(table: str) -> str:
             size = draft.camera and self._size(draft)
-            recipe = self.kit.recipe(draft.kind)
+            recipe = self.loaded.recipe(draft.kind)
             return digest(name, recipe, size, table, *filter(None, [draft.parent]))
 
         # An earlier run's rows are ours if it had this recipe and its canary agrees.
@@ -135,7 +140,7 @@ class Candidate:
         if table is None:
             table = Hasher(tensorfile.serialize(answer)).hexdigest()
             self._unsaved[table] = answer
-        stored = str(self.kit.settings.dtype)
+        stored = str(self.loaded.settings.dtype)
         tensors = {
             tensor_name(output): RowSpec(
                 stored if rows.dtype.kind == "f" else rows.dtype.name, rows.shape[1:]
@@ -143,7 +148,7 @@ class Candidate:
             for output, rows in answer.items()
             if output != COUNTS
         }
-        if count := self.kit.settings.variants:
+        if count := self.loaded.settings.variants:
             tensors |= {
                 variants_of(n): RowSpec(s.dtype, (count, *s.shape)) for n, s in tensors.items()
             }
@@ -153,8 +158,8 @@ class Candidate:
     def count_rows(self, task: Task) -> int:
         """Exact for the built-in models. For the user's own clips, a guess from the canary's."""
         if task.stream.kind == "texts":
-            return self.kit.text_encoder().count_rows(task.text)
-        if not (task.cuts and isinstance(encoder := self.kit.encoder("clips"), ClipEncoder)):
+            return self.loaded.text_encoder().count_rows(task.text)
+        if not (task.cuts and isinstance(encoder := self.loaded.encoder("clips"), ClipEncoder)):
             return task.items
         rows, frames = len(next(iter(self._answer(task.stream).values()))), encoder.canary_frames
         if frames == 1:
@@ -162,8 +167,8 @@ class Candidate:
         return sum(1 + (len(cut.frames) - 1) * (rows - 1) // (frames - 1) for cut in task.cuts)
 
     def _answer(self, stream: Stream) -> canary.Answer:
-        encoder = self.kit.encoder(stream.kind)
-        native = None if self.kit.settings.size_for(stream.reads) else stream.frame_size
+        encoder = self.loaded.encoder(stream.kind)
+        native = None if self.loaded.settings.size_for(stream.reads) else stream.frame_size
         key = json.dumps([stream.kind, native, stream.reads], sort_keys=True)
         if key not in self._answers:
             self._answers[key] = canary.ask(encoder, encoder.canary(native, stream.reads))
@@ -189,8 +194,8 @@ def _as_asked(published: Stream, draft: Stream | None) -> Stream:
     return replace(published, frame_size=draft.frame_size, reads=draft.reads, parent=draft.parent)
 
 
-def restore_kit(
-    folder: Folder,
+def load_verified_encoder(
+    folder: CacheDir,
     manifest: Manifest,
     name: str,
     *,
@@ -198,13 +203,13 @@ def restore_kit(
     args: Json | None,
     device: "str | torch.device",
     trust_code: bool,
-) -> Kit:
+) -> LoadedEncoder:
     """Load the encoder that made a name's streams, and prove that it is the same."""
     entry = manifest.encoders[name]
     if encoder is not None:
-        origin: Origin | None = Origin.like(entry.hint, folder.path, encoder)
+        origin: EncoderSpec | None = EncoderSpec.like(entry.hint, folder.path, encoder)
     else:
-        origin = Origin.from_hint(entry.hint, folder.path, fetch=True)
+        origin = EncoderSpec.from_hint(entry.hint, folder.path, fetch=True)
     if origin is None:
         raise EncoderError(
             f"The encoder of {name!r} was a Python object, or is no longer where it was. "
@@ -216,12 +221,12 @@ def restore_kit(
             "code, pass --trust-code (in Python, trust_code=True), or name it with --encoder."
         )
     origin = replace(origin, args={**origin.args, **(args or {})})
-    memo = Memo(folder.read_note("digests"))
-    kit = Kit(origin, Settings.from_recipe(entry.recipe), device, memo)
-    if differences := Candidate(folder, name, kit).differences(manifest, {}):
+    digest_cache = DigestCache(folder.read_note("digests"))
+    loaded = LoadedEncoder(origin, Settings.from_recipe(entry.recipe), device, digest_cache)
+    if differences := EncoderVerifier(folder, name, loaded).differences(manifest, {}):
         raise MismatchError(
             f"{origin.label} is not the encoder that made {name!r}. What changed:"
             f"{text.bullets(differences)}\nGive the original with --encoder, or encode again "
             "with --replace."
         )
-    return kit
+    return loaded

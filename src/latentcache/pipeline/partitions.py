@@ -17,21 +17,21 @@ from latentcache._util.hashing import digest
 from latentcache._util.types import Json
 from latentcache.errors import MismatchError, UsageError, warn
 from latentcache.store.atomic import DATA_SUFFIX
-from latentcache.store.directory import SHARD_NOTE, Folder
+from latentcache.store.directory import SHARD_NOTE, CacheDir
 
 if TYPE_CHECKING:
     from latentcache.sources import Episode
 
-ShardLike = str | tuple[int, int]
+PartitionLike = str | tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Shard:
+class Partition:
     number: int
     count: int
 
     @classmethod
-    def parse(cls, shard: ShardLike) -> "Shard":
+    def parse(cls, shard: PartitionLike) -> "Partition":
         written = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
         if written == "auto":
             if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
@@ -55,16 +55,16 @@ class Shard:
         return [e for e, owner in zip(episodes, owners, strict=True) if owner == self.number]
 
 
-class Notes:
+class PartitionNotes:
     """Those of the shards that fill the same streams from the same selection."""
 
-    def __init__(self, folder: Folder, streams: Iterable[str], selection: object) -> None:
+    def __init__(self, folder: CacheDir, streams: Iterable[str], selection: object) -> None:
         self._folder, self._prefix = folder, f"{digest(sorted(streams), str(selection))[:12]}-"
 
     def read(self) -> dict[Path, Json]:
         return self._folder.shard_notes(self._prefix)
 
-    def write(self, shard: Shard, note: Json) -> None:
+    def write(self, shard: Partition, note: Json) -> None:
         name = f"{SHARD_NOTE}{self._prefix}{shard.number}of{shard.count}"
         self._folder.write_note(name, note | {"shard": str(shard)})
 
@@ -88,7 +88,7 @@ class Notes:
             path.unlink(missing_ok=True)
 
 
-def read_digests(folder: Folder) -> Json:
+def read_digests(folder: CacheDir) -> Json:
     """All that builds and shards have remembered."""
     digests = folder.read_note("digests")
     for note in folder.shard_notes().values():
@@ -96,7 +96,7 @@ def read_digests(folder: Folder) -> Json:
     return digests
 
 
-def describe_unfinished(folder: Folder) -> Iterator[str]:
+def describe_unfinished(folder: CacheDir) -> Iterator[str]:
     """A line for each encoder whose shards' parts wait to be published."""
     done: dict[str, list[str]] = {}
     for note in folder.shard_notes().values():

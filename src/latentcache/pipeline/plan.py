@@ -12,11 +12,11 @@ from latentcache._util import text
 from latentcache._util.hashing import digest
 from latentcache._util.types import Json
 from latentcache.pipeline.tasks import Task
-from latentcache.scan.diff import Census
+from latentcache.scan.diff import SourceDiff
 from latentcache.scan.matching import new_uids
-from latentcache.scan.scanner import NUMBERING, Findings, describe_input
-from latentcache.store.manifest import Encoder, Stream
-from latentcache.store.parts import SHARD_BYTES, Stock
+from latentcache.scan.scanner import NUMBERING, EpisodeScan, describe_input
+from latentcache.store.manifest import EncoderEntry, Stream
+from latentcache.store.parts import SHARD_BYTES, BlockCatalog
 from latentcache.store.shards import ROWS, RowSpec, row_bytes
 from latentcache.store.tables import CachedEpisode, Table
 from latentcache.store.texts import text_digest, text_uid, texts_of
@@ -27,7 +27,7 @@ class Binding:
     """An encoder under its name, with the streams that it is to fill."""
 
     name: str
-    encoder: Encoder
+    encoder: EncoderEntry
     streams: dict[str, Stream]
     differences: list[str]
     """How it differs from the encoder that it replaces."""
@@ -40,7 +40,7 @@ class Plan:
 
     def __init__(
         self,
-        census: Census,
+        diff: SourceDiff,
         binding: Binding | None,
         *,
         bad: Collection[int],
@@ -48,7 +48,7 @@ class Plan:
         stats: Mapping[str, Json],
         count_rows: Callable[[Sequence[Task]], list[int]] | None,
     ) -> None:
-        self.census, self.binding, self._count_rows = census, binding, count_rows
+        self.diff, self.binding, self._count_rows = diff, binding, count_rows
         self.episodes: list[CachedEpisode] = []
         self.warnings: list[str] = []
         self.streams = self._encoder_streams()
@@ -59,20 +59,20 @@ class Plan:
         """The cached episodes whose columns have changed, beside an encoder."""
         self.users: dict[tuple[str, str], list[int]] = {}
         """The episodes that wait for a block, by stream and input. Identical inputs share one."""
-        self.active = census.selected - set(bad)
-        self.stocks: dict[str, Stock] = {}
+        self.active = diff.selected - set(bad)
+        self.stocks: dict[str, BlockCatalog] = {}
         """Of the streams that this plan fills."""
         self.inputs: dict[str, dict[int, str]] = {name: {} for name in self.streams}
         """By stream, then by uid."""
-        self._held = {name: set(inputs.values()) for name, inputs in census.inputs.items()}
+        self._held = {name: set(inputs.values()) for name, inputs in diff.inputs.items()}
 
         for name in binding.streams if binding else ():
-            self.stocks[name] = Stock(census.folder, self.streams[name])
-        cached = census.matches.cached
-        kept = [f for n, f in census.survey.found.items() if n in self.active or n in cached]
+            self.stocks[name] = BlockCatalog(diff.folder, self.streams[name])
+        cached = diff.matches.cached
+        kept = [f for n, f in diff.scanner.found.items() if n in self.active or n in cached]
         newcomers = [found for found in kept if found.episode.number not in cached]
         uids = {number: episode.uid for number, episode in cached.items()}
-        uids |= new_uids(census.survey, newcomers, census.cached)
+        uids |= new_uids(diff.scanner, newcomers, diff.cached)
         staying, filmed = [], [name for name, stream in self.streams.items() if stream.camera]
         for found in kept:
             number = found.episode.number
@@ -81,11 +81,11 @@ class Plan:
                 staying.append(found)
         for name, stream in self._column_streams(staying, stats).items():
             self.streams[name], self.inputs[name] = stream, {}
-            self.stocks[name] = Stock(census.folder, stream)
+            self.stocks[name] = BlockCatalog(diff.folder, stream)
             for found in staying:
                 self._place(name, found, uids[found.episode.number])
         self.episodes = [self._entry(found, uids[found.episode.number]) for found in staying]
-        self.departed = census.departed()
+        self.departed = diff.departed()
         if not prune:
             self._keep_departed()
         self.episodes.sort(key=lambda episode: episode.number)
@@ -95,17 +95,17 @@ class Plan:
 
     def losses(self) -> dict[str, list[int]]:
         """The episodes that have rows now and will have none, pruned ones aside, by stream."""
-        numbers = {episode.uid: number for number, episode in self.census.matches.cached.items()}
+        numbers = {episode.uid: number for number, episode in self.diff.matches.cached.items()}
         staying = {episode.uid: episode.number for episode in self.episodes}
         lost = {}
-        for name, stream in self.census.streams.items():
+        for name, stream in self.diff.streams.items():
             if stream.parent and name not in self.streams:
                 continue
             # An episode that leaves altogether is reported for its latents alone.
             known = numbers | staying if stream.encoder else staying
-            had, has = self.census.inputs[name].keys(), self.inputs.get(name, {}).keys()
+            had, has = self.diff.inputs[name].keys(), self.inputs.get(name, {}).keys()
             if stream.kind == "texts":
-                uids = _with_texts(self.census.cached, had) - _with_texts(self.episodes, has)
+                uids = _with_texts(self.diff.cached, had) - _with_texts(self.episodes, has)
             else:
                 uids = had - has
             lost[name] = sorted(known[uid] for uid in uids if uid in known)
@@ -139,14 +139,12 @@ class Plan:
         replaced = binding.name if binding and binding.differences else None
         streams = {
             name: stream
-            for name, stream in self.census.streams.items()
+            for name, stream in self.diff.streams.items()
             if stream.encoder not in (None, replaced)
         }
         streams |= binding.streams if binding else {}
         # A head outlives an ancestor that was dropped, but never stands beside another one.
-        lineages = dict.fromkeys(self.census.streams, "") | {
-            n: s.lineage for n, s in streams.items()
-        }
+        lineages = dict.fromkeys(self.diff.streams, "") | {n: s.lineage for n, s in streams.items()}
         for name, stream in list(streams.items()):
             if odd := [n for n, own in stream.ancestors.items() if lineages.get(n, own) != own]:
                 del streams[name]
@@ -157,9 +155,9 @@ class Plan:
         return streams
 
     def _column_streams(
-        self, found: list[Findings], stats: Mapping[str, Json]
+        self, found: list[EpisodeScan], stats: Mapping[str, Json]
     ) -> dict[str, Stream]:
-        streams = {name: s for name, s in self.census.streams.items() if s.encoder is None}
+        streams = {name: s for name, s in self.diff.streams.items() if s.encoder is None}
         specs: dict[str, Counter[RowSpec]] = {}
         for findings in found:
             for name, column in findings.columns.items():
@@ -179,12 +177,12 @@ class Plan:
             readable = (f for f in found if f.content)
             if odd := [f.episode.number for f in readable if not _has_column(f, streams[name])]:
                 self.warnings.append(
-                    f"{name} is left out of {text.episode_list(odd, self.census.source.unit)}, "
+                    f"{name} is left out of {text.episode_list(odd, self.diff.source.unit)}, "
                     f"where it is absent or its rows are not of shape {list(usual)}."
                 )
         return streams
 
-    def _place(self, name: str, found: Findings, uid: int) -> bool:
+    def _place(self, name: str, found: EpisodeScan, uid: int) -> bool:
         """Decide one stream's rows for one episode. True if it gets any."""
         stream, number = self.streams[name], found.episode.number
         old = self._old_input(name, uid)
@@ -195,7 +193,7 @@ class Plan:
             self.inputs[name][uid] = new
         elif old and new in self._held[name]:
             self._keep(name, uid, new)
-        elif old and self._is_unknown(found, stream) and self.census.is_intact(found, stream.kind):
+        elif old and self._is_unknown(found, stream) and self.diff.is_intact(found, stream.kind):
             self._keep(name, uid, old)
         return uid in self.inputs[name]
 
@@ -210,9 +208,7 @@ class Plan:
                 if name not in self.stocks or episode.number not in self.active:
                     self._keep(name, text_uid(words), self._old_input(name, text_uid(words)))
                 elif self._place_text(name, words, episode.number):
-                    known = (
-                        self.streams[name].index and episode.number in self.census.matches.cached
-                    )
+                    known = self.streams[name].index and episode.number in self.diff.matches.cached
                     self._give_reason(episode.number, "its text changed" if known else None)
 
     def _place_text(self, name: str, words: str, number: int) -> bool:
@@ -220,13 +216,13 @@ class Plan:
         new = self.inputs[name][text_uid(words)] = text_digest(words)
         if new in self.stocks[name]:
             return False
-        episode = self.census.survey.found[number].episode
+        episode = self.diff.scanner.found[number].episode
         self._add(Task.for_text(name, self.streams[name], episode, words))
         return True
 
-    def _is_unknown(self, found: Findings, stream: Stream) -> bool:
+    def _is_unknown(self, found: EpisodeScan, stream: Stream) -> bool:
         problem = found.problem(stream)
-        return problem.inconclusive if problem else stream.input in self.census.source.left_out
+        return problem.inconclusive if problem else stream.input in self.diff.source.left_out
 
     def _keep(self, name: str, uid: int, input_digest: str | None) -> None:
         """Keep rows that this build cannot make again, unless their shard is lost."""
@@ -234,12 +230,12 @@ class Plan:
             self.inputs[name][uid] = input_digest
 
     def _old_input(self, name: str, uid: int) -> str | None:
-        published = self.census.streams.get(name)
+        published = self.diff.streams.get(name)
         if published is None or published.lineage != self.streams[name].lineage:
             return None
-        return self.census.inputs[name].get(uid)
+        return self.diff.inputs[name].get(uid)
 
-    def _queue(self, name: str, found: Findings, new: str, old: str | None) -> None:
+    def _queue(self, name: str, found: EpisodeScan, new: str, old: str | None) -> None:
         stream, episode = self.streams[name], found.episode
         self._add(Task.for_episode(name, stream, found, new))
         if self.binding and not stream.encoder:
@@ -260,9 +256,9 @@ class Plan:
         replaces = self.binding and self.binding.differences
         self.reasons.setdefault(number, change or ("the recipe changed" if replaces else "new"))
 
-    def _entry(self, found: Findings, uid: int) -> CachedEpisode:
+    def _entry(self, found: EpisodeScan, uid: int) -> CachedEpisode:
         episode = found.episode
-        known = found if found.content else self.census.matches.cached[episode.number]
+        known = found if found.content else self.diff.matches.cached[episode.number]
         return CachedEpisode(
             uid=uid,
             number=episode.number,
@@ -276,7 +272,7 @@ class Plan:
         )
 
     def _keep_departed(self) -> None:
-        in_source = {episode.number for episode in self.census.source.episodes}
+        in_source = {episode.number for episode in self.diff.source.episodes}
         taken = in_source | {episode.number for episode in self.departed}
         # A number that the source has given to another episode is replaced by a negative one,
         # which no source can ever claim.
@@ -294,6 +290,6 @@ def _with_texts(episodes: Iterable[CachedEpisode], held: Collection[int]) -> set
     return {uid for uid, own in texts.items() if all(text_uid(each) in held for each in own)}
 
 
-def _has_column(found: Findings, stream: Stream) -> bool:
+def _has_column(found: EpisodeScan, stream: Stream) -> bool:
     column = found.columns.get(stream.input)
     return column is not None and column.spec.shape == stream.tensors[ROWS].shape

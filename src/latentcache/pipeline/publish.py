@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from latentcache._util.paths import hint_of
+from latentcache._util.paths import location_of
 from latentcache._util.types import Json
 from latentcache.pipeline.plan import Plan
 from latentcache.scan.scanner import Problem
 from latentcache.sources.hub import unfetched
 from latentcache.store.manifest import SOURCE_DEFAULTS, Manifest
-from latentcache.store.parts import Stock
+from latentcache.store.parts import BlockCatalog
 from latentcache.store.tables import episodes_to_table, pack_json
 
 
@@ -17,15 +17,15 @@ def publish(plan: Plan, bad: Mapping[int, Sequence[Problem]], about: Json) -> Ma
 
     `about` has the entries of the source that a manifest holds only where they are unusual.
     """
-    census, binding = plan.census, plan.binding
-    folder, base, source = census.folder, census.base, census.source
+    diff, binding = plan.diff, plan.binding
+    folder, base, source = diff.folder, diff.base, diff.source
     streams = {}
     for name, stream in plan.streams.items():
         inputs = plan.inputs[name]
-        if name not in plan.stocks and inputs == census.inputs[name]:
+        if name not in plan.stocks and inputs == diff.inputs[name]:
             streams[name] = stream
             continue
-        stock = plan.stocks.get(name) or Stock(folder, stream)
+        stock = plan.stocks.get(name) or BlockCatalog(folder, stream)
         # Another encoder's rows may lie in a lost shard. Its own next build makes them again.
         inputs = {uid: digest for uid, digest in inputs.items() if digest in stock}
         if inputs or stream.encoder:
@@ -43,7 +43,7 @@ def publish(plan: Plan, bad: Mapping[int, Sequence[Problem]], about: Json) -> Ma
             "format": source.format,
             "imported": binding is None,
             "fps": source.fps,
-            **hint_of(source.path, folder.path),
+            **location_of(source.path, folder.path),
             **{name: value for name, value in about.items() if value != SOURCE_DEFAULTS[name]},
         },
         episodes=folder.write_table(episodes_to_table(plan.episodes)),
@@ -60,16 +60,16 @@ def publish(plan: Plan, bad: Mapping[int, Sequence[Problem]], about: Json) -> Ma
 
 
 def _skips(plan: Plan, bad: Mapping[int, Sequence[Problem]]) -> list[Json]:
-    census = plan.census
+    diff = plan.diff
     encoder = plan.binding.name if plan.binding else None
-    numbers = {episode.name: episode.number for episode in census.source.episodes}
+    numbers = {episode.name: episode.number for episode in diff.source.episodes}
     skips = [
         {**skip, "episode": numbers[skip["name"]]}
-        for skip in (census.base.skipped if census.base else [])
+        for skip in (diff.base.skipped if diff.base else [])
         if skip["name"] in numbers
-        and not (skip["encoder"] == encoder and numbers[skip["name"]] in census.selected)
+        and not (skip["encoder"] == encoder and numbers[skip["name"]] in diff.selected)
     ]
     for number, problems in bad.items():
-        name, reason = census.survey.found[number].episode.name, "; ".join(map(str, problems))
+        name, reason = diff.scanner.found[number].episode.name, "; ".join(map(str, problems))
         skips.append({"episode": number, "name": name, "encoder": encoder, "reason": reason})
     return sorted(skips, key=lambda skip: (skip["episode"], skip["encoder"] or ""))

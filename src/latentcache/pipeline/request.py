@@ -8,7 +8,7 @@ from latentcache._util import text
 from latentcache._util.types import Json
 from latentcache.encoders import families
 from latentcache.encoders.settings import Kind, Settings, Size
-from latentcache.encoders.spec import Origin
+from latentcache.encoders.spec import EncoderSpec
 from latentcache.errors import NotFoundError, SourceError, UsageError, warn
 from latentcache.sources import Source
 from latentcache.sources.names import resolve_camera
@@ -20,7 +20,7 @@ _TEXT_INPUT = "task"
 @dataclass(frozen=True, kw_only=True)
 class Request:
     name: str
-    origin: Origin
+    origin: EncoderSpec
     given: Settings
     kind: Kind | None
     cameras: Sequence[str] | None
@@ -42,20 +42,20 @@ class Request:
             raise UsageError("A head is given the rows of a cached key. Name it with --parent.")
         return replace(settings, parent=self._parent(settings.parent, base)[0])
 
-    def drafts(self, source: Source, base: Manifest | None, s: Settings) -> dict[str, Stream]:
+    def requested(self, source: Source, base: Manifest | None, s: Settings) -> dict[str, Stream]:
         """By name, with texts last. They still lack their lineage and tensors."""
         if self.cameras and s.kind in ("rows", "texts"):
             raise UsageError(f"--cameras does not apply to an encoder of {s.kind}. Leave it out.")
-        drafts = []
+        requested = []
         if s.parent:
-            drafts.append(self._head(s.parent, base))
+            requested.append(self._head(s.parent, base))
         elif s.kind != "texts":
             sizes = {_camera(source, name): size for name, size in self.sizes.items()}
             for camera in self._cameras(source):
-                drafts.append(self._draft(s.kind, camera, self._reads(s, sizes.get(camera))))
+                requested.append(self._draft(s.kind, camera, self._reads(s, sizes.get(camera))))
         if s.kind == "texts" or s.max_tokens:
-            drafts.append(self._draft("texts", _TEXT_INPUT, {}))
-        return {f"{self.name}/{draft.input}": draft for draft in drafts}
+            requested.append(self._draft("texts", _TEXT_INPUT, {}))
+        return {f"{self.name}/{draft.input}": draft for draft in requested}
 
     def _kind(self, source: Source) -> Kind:
         checkpoint, labelled = self.origin.checkpoint, source.unit == "sample"

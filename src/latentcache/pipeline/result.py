@@ -52,7 +52,7 @@ class BuildResult:
 
 
 @dataclass
-class Tally:
+class BuildCounters:
     """The work of all rounds. Later ones only finish what the first set out to do, or add to it."""
 
     seconds: float = 0.0
@@ -74,7 +74,7 @@ class Tally:
             else:
                 frames[episode.number] += task.items
             if task.cuts:
-                segments = plan.census.survey.found[episode.number].segments
+                segments = plan.diff.scanner.found[episode.number].segments
                 trimmed = count_trimmed(episode.length, segments, task.cuts)
                 self._trimmed |= dict.fromkeys(plan.users[task.name, task.input], trimmed)
         self._frames = {**frames, **self._frames}
@@ -95,7 +95,7 @@ class Tally:
             reused=len(plan.active) - len(reasons),
             copied=len(self._copied),
             skipped=[{"episode": n, "reason": "; ".join(map(str, p))} for n, p in bad.items()],
-            published=manifest is not plan.census.base,
+            published=manifest is not plan.diff.base,
             version=manifest.version if manifest else None,
             keys=[key for name, stream in streams.items() for key in stream.keys(name)],
             reasons=reasons,
@@ -103,9 +103,9 @@ class Tally:
             frames=sum(self._frames.get(number, 0) for number in reasons),
             trimmed={n: self._trimmed[n] for n in reasons if self._trimmed.get(n)},
             texts=len(self._texts),
-            unit=plan.census.source.unit,
+            unit=plan.diff.source.unit,
             new_bytes=self._bytes,
-            free_bytes=free_bytes(plan.census.folder.path),
+            free_bytes=free_bytes(plan.diff.folder.path),
             seconds=self.seconds,
             dry_run=dry_run,
         )
@@ -117,13 +117,13 @@ def free_bytes(path: Path) -> int:
 
 def losses(plan: Plan, bad: Mapping[int, Sequence[Problem]], *, dry_run: bool) -> list[str]:
     """What a build leaves out or puts aside, as warnings."""
-    was, unit = "would be" if dry_run else "were", plan.census.source.unit
+    was, unit = "would be" if dry_run else "were", plan.diff.source.unit
     replaced = plan.binding.name if plan.binding and plan.binding.differences else ""
     messages = [
         f"The rows of {name} for {text.episode_list(numbers, unit)} {was} withdrawn, as "
         + (
             "--replace changes the recipe, and this command does not encode them."
-            if plan.census.streams[name].encoder == replaced
+            if plan.diff.streams[name].encoder == replaced
             else "the source no longer gives what they were made from."
         )
         for name, numbers in plan.losses().items()

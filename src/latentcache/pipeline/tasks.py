@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from latentcache._util.types import Json
-from latentcache.scan.clip_spans import Cut
-from latentcache.scan.scanner import Findings
+from latentcache.scan.clip_spans import ClipSpan
+from latentcache.scan.scanner import EpisodeScan
 from latentcache.sources import Episode
 from latentcache.store.manifest import Stream
 from latentcache.store.texts import text_digest
@@ -20,13 +20,13 @@ class Task:
     input: str
     items: int
     """How many frames, texts, samples or rows go into it."""
-    cuts: Sequence[Cut] = ()
+    cuts: Sequence[ClipSpan] = ()
     text: str = ""
     labels: Json | None = None
     """Those of a sample that the model sees."""
 
     @classmethod
-    def for_episode(cls, name: str, stream: Stream, found: Findings, input: str) -> "Task":
+    def for_episode(cls, name: str, stream: Stream, found: EpisodeScan, input: str) -> "Task":
         episode, cuts = found.episode, found.cuts(stream) if stream.kind == "clips" else []
         items = episode.length if stream.encoder else found.columns[name].rows
         items = sum(len(cut.frames) for cut in cuts) or items

@@ -14,7 +14,7 @@ from latentcache.reporting.frames import Frames
 from latentcache.reporting.summary import Study, study, subjects
 from latentcache.scan.location import source_path
 from latentcache.store import atomic
-from latentcache.store.directory import Folder
+from latentcache.store.directory import CacheDir
 from latentcache.store.snapshot import Snapshot
 
 
@@ -47,23 +47,25 @@ def report(
     `targets` are the columns that probes predict, by default those named as states and actions
     are. `source` says where the dataset is now. Without it, the page lacks only its frames.
     """
-    file, folder = absolute(out), Folder(cache)
+    file, folder = absolute(out), CacheDir(cache)
     if file.suffix.lower() not in (".html", ".htm") or file.is_dir():
         raise UsageError(f"The report cannot be written to {file}. Name a file that ends in .html.")
     with explain_disk_errors(folder.path):
         snapshot = Snapshot(folder, folder.published())
         keys = subjects(snapshot)
-        trial = probes.Trial(snapshot, keys, [targets] if isinstance(targets, str) else targets)
+        trial = probes.ProbeSuite(
+            snapshot, keys, [targets] if isinstance(targets, str) else targets
+        )
         studies: list[Study] = []
         with (
             closing(Frames(snapshot, source_path(folder, snapshot.manifest, source))) as frames,
-            track("Studying the latents", len(keys), "keys", show=progress) as advance,
+            track("Studying the latents", len(keys), "keys", progress=progress) as advance,
         ):
             for rows in keys:
                 studies.append(study(rows, trial, frames))
                 advance(1)
         trial.leave_out({n for each in studies if each.health for n in each.health.outliers})
-        with track("Probing them", len(trial.keys), "keys", show=progress) as advance:
+        with track("Probing them", len(trial.keys), "keys", progress=progress) as advance:
             for rows in filter(trial.keys.__contains__, keys):
                 trial.run(rows)
                 advance(1)

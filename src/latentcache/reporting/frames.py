@@ -5,14 +5,14 @@ from pathlib import Path
 import numpy as np
 
 from latentcache._util import text
-from latentcache._util.hashing import Memo
+from latentcache._util.hashing import DigestCache
 from latentcache._util.types import Array
 from latentcache.encoders.settings import Settings
 from latentcache.errors import LatentCacheError
 from latentcache.scan.location import reopen
-from latentcache.scan.scanner import SourceChanged, Survey, read_frames
+from latentcache.scan.scanner import SourceChanged, SourceScanner, read_frames
 from latentcache.sources import Source
-from latentcache.store.snapshot import Rows, Snapshot
+from latentcache.store.snapshot import Snapshot, StoredKey
 from latentcache.store.tables import unpack_json
 
 
@@ -31,7 +31,7 @@ class Frames:
             cause = text.first_line(error) if path.exists() else f"The source is not at {path}."
             self.notes.append(f"{cause} For frames beside the latents, give --source.")
 
-    def seen(self, rows: Rows, position: int, frames: Array) -> list[Array] | None:
+    def seen(self, rows: StoredKey, position: int, frames: Array) -> list[Array] | None:
         """As uint8 `[H, W, 3]`, turned and resized. `frames` rise."""
         stream, snapshot, source = rows.stream, self._snapshot, self._source
         if not (source and stream.camera and stream.encoder) or stream.parent:
@@ -45,16 +45,16 @@ class Frames:
             return np.asarray(planes.round().clip(0, 255).astype(np.uint8).transpose(0, 2, 3, 1))
 
         name = unpack_json(snapshot.table["names"])[position]
-        survey = Survey(source, [stream.camera], Memo(), threads=1, show=False)
-        survey.cover(episode for episode in source.episodes if episode.name == name)
+        scanner = SourceScanner(source, [stream.camera], DigestCache(), threads=1, progress=False)
+        scanner.scan(episode for episode in source.episodes if episode.name == name)
         encoded = snapshot.folder.read_index(stream)[int(snapshot.uids[position])].block.input
-        for found in survey.found.values():
+        for found in scanner.found.values():
             try:
                 if found.input_digest(stream) != encoded:
                     break
                 if stream.kind == "samples":
                     return [ready(next(source.frames(found.episode, stream.camera)))[0]]
-                pieces = read_frames(survey, found.episode, stream.camera, ready, frames)
+                pieces = read_frames(scanner, found.episode, stream.camera, ready, frames)
                 return [frame for piece in pieces for frame in piece]
             except (LatentCacheError, SourceChanged):
                 break

@@ -9,7 +9,7 @@ import numpy as np
 from latentcache._util import text
 from latentcache._util.types import Array
 from latentcache.reporting.subsample import Draw, evenly, read
-from latentcache.store.snapshot import Rows
+from latentcache.store.snapshot import StoredKey
 
 ROWS_FOR_COMPONENTS = 1000
 _DEAD = 1e-8
@@ -61,7 +61,9 @@ class Health:
     outliers: list[int]
 
     @classmethod
-    def of(cls, rows: Rows, draw: Draw, components: Components, logvar: Rows | None) -> "Health":
+    def of(
+        cls, rows: StoredKey, draw: Draw, components: Components, logvar: StoredKey | None
+    ) -> "Health":
         collapsed = None
         if logvar:
             spreads = (np.exp(piece.clip(-60, 60)).sum(0) for piece in read(logvar, draw.picks))

@@ -10,10 +10,10 @@ from latentcache.reporting import ridge
 from latentcache.reporting.health import ROWS_FOR_COMPONENTS
 from latentcache.reporting.markup import Content, Html, picture, tag
 from latentcache.reporting.plot import trajectories
-from latentcache.reporting.probes import TIE, Trial
+from latentcache.reporting.probes import TIE, ProbeSuite
 from latentcache.reporting.subsample import MOST_ROWS, MOST_WIDTH
 from latentcache.reporting.summary import Study, Tile
-from latentcache.store.snapshot import Rows, Snapshot
+from latentcache.store.snapshot import Snapshot, StoredKey
 
 if TYPE_CHECKING:
     from latentcache.reporting import Report
@@ -37,7 +37,9 @@ _METHOD = {
 }
 
 
-def render(snapshot: Snapshot, studies: Sequence[Study], trial: Trial, report: "Report") -> str:
+def render(
+    snapshot: Snapshot, studies: Sequence[Study], trial: ProbeSuite, report: "Report"
+) -> str:
     name = snapshot.folder.path.name
     head = tag(
         "head",
@@ -73,7 +75,7 @@ def _about(snapshot: Snapshot) -> str:
     return " · ".join(filter(None, parts))
 
 
-def _probes(studies: Sequence[Study], trial: Trial, report: "Report") -> Content:
+def _probes(studies: Sequence[Study], trial: ProbeSuite, report: "Report") -> Content:
     if not report.probes:
         return None
     names = list(report.baseline)
@@ -129,7 +131,7 @@ def _section(study: Study, at: int) -> Html:
     )
 
 
-def _recipe(rows: Rows) -> Iterator[tuple[str, str]]:
+def _recipe(rows: StoredKey) -> Iterator[tuple[str, str]]:
     manifest = rows.snapshot.manifest
     if (entry := manifest.encoders.get(rows.stream.encoder or "")) is None:
         yield "Encoder", f"imported from {manifest.source['format']}"
@@ -164,7 +166,7 @@ def _size_and_health(study: Study) -> Iterator[tuple[str, str]]:
         yield "Outliers", text.some_episodes(health.outliers, unit) if health.outliers else "none"
 
 
-def _tile(tile: Tile, rows: Rows) -> Html:
+def _tile(tile: Tile, rows: StoredKey) -> Html:
     unit = rows.snapshot.manifest.unit
     place = f"{unit} {tile.episode}" + f", frame {tile.frame}" * (unit == "episode")
     shape = None if tile.seen is None else f"aspect-ratio:{tile.seen.shape[1]}/{tile.seen.shape[0]}"

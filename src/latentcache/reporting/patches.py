@@ -7,13 +7,13 @@ import numpy as np
 from latentcache._util.types import Array
 from latentcache.encoders.settings import parse_grid
 from latentcache.reporting.health import Components
-from latentcache.store.snapshot import Rows
+from latentcache.store.snapshot import StoredKey
 
 _SAME_SHAPE = 0.15
 """How far the logarithms of a grid's and a frame's proportions may differ."""
 
 
-def as_grids(rows: Rows, latents: Array) -> Array | None:
+def as_grids(rows: StoredKey, latents: Array) -> Array | None:
     """From `[N, ...]` to `[N, rows, columns, channels]`. None if a row has no places."""
     stream, shape = rows.stream, rows.spec.shape
     entry = rows.snapshot.manifest.encoders.get(stream.encoder or "")

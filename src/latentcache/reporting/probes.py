@@ -12,7 +12,7 @@ from latentcache.reporting import ridge
 from latentcache.reporting.subsample import MOST_WIDTH, Draw, frames_of, pick, shuffled
 from latentcache.scan.scanner import CLOCKS, NUMBERING
 from latentcache.sources.names import words
-from latentcache.store.snapshot import Rows, Snapshot
+from latentcache.store.snapshot import Snapshot, StoredKey
 
 TIE = 0.02
 _SIGNAL = 0.9
@@ -26,13 +26,13 @@ _NO_CHOICE = {"annotation", "index"}
 """Such columns number texts, as GR00T's `annotation.human.action.task_description` does."""
 
 
-class Trial:
+class ProbeSuite:
     """All keys are probed on the same episodes, so that their scores compare."""
 
-    def __init__(self, snapshot: Snapshot, keys: Sequence[Rows], named: Sequence[str] | None):
+    def __init__(self, snapshot: Snapshot, keys: Sequence[StoredKey], named: Sequence[str] | None):
         self.notes: list[str] = []
-        self.keys: list[Rows] = []
-        self.scores: dict[Rows, dict[str, ridge.Score]] = {}
+        self.keys: list[StoredKey] = []
+        self.scores: dict[StoredKey, dict[str, ridge.Score]] = {}
         self.unit = snapshot.manifest.unit
         self._snapshot, self._targets = snapshot, _choose_targets(snapshot, named)
         # A newer key cannot have the episodes that the source has lost.
@@ -64,7 +64,7 @@ class Trial:
     def count(self, side: int) -> int:
         return int((np.resize(_SIDES, len(self.positions)) == side).sum())
 
-    def run(self, rows: Rows) -> None:
+    def run(self, rows: StoredKey) -> None:
         if not self.count(ridge.TEST):
             return
         draw = Draw.of(rows, pick(rows, self.positions))
@@ -88,7 +88,7 @@ class Trial:
             self.scores[rows] = {c.key: scores[c.key] for c in self._targets if c.key in scores}
 
 
-def verdict(trial: Trial) -> tuple[str | None, str]:
+def verdict(trial: ProbeSuite) -> tuple[str | None, str]:
     """The key to train on, and the reason in a sentence or two."""
     tested = trial.count(ridge.TEST)
     if not trial.scores:
@@ -120,7 +120,7 @@ def verdict(trial: Trial) -> tuple[str | None, str]:
     return best.key, f"Train on {best.key}{pool}: {reason}.{caution}"
 
 
-def _choose_targets(snapshot: Snapshot, named: Sequence[str] | None) -> list[Rows]:
+def _choose_targets(snapshot: Snapshot, named: Sequence[str] | None) -> list[StoredKey]:
     keys = [key for key in snapshot.keys if not snapshot.is_latent(key)]
     if named:
         return [
@@ -138,7 +138,7 @@ def _choose_targets(snapshot: Snapshot, named: Sequence[str] | None) -> list[Row
     return list(dict.fromkeys(first + second or columns))[:_MOST_TARGETS]
 
 
-def _gather(column: Rows, rows: Rows, draw: Draw) -> Array:
+def _gather(column: StoredKey, rows: StoredKey, draw: Draw) -> Array:
     """A column's values at the frames of the drawn rows. NaN where it has none.
 
     Elements that are known in far fewer rows than the others are left out.

@@ -7,7 +7,7 @@ import numpy as np
 
 from latentcache._util.types import Array
 from latentcache.store.clips import RECORD
-from latentcache.store.snapshot import Rows
+from latentcache.store.snapshot import StoredKey
 
 MOST_ROWS = 4000
 MOST_WIDTH = 8192
@@ -21,7 +21,7 @@ Picks = dict[int, Array]
 """By episode position, the places of some of its rows."""
 
 
-def shuffled(rows: Rows, positions: Array) -> Array:
+def shuffled(rows: StoredKey, positions: Array) -> Array:
     """In an order that is arbitrary, yet kept when episodes are added or renumbered."""
     return positions[np.argsort(rows.snapshot.uids[positions])]
 
@@ -30,7 +30,7 @@ def evenly(count: int, most: int) -> Array:
     return ((np.arange(taken := min(count, most)) + 0.5) * count / taken).astype(np.int64)
 
 
-def pick(rows: Rows, positions: Array) -> Picks:
+def pick(rows: StoredKey, positions: Array) -> Picks:
     """Evenly spaced rows of the first of these episodes."""
     counts = rows.counts[positions]
     counts = counts[np.minimum(counts, _ROWS_AN_EPISODE).cumsum() <= MOST_ROWS]
@@ -40,12 +40,12 @@ def pick(rows: Rows, positions: Array) -> Picks:
     return {int(at): evenly(count, share) for at, count in zip(positions, counts, strict=False)}
 
 
-def frames_of(rows: Rows, position: int, places: Array) -> Array:
+def frames_of(rows: StoredKey, position: int, places: Array) -> Array:
     """A clip's latent stands for the last frame that it adds."""
     return rows.episode(position, RECORD)[places, -1] if rows.stream.kind == "clips" else places
 
 
-def read(rows: Rows, picks: Picks) -> Iterator[Array]:
+def read(rows: StoredKey, picks: Picks) -> Iterator[Array]:
     """Yield the rows in order, a few at a time, flat and in float32."""
     few = max(1, _VALUES_AT_ONCE // int(np.prod(rows.spec.shape)))
     for position, places in picks.items():
@@ -86,7 +86,7 @@ class Draw:
     origin: Array
 
     @classmethod
-    def of(cls, rows: Rows, picks: Picks) -> "Draw":
+    def of(cls, rows: StoredKey, picks: Picks) -> "Draw":
         origin = next(read(rows, picks))[0]
         fold, pieces = Fold(len(origin)), []
         total, squares = np.zeros((2, len(origin)))
@@ -104,6 +104,6 @@ class Draw:
         """Each row's episode."""
         return np.repeat(list(self.picks), list(map(len, self.picks.values())))
 
-    def others(self, rows: Rows, picks: Picks) -> Array:
+    def others(self, rows: StoredKey, picks: Picks) -> Array:
         """More rows, in the terms of `values`."""
         return np.concatenate([self.fold(piece - self.origin) for piece in read(rows, picks)])

@@ -9,9 +9,9 @@ from latentcache._util.types import Array, Json
 from latentcache.reporting import patches
 from latentcache.reporting.frames import Frames
 from latentcache.reporting.health import Components, Health
-from latentcache.reporting.probes import Trial
+from latentcache.reporting.probes import ProbeSuite
 from latentcache.reporting.subsample import Draw, evenly, frames_of, pick, read, shuffled
-from latentcache.store.snapshot import Rows, Snapshot
+from latentcache.store.snapshot import Snapshot, StoredKey
 
 _TILES, _PATHS, _POINTS_A_PATH, _POINTS_IN_THE_CLOUD = 6, 5, 100, 600
 _ROWS_FOR_COLOURS, _VALUES_FOR_COLOURS = 64, 1 << 23
@@ -35,8 +35,8 @@ class Map(NamedTuple):
 
 @dataclass(frozen=True)
 class Study:
-    rows: Rows
-    logvar: Rows | None = None
+    rows: StoredKey
+    logvar: StoredKey | None = None
     health: Health | None = None
     map: Map | None = None
     tiles: list[Tile] = field(default_factory=list)
@@ -54,13 +54,13 @@ class Study:
         return {"bytes": nbytes, **health, "warnings": self.warnings()}
 
 
-def subjects(snapshot: Snapshot) -> list[Rows]:
+def subjects(snapshot: Snapshot) -> list[StoredKey]:
     """The keys of latents. A posterior's mean stands for its log-variance too."""
     keys = set(filter(snapshot.is_latent, snapshot.keys)) - {*snapshot.posteriors.values()}
     return [snapshot.rows(key) for key in sorted(keys)]
 
 
-def study(rows: Rows, trial: Trial, frames: Frames) -> Study:
+def study(rows: StoredKey, trial: ProbeSuite, frames: Frames) -> Study:
     snapshot, positions = rows.snapshot, shuffled(rows, np.flatnonzero(rows.present))
     logvar = snapshot.rows(key) if (key := snapshot.posteriors.get(rows.key)) else None
     if rows.stream.kind == "texts" or not len(positions):
@@ -87,7 +87,7 @@ def study(rows: Rows, trial: Trial, frames: Frames) -> Study:
     )
 
 
-def _tiles(rows: Rows, draw: Draw, positions: Array, frames: Frames) -> list[Tile]:
+def _tiles(rows: StoredKey, draw: Draw, positions: Array, frames: Frames) -> list[Tile]:
     def grids_of(some: list[tuple[int, Array]]) -> Array | None:
         pieces = [piece for at, places in some for piece in read(rows, {at: places})]
         return patches.as_grids(rows, np.concatenate(pieces).reshape(-1, *rows.spec.shape))

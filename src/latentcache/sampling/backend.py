@@ -7,9 +7,9 @@ import numpy as np
 
 from latentcache._util.types import Array
 from latentcache.errors import UsageError
-from latentcache.sampling.readahead import Pager
-from latentcache.sampling.row_store import Table
-from latentcache.sampling.span import Span
+from latentcache.sampling.readahead import Readahead
+from latentcache.sampling.row_store import RowStore
+from latentcache.sampling.span import ShardView
 from latentcache.store.tensorfile import numpy_dtype
 
 Data = Any
@@ -29,7 +29,7 @@ class Backend:
     xp: Any = np
     widest, on_cpu = "float64", True
 
-    def __init__(self, dtype: Any, pager: Pager) -> None:
+    def __init__(self, dtype: Any, pager: Readahead) -> None:
         self.floats = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
         if self.floats not in FLOATS:
             raise UsageError(
@@ -38,7 +38,7 @@ class Backend:
         self._pager = pager
         self._buffers: list[dict[str, Data]] = []
         self._constants: dict[Hashable, Data] = {}
-        self._selects: dict[tuple[Table, int], Select] = {}
+        self._selects: dict[tuple[RowStore, int], Select] = {}
 
     def reuse(self, batches: int) -> None:
         """From now on, write each batch over the one that was made `batches` before it."""
@@ -83,10 +83,10 @@ class Backend:
         """Into batches, each of which can be kept, changed or saved without the others."""
         return list(values.reshape(-1, size, *values.shape[1:]))
 
-    def span(self, table: Table) -> Span:
+    def span(self, table: RowStore) -> ShardView:
         return table.span
 
-    def plan_take(self, table: Table, places: Array, run: int) -> Take:
+    def plan_take(self, table: RowStore, places: Array, run: int) -> Take:
         """To gather `run` rows at each of the units `places`, `[B, T]`: `[B * T, run * width]`."""
         span, select = self.span(table), self._select(table, run)
 
@@ -103,7 +103,7 @@ class Backend:
     def _staging(self, shape: tuple[int, int], dtype: str) -> Data:
         return self.empty(shape, dtype)
 
-    def _select(self, table: Table, run: int) -> Select:
+    def _select(self, table: RowStore, run: int) -> Select:
         if (table, run) not in self._selects:
             span = self.span(table)
             self._selects[table, run] = self._plan_select(span.units, run * span.step)

@@ -12,21 +12,21 @@ import numpy as np
 from latentcache.errors import UsageError
 from latentcache.sampling import rng
 from latentcache.sampling.backend import Backend, Batch
-from latentcache.sampling.picks import Moment
-from latentcache.sampling.query import Bound
-from latentcache.sampling.schedule import Schedule, Steps
+from latentcache.sampling.picks import RngContext
+from latentcache.sampling.query import SampleQuery
+from latentcache.sampling.schedule import BatchGroup, Schedule
 from latentcache.sampling.state import require_same
 
 _STATE_FORMAT = 1
 
 
-class Place(NamedTuple):
+class Cursor(NamedTuple):
     seed: int
     epoch: int
     position: int
 
 
-Launched = tuple[Callable[[], Batch], Place]
+Launched = tuple[Callable[[], Batch], Cursor]
 """A batch, and the place after it."""
 
 
@@ -35,11 +35,11 @@ class Batches(Iterator[Batch]):
 
     def __init__(
         self,
-        bound: Bound,
+        bound: SampleQuery,
         identify: Callable[[], dict[str, str]],
         backend: Backend,
         schedule: Schedule,
-        place: Place,
+        place: Cursor,
         *,
         epochs: int,
         prefetch: int,
@@ -72,7 +72,10 @@ class Batches(Iterator[Batch]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state, with its seed and order, under any batch size and world size."""
         try:
-            place, samples = Place(*(state[name] for name in Place._fields)), dict(state["samples"])
+            place, samples = (
+                Cursor(*(state[name] for name in Cursor._fields)),
+                dict(state["samples"]),
+            )
             schedule = replace(self._schedule, shuffle=bool(state["shuffle"]))
             is_sound = state["format"] == _STATE_FORMAT and all(
                 n >= 0 and n % 1 == 0 for n in place
@@ -83,9 +86,9 @@ class Batches(Iterator[Batch]):
             raise UsageError("This is no state of batches. Give what `state_dict` returned.")
         require_same(samples, self._identify())
         self.close()
-        self._begin(schedule, Place(*map(int, place)))
+        self._begin(schedule, Cursor(*map(int, place)))
 
-    def _begin(self, schedule: Schedule, place: Place) -> None:
+    def _begin(self, schedule: Schedule, place: Cursor) -> None:
         if place.position > schedule.size:
             raise UsageError(
                 f"start is {place.position:,}. Give a position up to the epoch's {schedule.size:,}."
@@ -100,25 +103,34 @@ class Batches(Iterator[Batch]):
 
 
 def _launch(
-    bound: Bound, backend: Backend, schedule: Schedule, place: Place, epochs: range
+    bound: SampleQuery, backend: Backend, schedule: Schedule, place: Cursor, epochs: range
 ) -> Generator[Launched, None, None]:
     for epoch in epochs:
         bound.spec.snapshot.require_current()
         for steps in schedule.steps(place.position if epoch == place.epoch else 0):
             make = partial(next, _make(bound, backend, schedule, steps, place.seed, epoch))
             for end in steps.ends:
-                yield backend.launch(make), Place(place.seed, epoch, end)
+                yield backend.launch(make), Cursor(place.seed, epoch, end)
 
 
 def _make(
-    bound: Bound, backend: Backend, schedule: Schedule, steps: Steps, seed: int, epoch: int
+    bound: SampleQuery,
+    backend: Backend,
+    schedule: Schedule,
+    steps: BatchGroup,
+    seed: int,
+    epoch: int,
 ) -> Iterator[Batch]:
     if not steps.size:  # A rank without a sample makes one, for the shapes, and serves none of it.
-        [one] = _make(bound, backend, schedule, Steps(np.zeros(1, int), 1, range(0)), seed, epoch)
+        [one] = _make(
+            bound, backend, schedule, BatchGroup(np.zeros(1, int), 1, range(0)), seed, epoch
+        )
         yield {name: values[:0] for name, values in one.items()}
         return
     positions, size = steps.positions, schedule.size
-    moment = Moment(seed=seed, epoch=epoch, positions=positions, batch_size=steps.size, size=size)
+    moment = RngContext(
+        seed=seed, epoch=epoch, positions=positions, batch_size=steps.size, size=size
+    )
     samples = rng.shuffle(positions, size, seed, epoch) if schedule.shuffle else positions
     yield from bound.batches(samples, moment, backend)
 

@@ -8,19 +8,19 @@ import numpy as np
 
 from latentcache._util.hashing import digest
 from latentcache._util.types import Array
-from latentcache.sampling.row_store import Table
+from latentcache.sampling.row_store import RowStore
 from latentcache.sampling.stats import Method, Stats
 from latentcache.store.directory import STATS_NOTE
-from latentcache.store.snapshot import Rows
+from latentcache.store.snapshot import StoredKey
 
 _TAIL = 0.01
 _LEAST_BYTES_NOTED = 8 << 20
 
 
-def measure(rows: Rows, episodes: Array, method: Method) -> Stats:
+def measure(rows: StoredKey, episodes: Array, method: Method) -> Stats:
     """What took long to measure is noted in the cache, if that can be written to."""
     episodes = episodes[rows.present[episodes]]
-    table = Table(rows, episodes)
+    table = RowStore(rows, episodes)
     if table.nbytes < _LEAST_BYTES_NOTED:
         return _measure(table, method)
     folder, subject = rows.snapshot.folder, digest(rows.identity(episodes), rows.tensor, method)
@@ -34,14 +34,14 @@ def measure(rows: Rows, episodes: Array, method: Method) -> Stats:
     return stats
 
 
-def _measure(table: Table, method: Method) -> Stats:
+def _measure(table: RowStore, method: Method) -> Stats:
     if method == "zscore":
         return Stats(*(values.reshape(table.spec.shape) for values in _moments(table)))
     ends = _ends(table, _TAIL if method == "quantile" else 0)
     return Stats.from_range(*(values.reshape(table.spec.shape) for values in ends))
 
 
-def _pieces(table: Table) -> Iterator[tuple[Array, Array]]:
+def _pieces(table: RowStore) -> Iterator[tuple[Array, Array]]:
     """Yield float64 `[width, rows]`, and where it is not finite."""
     for piece in table.scan():
         # With a narrow row, NumPy reduces far faster along the last axis.
@@ -49,7 +49,7 @@ def _pieces(table: Table) -> Iterator[tuple[Array, Array]]:
         yield values, ~np.isfinite(values)
 
 
-def _moments(table: Table) -> tuple[Array, Array]:
+def _moments(table: RowStore) -> tuple[Array, Array]:
     count = mean = squares = np.zeros(table.width)
     for values, gaps in _pieces(table):
         added = values.shape[1] - gaps.sum(1)
@@ -64,7 +64,7 @@ def _moments(table: Table) -> tuple[Array, Array]:
     return mean, np.where(count > 0, np.sqrt(squares / np.maximum(count, 1)), 1)
 
 
-def _ends(table: Table, tail: float) -> tuple[Array, Array]:
+def _ends(table: RowStore, tail: float) -> tuple[Array, Array]:
     """The exact quantiles at `tail` and `1 - tail`. Only the two tails are held in memory."""
     kept = math.ceil(tail * table.nbytes / table.spec.nbytes) + 2
     count, held = np.zeros(table.width, int), [np.full((2, table.width, kept), np.inf)]

@@ -16,7 +16,7 @@ from latentcache._util.types import Array
 from latentcache.errors import NotFoundError, UsageError, require_whole, warn
 from latentcache.sampling.backend import Batch
 from latentcache.sampling.fields import Goal
-from latentcache.sampling.picks import Moment
+from latentcache.sampling.picks import RngContext
 from latentcache.sampling.schedule import place_in_world
 from latentcache.sampling.torch_backend import TensorBackend
 
@@ -91,7 +91,7 @@ class SampleDataset(Dataset[Batch]):
         numbers = numbers % size if least < 0 else numbers
         positions = numbers + size * self._count_reads(numbers)
         epoch = max(self._epoch[0], 0)
-        moment = Moment(
+        moment = RngContext(
             seed=self._seed,
             epoch=epoch,
             positions=positions,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from latentcache._util.types import Array
-from latentcache.sampling.picks import Moment, Picks
+from latentcache.sampling.picks import RngContext, SampleIndices
 from latentcache.sampling.readers.base import Reader
 from latentcache.sampling.readers.clips import ClipList, ClipReader
 from latentcache.sampling.row_store import ranges
@@ -40,12 +40,12 @@ class FrameIndex:
             self._ends, np.arange(0, self.size, 1 << self._shift), "right"
         )
 
-    def find(self, samples: Array, moment: Moment) -> Picks:
+    def find(self, samples: Array, moment: RngContext) -> SampleIndices:
         run = self._guess.take(samples >> self._shift)
         run += samples >= self._ends.take(run)
         if len(further := np.flatnonzero(samples >= self._ends.take(run))):
             run[further] = np.searchsorted(self._ends, samples[further], side="right")
-        return Picks(moment, self.episodes.take(run), samples + self._to_frame.take(run))
+        return SampleIndices(moment, self.episodes.take(run), samples + self._to_frame.take(run))
 
 
 class ClipIndex:
@@ -65,8 +65,10 @@ class ClipIndex:
         self.episodes, self._starts = clips.episodes[self._clips], clips.starts[self._clips]
         self.size = len(self._clips)
 
-    def find(self, samples: Array, moment: Moment) -> Picks:
-        return Picks(moment, self.episodes[samples], self._starts[samples], self._clips[samples])
+    def find(self, samples: Array, moment: RngContext) -> SampleIndices:
+        return SampleIndices(
+            moment, self.episodes[samples], self._starts[samples], self._clips[samples]
+        )
 
 
 def _union(arrays: Iterator[Array]) -> Array:

@@ -11,13 +11,13 @@ import numpy as np
 from latentcache._util.types import Array
 from latentcache.sampling import rng
 from latentcache.sampling.backend import Backend, Data
-from latentcache.sampling.picks import Picks
-from latentcache.store.snapshot import Rows
+from latentcache.sampling.picks import SampleIndices
+from latentcache.store.snapshot import StoredKey
 
 _LEVELS = 1 << 16
 
 
-def seeds(rows: Rows, picks: Picks, offsets: Array) -> Array:
+def seeds(rows: StoredKey, picks: SampleIndices, offsets: Array) -> Array:
     """64 bits for each sample and offset: `[samples, T]`."""
     moment, key = picks.moment, rows.key
     samples = rng.bits(rng.keys(f"noise:{key}", moment.seed, moment.epoch)[0], moment.positions)

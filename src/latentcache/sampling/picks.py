@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from latentcache._util.types import Array
 from latentcache.sampling import rng
-from latentcache.sampling.row_store import Table
+from latentcache.sampling.row_store import RowStore
 
 
 @dataclass(frozen=True, kw_only=True)
-class Moment:
+class RngContext:
     """Where some samples stand in a run. Chance depends on nothing else."""
 
     seed: int
@@ -36,14 +36,14 @@ class Moment:
 
 
 @dataclass(frozen=True)
-class Picks:
+class SampleIndices:
     """Arrays of one length."""
 
-    moment: Moment
+    moment: RngContext
     blocks: Array
     """Positions in the episode table."""
     frames: Array
     clips: Array | None = None
     """Lines of the list of clips, where clips are the samples."""
-    located: dict[Table, Array] = field(default_factory=dict)
+    located: dict[RowStore, Array] = field(default_factory=dict)
     """Where each frame's row lies, for the fields that share a table."""

@@ -13,17 +13,17 @@ from latentcache.errors import NotFoundError, UsageError, require_choice
 from latentcache.sampling.backend import Backend, Batch
 from latentcache.sampling.fields import Clip, Field, Goal, Label, RowField, Text, Window
 from latentcache.sampling.index import ClipIndex, FrameIndex
-from latentcache.sampling.picks import Moment
+from latentcache.sampling.picks import RngContext
 from latentcache.sampling.readers import goals
 from latentcache.sampling.readers.base import Reader, in_batches
 from latentcache.sampling.readers.clips import ClipList, ClipReader
 from latentcache.sampling.readers.labels import LabelReader
 from latentcache.sampling.readers.texts import TextReader
 from latentcache.sampling.readers.windows import WindowReader
-from latentcache.sampling.row_store import Table
+from latentcache.sampling.row_store import RowStore
 from latentcache.sampling.stats import Method, Stats
-from latentcache.sampling.transform import Columns, Values, View
-from latentcache.store.snapshot import Rows, Snapshot
+from latentcache.sampling.transform import Columns, FieldTransform, KeyView
+from latentcache.store.snapshot import Snapshot, StoredKey
 
 Edges = Literal["drop", "pad"]
 Missing = Literal["raise", "drop"]
@@ -31,7 +31,7 @@ StatsOf = Callable[[str, Method], Stats]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spec:
+class SampleSpec:
     """What `Cache.samples` was asked for."""
 
     snapshot: Snapshot
@@ -55,13 +55,13 @@ class Spec:
         object.__setattr__(self, "fields", fields)
 
 
-class Bound:
-    def __init__(self, spec: Spec, stats_of: StatsOf) -> None:
+class SampleQuery:
+    def __init__(self, spec: SampleSpec, stats_of: StatsOf) -> None:
         self.spec, snapshot = spec, spec.snapshot
         rows = {name: _look_up(snapshot, field) for name, field in spec.fields.items()}
         self.episodes = _complete(spec, [r for views in rows.values() for v in views for r in v])
         """Those that every key has."""
-        self.tables: dict[Rows, Table] = {}
+        self.tables: dict[StoredKey, RowStore] = {}
         self.stats: dict[tuple[str, Method], Stats] = {}
         self.values = {
             name: self._values(name, field, rows[name], stats_of)
@@ -81,7 +81,7 @@ class Bound:
             else FrameIndex(self.episodes, snapshot.lengths, readers)
         )
 
-    def batches(self, samples: Array, moment: Moment, backend: Backend) -> Iterator[Batch]:
+    def batches(self, samples: Array, moment: RngContext, backend: Backend) -> Iterator[Batch]:
         """The samples of these numbers. Iterators and datasets both get theirs here."""
         picks, columns = self.index.find(samples, moment), Columns()
         for reader in self.readers.values():
@@ -95,21 +95,21 @@ class Bound:
             yield dict(zip(columns, values, strict=True))
 
     def _values(
-        self, name: str, field: RowField | Text, rows: list[list[Rows]], stats_of: StatsOf
-    ) -> Values:
+        self, name: str, field: RowField | Text, rows: list[list[StoredKey]], stats_of: StatsOf
+    ) -> FieldTransform:
         if isinstance(field, Text):
             field = RowField(field.key)
         taken = (view if self.spec.training else view[:1] for view in rows)
-        views = [View(*map(self._table, view)) for view in taken]
+        views = [KeyView(*map(self._table, view)) for view in taken]
         stats = [field.normalize] if isinstance(field.normalize, Stats) else []
         if isinstance(method := field.normalize, str):
             stats = [stats_of(view[0].key, method) for view in rows]
             self.stats |= {(view[0].key, method): s for view, s in zip(rows, stats, strict=True)}
-        return Values(name, field, views, stats)
+        return FieldTransform(name, field, views, stats)
 
-    def _table(self, rows: Rows) -> Table:
+    def _table(self, rows: StoredKey) -> RowStore:
         if rows not in self.tables:
-            table = self.tables[rows] = Table(rows, self.episodes, varied=self.spec.training)
+            table = self.tables[rows] = RowStore(rows, self.episodes, varied=self.spec.training)
             _ = table.span  # A truncated shard should stop a run now, not hours into it.
         return self.tables[rows]
 
@@ -150,7 +150,7 @@ class Bound:
         return goals.GoalReader(field, values, peers, anywhere, pad=pad, training=training)
 
 
-def _look_up(snapshot: Snapshot, field: Field) -> list[list[Rows]]:
+def _look_up(snapshot: Snapshot, field: Field) -> list[list[StoredKey]]:
     """For each view, its rows, and if they are drawn, their log-variance."""
     if isinstance(field, Label):
         return []
@@ -170,7 +170,7 @@ def _look_up(snapshot: Snapshot, field: Field) -> list[list[Rows]]:
     return views
 
 
-def _posterior(snapshot: Snapshot, key: str) -> list[Rows]:
+def _posterior(snapshot: Snapshot, key: str) -> list[StoredKey]:
     """`key` is that of the mean, or of its stream."""
     if not (pairs := snapshot.posteriors):
         raise NotFoundError(
@@ -188,7 +188,7 @@ def _posterior(snapshot: Snapshot, key: str) -> list[Rows]:
     return both
 
 
-def _require_kind(field: Field, rows: Rows) -> None:
+def _require_kind(field: Field, rows: StoredKey) -> None:
     kind = rows.stream.kind
     if isinstance(field, Text) != (kind == "texts"):
         remedy = "Take it with lc.Text" if kind == "texts" else "Name a key such as NAME/task"
@@ -202,7 +202,7 @@ def _require_kind(field: Field, rows: Rows) -> None:
         )
 
 
-def _complete(spec: Spec, needed: list[Rows]) -> Array:
+def _complete(spec: SampleSpec, needed: list[StoredKey]) -> Array:
     whole = np.ones(len(spec.episodes), bool)
     for rows in needed:
         whole &= rows.present[spec.episodes]

@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 
 from latentcache._util.types import Array
-from latentcache.sampling.row_store import Extent, Table, ranges
-from latentcache.sampling.span import Span
+from latentcache.sampling.row_store import Extent, RowStore, ranges
+from latentcache.sampling.span import ShardView
 
 _USAGE = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 _MOST_PAGES = (128 << 10) // mmap.PAGESIZE
@@ -35,10 +35,10 @@ _madvise = ctypes.CDLL(None).madvise  # Unlike `mmap.madvise`, it lets other thr
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
-class Pager:
+class Readahead:
     """Entered around each batch, to learn whether that batch needed the disk."""
 
-    def __init__(self, tables: Collection[Table]) -> None:
+    def __init__(self, tables: Collection[RowStore]) -> None:
         self._tables, self._batches_left, self._cold_batches = tables, 1, 0
         self._before = resource.getrusage(_USAGE)
 
@@ -59,7 +59,7 @@ class Pager:
                 work = extents, weakref.ref(self)
                 threading.Thread(None, _sweep, "latentcache-sweep", work, daemon=True).start()
 
-    def announce(self, span: Span, starts: Array, run: int) -> None:
+    def announce(self, span: ShardView, starts: Array, run: int) -> None:
         """Start reading `run` rows at each of the units `starts`."""
         if not self._batches_left:
             return
@@ -76,7 +76,7 @@ class Pager:
             _madvise(page * mmap.PAGESIZE, count * mmap.PAGESIZE, mmap.MADV_WILLNEED)
 
 
-def _sweep(extents: list[Extent], pager: "weakref.ref[Pager]") -> None:
+def _sweep(extents: list[Extent], pager: "weakref.ref[Readahead]") -> None:
     """Read the files through, unless their samples are dropped first."""
     scrap = bytearray(_SWEEP_BYTES)
     for path, offset, nbytes in extents:

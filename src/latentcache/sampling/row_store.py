@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from latentcache._util.types import Array
-from latentcache.sampling.span import Span, span_of
+from latentcache.sampling.span import ShardView, span_of
 from latentcache.store.shards import variants_of
-from latentcache.store.snapshot import Rows
+from latentcache.store.snapshot import StoredKey
 from latentcache.store.tensorfile import nonfinite_rows
 
 _SCAN_BYTES = 2 << 20
@@ -23,14 +23,14 @@ class Extent(NamedTuple):
     nbytes: int
 
 
-class Table:
+class RowStore:
     """Flat rows in one array for each shard, and where each block begins.
 
     A block is an episode, by its position in the episode table. In a text stream it is a text, by
     its line in the index. With `varied`, each frame has a row for each of its variants.
     """
 
-    def __init__(self, rows: Rows, episodes: Array, *, varied: bool = False) -> None:
+    def __init__(self, rows: StoredKey, episodes: Array, *, varied: bool = False) -> None:
         self.rows, self.spec, self.width = rows, rows.spec, math.prod(rows.spec.shape)
         varied = varied and rows.variants > 0
         self._tensor = variants_of(rows.tensor) if varied else rows.tensor
@@ -58,7 +58,7 @@ class Table:
         return self.rows.array(shard, self._tensor).reshape(-1, self.width)
 
     @cached_property
-    def span(self) -> Span:
+    def span(self) -> ShardView:
         arrays = {shard: self.array(shard) for shard in self.shards()}
         return span_of(arrays, self.shard, self.start, self.spec.nbytes)
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from latentcache.errors import UsageError, require_whole
 from latentcache.sampling.backend import Backend
-from latentcache.sampling.batches import Batches, Place
+from latentcache.sampling.batches import Batches, Cursor
 from latentcache.sampling.fields import Field
-from latentcache.sampling.query import Bound, Spec, StatsOf
-from latentcache.sampling.readahead import Pager
+from latentcache.sampling.query import SampleQuery, SampleSpec, StatsOf
+from latentcache.sampling.readahead import Readahead
 from latentcache.sampling.schedule import Schedule, place_in_world
 from latentcache.sampling.state import Identity, identify
 from latentcache.sampling.stats import Method, Stats
@@ -40,8 +40,8 @@ class Samples:
     unused_episodes: list[int]
     """The episodes that give no sample at all."""
 
-    def __init__(self, spec: Spec, stats_of: StatsOf) -> None:
-        self._bound = bound = Bound(spec, stats_of)
+    def __init__(self, spec: SampleSpec, stats_of: StatsOf) -> None:
+        self._bound = bound = SampleQuery(spec, stats_of)
         self.fields, self.training, index = spec.fields, spec.training, bound.index
         self.stats = {name: values.stats for name, values in bound.values.items() if values.stats}
         self.filled = {n: v.count_gaps() for n, v in bound.values.items() if v.field.nan != "drop"}
@@ -53,7 +53,7 @@ class Samples:
         ].tolist()
         if not index.size:
             raise UsageError(self._why_empty())
-        self._pager = Pager(bound.tables.values())
+        self._pager = Readahead(bound.tables.values())
         self._residents: dict[torch.device, Residents] = {}
 
     def __len__(self) -> int:
@@ -120,7 +120,7 @@ class Samples:
             prefetch = 0 if backend.on_cpu else _PREFETCH_TO_A_DEVICE
         if reuse:
             backend.reuse(prefetch + 1)
-        place = Place(seed or 0, epoch or 0, int(start or 0))
+        place = Cursor(seed or 0, epoch or 0, int(start or 0))
         return Batches(
             self._bound,
             lambda: self._identity,
@@ -174,5 +174,5 @@ class Samples:
         )
 
 
-def _rebuild(spec: Spec, stats: Mapping[tuple[str, Method], Stats]) -> Samples:
+def _rebuild(spec: SampleSpec, stats: Mapping[tuple[str, Method], Stats]) -> Samples:
     return Samples(spec, lambda key, method: stats[key, method])

@@ -15,7 +15,7 @@ _MOST_ROWS = 1 << 20
 """Index arithmetic is done for so many at once, which spreads the cost of its calls."""
 
 
-class Steps(NamedTuple):
+class BatchGroup(NamedTuple):
     """Batches of one size."""
 
     positions: Array
@@ -39,7 +39,7 @@ class Schedule:
         full, short = self._cut(start)
         return full + len(short)
 
-    def steps(self, start: int) -> Iterator[Steps]:
+    def steps(self, start: int) -> Iterator[BatchGroup]:
         step, (full, short) = self.batch_size * self.world_size, self._cut(start)
         own = self.rank * self.batch_size + np.arange(min(self.batch_size, self.size))
         most = min(_MOST_POSITIONS, _MOST_ROWS // max(1, self.rows)) // self.batch_size
@@ -47,13 +47,15 @@ class Schedule:
         while start < stop:
             end = min(start + together * step, stop)
             positions = np.add.outer(np.arange(start, end, step), own).ravel()
-            yield Steps(positions, self.batch_size, range(start + step, end + 1, step))
+            yield BatchGroup(positions, self.batch_size, range(start + step, end + 1, step))
             # The first batch does not wait for the arithmetic of many.
             start, together = end, max(1, min(4 * together, most))
         for count in short:
             low, high = (-(-count * rank // self.world_size) for rank in (self.rank, self.rank + 1))
             start += count
-            yield Steps(start - count + np.arange(low, high), high - low, range(start, start + 1))
+            yield BatchGroup(
+                start - count + np.arange(low, high), high - low, range(start, start + 1)
+            )
 
     def _cut(self, start: int) -> tuple[int, list[int]]:
         """The number of full steps, and how many positions each of the others takes in all."""

@@ -10,7 +10,7 @@ import numpy as np
 from latentcache._util.types import Array
 
 
-class Span(NamedTuple):
+class ShardView(NamedTuple):
     units: Any
     """uint8 `[count, bytes]`, as an array or a tensor. Only those within a row may be read."""
     starts: Array
@@ -19,7 +19,7 @@ class Span(NamedTuple):
     """The units in a row."""
 
 
-def span_of(arrays: Mapping[int, Array], shards: Array, starts: Array, row_bytes: int) -> Span:
+def span_of(arrays: Mapping[int, Array], shards: Array, starts: Array, row_bytes: int) -> ShardView:
     """The memory from the lowest map to the highest, whatever lies between them.
 
     `arrays` has the maps by shard, and `shards` and `starts` have an element for each block.
@@ -34,4 +34,4 @@ def span_of(arrays: Mapping[int, Array], shards: Array, starts: Array, row_bytes
     interface = {"data": (low, False), "shape": ((high - low) // unit, unit), "typestr": "|u1"}
     units = np.asarray(SimpleNamespace(__array_interface__=interface, maps=arrays))
     step = row_bytes // unit
-    return Span(units, firsts[shards] + starts * step, step)
+    return ShardView(units, firsts[shards] + starts * step, step)

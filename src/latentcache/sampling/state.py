@@ -10,13 +10,13 @@ from latentcache._util import text
 from latentcache._util.hashing import Hasher, digest, raw
 from latentcache.errors import MismatchError
 from latentcache.sampling.fields import Field
-from latentcache.sampling.query import Bound
+from latentcache.sampling.query import SampleQuery
 
 Identity = dict[str, str]
 """A digest of each thing that decides a batch, by the words that a message has for it."""
 
 
-def identify(bound: Bound) -> Identity:
+def identify(bound: SampleQuery) -> Identity:
     """It survives a move of the cache, and versions that change only other streams."""
     spec, episodes = bound.spec, bound.episodes
     snapshot = spec.snapshot

@@ -11,11 +11,11 @@ from latentcache._util import text
 from latentcache._util.types import Array
 from latentcache.errors import UsageError
 from latentcache.sampling.backend import Backend, Batch, Data, Select, Take
-from latentcache.sampling.readahead import Pager
-from latentcache.sampling.row_store import Table
-from latentcache.sampling.span import Span
+from latentcache.sampling.readahead import Readahead
+from latentcache.sampling.row_store import RowStore
+from latentcache.sampling.span import ShardView
 
-Residents = dict[Table, Span]
+Residents = dict[RowStore, ShardView]
 """Tables' rows on one device."""
 
 
@@ -24,7 +24,7 @@ class TensorBackend(Backend):
 
     xp = torch
 
-    def __init__(self, dtype: Any, pager: Pager, device: torch.device) -> None:
+    def __init__(self, dtype: Any, pager: Readahead, device: torch.device) -> None:
         super().__init__(getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype, pager)
         self.device, self.on_cpu = device, device.type == "cpu"
         self.widest = "float32" if device.type == "mps" else "float64"
@@ -77,7 +77,7 @@ class TensorBackend(Backend):
             return list(map(torch.from_numpy, super().split(values.numpy(), size)))
         return [batch.clone() for batch in values.split(size)]
 
-    def plan_take(self, table: Table, places: Array, run: int) -> Take:
+    def plan_take(self, table: RowStore, places: Array, run: int) -> Take:
         take = super().plan_take(table, places, run)
         # `reuse` gives no room on a device.
         return take if self.on_cpu else lambda first, stop, _: self._send(take(first, stop, None))
@@ -112,11 +112,11 @@ class TensorBackend(Backend):
 class ResidentBackend(TensorBackend):
     """Gathers from a copy of the rows on the device, so that only their places cross."""
 
-    def __init__(self, dtype: Any, pager: Pager, device: torch.device) -> None:
+    def __init__(self, dtype: Any, pager: Readahead, device: torch.device) -> None:
         super().__init__(dtype, pager, device)
         self._residents: Residents = {}
 
-    def load(self, tables: Iterable[Table], residents: Residents) -> None:
+    def load(self, tables: Iterable[RowStore], residents: Residents) -> None:
         """Use `residents`, and add to it the tables that it lacks."""
         lacking = [table for table in tables if table not in residents]
         try:
@@ -128,10 +128,10 @@ class ResidentBackend(TensorBackend):
             ) from error
         self._residents = residents
 
-    def span(self, table: Table) -> Span:
+    def span(self, table: RowStore) -> ShardView:
         return self._residents[table]
 
-    def plan_take(self, table: Table, places: Array, run: int) -> Take:
+    def plan_take(self, table: RowStore, places: Array, run: int) -> Take:
         select, starts = self._select(table, run), self.put(places)
 
         def take(first: int, stop: int, out: Tensor | None) -> Tensor:
@@ -142,10 +142,10 @@ class ResidentBackend(TensorBackend):
 
         return take
 
-    def _kept_as(self, table: Table) -> str:
+    def _kept_as(self, table: RowStore) -> str:
         return self.widest if table.spec.dtype == "float64" else table.spec.dtype
 
-    def _load(self, table: Table) -> Span:
+    def _load(self, table: RowStore) -> ShardView:
         counts, starts = table.counts[table.blocks], np.zeros_like(table.start)
         starts[table.blocks] = np.cumsum(counts) - counts
         rows, done = self.empty((int(counts.sum()), table.width), self._kept_as(table)), 0
@@ -153,7 +153,7 @@ class ResidentBackend(TensorBackend):
             stored = torch.from_numpy(piece.view(np.uint8)).view(self.dtype(table.spec.dtype))
             rows[done : done + len(piece)] = stored.to(rows.dtype)
             done += len(piece)
-        return Span(rows.view(torch.uint8), starts, 1)
+        return ShardView(rows.view(torch.uint8), starts, 1)
 
 
 def find_device(device: torch.device | str) -> torch.device:

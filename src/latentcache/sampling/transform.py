@@ -11,8 +11,8 @@ from latentcache.errors import UsageError
 from latentcache.sampling import noise
 from latentcache.sampling.backend import FLOATS, Backend, Data, Take
 from latentcache.sampling.fields import RowField, Window
-from latentcache.sampling.picks import Picks
-from latentcache.sampling.row_store import Table
+from latentcache.sampling.picks import SampleIndices
+from latentcache.sampling.row_store import RowStore
 from latentcache.sampling.stats import Stats
 
 Columns = dict[str, Iterable[Data]]
@@ -25,17 +25,17 @@ _PIECE_BYTES = 8 << 20
 """Rows are converted so many at a time that they are still in the processor's cache."""
 
 
-class View(NamedTuple):
+class KeyView(NamedTuple):
     """One key."""
 
-    table: Table
-    logvar: Table | None = None
+    table: RowStore
+    logvar: RowStore | None = None
     """Where rows are drawn."""
 
 
-class Values:
+class FieldTransform:
     def __init__(
-        self, name: str, field: RowField, views: Sequence[View], stats: Sequence[Stats]
+        self, name: str, field: RowField, views: Sequence[KeyView], stats: Sequence[Stats]
     ) -> None:
         """`stats` has one for all views, or one for each, or none."""
         self.name, self.field, self.views = name, field, views
@@ -65,7 +65,7 @@ class Values:
 
     def plan(
         self,
-        picks: Picks,
+        picks: SampleIndices,
         offsets: Array,
         lead: tuple[int, ...],
         backend: Backend,
@@ -120,7 +120,7 @@ class Values:
         latest = (masks[0] for _ in range(0, total, size))
         return {self.name: batches()} | {self.name + end: latest for end in self.suffixes}
 
-    def _plan_view(self, at: int, picks: Picks, offsets: Array, backend: Backend) -> Take:
+    def _plan_view(self, at: int, picks: SampleIndices, offsets: Array, backend: Backend) -> Take:
         table, logvar = self.views[at]
         take = _plan_take(table, picks, offsets, backend)
         if not self._computes:
@@ -211,7 +211,7 @@ class Values:
         return Stats(*(np.resize(by, self._shapes[-1]) for by in spread))
 
 
-def _plan_take(table: Table, picks: Picks, offsets: Array, backend: Backend) -> Take:
+def _plan_take(table: RowStore, picks: SampleIndices, offsets: Array, backend: Backend) -> Take:
     span, run = backend.span(table), 1
     if table not in picks.located:
         rows = picks.frames

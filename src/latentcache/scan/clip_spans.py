@@ -8,7 +8,7 @@ from latentcache.errors import SourceError
 from latentcache.store.texts import Segments
 
 
-class Cut(NamedTuple):
+class ClipSpan(NamedTuple):
     segment: int
     start: int
     end: int
@@ -16,7 +16,7 @@ class Cut(NamedTuple):
     """Those between `start` and `end` that the encoder is given."""
 
 
-def cut_episode(length: int, segments: Segments, reads: Json) -> list[Cut]:
+def clip_spans(length: int, segments: Segments, reads: Json) -> list[ClipSpan]:
     """`reads` has the `stride`, the frames of a `window`, and the frames per latent as `step`."""
     stride, window, step = reads["stride"], reads.get("window"), reads.get("step", 1)
     cuts = []
@@ -26,7 +26,9 @@ def cut_episode(length: int, segments: Segments, reads: Json) -> list[Cut]:
         if not (frames := range(start, end, stride)):
             raise SourceError(f"its segment {start} to {end} is empty")
         if window is None:
-            cuts.append(Cut(segment, start, end, frames[: (len(frames) - 1) // step * step + 1]))
+            cuts.append(
+                ClipSpan(segment, start, end, frames[: (len(frames) - 1) // step * step + 1])
+            )
             continue
         if len(frames) < window:
             raise SourceError(
@@ -35,11 +37,11 @@ def cut_episode(length: int, segments: Segments, reads: Json) -> list[Cut]:
             )
         for first in range(0, len(frames) - window + 1, window):
             own = frames[first : first + window]
-            cuts.append(Cut(segment, own.start, min(own.stop, end), own))
+            cuts.append(ClipSpan(segment, own.start, min(own.stop, end), own))
     return cuts
 
 
-def count_trimmed(length: int, segments: Segments, cuts: Sequence[Cut]) -> int:
+def count_trimmed(length: int, segments: Segments, cuts: Sequence[ClipSpan]) -> int:
     """The frames on the stride that are left over at the segments' ends."""
     stride = cuts[0].frames.step
     offered = sum(len(range(start, end, stride)) for start, end in _spans(length, segments))

@@ -3,34 +3,34 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-from latentcache._util.hashing import Memo
+from latentcache._util.hashing import DigestCache
 from latentcache.scan.matching import match
-from latentcache.scan.parent_rows import Parents
-from latentcache.scan.scanner import NUMBERING, Findings, Problem, Survey
+from latentcache.scan.parent_rows import ParentRows
+from latentcache.scan.scanner import NUMBERING, EpisodeScan, Problem, SourceScanner
 from latentcache.sources import Episode, Source
-from latentcache.store.directory import Folder
+from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Stream
 from latentcache.store.tables import CachedEpisode, table_to_episodes
 
 
-class Census:
+class SourceDiff:
     """Surveys the episodes and streams that were asked for, and all that the cache holds."""
 
     def __init__(
         self,
-        folder: Folder,
+        folder: CacheDir,
         base: Manifest | None,
         source: Source,
-        memo: Memo,
+        digest_cache: DigestCache,
         *,
         selected: Sequence[Episode] = (),
-        drafts: Mapping[str, Stream] | None = None,
+        requested: Mapping[str, Stream] | None = None,
         threads: int,
-        show: bool,
+        progress: bool,
         only_selected: bool = False,
     ) -> None:
         """With `only_selected`, all other episodes seem to have left, so do not publish."""
-        self.folder, self.base, self.source, self.drafts = folder, base, source, drafts or {}
+        self.folder, self.base, self.source, self.requested = folder, base, source, requested or {}
         self.selected = {episode.number for episode in selected}
         self.cached = table_to_episodes(folder.read_table(base.episodes)) if base else []
         self.streams = base.streams if base else {}
@@ -39,22 +39,24 @@ class Census:
             for name, stream in self.streams.items()
         }
         """For each published stream, the input digest behind each episode's rows."""
-        self.parents = Parents(folder, base)
+        self.parents = ParentRows(folder, base)
 
-        cameras = (stream.camera for stream in (*self.drafts.values(), *self.streams.values()))
-        self.survey = Survey(source, filter(None, cameras), memo, threads=threads, show=show)
+        cameras = (stream.camera for stream in (*self.requested.values(), *self.streams.values()))
+        self.scanner = SourceScanner(
+            source, filter(None, cameras), digest_cache, threads=threads, progress=progress
+        )
         present = [episode for episode in self.cached if not (episode.departed or only_selected)]
         names = {episode.name for episode in present}
-        self.survey.cover(
+        self.scanner.scan(
             e for e in source.episodes if e.number in self.selected or e.name in names
         )
-        self.matches = match(self.survey, self.cached, self.streams, self.inputs)
+        self.matches = match(self.scanner, self.cached, self.streams, self.inputs)
         recognised = all(episode.uid in self.matches.by_content for episode in present)
-        if not recognised and len(self.survey.found) < len(source.episodes):
+        if not recognised and len(self.scanner.found) < len(source.episodes):
             # The others may have been renumbered out of the selection.
-            self.survey.cover(source.episodes)
-            self.matches = match(self.survey, self.cached, self.streams, self.inputs)
-        for draft in self.drafts.values():
+            self.scanner.scan(source.episodes)
+            self.matches = match(self.scanner, self.cached, self.streams, self.inputs)
+        for draft in self.requested.values():
             if draft.parent:
                 self._inherit(draft.parent["stream"])
 
@@ -62,22 +64,22 @@ class Census:
         """A head needs no frames, as long as nothing says that its parent's have changed."""
         stream = self.streams[parent]
         for number, cached in self.matches.cached.items():
-            found, old = self.survey.found[number], self.inputs[parent].get(cached.uid)
+            found, old = self.scanner.found[number], self.inputs[parent].get(cached.uid)
             problem = found.problem(stream)
             if old and problem and problem.inconclusive and self.is_intact(found, stream.kind):
                 found.inherited[parent] = old
 
-    def obstacles(self) -> dict[int, list[Problem]]:
+    def blocking_problems(self) -> dict[int, list[Problem]]:
         """The selected episodes that cannot be encoded, by number."""
         bad = {}
         for number in sorted(self.selected):
-            found = self.survey.found[number]
-            problems = (self.obstacle(found, draft) for draft in self.drafts.values())
+            found = self.scanner.found[number]
+            problems = (self.blocking_problem(found, draft) for draft in self.requested.values())
             if needed := [problem for problem in (found.problems.get(None), *problems) if problem]:
                 bad[number] = list(dict.fromkeys(needed))
         return bad
 
-    def obstacle(self, found: Findings, stream: Stream) -> Problem | None:
+    def blocking_problem(self, found: EpisodeScan, stream: Stream) -> Problem | None:
         if (problem := found.problem(stream)) or not stream.parent:
             return problem
         if not self.parents.hold(stream, found.input_digest(stream)):
@@ -92,7 +94,7 @@ class Census:
         matched = {episode.uid for episode in self.matches.cached.values()}
         return [episode for episode in self.cached if episode.uid not in matched]
 
-    def is_intact(self, found: Findings, kind: str) -> bool:
+    def is_intact(self, found: EpisodeScan, kind: str) -> bool:
         """Whether an episode's rows still hold for an input that cannot be read now."""
         cached = self.matches.cached.get(found.episode.number)
         if cached is None or cached.length != found.episode.length:
@@ -114,6 +116,6 @@ class Census:
     def _names_hold(self) -> bool:
         """Whether nothing suggests that names have passed from one episode to another."""
         return all(episode.departed for episode in self.departed()) and all(
-            cached.name == self.survey.found[number].episode.name
+            cached.name == self.scanner.found[number].episode.name
             for number, cached in self.matches.cached.items()
         )

@@ -5,41 +5,47 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from latentcache._util import text
-from latentcache._util.hashing import Memo
+from latentcache._util.hashing import DigestCache
 from latentcache._util.parallel import default_threads
 from latentcache.errors import SourceError
-from latentcache.scan.diff import Census
+from latentcache.scan.diff import SourceDiff
 from latentcache.scan.location import reopen
 from latentcache.scan.scanner import Problem, describe_input, describe_problems
 from latentcache.sources.hub import unfetched
-from latentcache.store.directory import Folder
+from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest
 
 
 @contextmanager
-def revisit(folder: Folder, manifest: Manifest, path: Path, *, show: bool) -> Iterator[Census]:
+def diff_against_source(
+    folder: CacheDir, manifest: Manifest, path: Path, *, progress: bool
+) -> Iterator[SourceDiff]:
     """A version beside its source, which stays open so that episodes can be read again."""
     if not path.exists():
         raise SourceError(f"The source is no longer at {path}. Say where it is with --source.")
     with closing(reopen(manifest, path).source) as source:
-        memo = Memo(folder.read_note("digests"))
-        yield Census(folder, manifest, source, memo, threads=default_threads(), show=show)
+        digest_cache = DigestCache(folder.read_note("digests"))
+        yield SourceDiff(
+            folder, manifest, source, digest_cache, threads=default_threads(), progress=progress
+        )
 
 
 def source_drift(
-    folder: Folder, manifest: Manifest, path: Path, memo: Memo, *, show: bool
+    folder: CacheDir, manifest: Manifest, path: Path, digest_cache: DigestCache, *, progress: bool
 ) -> tuple[list[str], list[str]]:
     """Return what is out of date, and what could not be checked."""
     opened = reopen(manifest, path)
     with closing(opened.source) as source:
-        census = Census(folder, manifest, source, memo, threads=default_threads(), show=show)
+        diff = SourceDiff(
+            folder, manifest, source, digest_cache, threads=default_threads(), progress=progress
+        )
 
     changed: dict[int, list[str]] = {}
     problems, unit = {}, source.unit
-    for number, cached in census.matches.cached.items():
-        found = census.survey.found[number]
+    for number, cached in diff.matches.cached.items():
+        found = diff.scanner.found[number]
         for name, stream in manifest.streams.items():
-            old = census.inputs[name].get(cached.uid)
+            old = diff.inputs[name].get(cached.uid)
             if old and found.input_digest(stream) != old and not found.problem(stream):
                 changed.setdefault(number, []).append(describe_input(stream))
         for what, old_value, new_value in (
@@ -59,13 +65,13 @@ def source_drift(
     stale += [f"The source is faulty in {line}." for line in describe_problems(broken, unit)]
 
     on_purpose = {*folder.unselected_names(manifest), *(skip["name"] for skip in manifest.skipped)}
-    away, held = unfetched(path), {episode.name for episode in census.cached}
+    away, held = unfetched(path), {episode.name for episode in diff.cached}
     others = [episode for episode in source.episodes if episode.number not in problems]
     others += [episode for episode in away if episode.name not in held]
     if new := [episode.number for episode in others if episode.name not in on_purpose]:
         stale.append(f"The source has gained {text.episode_list(new, unit)}.")
     not_here = {episode.number for episode in away if episode.name in held}
-    if gone := {episode.number for episode in census.departed() if not episode.departed} - not_here:
+    if gone := {episode.number for episode in diff.departed() if not episode.departed} - not_here:
         stale.append(f"The source no longer has {text.episode_list(gone, unit)}.")
     if source.fps != manifest.source["fps"]:
         stale.append(f"The source's frame rate changed to {source.fps}.")

@@ -7,32 +7,32 @@ from pathlib import Path
 from typing import Any
 
 from latentcache._util import text
-from latentcache._util.paths import absolute, follow
+from latentcache._util.paths import absolute, find_location
 from latentcache._util.types import Json
 from latentcache.errors import LatentCacheError, NotFoundError, UsageError, warn
 from latentcache.layouts import Imported, read_layout
 from latentcache.scan.selection import Selection
 from latentcache.sources import Episode, open_source
 from latentcache.sources.hub import Address, Checkout, unfetched
-from latentcache.store.directory import Folder
+from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest
 from latentcache.store.snapshot import Snapshot
 
 SourceLike = str | os.PathLike[str]
 
 
-def obtain(
+def resolve_source(
     source: SourceLike,
     selection: Selection,
     cameras: Collection[str] | None,
     *,
     cache: Snapshot | None = None,
-    show: bool,
+    progress: bool,
 ) -> Path:
     """From the Hub, fetches these episodes of these cameras, or with None, of all."""
     if (address := Address.parse(source)) is None:
         return absolute(source)
-    checkout = Checkout(address, show=show)
+    checkout = Checkout(address, progress=progress)
     if cache:
         # Rows whose files are absent are taken to be current. At another commit they may not be.
         is_new = checkout.commit not in Path(cache.manifest.source["path"]).parts
@@ -42,13 +42,13 @@ def obtain(
 
 
 def source_path(
-    folder: Folder, manifest: Manifest, given: SourceLike | None, *, show: bool = False
+    folder: CacheDir, manifest: Manifest, given: SourceLike | None, *, progress: bool = False
 ) -> Path:
     """Where a cache's source is: as given, or else where it was, which may be gone."""
     if given is None:
-        return follow(manifest.source, folder.path)
+        return find_location(manifest.source, folder.path)
     if address := Address.parse(given):
-        return _fetch_cached(Checkout(address, show=show), Snapshot(folder, manifest))
+        return _fetch_cached(Checkout(address, progress=progress), Snapshot(folder, manifest))
     path = absolute(given)
     if not path.exists():
         raise UsageError(f"There is no dataset at {path}. Check the path given as the source.")
@@ -73,13 +73,13 @@ def _fetch_cached(checkout: Checkout, cache: Snapshot) -> Path:
 
 
 def source_options(
-    folder: Folder, base: Manifest | None, path: Path, given: Mapping[str, Any], *, replace: bool
+    folder: CacheDir, base: Manifest | None, path: Path, given: Mapping[str, Any], *, replace: bool
 ) -> Json:
     """A given None forgets its key. A source in another format inherits nothing."""
     own = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
     kept = {k: v for k, v in base.about("args").items() if k not in own} if base else {}
     own = {key: value for key, value in own.items() if value is not None}
-    if base and kept and follow(base.source, folder.path) != path:
+    if base and kept and find_location(base.source, folder.path) != path:
         if _format(path, kept | own) != base.source["format"]:
             kept = {}
         elif replace:

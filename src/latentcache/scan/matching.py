@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from latentcache._util.hashing import digest
-from latentcache.scan.scanner import Findings, Survey
-from latentcache.sources import Footage
+from latentcache.scan.scanner import EpisodeScan, SourceScanner
+from latentcache.sources import FramesInfo
 from latentcache.store.manifest import Stream
 from latentcache.store.tables import CachedEpisode
 from latentcache.store.texts import read_sample
@@ -23,7 +23,7 @@ class Matches(NamedTuple):
     """The uids that were matched by more than a name."""
 
 
-class _Traits(NamedTuple):
+class _MatchKeys(NamedTuple):
     name: str | None
     content: str | None
     labels: str
@@ -32,7 +32,7 @@ class _Traits(NamedTuple):
 
 
 def match(
-    survey: Survey,
+    scanner: SourceScanner,
     cached: Sequence[CachedEpisode],
     streams: Mapping[str, Stream],
     inputs: Mapping[str, Mapping[int, str]],
@@ -40,7 +40,7 @@ def match(
     """Match by content, then by name. `inputs` has each stream's input digests, by uid."""
     filmed = sorted(name for name, stream in streams.items() if stream.camera)
     old = {
-        episode: _Traits(
+        episode: _MatchKeys(
             None if episode.departed else episode.name,
             episode.content,
             episode.labels,
@@ -49,17 +49,17 @@ def match(
         for episode in cached
     }
     new = {
-        number: _Traits(
+        number: _MatchKeys(
             found.episode.name,
             found.content,
             found.labels,
             {name: found.input_digest(streams[name]) for name in filmed},
         )
-        for number, found in survey.found.items()
+        for number, found in scanner.found.items()
     }
     matched: dict[int, CachedEpisode] = {}
 
-    def pair(key: Callable[[_Traits], tuple[Hashable, ...]], *, unique: bool = False) -> None:
+    def pair(key: Callable[[_MatchKeys], tuple[Hashable, ...]], *, unique: bool = False) -> None:
         waiting: dict[tuple[Hashable, ...], list[CachedEpisode]] = {}
         for episode, traits in old.items():
             waiting.setdefault(key(traits), []).append(episode)
@@ -79,7 +79,7 @@ def match(
     for name in filmed:
         pair_by_input(name)
     for number, traits in new.items():
-        if not survey.found[number].distinctive:
+        if not scanner.found[number].distinctive:
             new[number] = traits._replace(content=None)
     pair(lambda t: (t.content,), unique=True)
     by_content = {episode.uid for episode in matched.values()}
@@ -89,17 +89,17 @@ def match(
 
 
 def new_uids(
-    survey: Survey, newcomers: Sequence[Findings], cached: Iterable[CachedEpisode]
+    scanner: SourceScanner, newcomers: Sequence[EpisodeScan], cached: Iterable[CachedEpisode]
 ) -> dict[int, int]:
     """Give uids, by the source's number, that depend on no choice of cameras or encoder."""
     taken = {episode.uid for episode in cached}
-    contents = Counter(found.content for found in survey.found.values())
+    contents = Counter(found.content for found in scanner.found.values())
     uids = {}
     for found in newcomers:
         traits = [found.content]
-        if survey.source.cameras and (not found.distinctive or contents[found.content] > 1):
-            footage = survey.footage(found.episode, min(survey.source.cameras))
-            traits.append(footage.digest if isinstance(footage, Footage) else None)
+        if scanner.source.cameras and (not found.distinctive or contents[found.content] > 1):
+            frames_info = scanner.frames_info(found.episode, min(scanner.source.cameras))
+            traits.append(frames_info.digest if isinstance(frames_info, FramesInfo) else None)
         copy = 0
         while (uid := int(digest(traits, copy)[:16], 16)) in taken:
             copy += 1

@@ -1,19 +1,19 @@
 """The published rows that heads are given."""
 
 from latentcache._util.types import Array
-from latentcache.store.directory import Folder
+from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Stream
 from latentcache.store.shards import array_to_digests
-from latentcache.store.snapshot import Rows, Snapshot
+from latentcache.store.snapshot import Snapshot, StoredKey
 
 
-class Parents:
-    def __init__(self, folder: Folder, base: Manifest | None) -> None:
+class ParentRows:
+    def __init__(self, folder: CacheDir, base: Manifest | None) -> None:
         self._folder, self._base = folder, base
-        self._found: dict[str, tuple[Rows, dict[str, int]]] = {}
+        self._found: dict[str, tuple[StoredKey, dict[str, int]]] = {}
 
-    def __reduce__(self) -> tuple[type["Parents"], tuple[Folder, Manifest | None]]:
-        return Parents, (self._folder, self._base)
+    def __reduce__(self) -> tuple[type["ParentRows"], tuple[CacheDir, Manifest | None]]:
+        return ParentRows, (self._folder, self._base)
 
     def hold(self, head: Stream, input_digest: str | None) -> bool:
         assert head.parent and self._base
@@ -24,7 +24,7 @@ class Parents:
         rows, lines = self._of(head)
         return rows.line(lines[input_digest], head.parent["tensor"])
 
-    def _of(self, head: Stream) -> tuple[Rows, dict[str, int]]:
+    def _of(self, head: Stream) -> tuple[StoredKey, dict[str, int]]:
         """A parent's rows, and the line of its index for each input digest."""
         assert head.parent and self._base
         if (name := head.parent["stream"]) not in self._found:

@@ -9,18 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from latentcache._util import progress, text
-from latentcache._util.hashing import ABSENT, Hasher, Memo, digest, raw, stamp
-from latentcache._util.parallel import Feed
+from latentcache._util import text
+from latentcache._util.hashing import ABSENT, DigestCache, Hasher, digest, raw, stat_signature
+from latentcache._util.parallel import ParallelReader
+from latentcache._util.progress import track
 from latentcache._util.types import Array, Json
 from latentcache.encoders.prompts import visible_labels
 from latentcache.errors import SourceError
-from latentcache.scan.clip_spans import Cut, cut_episode
-from latentcache.sources import Episode, Footage, Rows, Source
+from latentcache.scan.clip_spans import ClipSpan, clip_spans
+from latentcache.sources import Episode, EpisodeData, FramesInfo, Source
 from latentcache.sources.base import Unverifiable, count_mismatch, explain_read_errors
 from latentcache.store.manifest import Stream
 from latentcache.store.shards import RowSpec
-from latentcache.store.texts import Labelled, Segments, Tasks, read_sample
+from latentcache.store.texts import SampleLabels, Segments, Tasks, read_sample
 
 NUMBERING = {"index", "episode_index", "task_index", "ep_idx", "episode_idx"}
 CLOCKS = {"timestamp", "frame_index", "step_idx"}
@@ -50,7 +51,7 @@ class Column(NamedTuple):
 
 
 @dataclass(slots=True)
-class Findings:
+class EpisodeScan:
     """One episode."""
 
     episode: Episode
@@ -63,7 +64,7 @@ class Findings:
     labels: str = ""
     """A sample's `Labelled.line`."""
     columns: dict[str, Column] = field(default_factory=dict)
-    cameras: dict[str, Footage] = field(default_factory=dict)
+    cameras: dict[str, FramesInfo] = field(default_factory=dict)
     problems: dict[str | None, Problem] = field(default_factory=dict)
     """By camera, with None for the rows."""
     inherited: dict[str, str] = field(default_factory=dict)
@@ -75,12 +76,12 @@ class Findings:
             return column.digest if (column := self.columns.get(stream.input)) else None
         if stream.parent and stream.parent["stream"] in self.inherited:
             return self.inherited[stream.parent["stream"]]
-        if (footage := self.cameras.get(stream.camera or "")) is None:
+        if (frames_info := self.cameras.get(stream.camera or "")) is None:
             return None
         if stream.kind == "frames":
-            return footage.digest
+            return frames_info.digest
         rest = self._besides_pixels(stream)
-        return None if isinstance(rest, Problem) else digest(footage.digest, rest)
+        return None if isinstance(rest, Problem) else digest(frames_info.digest, rest)
 
     def problem(self, stream: Stream) -> Problem | None:
         if stream.parent and stream.parent["stream"] in self.inherited:
@@ -89,8 +90,8 @@ class Findings:
             return found
         return rest if isinstance(rest := self._besides_pixels(stream), Problem) else None
 
-    def cuts(self, stream: Stream) -> list[Cut]:
-        return cut_episode(self.episode.length, self.segments, stream.reads)
+    def cuts(self, stream: Stream) -> list[ClipSpan]:
+        return clip_spans(self.episode.length, self.segments, stream.reads)
 
     def visible_labels(self, reads: Json) -> Json:
         sample = read_sample(self.labels)
@@ -108,22 +109,28 @@ class Findings:
             return Problem(None, str(error))
 
 
-class Survey:
+class SourceScanner:
     def __init__(
-        self, source: Source, cameras: Iterable[str], memo: Memo, *, threads: int, show: bool
+        self,
+        source: Source,
+        cameras: Iterable[str],
+        digest_cache: DigestCache,
+        *,
+        threads: int,
+        progress: bool,
     ) -> None:
         self.source, self.threads = source, threads
         self.name, self.cameras = os.urandom(8).hex(), sorted(set(cameras))
-        self.found: dict[int, Findings] = {}
-        self.stamps: dict[Path, str] = {}
+        self.found: dict[int, EpisodeScan] = {}
+        self.signatures: dict[Path, str] = {}
         """Taken at first sight, so that no digest is ever older than its stamp."""
-        self._memo, self._show = memo, show
+        self._digest_cache, self._progress = digest_cache, progress
 
-    def cover(self, episodes: Iterable[Episode]) -> None:
+    def scan(self, episodes: Iterable[Episode]) -> None:
         new = [episode for episode in episodes if episode.number not in self.found]
-        feed = Feed(new, self._examine, frames=lambda e: e.length, threads=self.threads)
+        feed = ParallelReader(new, self._examine, frames=lambda e: e.length, threads=self.threads)
         with (
-            progress.track("Checking the source", len(new), "episodes", show=self._show) as advance,
+            track("Checking the source", len(new), "episodes", progress=self._progress) as advance,
             closing(feed.pieces()) as pieces,
         ):
             for findings in pieces:
@@ -131,21 +138,21 @@ class Survey:
                 advance(1)
         self.found = dict(sorted(self.found.items()))
 
-    def footage(self, episode: Episode, camera: str) -> Footage | Problem:
+    def frames_info(self, episode: Episode, camera: str) -> FramesInfo | Problem:
         if camera not in self.source.cameras:
             return Problem(
                 camera, "the source no longer has it", "all its files", inconclusive=True
             )
         facts = self._recall(episode, camera, lambda: tuple(self.source.probe(episode, camera)))
-        return facts if isinstance(facts, Problem) else Footage(*facts)
+        return facts if isinstance(facts, Problem) else FramesInfo(*facts)
 
     def require_unchanged(self, episode: Episode, camera: str | None) -> None:
         for file in self.source.locate(episode, camera).files:
-            if stamp([file]) != self.stamps.get(file):
+            if stat_signature([file]) != self.signatures.get(file):
                 raise SourceChanged(file)
 
-    def _examine(self, episode: Episode) -> Iterator[Findings]:
-        findings = Findings(episode)
+    def _examine(self, episode: Episode) -> Iterator[EpisodeScan]:
+        findings = EpisodeScan(episode)
         if not episode.length:
             problem = Problem(None, episode.fault or "it is empty")
             findings.problems = dict.fromkeys([None, *self.cameras], problem)
@@ -166,11 +173,11 @@ class Survey:
             labels = filter(None, [read_sample(findings.labels).labels])
             findings.content = digest(episode.length, content, *labels)
         for camera in self.cameras:
-            footage = self.footage(episode, camera)
-            if isinstance(footage, Problem):
-                findings.problems[camera] = footage
+            frames_info = self.frames_info(episode, camera)
+            if isinstance(frames_info, Problem):
+                findings.problems[camera] = frames_info
             else:
-                findings.cameras[camera] = footage
+                findings.cameras[camera] = frames_info
         yield findings
 
     def _recall(self, episode: Episode, camera: str | None, compute: Callable[[], Any]) -> Any:
@@ -178,15 +185,15 @@ class Survey:
             with explain_read_errors():
                 files, selector = self.source.locate(episode, camera)
                 for file in files:
-                    if file not in self.stamps:
-                        self.stamps.setdefault(file, stamp([file]))
-                    if self.stamps[file] == ABSENT:
+                    if file not in self.signatures:
+                        self.signatures.setdefault(file, stat_signature([file]))
+                    if self.signatures[file] == ABSENT:
                         path = self.source.path
                         where = os.path.relpath(file, path.parent if path.is_file() else path)
                         kind = "a file" if camera else "a data file"
                         return Problem(camera, f"{kind} is missing", where, inconclusive=True)
-                stamps = "".join(self.stamps[file] for file in files)
-                return self._memo.recall(stamps, (camera is None, selector), compute)
+                signatures = "".join(self.signatures[file] for file in files)
+                return self._digest_cache.recall(signatures, (camera is None, selector), compute)
         except SourceError as error:
             return Problem(camera, str(error), inconclusive=isinstance(error, Unverifiable))
 
@@ -195,7 +202,7 @@ def column_digest(values: Array) -> str:
     return digest(values.dtype.str, values.shape, Hasher(raw(values)).hexdigest())
 
 
-def _describe(rows: Rows) -> tuple[object, ...]:
+def _describe(rows: EpisodeData) -> tuple[object, ...]:
     columns = {
         name: (column_digest(values), values.dtype.name, values.shape)
         for name, values in rows.columns.items()
@@ -205,7 +212,7 @@ def _describe(rows: Rows) -> tuple[object, ...]:
     labels = (
         ""
         if rows.labels is None
-        else Labelled(dict(rows.labels), rows.metadata, rows.pictures).line()
+        else SampleLabels(dict(rows.labels), rows.metadata, rows.pictures).line()
     )
     return list(rows.tasks), list(rows.segments), labels, columns, varies
 
@@ -235,12 +242,16 @@ def group_problems(problems: Mapping[int, Sequence[Problem]]) -> list[tuple[list
 
 
 def read_frames(
-    survey: Survey, episode: Episode, camera: str, prepare: Callable[[Array], Array], wanted: Array
+    scanner: SourceScanner,
+    episode: Episode,
+    camera: str,
+    prepare: Callable[[Array], Array],
+    wanted: Array,
 ) -> Iterator[Array]:
     """Decode an episode once. Its last wanted frames come only once count and files prove right."""
     held, count = [], 0
     with explain_read_errors():
-        for frames in survey.source.frames(episode, camera):
+        for frames in scanner.source.frames(episode, camera):
             first, stop = np.searchsorted(wanted, (count, count + len(frames)))
             kept = frames if stop - first == len(frames) else frames[wanted[first:stop] - count]
             count += len(frames)
@@ -250,5 +261,5 @@ def read_frames(
                 held.append(prepare(kept))
     if count != episode.length:
         raise count_mismatch(count, episode.length)
-    survey.require_unchanged(episode, camera)
+    scanner.require_unchanged(episode, camera)
     yield from held

@@ -3,10 +3,10 @@
 import itertools
 from pathlib import Path
 
-from latentcache._util.hashing import digest, files_under, stamp
+from latentcache._util.hashing import digest, files_under, stat_signature
 from latentcache._util.types import Json
 from latentcache.sources.names import companions
-from latentcache.store.directory import Folder
+from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest
 
 _MOST_FILES = 200_000
@@ -19,22 +19,24 @@ def source_state(path: Path) -> tuple[str, set[Path]] | None:
     files = list(itertools.islice(every, _MOST_FILES + 1))
     if len(files) > _MOST_FILES:
         return None
-    return digest([str(file) for file in files], stamp(files)), set(files)
+    return digest([str(file) for file in files], stat_signature(files)), set(files)
 
 
-def remember(folder: Folder, manifest: Manifest, state: str, settled: Json) -> None:
+def record_source_state(folder: CacheDir, manifest: Manifest, state: str, settled: Json) -> None:
     """`settled` has the commands that this leaves with nothing to do, and what they report."""
     note = {"state": state, "manifest": _identify(manifest), "version": manifest.version}
-    folder.write_note("source", note | {"settled": recall(folder, manifest, state) | settled})
+    folder.write_note(
+        "source", note | {"settled": cached_results(folder, manifest, state) | settled}
+    )
 
 
-def recall(folder: Folder, manifest: Manifest, state: str) -> Json:
+def cached_results(folder: CacheDir, manifest: Manifest, state: str) -> Json:
     note = folder.read_note("source")
     holds = [note.get(name) for name in ("state", "manifest", "version")]
     return dict(note["settled"]) if holds == [state, _identify(manifest), manifest.version] else {}
 
 
-def is_untouched(folder: Folder, manifest: Manifest, source: Path) -> bool:
+def source_unchanged(folder: CacheDir, manifest: Manifest, source: Path) -> bool:
     note = folder.read_note("source")
     if note.get("manifest") != _identify(manifest):
         return False

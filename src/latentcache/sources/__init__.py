@@ -8,10 +8,29 @@ from typing import Any
 from latentcache._util import text
 from latentcache._util.plugins import plugins
 from latentcache.errors import SourceError, UsageError
-from latentcache.sources.base import Episode, Footage, Location, Rows, Source, explain_read_errors
+from latentcache.sources.base import (
+    Episode,
+    EpisodeData,
+    FramesInfo,
+    Location,
+    Source,
+    explain_read_errors,
+)
 from latentcache.sources.hdf5 import hdf5_files, root_names
 
-__all__ = ["Episode", "Footage", "Location", "Rows", "Source", "open_source"]
+__all__ = [
+    "Episode",
+    "EpisodeData",
+    "Footage",
+    "FramesInfo",
+    "Location",
+    "Rows",
+    "Source",
+    "open_source",
+]
+
+Rows, Footage = EpisodeData, FramesInfo
+"""The names that plugins written for latentcache 0.1 import."""
 
 _BUILT_IN = {
     "labels": "latentcache.sources.labels:detect",

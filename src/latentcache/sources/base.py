@@ -53,7 +53,7 @@ class Location(NamedTuple):
     """JSON-like: all else that decides which values are read from the files."""
 
 
-class Footage(NamedTuple):
+class FramesInfo(NamedTuple):
     """One camera in one episode."""
 
     digest: str
@@ -62,7 +62,7 @@ class Footage(NamedTuple):
     width: int
 
 
-class Rows(NamedTuple):
+class EpisodeData(NamedTuple):
     """All of an episode but its frames."""
 
     columns: Mapping[str, Array]
@@ -98,9 +98,9 @@ class Source(Protocol):
     def locate(self, episode: Episode, camera: str | None) -> Location:
         """Say where a camera's frames lie, or with None, the episode's rows. Reads nothing."""
 
-    def rows(self, episode: Episode) -> Rows: ...
+    def rows(self, episode: Episode) -> EpisodeData: ...
 
-    def probe(self, episode: Episode, camera: str) -> Footage:
+    def probe(self, episode: Episode, camera: str) -> FramesInfo:
         """Digest the frames and check their count, decoding as little as possible."""
 
     def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
@@ -109,7 +109,7 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
-class Traits(NamedTuple):
+class SourceTraits(NamedTuple):
     """What a source may also say of itself, in an attribute `traits`."""
 
     version: str = ""
@@ -118,16 +118,16 @@ class Traits(NamedTuple):
     """What `inspect` mentions, and is not worth a warning."""
 
 
-def traits_of(source: Source) -> Traits:
-    return getattr(source, "traits", Traits())
+def traits_of(source: Source) -> SourceTraits:
+    return getattr(source, "traits", SourceTraits())
 
 
-class Reel(Protocol):
+class Camera(Protocol):
     """One camera whose frames lie apart from the rows. It answers as a `Source` does."""
 
     def locate(self, episode: Episode) -> Location: ...
 
-    def probe(self, episode: Episode) -> Footage: ...
+    def probe(self, episode: Episode) -> FramesInfo: ...
 
     def frames(self, episode: Episode) -> Iterator[Array]: ...
 

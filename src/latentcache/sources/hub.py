@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from latentcache._util import progress, text
+from latentcache._util import text
+from latentcache._util.progress import slow_downloads, track
 from latentcache.errors import SourceError, UsageError
 from latentcache.sources.base import Episode, explain_read_errors
 from latentcache.sources.names import companions, is_label_file
@@ -50,10 +51,10 @@ class Address:
 class Checkout:
     """One commit of a dataset. `path` holds its metadata, and whatever was fetched."""
 
-    def __init__(self, address: Address, *, show: bool) -> None:
+    def __init__(self, address: Address, *, progress: bool) -> None:
         from huggingface_hub import get_cached_repo_tree, snapshot_download
 
-        self.address, self._show = address, show
+        self.address, self._progress = address, progress
         self._prefix = prefix = f"{address.inside}/" if address.inside else ""
         with self._explain():
             folder = snapshot_download(
@@ -62,7 +63,7 @@ class Checkout:
                 revision=address.revision,
                 # Every repository has the second, so the library never warns that none matched.
                 allow_patterns=[f"{glob.escape(prefix)}meta/info.json", ".gitattributes"],
-                tqdm_class=progress.slow_downloads(),
+                tqdm_class=slow_downloads(),
             )
             self._root = Path(folder)
             self.commit, self.path = self._root.name, self._root / address.inside
@@ -99,7 +100,7 @@ class Checkout:
     def _download(self, files: Iterable[str]) -> None:
         from huggingface_hub import hf_hub_download
 
-        bars = progress.slow_downloads()
+        bars = slow_downloads()
 
         def download(name: str) -> str:
             repository, commit = self.address.repository, self.commit
@@ -111,7 +112,7 @@ class Checkout:
         label = f"Fetching {text.size(sum(self._sizes[name] for name in absent))}"
         with (
             self._explain(),
-            progress.track(label, len(absent), "files", show=self._show) as advance,
+            track(label, len(absent), "files", progress=self._progress) as advance,
             ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool,
         ):
             for _ in pool.map(download, absent):

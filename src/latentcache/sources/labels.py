@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latentcache._util import limits, text
-from latentcache._util.hashing import Hasher, digest, stamp
+from latentcache._util.hashing import Hasher, digest, stat_signature
 from latentcache._util.types import Array, Json
 from latentcache.errors import SourceError
-from latentcache.sources.base import Episode, Footage, Location, Rows, Source
+from latentcache.sources.base import Episode, EpisodeData, FramesInfo, Location, Source
 from latentcache.sources.io.images import decode_image, open_image, read_image
 from latentcache.sources.io.json_files import parse_json, parsing, read_lines, read_text
 from latentcache.sources.io.video import Video
@@ -58,7 +58,7 @@ class LabelSource:
 
     def __init__(self, path: Path, key: str | None, names: Names, root: Path) -> None:
         self.path, self._names, self._root = path, names, root
-        self._opened = stamp([path])
+        self._opened = stat_signature([path])
         with parsing(path):
             self._samples = _read_samples(path, key, names)
             limits.require_count(len(self._samples), limits.EPISODES, "samples")
@@ -74,7 +74,7 @@ class LabelSource:
             return Location((self.path,), (episode.number, self._names, self._opened))
         return Location(*self._pictures(episode))
 
-    def rows(self, episode: Episode) -> Rows:
+    def rows(self, episode: Episode) -> EpisodeData:
         sample = self._sample(episode)
         metadata = sample.get(self._names.metadata)
         if not isinstance(metadata, dict | None):
@@ -85,9 +85,11 @@ class LabelSource:
         labels = others | (metadata or {})
         meant = labels if metadata is None else metadata
         written = [sample.get(name) for name in pictures]
-        return Rows(dict(_columns(labels)), labels=labels, metadata=sorted(meant), pictures=written)
+        return EpisodeData(
+            dict(_columns(labels)), labels=labels, metadata=sorted(meant), pictures=written
+        )
 
-    def probe(self, episode: Episode, camera: str) -> Footage:
+    def probe(self, episode: Episode, camera: str) -> FramesInfo:
         files, ranks = self._pictures(episode)
         if ranks is None:
             pictures = [self._image_footage(file) for file in files]
@@ -169,10 +171,10 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _image_footage(file: Path) -> Footage:
+def _image_footage(file: Path) -> FramesInfo:
     encoded = read_image(file)
     width, height = open_image(encoded, file.name).size
-    return Footage(Hasher(encoded).hexdigest(), height, width)
+    return FramesInfo(Hasher(encoded).hexdigest(), height, width)
 
 
 def _columns(labels: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Array]]:

@@ -14,7 +14,7 @@ from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources.base import Source, explain_read_errors
 from latentcache.sources.io.array_source import ArraySource
-from latentcache.sources.io.arrays import Flat, Pixels
+from latentcache.sources.io.arrays import LazyArray, RawFrames
 
 _FRAMES = "frames.npy"
 
@@ -24,7 +24,7 @@ def detect(path: Path) -> Source | None:
     if not (folder / _FRAMES).is_file():
         return None
     shape = npy_shape(folder / _FRAMES)
-    if len(shape) != 5 or not Pixels.fits(flat_npy(folder / _FRAMES, by_episode=True)):
+    if len(shape) != 5 or not RawFrames.fits(flat_npy(folder / _FRAMES, by_episode=True)):
         raise SourceError(
             f"{folder / _FRAMES} has shape {list(shape)}. Store it as [episodes, frames, height, "
             "width, 3], in uint8."
@@ -42,7 +42,9 @@ def detect(path: Path) -> Source | None:
     )
 
 
-def read_folder(folder: Path, episodes: int, length: int) -> tuple[dict[str, Flat], dict[str, str]]:
+def read_folder(
+    folder: Path, episodes: int, length: int
+) -> tuple[dict[str, LazyArray], dict[str, str]]:
     """The arrays that have rows for such episodes, and why each other file is left out."""
     arrays, left_out = {}, {}
     exported = exported_files(folder)
@@ -91,7 +93,7 @@ def is_pickled(file: Path) -> bool:
         return _read_header(opened)[2].hasobject
 
 
-def read_npz(file: Path) -> dict[str, Flat]:
+def read_npz(file: Path) -> dict[str, LazyArray]:
     """An array that was saved without a name takes the file's. Pickled ones are left out."""
     arrays = {}
     with explain_read_errors(file), zipfile.ZipFile(file) as archive:
@@ -102,7 +104,7 @@ def read_npz(file: Path) -> dict[str, Flat]:
                 if shape and not dtype.hasobject:
                     values = np.frombuffer(opened.read(), dtype)
                     name = file.stem if member == "arr_0.npy" else member.removesuffix(".npy")
-                    arrays[name] = Flat.of(
+                    arrays[name] = LazyArray.of(
                         values.reshape(shape, order="F" if is_fortran else "C"), file
                     )
     return arrays
@@ -118,7 +120,7 @@ def npy_shape(file: Path) -> tuple[int, ...]:
     return _map(file).shape
 
 
-def flat_npy(file: Path, *, by_episode: bool) -> Flat:
+def flat_npy(file: Path, *, by_episode: bool) -> LazyArray:
     """Read rows from a file of `[rows, ...]`, or with `by_episode`, `[episodes, rows, ...]`."""
     mapped = _map(file)
     leading = 2 if by_episode else 1
@@ -133,7 +135,7 @@ def flat_npy(file: Path, *, by_episode: bool) -> Flat:
         values = np.fromfile(file, dtype, (stop - start) * width, offset=offset)
         return values.reshape(stop - start, *shape)
 
-    return Flat(
+    return LazyArray(
         rows=math.prod(outer),
         shape=shape,
         dtype=dtype,

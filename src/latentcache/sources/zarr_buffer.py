@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from latentcache._util import limits
-from latentcache._util.hashing import stamp
+from latentcache._util.hashing import stat_signature
 from latentcache._util.plugins import import_extra
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources import names
 from latentcache.sources.base import Source
 from latentcache.sources.io.array_source import ArraySource
-from latentcache.sources.io.arrays import Flat, Pixels
+from latentcache.sources.io.arrays import LazyArray, RawFrames
 
 _ENDS = "meta/episode_ends"
 _DESCRIPTIONS = (".zarray", "zarr.json")
@@ -27,13 +27,13 @@ def detect(path: Path) -> Source | None:
     if path.is_file():
         return _open_zip(path) if path.suffix.lower() == ".zip" else None
     if (path / _ENDS).is_dir():
-        return _open(_Folder(path))
+        return _open(_FolderStore(path))
     found = [folder for folder in names.visible(path.glob("*.zarr")) if (folder / _ENDS).is_dir()]
     inner = names.only(found or names.visible(path.glob("*.zarr.zip")), path, "replay buffers")
     return detect(inner) if inner else None
 
 
-class _Folder:
+class _FolderStore:
     """A buffer's files, by their keys."""
 
     prefix = opened = ""
@@ -68,7 +68,7 @@ class _Folder:
         pass
 
 
-class _Zip(_Folder):
+class _ZipStore(_FolderStore):
     def __init__(self, path: Path, prefix: str, sizes: dict[str, int], opened: str) -> None:
         from zarr.storage import ZipStore
 
@@ -103,7 +103,7 @@ class _Zip(_Folder):
 
 
 def _open_zip(path: Path) -> Source | None:
-    opened = stamp([path])
+    opened = stat_signature([path])
     with zipfile.ZipFile(path) as archive:
         sizes = {entry.filename: entry.file_size for entry in archive.infolist()}
     marks = tuple(f"{_ENDS}/{name}" for name in _DESCRIPTIONS)
@@ -115,13 +115,13 @@ def _open_zip(path: Path) -> Source | None:
     [prefix] = prefixes
     own = {name.removeprefix(prefix): n for name, n in sizes.items() if name.startswith(prefix)}
     with ExitStack() as on_error:
-        on_error.callback((buffer := _Zip(path, prefix, own, opened)).close)
+        on_error.callback((buffer := _ZipStore(path, prefix, own, opened)).close)
         source = _open(buffer)
         on_error.pop_all()
     return source
 
 
-def _open(buffer: _Folder) -> Source:
+def _open(buffer: _FolderStore) -> Source:
     listing = _flat(buffer, _ENDS, _array(buffer, _ENDS))
     limits.require_count(listing.rows, limits.EPISODES, "episodes")
     ends = listing.read(0, listing.rows).astype(int).tolist() if listing.rows else []
@@ -131,7 +131,7 @@ def _open(buffer: _Folder) -> Source:
         if (node := _array(buffer, key)).shape:
             arrays[name := key.removeprefix("data/")] = _flat(buffer, key, node)
             count = math.prod(_grid(node))
-            if not Pixels.fits(arrays[name]) and (absent := count - buffer.count(key)) > 0:
+            if not RawFrames.fits(arrays[name]) and (absent := count - buffer.count(key)) > 0:
                 doubts.append(
                     f"{name} lacks {absent:,} of its {count:,} chunks, which zarr reads as "
                     f"{node.fill_value}. If the copy is incomplete, fetch it again."
@@ -148,7 +148,7 @@ def _open(buffer: _Folder) -> Source:
     )
 
 
-def _description(buffer: _Folder, key: str) -> str | None:
+def _description(buffer: _FolderStore, key: str) -> str | None:
     """The key of an array's own description. None for a group."""
     found = next(filter(buffer.has, (f"{key}/{name}" for name in _DESCRIPTIONS)), None)
     is_array = found and (found.endswith(".zarray") or b'"shape"' in buffer.read(found))
@@ -159,7 +159,7 @@ def _is_chunk(name: str) -> bool:
     return name[:1].isdigit() or name.startswith("c.")
 
 
-def _array(buffer: _Folder, key: str) -> Any:
+def _array(buffer: _FolderStore, key: str) -> Any:
     import zarr
 
     if b"imagecodecs_" in buffer.read(_description(buffer, key) or f"{key}/.zarray"):
@@ -175,7 +175,7 @@ def _grid(array: Any) -> list[int]:
     return [-(-side // chunk) for side, chunk in sides]
 
 
-def _flat(buffer: _Folder, key: str, array: Any) -> Flat:
+def _flat(buffer: _FolderStore, key: str, array: Any) -> LazyArray:
     stored, across = (array.shards or array.chunks)[0], list(map(range, _grid(array)[1:]))
     description = buffer.files([_description(buffer, key) or ""], required=True)
     encode: Callable[[tuple[int, ...]], str] = array.metadata.encode_chunk_key
@@ -190,7 +190,7 @@ def _flat(buffer: _Folder, key: str, array: Any) -> Flat:
         limits.require_count(len(keys), limits.FRAMES, "chunks or more in an episode")
         # Zarr leaves out a chunk that is all zeros, and reads an absent one as zeros. That is
         # normal for a column. For a camera it is far more likely a partial download.
-        return *description, *buffer.files(keys, required=Pixels.fits(flat))
+        return *description, *buffer.files(keys, required=RawFrames.fits(flat))
 
     def fetch(start: int, stop: int) -> Array:
         require_few_chunks()
@@ -199,7 +199,7 @@ def _flat(buffer: _Folder, key: str, array: Any) -> Flat:
         rows: Array = array[start:stop]
         return rows
 
-    flat = Flat(
+    flat = LazyArray(
         rows=array.shape[0],
         shape=array.shape[1:],
         dtype=array.dtype,

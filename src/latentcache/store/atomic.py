@@ -17,7 +17,7 @@ DATA_SUFFIX = ".safetensors"
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
 
 
-class Draft:
+class AtomicFile:
     """A file under a temporary name. Leaving the `with` block removes an unplaced draft."""
 
     def __init__(self, folder: Path) -> None:
@@ -70,13 +70,13 @@ class Draft:
 
 
 def write(target: Path, content: bytes, *, new: bool = False) -> None:
-    with Draft(target.parent) as draft:
+    with AtomicFile(target.parent) as draft:
         draft.file.write(content)
         (draft.place_new if new else draft.place)(target)
 
 
 def write_by_digest(folder: Path, content: bytes) -> Path:
-    with Draft(folder) as draft:
+    with AtomicFile(folder) as draft:
         draft.file.write(content)
         return draft.place_by_digest()
 
@@ -95,7 +95,7 @@ def share(source: Path, folder: Path) -> Path:
     try:
         # A damaged file is replaced in one step, as its sound rows may be in use.
         if target.exists() or not _link(source, target):
-            with Draft(folder) as draft, source.open("rb") as original:
+            with AtomicFile(folder) as draft, source.open("rb") as original:
                 shutil.copyfileobj(original, draft.file)
                 draft.place(target)
     except FileExistsError:

@@ -14,7 +14,7 @@ RECORD_SPEC = RowSpec("int64", (5,))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Clip:
+class ClipInfo:
     """Frames that were encoded together. Their latents hold only as a whole, or as a prefix."""
 
     start: int
@@ -29,14 +29,14 @@ class Clip:
     """For each latent, the frames that it adds to those before it."""
 
 
-def read_clips(record: Array, stride: int, tasks: Tasks, segments: Segments) -> list[Clip]:
+def read_clips(record: Array, stride: int, tasks: Tasks, segments: Segments) -> list[ClipInfo]:
     firsts = np.flatnonzero(np.r_[True, (record[1:, :2] != record[:-1, :2]).any(1)]).tolist()
     clips = []
     for first, stop in zip(firsts, [*firsts[1:], len(record)], strict=True):
         segment, start, end = record[first, :3].tolist()
         added = tuple(range(low, high + 1, stride) for low, high in record[first:stop, 3:].tolist())
         clips.append(
-            Clip(
+            ClipInfo(
                 start=start,
                 end=end,
                 text=segments[segment][2] if segments else task_at(tasks, start) or "",

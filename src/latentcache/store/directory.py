@@ -14,7 +14,7 @@ from latentcache.errors import CacheError, UsageError
 from latentcache.store import atomic, jobs, tensorfile
 from latentcache.store.atomic import DATA_SUFFIX, DRAFT_SUFFIX
 from latentcache.store.manifest import FORMAT, Manifest, Shard, Stream
-from latentcache.store.tables import Entry, Table, table_to_index, unpack_json
+from latentcache.store.tables import IndexEntry, Table, table_to_index, unpack_json
 from latentcache.store.tensorfile import TensorFile
 
 STATS_NOTE = "stats-"
@@ -24,7 +24,7 @@ SHARD_NOTE = "shard-"
 _HARMLESS = ("lost+found", ".DS_Store")
 
 
-class Folder:
+class CacheDir:
     """Making one touches nothing on disk."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -118,7 +118,7 @@ class Folder:
     def write_table(self, table: Table) -> str:
         return atomic.write_by_digest(self.tables, tensorfile.serialize(table)).stem
 
-    def read_index(self, stream: Stream) -> dict[int, Entry]:
+    def read_index(self, stream: Stream) -> dict[int, IndexEntry]:
         """By episode uid. Empty for a stream that is not published yet."""
         return table_to_index(self.read_table(stream.index)) if stream.index else {}
 

@@ -65,11 +65,15 @@ class Stream:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Encoder:
+class EncoderEntry:
     recipe: Json
     """All that shapes the output, besides the input."""
     hint: Json
     """Where the encoder was. Never part of its identity."""
+
+
+Encoder = EncoderEntry
+"""The pickles of `Cache` and `Samples` that latentcache 0.1 wrote use this name."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +85,7 @@ class Manifest:
     """The source's format and frame rate, and hints of where it was."""
     episodes: str
     """The episode table."""
-    encoders: dict[str, Encoder]
+    encoders: dict[str, EncoderEntry]
     streams: dict[str, Stream]
     skipped: list[Json]
     """Episodes that `--skip-bad` left out: number, name, reason and encoder."""
@@ -109,7 +113,7 @@ class Manifest:
             source=dict(data["source"]),
             episodes=data["episodes"],
             encoders={
-                name: Encoder(recipe=entry["recipe"], hint=entry["hint"])
+                name: EncoderEntry(recipe=entry["recipe"], hint=entry["hint"])
                 for name, entry in dict(data["encoders"]).items()
             },
             streams={name: _stream(entry) for name, entry in dict(data["streams"]).items()},

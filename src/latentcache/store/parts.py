@@ -11,7 +11,7 @@ from typing import NamedTuple
 from latentcache.errors import CacheError
 from latentcache.store import atomic
 from latentcache.store.atomic import DATA_SUFFIX
-from latentcache.store.directory import Folder
+from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Shard, Stream
 from latentcache.store.shards import (
     Block,
@@ -22,7 +22,7 @@ from latentcache.store.shards import (
     read_receipt,
     row_bytes,
 )
-from latentcache.store.tables import Entry, index_to_table
+from latentcache.store.tables import IndexEntry, index_to_table
 from latentcache.store.tensorfile import TensorFile
 
 SHARD_BYTES = 1 << 30
@@ -32,7 +32,7 @@ _LABEL = "label.json"
 class PartWriter:
     """Collects a stream's finished blocks into parts."""
 
-    def __init__(self, folder: Folder, stream: Stream) -> None:
+    def __init__(self, folder: CacheDir, stream: Stream) -> None:
         self._folder = folder.parts / stream.lineage
         self._specs = stream.tensors
         self._writer: ShardWriter | None = None
@@ -61,10 +61,10 @@ class Located(NamedTuple):
     block: Block
 
 
-class Stock:
+class BlockCatalog:
     """Every usable block of one stream, published or not, by input digest."""
 
-    def __init__(self, folder: Folder, stream: Stream) -> None:
+    def __init__(self, folder: CacheDir, stream: Stream) -> None:
         self._folder, self._stream = folder, stream
         self._published: set[Path] = set()
         self._packed: set[str] = set()
@@ -109,7 +109,7 @@ class Stock:
         paths = list(dict.fromkeys(self._blocks[digest].file.path for digest in wanted))
         positions = {path: position for position, path in enumerate(paths)}
         located = {uid: self._blocks[digest] for uid, digest in inputs.items()}
-        index = {uid: Entry(positions[at.file.path], at.block) for uid, at in located.items()}
+        index = {uid: IndexEntry(positions[at.file.path], at.block) for uid, at in located.items()}
         return replace(
             self._stream,
             shards=tuple(self._shard(path) for path in paths),
@@ -187,33 +187,33 @@ class Stock:
         return Shard(digest=path.stem, nbytes=path.stat().st_size, rows=rows)
 
 
-class Label(NamedTuple):
+class PartOwner(NamedTuple):
     """Whose parts a folder holds, so that a later run can tell whether they are its own."""
 
     encoder: str | None
     canary: str | None
 
 
-def label_path(folder: Folder, lineage: str) -> Path:
+def label_path(folder: CacheDir, lineage: str) -> Path:
     return folder.parts / lineage / _LABEL
 
 
-def write_label(folder: Folder, stream: Stream) -> None:
-    label = Label(stream.encoder, stream.canary)._asdict()
+def write_label(folder: CacheDir, stream: Stream) -> None:
+    label = PartOwner(stream.encoder, stream.canary)._asdict()
     if not (path := label_path(folder, stream.lineage)).exists():
         atomic.write(path, json.dumps(label).encode())
 
 
-def read_labels(folder: Folder) -> dict[str, Label]:
+def read_labels(folder: CacheDir) -> dict[str, PartOwner]:
     """By lineage."""
     labels = {}
     for path in sorted(folder.parts.glob(f"*/{_LABEL}")):
         with suppress(FileNotFoundError, ValueError, TypeError):
-            labels[path.parent.name] = Label(**json.loads(path.read_bytes()))
+            labels[path.parent.name] = PartOwner(**json.loads(path.read_bytes()))
     return labels
 
 
-def discard_damaged_parts(folder: Folder, encoder: str | None) -> None:
+def discard_damaged_parts(folder: CacheDir, encoder: str | None) -> None:
     """Sum what earlier runs left of the columns and of one encoder, before it is trusted."""
     for lineage, label in read_labels(folder).items():
         if label.encoder in (None, encoder):

@@ -18,7 +18,7 @@ import numpy as np
 from latentcache._util.hashing import Hasher, digest, raw
 from latentcache._util.types import Array
 from latentcache.store import tensorfile
-from latentcache.store.atomic import Draft
+from latentcache.store.atomic import AtomicFile
 from latentcache.store.tensorfile import TensorFile
 
 ROWS = "rows"
@@ -176,7 +176,7 @@ class ShardWriter:
         self._blocks: list[Block] = []
         self._rows = 0
         self._open = ExitStack()
-        self._draft = self._open.enter_context(Draft(folder))
+        self._draft = self._open.enter_context(AtomicFile(folder))
         # The first tensor goes straight to its place, after room for the largest header that
         # any counts can need. Further tensors follow it, so they wait until its size is known.
         self._room = len(self._header(10**12, 10**12, _PAGE))

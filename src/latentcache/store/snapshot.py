@@ -11,8 +11,8 @@ from latentcache._util import text
 from latentcache._util.hashing import Hasher, digest, raw
 from latentcache._util.types import Array
 from latentcache.errors import CacheError, NotFoundError, UsageError, explain_disk_errors
-from latentcache.store.clips import RECORD, Clip, read_clips
-from latentcache.store.directory import Folder
+from latentcache.store.clips import RECORD, ClipInfo, read_clips
+from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import KINDS, Manifest, Stream
 from latentcache.store.shards import (
     ROWS,
@@ -24,7 +24,7 @@ from latentcache.store.shards import (
 )
 from latentcache.store.tables import Table, label_lines, segment_lists, task_lists
 from latentcache.store.tensorfile import TensorFile, numpy_dtype
-from latentcache.store.texts import Labelled, Segments, Tasks, read_sample, text_uid, texts_of
+from latentcache.store.texts import SampleLabels, Segments, Tasks, read_sample, text_uid, texts_of
 
 _MEAN = re.compile(r"(?<=/)(mu|mean)$|^mu")
 """In an encoder's key, or an import's."""
@@ -33,7 +33,7 @@ _MEAN = re.compile(r"(?<=/)(mu|mean)$|^mu")
 class Snapshot:
     """One version, whatever is published later. Episodes are addressed by table position."""
 
-    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+    def __init__(self, folder: CacheDir, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
         self.table = folder.read_table(manifest.episodes)
         self.uids: Array = self.table["uid"]
@@ -44,17 +44,17 @@ class Snapshot:
             for name, stream in manifest.streams.items()
             for key, tensor in stream.keys(name).items()
         }
-        self._rows: dict[str, Rows] = {}
+        self._rows: dict[str, StoredKey] = {}
         self._files: dict[tuple[str, str], TensorFile] = {}
 
-    def __reduce__(self) -> tuple[type["Snapshot"], tuple[Folder, Manifest]]:
+    def __reduce__(self) -> tuple[type["Snapshot"], tuple[CacheDir, Manifest]]:
         # A worker process gets the manifest and makes its own maps.
         return Snapshot, (self.folder, self.manifest)
 
     def require_current(self) -> None:
         self.folder.require_version(self.manifest.version)
 
-    def rows(self, key: str) -> "Rows":
+    def rows(self, key: str) -> "StoredKey":
         """Look up a key, which may be abbreviated."""
         self.require_current()
         key = text.resolve(key, self.keys, "key")
@@ -86,7 +86,7 @@ class Snapshot:
     def segments(self, position: int) -> Segments:
         return self._segment_lists[position]
 
-    def sample(self, position: int) -> Labelled:
+    def sample(self, position: int) -> SampleLabels:
         return read_sample(self._label_lines[position])
 
     def name(self, positions: Array) -> str:
@@ -105,7 +105,7 @@ class Snapshot:
     def _label_lines(self) -> list[str]:
         return label_lines(self.table)
 
-    def _locate(self, key: str, stream: Stream, tensor: str) -> "Rows":
+    def _locate(self, key: str, stream: Stream, tensor: str) -> "StoredKey":
         if stream.kind not in KINDS:
             raise CacheError(
                 f"The rows of {key} follow {stream.kind}, which this latentcache cannot read. "
@@ -129,7 +129,7 @@ class Snapshot:
             column[present] = index[name][line[present]]
             return column
 
-        return Rows(
+        return StoredKey(
             key=key,
             snapshot=self,
             stream=stream,
@@ -152,7 +152,7 @@ def _look_up(index: Table, uids: Array) -> tuple[Array, Array]:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Rows:
+class StoredKey:
     """Where one key's rows lie. Each array has an element for every episode of the version."""
 
     key: str
@@ -256,7 +256,7 @@ class Rows:
     def text(self, words: str) -> Array:
         return self.line(self.text_line(words))
 
-    def clips(self, position: int) -> list[Clip]:
+    def clips(self, position: int) -> list[ClipInfo]:
         self._require_kind("clips")
         texts = self.snapshot.tasks(position), self.snapshot.segments(position)
         return read_clips(self.episode(position, RECORD), self.stream.reads["stride"], *texts)

@@ -112,7 +112,7 @@ def label_lines(table: Table) -> list[str]:
     return table["labels"].tobytes().decode().split("\n")
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     """One line of a stream's index."""
 
     shard: int
@@ -120,7 +120,7 @@ class Entry(NamedTuple):
     block: Block
 
 
-def index_to_table(index: Mapping[int, Entry]) -> Table:
+def index_to_table(index: Mapping[int, IndexEntry]) -> Table:
     uids = sorted(index)
     return {
         "episode": np.array(uids, np.uint64),
@@ -129,8 +129,8 @@ def index_to_table(index: Mapping[int, Entry]) -> Table:
     }
 
 
-def table_to_index(table: Table) -> dict[int, Entry]:
-    entries = map(Entry, table["shard"].tolist(), table_to_blocks(table))
+def table_to_index(table: Table) -> dict[int, IndexEntry]:
+    entries = map(IndexEntry, table["shard"].tolist(), table_to_blocks(table))
     return dict(zip(table["episode"].tolist(), entries, strict=True))
 
 

@@ -31,7 +31,7 @@ def text_uid(text: str) -> int:
     return int(text_digest(text)[:16], 16)
 
 
-class Labelled(NamedTuple):
+class SampleLabels(NamedTuple):
     labels: dict[str, Any]
     metadata: Sequence[str]
     """The names of the labels that are meant for a model."""
@@ -42,6 +42,6 @@ class Labelled(NamedTuple):
         return json.dumps(self._asdict(), sort_keys=True, separators=(",", ":"))
 
 
-def read_sample(line: str) -> Labelled:
+def read_sample(line: str) -> SampleLabels:
     """An episode has an empty line, and no labels."""
-    return Labelled(**json.loads(line)) if line else Labelled({}, (), None)
+    return SampleLabels(**json.loads(line)) if line else SampleLabels({}, (), None)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from latentcache._util.types import Json
 from latentcache.bundle.directory import Bundle
-from latentcache.bundle.run.load import prove
+from latentcache.bundle.run.load import load_and_replay
 from latentcache.bundle.run.runner import Runner
 from latentcache.errors import BundleError, UsageError
 
@@ -17,15 +17,15 @@ _FEWEST_CALLS, _MOST_CALLS, _SECONDS = 3, 50, 1.0
 
 def main() -> None:
     request, answer = json.loads(sys.argv[1]), Path(sys.argv[2])
-    answer.write_text(json.dumps(try_out(*request)))
+    answer.write_text(json.dumps(replay_all(*request)))
 
 
-def try_out(root: str, labels: list[str], device: str, timed: bool) -> Json:
+def replay_all(root: str, labels: list[str], device: str, timed: bool) -> Json:
     """By label, the errors and the latency, or the `problem`."""
     bundle, results = Bundle(root), Json()
     for label in labels:
         try:
-            runner, replay = prove(bundle, label, device, any_size=True, any_range=True)
+            runner, replay = load_and_replay(bundle, label, device, any_size=True, any_range=True)
             results[label] = {
                 "latent_error": replay.latents,
                 "action_error": replay.actions,

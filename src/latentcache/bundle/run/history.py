@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from latentcache.bundle.contract import Contract, Feed
-from latentcache.bundle.run.observations import Rows
+from latentcache.bundle.contract import Contract, FieldSpec
+from latentcache.bundle.run.observations import FrameRows
 from latentcache.sampling.stats import Stats
 
 
@@ -15,11 +15,11 @@ class History:
     def __init__(self, contract: Contract, stats: Mapping[str, Stats]) -> None:
         self._contract, self._stats = contract, stats
         self._reach = -min((min(f.offsets) for f in contract.feeds("window")), default=0)
-        self.frames: dict[int, Rows] = {}
-        self.goal: Rows = {}
-        self.text: Rows = {}
+        self.frames: dict[int, FrameRows] = {}
+        self.goal: FrameRows = {}
+        self.text: FrameRows = {}
 
-    def add(self, frame: int, rows: Rows) -> None:
+    def add(self, frame: int, rows: FrameRows) -> None:
         self.frames.setdefault(frame, {}).update(rows)
 
     def forget(self, frame: int) -> None:
@@ -31,7 +31,7 @@ class History:
         feeds = (feed for port in self._contract.inputs for feed in port)
         return {feed.name: self._value(feed, frame).reshape(1, *feed.shape) for feed in feeds}
 
-    def _value(self, feed: Feed, frame: int) -> Tensor:
+    def _value(self, feed: FieldSpec, frame: int) -> Tensor:
         dtype = getattr(torch, feed.dtype)
         if feed.kind == "text":
             rows = self.text[feed.keys[0]]
@@ -59,7 +59,7 @@ class History:
         return values
 
 
-def split_action(contract: Contract, action: Tensor) -> Rows:
+def split_action(contract: Contract, action: Tensor) -> FrameRows:
     """An executed action as rows of its columns."""
     keys = {name: contract.keys[name] for name in contract.actions}
     parts = action.ravel().split([math.prod(key.shape) for key in keys.values()])

@@ -7,14 +7,14 @@ import yaml
 
 from latentcache._util import text
 from latentcache._util.types import Json
-from latentcache._util.user_code import Runtime
+from latentcache._util.user_code import PrivateImporter
 from latentcache.bundle import directory, module_state, serialization
 from latentcache.bundle.contract import Contract
 from latentcache.bundle.directory import Bundle, explain_damage
 from latentcache.bundle.encoders import load_encoder
-from latentcache.bundle.factory_call import Blueprint
+from latentcache.bundle.factory_call import FactoryCall
 from latentcache.bundle.policy import Policy, explain_policy
-from latentcache.bundle.run.observations import Senses
+from latentcache.bundle.run.observations import ObservationEncoder
 from latentcache.bundle.run.replay import Replay, replay
 from latentcache.bundle.run.runner import Runner
 from latentcache.encoders.devices import pick_device
@@ -50,10 +50,10 @@ def load_bundle(
             f"Loading {bundle.root} runs the code in it. Its checksums hold, but do not say who "
             "wrote it. If you trust that, pass trust_code=True."
         )
-    return prove(bundle, labels[0], device, any_size=any_size, any_range=any_range)[0]
+    return load_and_replay(bundle, labels[0], device, any_size=any_size, any_range=any_range)[0]
 
 
-def prove(
+def load_and_replay(
     bundle: Bundle,
     label: str,
     device: "str | torch.device",
@@ -66,9 +66,15 @@ def prove(
         with explain_damage(bundle.root / label):
             contract = Contract.from_json(bundle.read(f"{label}/{directory.CONTRACT}"))
             stats, ranges = _statistics(bundle, label, contract)
-            kits = {n: load_encoder(e, bundle.root, target) for n, e in contract.encoders.items()}
-            senses = Senses(
-                contract=contract, kits=kits, ranges=ranges, any_size=any_size, any_range=any_range
+            encoders = {
+                n: load_encoder(e, bundle.root, target) for n, e in contract.encoders.items()
+            }
+            senses = ObservationEncoder(
+                contract=contract,
+                encoders=encoders,
+                ranges=ranges,
+                any_size=any_size,
+                any_range=any_range,
             )
             policy = _policy(bundle, label, contract, stats, target)
             recording = serialization.read(bundle.path(f"{label}/{directory.RECORDING}"))
@@ -83,7 +89,10 @@ def prove(
 def _policy(
     bundle: Bundle, label: str, contract: Contract, stats: dict[str, Stats], device: "torch.device"
 ) -> Policy:
-    runtime, blueprint = Runtime(bundle.root / directory.RUNTIME), Blueprint(**contract.policy)
+    runtime, blueprint = (
+        PrivateImporter(bundle.root / directory.RUNTIME),
+        FactoryCall(**contract.policy),
+    )
     with explain_policy(f"Making the policy {blueprint.maker}"):
         module = blueprint.make(runtime, bundle.root)
         call = runtime.find(contract.call) if contract.call else None

@@ -11,13 +11,13 @@ from torch import Tensor
 from latentcache._util import text
 from latentcache._util.arrays import to_tensor
 from latentcache._util.types import Array
-from latentcache.bundle.contract import Contract, Key
+from latentcache.bundle.contract import Contract, KeySpec
 from latentcache.encoders.base import Outputs
-from latentcache.encoders.loaded import Kit
+from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.errors import NotFoundError, UsageError
 from latentcache.store.tensorfile import numpy_dtype
 
-Rows = dict[str, Tensor]
+FrameRows = dict[str, Tensor]
 """By key, for one frame."""
 
 _FAR = 10
@@ -25,9 +25,9 @@ _FAR = 10
 
 
 @dataclass(frozen=True, kw_only=True)
-class Senses:
+class ObservationEncoder:
     contract: Contract
-    kits: Mapping[str, Kit]
+    encoders: Mapping[str, LoadedEncoder]
     ranges: Mapping[str, Mapping[str, Array]]
     """Each column's `low`, `mean` and `high` in training."""
     any_size: bool
@@ -55,39 +55,43 @@ class Senses:
             accepted[name] = (self._frame if key.encoder else self._column)(value, key)
         return accepted
 
-    def encode(self, accepted: Mapping[str, Array], keys: Collection[str]) -> Rows:
+    def encode(self, accepted: Mapping[str, Array], keys: Collection[str]) -> FrameRows:
         """The cameras of one encoder and size are one batch."""
         batches: dict[tuple[str, tuple[int, ...]], dict[str, Array]] = {}
         for root in {(r.encoder, r.input): r for r in map(self._root, keys)}.values():
             if root.encoder:
-                encoder = self.kits[root.encoder].encoder("frames")
+                encoder = self.encoders[root.encoder].encoder("frames")
                 prepared = encoder.prepare(accepted[root.input][None], root.reads)
                 batches.setdefault((root.encoder, prepared.shape), {})[root.input] = prepared
         done: dict[tuple[str, str], Outputs] = {}
         for (name, _), cameras in batches.items():
             pixels = torch.from_numpy(np.concatenate(list(cameras.values())))
-            outputs = self.kits[name].encoder("frames").encode(pixels)
+            outputs = self.encoders[name].encoder("frames").encode(pixels)
             for at, camera in enumerate(cameras):
                 done[name, camera] = {output: rows[at : at + 1] for output, rows in outputs.items()}
 
-        def row(key: Key) -> Tensor:
+        def row(key: KeySpec) -> Tensor:
             if not key.encoder:
                 return to_tensor(accepted[key.input])
             if key.parent and (key.encoder, key.input) not in done:
                 parent = row(self.contract.keys[key.parent])[None].float()
-                done[key.encoder, key.input] = self.kits[key.encoder].encoder("rows").encode(parent)
+                done[key.encoder, key.input] = (
+                    self.encoders[key.encoder].encoder("rows").encode(parent)
+                )
             return done[key.encoder, key.input][key.output][0]
 
         return {key: row(self.contract.keys[key]) for key in keys}
 
-    def read(self, task: object) -> Rows:
+    def read(self, task: object) -> FrameRows:
         if not isinstance(task, str):
             raise UsageError(f"The task is a {type(task).__name__}. Give its text.")
         rows = {}
         for feed in self.contract.feeds("text"):
             if (name := feed.keys[0]) not in rows:
                 key = self.contract.keys[name]
-                rows[name] = self.kits[str(key.encoder)].text_encoder().encode([task])[key.output]
+                rows[name] = (
+                    self.encoders[str(key.encoder)].text_encoder().encode([task])[key.output]
+                )
             if len(rows[name]) > feed.shape[0]:
                 raise UsageError(
                     f"The task {text.quote(task)} has {len(rows[name])} tokens, and the policy was "
@@ -95,7 +99,7 @@ class Senses:
                 )
         return rows
 
-    def _root(self, name: str) -> Key:
+    def _root(self, name: str) -> KeySpec:
         key = self.contract.keys[name]
         return self._root(key.parent) if key.parent else key
 
@@ -109,13 +113,13 @@ class Senses:
         )
         return other[0] if other and not own else text.resolve(name, wanted, "camera or column")
 
-    def _frame(self, value: Any, key: Key) -> Array:
+    def _frame(self, value: Any, key: KeySpec) -> Array:
         frame, (height, width) = np.asarray(value), key.frame_size or (0, 0)
         expected = f"uint8 RGB in 0..255, of shape [{height}, {width}, 3]"
         if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
             raise UsageError(f"{key.input} is {frame.dtype} {list(frame.shape)}. Give {expected}.")
         if frame.shape[:2] != (height, width):
-            is_resized = self.kits[str(key.encoder)].settings.size
+            is_resized = self.encoders[str(key.encoder)].settings.size
             if not (is_resized and self.any_size):
                 other = ", or load with any_size=True to resize it as training's were"
                 raise UsageError(
@@ -129,7 +133,7 @@ class Senses:
             )
         return frame
 
-    def _column(self, value: Any, key: Key) -> Array:
+    def _column(self, value: Any, key: KeySpec) -> Array:
         try:
             row = np.asarray(value)
         except ValueError:

@@ -9,9 +9,9 @@ from torch import Tensor
 from latentcache._util.types import Array, Json
 from latentcache.bundle.policy import Policy
 from latentcache.bundle.run.history import History
-from latentcache.bundle.run.observations import Rows, Senses
+from latentcache.bundle.run.observations import FrameRows, ObservationEncoder
 from latentcache.encoders import canary
-from latentcache.encoders.compare import Gap, rounding_error
+from latentcache.encoders.compare import RowError, rounding_error
 from latentcache.errors import BundleError
 from latentcache.sampling.stats import Stats
 
@@ -31,7 +31,9 @@ class Replay:
     """From pixels. None for a policy that samples, on another kind of device than at export."""
 
 
-def replay(recording: Json, senses: Senses, policy: Policy, stats: Mapping[str, Stats]) -> Replay:
+def replay(
+    recording: Json, senses: ObservationEncoder, policy: Policy, stats: Mapping[str, Stats]
+) -> Replay:
     """Raises at the first stage that differs."""
     senses, contract = replace(senses, any_size=True, any_range=True), senses.contract
     _require_canaries(recording["canaries"], senses)
@@ -59,20 +61,20 @@ def replay(recording: Json, senses: Senses, policy: Policy, stats: Mapping[str, 
     return result
 
 
-def _require_canaries(canaries: Mapping[str, canary.Answer], senses: Senses) -> None:
+def _require_canaries(canaries: Mapping[str, canary.Answer], senses: ObservationEncoder) -> None:
     asked = set()
     for name, expected in canaries.items():
         key = senses.contract.keys[name]
-        kit = senses.kits[str(key.encoder)]
-        native = None if kit.settings.size else key.frame_size
+        loaded = senses.encoders[str(key.encoder)]
+        native = None if loaded.settings.size else key.frame_size
         if (question := str((key.encoder, key.kind, native, key.reads))) in asked:
             continue
         asked.add(question)
-        encoder, size = kit.encoder(key.kind), (native[0], native[1]) if native else None
+        encoder, size = loaded.encoder(key.kind), (native[0], native[1]) if native else None
         error = canary.relative_error(
             canary.ask(encoder, encoder.canary(size, key.reads)), expected
         )
-        if error > (canary.TOLERANCE if kit.exact else canary.HALF_PRECISION_TOLERANCE):
+        if error > (canary.TOLERANCE if loaded.exact else canary.HALF_PRECISION_TOLERANCE):
             raise BundleError(
                 f"The encoder {key.encoder!r} is not the one that made the cache: its output for "
                 f"fixed input differs by a relative error of {error:.2g}. Its weights, code, "
@@ -80,17 +82,17 @@ def _require_canaries(canaries: Mapping[str, canary.Answer], senses: Senses) -> 
             )
 
 
-def _allowed_errors(senses: Senses) -> dict[str, float]:
+def _allowed_errors(senses: ObservationEncoder) -> dict[str, float]:
     allowed: dict[str, float] = {}
     for name, key in senses.contract.keys.items():  # Parents come first.
         if key.encoder:
-            kit = senses.kits[key.encoder]
+            loaded = senses.encoders[key.encoder]
             inherited = _GAIN * allowed[key.parent] if key.parent else 0
-            allowed[name] = rounding_error(kit.settings, exact=kit.exact) + inherited
+            allowed[name] = rounding_error(loaded.settings, exact=loaded.exact) + inherited
     return allowed
 
 
-def _encode(senses: Senses, moment: Json) -> Rows:
+def _encode(senses: ObservationEncoder, moment: Json) -> FrameRows:
     return senses.encode(senses.accept(moment["observation"], moment["rows"]), moment["rows"])
 
 
@@ -102,7 +104,9 @@ def _pairs(live: History, cached: History) -> Iterator[tuple[str, Tensor, Tensor
 
 def _error(found: Array, expected: Array) -> float:
     return (
-        Gap(expected[None]).add(found[None]).relative if found.shape == expected.shape else np.inf
+        RowError(expected[None]).add(found[None]).relative
+        if found.shape == expected.shape
+        else np.inf
     )
 
 

@@ -10,7 +10,7 @@ from latentcache._util import text
 from latentcache._util.types import Array, Json
 from latentcache.bundle.policy import Policy
 from latentcache.bundle.run.history import History, split_action
-from latentcache.bundle.run.observations import Senses
+from latentcache.bundle.run.observations import ObservationEncoder
 from latentcache.errors import UsageError
 from latentcache.sampling.stats import Stats
 
@@ -24,7 +24,7 @@ class Runner:
     """What `card.yaml` says."""
 
     def __init__(
-        self, senses: Senses, policy: Policy, stats: Mapping[str, Stats], card: Json
+        self, senses: ObservationEncoder, policy: Policy, stats: Mapping[str, Stats], card: Json
     ) -> None:
         self._senses, self._policy, self._stats, self.card = senses, policy, stats, card
         self._contract = contract = senses.contract

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from latentcache.bundle.check import BundleReport
-from latentcache.bundle.save.describe import Description, Port
+from latentcache.bundle.save.describe import Description, InputGroup
 from latentcache.bundle.save.options import Options, Output
 from latentcache.bundle.save.writer import writing
 from latentcache.bundle.state_diff import unwrap
@@ -23,8 +23,8 @@ def save_bundle(
     policy: nn.Module,
     *,
     samples: Samples,
-    inputs: Sequence[Port],
-    target: Port,
+    inputs: Sequence[InputGroup],
+    target: InputGroup,
     build: str,
     args: Mapping[str, Any] | None = None,
     call: str | None = None,

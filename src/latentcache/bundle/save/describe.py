@@ -8,21 +8,21 @@ import numpy as np
 
 from latentcache._util import text
 from latentcache._util.types import Array, Json
-from latentcache.bundle.contract import Feed, Key
+from latentcache.bundle.contract import FieldSpec, KeySpec
 from latentcache.cache import Cache
 from latentcache.errors import UsageError
 from latentcache.sampling.fields import Goal, RowField, Text, Window
 from latentcache.sampling.samples import Samples
 from latentcache.store.snapshot import Snapshot
 
-Port = str | Sequence[str]
+InputGroup = str | Sequence[str]
 """A field, or several that are joined along their last axis."""
 
 _KINDS: dict[type, Any] = {Window: "window", Goal: "goal", Text: "text"}
 
 
 class Description:
-    def __init__(self, samples: Samples, inputs: Sequence[Port], target: Port) -> None:
+    def __init__(self, samples: Samples, inputs: Sequence[InputGroup], target: InputGroup) -> None:
         if not isinstance(samples, Samples):
             raise UsageError("Give samples= what `cache.samples(...)` returned for training.")
         self._trained, self.snapshot = samples._bound, samples._bound.spec.snapshot
@@ -37,7 +37,7 @@ class Description:
         )
         self.extremes: dict[str, tuple[Array, Array]] = {}
         """Of the columns whose range in training the cache does not show."""
-        self.keys: dict[str, Key] = {}
+        self.keys: dict[str, KeySpec] = {}
         for feed in (feed for port in (*self.inputs, self.target) for feed in port):
             for key in feed.keys:
                 self._add_key(key)
@@ -83,7 +83,7 @@ class Description:
             )
         return usable[name]
 
-    def _feed(self, name: str, owner: str, mask: Any, example: Array) -> Feed:
+    def _feed(self, name: str, owner: str, mask: Any, example: Array) -> FieldSpec:
         field, values = self._fields[owner], self.samples._bound.values[owner]
         offsets = [0]
         if isinstance(field, Window):
@@ -91,7 +91,7 @@ class Description:
                 np.add.outer(np.array(field.offsets), range(field.block or 1)).ravel().tolist()
             )
         nan = field.nan if isinstance(field, RowField) else "drop"
-        return Feed(
+        return FieldSpec(
             name=name,
             kind=_KINDS[type(field)],
             keys=[view.table.rows.key for view in values.views],
@@ -114,7 +114,7 @@ class Description:
         if parent:
             self._add_key(parent)
         kind: Any = stream.kind if stream.encoder else "column"
-        self.keys[key] = Key(
+        self.keys[key] = KeySpec(
             input=stream.input,
             kind=kind,
             dtype=rows.spec.dtype,
@@ -159,7 +159,7 @@ def _parent_key(snapshot: Snapshot, key: str) -> str | None:
     return next((other for other, place in snapshot.keys.items() if place == wanted), None)
 
 
-def _listed(inputs: Any) -> list[Port]:
+def _listed(inputs: Any) -> list[InputGroup]:
     if not (listed := [inputs] if isinstance(inputs, str) else list(inputs or ())):
         raise UsageError('inputs is empty. Name the fields that the policy takes: ["context"].')
     return listed

@@ -58,7 +58,7 @@ def _intact_episode(description: Description, source: Source) -> tuple[int, Epis
                 found = (
                     s.input in source.cameras and source.probe(episode, s.input) for s in streams
                 )
-                if [footage and footage.digest for footage in found] == digests:
+                if [frames_info and frames_info.digest for frames_info in found] == digests:
                     return position, episode
     raise SourceError(
         f"{source.path} has no training episode with the frames that were encoded. Give source= "

@@ -10,7 +10,7 @@ from latentcache._util import text
 from latentcache._util.types import Array, Json
 from latentcache.bundle import module_state
 from latentcache.bundle.policy import Policy, seeded
-from latentcache.encoders.compare import Gap
+from latentcache.encoders.compare import RowError
 from latentcache.errors import BundleError
 from latentcache.sampling.backend import Batch
 from latentcache.sampling.samples import Samples
@@ -19,7 +19,7 @@ _BATCH_SIZE, _MOST_COMPARED, _MOST_SCORED = 32, 256, 4096
 _TOLERANCE = 1e-4
 
 
-def try_out(policy: Policy, samples: Samples, ignore: Collection[str]) -> Policy:
+def check_stateless(policy: Policy, samples: Samples, ignore: Collection[str]) -> Policy:
     """Returns it with the type of input that it takes. Raises if it remembers its calls."""
     batch = next(_batches(samples, 1))
     try:
@@ -86,4 +86,4 @@ def _batches(samples: Samples, most: int) -> Iterator[Batch]:
 
 
 def _error(found: Array, expected: Array) -> float:
-    return Gap(expected).add(found).relative
+    return RowError(expected).add(found).relative

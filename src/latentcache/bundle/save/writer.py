@@ -17,15 +17,15 @@ import yaml
 from torch import nn
 
 from latentcache._util import text
-from latentcache._util.import_graph import Sources, is_installed
-from latentcache._util.paths import absolute, follow
+from latentcache._util.import_graph import SourceFiles, is_installed
+from latentcache._util.paths import absolute, find_location
 from latentcache._util.types import Array, Json
-from latentcache._util.user_code import Runtime, public_name
+from latentcache._util.user_code import PrivateImporter, public_name
 from latentcache.bundle import check, checksums, directory, module_state, serialization
 from latentcache.bundle.contract import Contract
 from latentcache.bundle.directory import Bundle, write_json
 from latentcache.bundle.encoders import store_encoder
-from latentcache.bundle.factory_call import Blueprint
+from latentcache.bundle.factory_call import FactoryCall
 from latentcache.bundle.policy import Policy, explain_policy
 from latentcache.bundle.save import cards, recording, validate
 from latentcache.bundle.save.describe import Description
@@ -33,7 +33,7 @@ from latentcache.bundle.save.options import Options, parse_reference
 from latentcache.bundle.save.staging import staged
 from latentcache.encoders.factories import has_run
 from latentcache.errors import BundleError, UsageError
-from latentcache.pipeline.identity import restore_kit
+from latentcache.pipeline.identity import load_verified_encoder
 from latentcache.sampling.compute_stats import measure
 from latentcache.scan.location import source_path
 from latentcache.store import tensorfile
@@ -46,17 +46,17 @@ _ALWAYS_USED = ("numpy", "torch", "transformers", "diffusers")
 class Code:
     """A policy's source, once it is in the bundle."""
 
-    blueprint: Blueprint
+    blueprint: FactoryCall
     call: str | None
-    runtime: Runtime
+    runtime: PrivateImporter
 
 
 @contextmanager
 def writing(out: str | os.PathLike[str]) -> Iterator["Writer"]:
-    if Runtime.importing:
+    if PrivateImporter.importing:
         raise BundleError(
-            f"{Runtime.importing[-1]} exports a bundle when it is imported. Move the policy to a "
-            'file of its own, or put the rest under `if __name__ == "__main__":`.'
+            f"{PrivateImporter.importing[-1]} exports a bundle when it is imported. Move the "
+            'policy to a file of its own, or put the rest under `if __name__ == "__main__":`.'
         )
     place = absolute(out).resolve()
     # Models are made here, which must not disturb a training run that goes on.
@@ -76,7 +76,7 @@ class Writer:
         self._device = torch.device("cpu")
 
     def add_code(self, options: Options) -> Code:
-        sources = Sources()
+        sources = SourceFiles()
 
         def add(option: str, written: str) -> str:
             module, name = parse_reference(option, written)
@@ -87,7 +87,9 @@ class Writer:
         sources.write(runtime := self.root / directory.RUNTIME)
         self._libraries |= sources.libraries
         return Code(
-            Blueprint.store(maker, options.args, self.root, all_files=False), call, Runtime(runtime)
+            FactoryCall.store(maker, options.args, self.root, all_files=False),
+            call,
+            PrivateImporter(runtime),
         )
 
     def make(self, code: Code) -> nn.Module:
@@ -132,7 +134,7 @@ class Writer:
         with explain_policy(f"Importing {code.call}"):
             call = code.runtime.find(code.call) if code.call else None
         contract, samples = self._contract(code, description, options), description.samples
-        policy = validate.try_out(
+        policy = validate.check_stateless(
             Policy(trained, call, contract, samples.stats, device), samples, options.ignore
         )
         validate.require_same_actions(policy, rebuilt, samples)
@@ -225,8 +227,10 @@ class Writer:
         entry, cache = snapshot.manifest.encoders[name], snapshot.folder
         if (key := (cache.path, name, str(entry))) not in self._encoders:
             # Code that this program has itself asked to run is not only the cache's word.
-            is_known = "file" in entry.hint and has_run(follow(entry.hint["file"], cache.path))
-            kit = restore_kit(
+            is_known = "file" in entry.hint and has_run(
+                find_location(entry.hint["file"], cache.path)
+            )
+            loaded = load_verified_encoder(
                 cache,
                 snapshot.manifest,
                 name,
@@ -235,7 +239,7 @@ class Writer:
                 device="auto",
                 trust_code=options.trust_code or is_known,
             )
-            self._encoders[key] = store_encoder(kit, self.root, self.scratch, self._libraries)
+            self._encoders[key] = store_encoder(loaded, self.root, self.scratch, self._libraries)
         return self._encoders[key]
 
 

@@ -21,7 +21,7 @@ from latentcache.bundle.save.writer import Writer, writing
 from latentcache.bundle.sets import checkpoints
 from latentcache.bundle.sets.data import describe_run
 from latentcache.bundle.sets.pickles import write_for_older_runners
-from latentcache.bundle.sets.set_file import Entry, Run, SetFile, naming, read_set
+from latentcache.bundle.sets.set_file import Run, RunConfig, SetFile, naming, read_set
 from latentcache.errors import BundleError, UsageError
 
 
@@ -51,12 +51,12 @@ def build_bundle(
         with writing(out) as writer:
             for run in listed.runs:
                 with naming(f"{file}, run {run.recipe}"):
-                    _add_run(writer, run, listed, write_pickles, trust_code, show=progress)
+                    _add_run(writer, run, listed, write_pickles, trust_code, progress=progress)
     return writer.report
 
 
 def _add_run(
-    writer: Writer, run: Run, listed: SetFile, pickles: bool, trust_code: bool, *, show: bool
+    writer: Writer, run: Run, listed: SetFile, pickles: bool, trust_code: bool, *, progress: bool
 ) -> None:
     entry = run.entry
     shared = ("build", "args", "call", "files", "ignore", "output", "exec_n", "action_hz")
@@ -66,13 +66,13 @@ def _add_run(
     )
     code = writer.add_code(options)
     main = code.blueprint.maker.partition(":")[0]
-    snapshot = checkpoints.read_snapshot(run.snapshot, code.runtime, main)
+    snapshot = checkpoints.read_checkpoint(run.snapshot, code.runtime, main)
     if not isinstance(policy := snapshot.model, nn.Module):
         weights, policy = policy, writer.make(code)
         module_state.restore(policy, weights)
         _require_stored_statistics(entry, weights)
     _require_expected(entry, policy)
-    description, held_out = describe_run(entry, policy, writer.scratch, show=show)
+    description, held_out = describe_run(entry, policy, writer.scratch, progress=progress)
     label = f"{run.recipe}_e{snapshot.epoch + 1:04d}"
     provenance = {
         "recipe": run.recipe,
@@ -106,7 +106,7 @@ def _add_run(
         write_for_older_runners(home, exported, description.samples, code.runtime)
 
 
-def _require_stored_statistics(entry: Entry, weights: Collection[str]) -> None:
+def _require_stored_statistics(entry: RunConfig, weights: Collection[str]) -> None:
     scales = (scale for scale in entry.normalize.values() if isinstance(scale, dict))
     for name in (name for scale in scales for name in scale.values() if isinstance(name, str)):
         if name not in weights:
@@ -116,7 +116,7 @@ def _require_stored_statistics(entry: Entry, weights: Collection[str]) -> None:
             )
 
 
-def _require_expected(entry: Entry, policy: nn.Module) -> None:
+def _require_expected(entry: RunConfig, policy: nn.Module) -> None:
     for path, expected in entry.expect.items():
         found: Any = module_state.attribute(policy, str(path))
         found = found.tolist() if isinstance(found, torch.Tensor | np.ndarray) else found

@@ -10,7 +10,7 @@ from torch import nn
 
 from latentcache._util import text
 from latentcache._util.arrays import to_tensor
-from latentcache._util.user_code import Runtime
+from latentcache._util.user_code import PrivateImporter
 from latentcache.bundle.sets.pickles import unpickle
 from latentcache.bundle.state_diff import unwrap
 from latentcache.errors import BundleError
@@ -19,7 +19,7 @@ from latentcache.store.tensorfile import TensorFile
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 
 
-class Snapshot(NamedTuple):
+class TrainingCheckpoint(NamedTuple):
     model: nn.Module | dict[str, Any]
     """The whole module, or its `state_dict`."""
     epoch: int
@@ -36,7 +36,7 @@ def require_readable(file: Path, *, allow_pickle: bool) -> None:
         )
 
 
-def read_snapshot(file: Path, runtime: Runtime, main: str) -> Snapshot:
+def read_checkpoint(file: Path, runtime: PrivateImporter, main: str) -> TrainingCheckpoint:
     """Pickled classes come from `runtime`, and those of the training script from `main`."""
     try:
         # Training may replace the file at any time, and an open one stays what it was.
@@ -62,7 +62,7 @@ def read_snapshot(file: Path, runtime: Runtime, main: str) -> Snapshot:
             "module or its state_dict, and `epoch`, a whole number."
         )
     if isinstance(model, nn.Module):
-        return Snapshot(unwrap(model), int(str(epoch)), run and str(run), digest)
+        return TrainingCheckpoint(unwrap(model), int(str(epoch)), run and str(run), digest)
     is_wrapped = all(_WRAPPERS.match(name) for name in model)
     weights = {_WRAPPERS.sub("", name) if is_wrapped else name: model[name] for name in model}
-    return Snapshot(weights, int(str(epoch)), run and str(run), digest)
+    return TrainingCheckpoint(weights, int(str(epoch)), run and str(run), digest)

@@ -13,14 +13,14 @@ from latentcache._util import text
 from latentcache._util.hashing import digest
 from latentcache._util.types import Array
 from latentcache.bundle.module_state import attribute
-from latentcache.bundle.save.describe import Description, Port
-from latentcache.bundle.sets.set_file import Entry
+from latentcache.bundle.save.describe import Description, InputGroup
+from latentcache.bundle.sets.set_file import RunConfig
 from latentcache.cache import Cache
 from latentcache.errors import BundleError, SourceError, UsageError
 from latentcache.pipeline.api import encode
 from latentcache.sampling.fields import Field, Goal, Text, Window
 from latentcache.sampling.stats import Stats
-from latentcache.scan.location import as_written, obtain
+from latentcache.scan.location import as_written, resolve_source
 from latentcache.scan.selection import Selection
 from latentcache.sources import Episode, Source, open_source
 from latentcache.sources.base import explain_read_errors
@@ -41,12 +41,14 @@ class Data(NamedTuple):
 
 
 def describe_run(
-    entry: Entry, policy: nn.Module, scratch: Path, *, show: bool
+    entry: RunConfig, policy: nn.Module, scratch: Path, *, progress: bool
 ) -> tuple[Description, Array | None]:
     """Returns the positions of the held-out episodes too."""
     if unknown := entry.normalize.keys() - {*_SCALED}:
         raise UsageError(f"normalize has no {text.listing(unknown)}. Use: {', '.join(_SCALED)}.")
-    data = _cached(entry, entry.cache) if entry.cache else _encoded(entry, scratch, show=show)
+    data = (
+        _cached(entry, entry.cache) if entry.cache else _encoded(entry, scratch, progress=progress)
+    )
     views = [_view(data.train, data.encoder, view) for view in entry.views]
     past = range((1 - entry.obs_horizon) * entry.stride, 1, entry.stride)
     ahead = range(0, entry.chunk * entry.stride, entry.stride)
@@ -55,7 +57,7 @@ def describe_run(
         "obs": Window(views, past, normalize=scale),
         "goal": Goal(views, mix="final", normalize=scale),
     }
-    ports: dict[str, Port] = {}
+    ports: dict[str, InputGroup] = {}
     for port, columns, offsets in (
         ("proprio", entry.proprio_fields, past),
         ("action", entry.act_fields, ahead),
@@ -77,7 +79,7 @@ def describe_run(
     return description, description.positions_of(data.held_out)
 
 
-def _cached(entry: Entry, path: str) -> Data:
+def _cached(entry: RunConfig, path: str) -> Data:
     cache = caches.open(path, version=entry.cache_version)
     folder, episodes = cache._snapshot.folder, cache._snapshot.manifest.episodes
     is_measured = any(isinstance(scale, str) for scale in entry.normalize.values())
@@ -98,7 +100,7 @@ def _cached(entry: Entry, path: str) -> Data:
     return Data(*cache.split(val, seed=entry.seed), encoder, texts)
 
 
-def _encoded(entry: Entry, scratch: Path, *, show: bool) -> Data:
+def _encoded(entry: RunConfig, scratch: Path, *, progress: bool) -> Data:
     """Only the episodes that the proof and the score need."""
     if unknown := entry.encode.keys() - _ENCODE_OPTIONS:
         raise UsageError(
@@ -122,7 +124,7 @@ def _encoded(entry: Entry, scratch: Path, *, show: bool) -> Data:
         name = f"{role}-{digest(model, options | {'cameras': None})[:8]}"
         # Training saw latents that were not rounded for storage.
         options.setdefault("dtype", "float32")
-        encode(dataset, path, model, name=name, episodes=episodes, progress=show, **options)
+        encode(dataset, path, model, name=name, episodes=episodes, progress=progress, **options)
         return name
 
     of_images = {k: v for k, v in entry.encode.items() if k not in _OF_TEXTS}
@@ -133,13 +135,13 @@ def _encoded(entry: Entry, scratch: Path, *, show: bool) -> Data:
     return Data(cache, None if entry.val is None else cache, encoder, texts)
 
 
-def _open_dataset(entry: Entry) -> closing[Source]:
+def _open_dataset(entry: RunConfig) -> closing[Source]:
     """For its rows."""
-    path = obtain(str(entry.dataset), Selection.parse(None), (), show=False)
+    path = resolve_source(str(entry.dataset), Selection.parse(None), (), progress=False)
     return closing(open_source(path, entry.encode.get("source_args")))
 
 
-def _extremes(entry: Entry, keys: Collection[str]) -> dict[str, tuple[Array, Array]]:
+def _extremes(entry: RunConfig, keys: Collection[str]) -> dict[str, tuple[Array, Array]]:
     """Of the whole dataset's columns, by up to some hundred episodes."""
     rows: dict[str, list[Array]] = {}
     with _open_dataset(entry) as source:
@@ -156,7 +158,7 @@ def _view(cache: Cache, encoder: str, view: str) -> str:
     return text.resolve(f"{encoder}/{view}", cache.keys(), "view")
 
 
-def _scales(entry: Entry, port: str, policy: nn.Module, widths: list[int]) -> list[Any]:
+def _scales(entry: RunConfig, port: str, policy: nn.Module, widths: list[int]) -> list[Any]:
     """For each of the fields that are joined in a port."""
     given = entry.normalize.get(port)
     if isinstance(given, str) and not entry.cache:
@@ -187,7 +189,7 @@ def _numbers(given: Any, policy: nn.Module) -> Any:
     return np.squeeze(value.detach().double().numpy() if isinstance(value, Tensor) else value)
 
 
-def _require_tokens(entry: Entry, cache: Cache, views: list[str]) -> None:
+def _require_tokens(entry: RunConfig, cache: Cache, views: list[str]) -> None:
     shape = cache._snapshot.rows(views[0]).spec.shape
     each = shape[0] if len(shape) > 1 else 1
     if entry.tokens not in (None, each * len(views)):

@@ -30,7 +30,7 @@ _WORDS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class RunConfig:
     """A run's keys, which docs/sets.md explains."""
 
     path: str
@@ -77,7 +77,7 @@ class Entry:
 @dataclass(frozen=True)
 class Run:
     recipe: str
-    entry: Entry
+    entry: RunConfig
     snapshot: Path
     config: bytes | None
     """Hydra's, as it was written."""
@@ -97,7 +97,7 @@ def read_set(file: Path, runner_config: Path | None) -> SetFile:
         newer = isinstance(content.get("version"), int) and content["version"] > VERSION
         remedy = "Upgrade latentcache" if newer else f"Begin it with `version: {VERSION}`"
         raise UsageError(f"{file} has version {content.get('version')!r}. {remedy}.")
-    types = {each.name: each.type for each in fields(Entry)}
+    types = {each.name: each.type for each in fields(RunConfig)}
     with naming(str(file)):
         _require_keys(content, types | _OF_THE_SET)
         _require_types({key: content[key] for key in content.keys() & _OF_THE_SET}, _OF_THE_SET)
@@ -129,7 +129,7 @@ def _run(recipe: str, shared: Json, own: Any, types: Mapping[str, Any]) -> Run:
     if own.get("cache"):  # It has its own recipe.
         shared = {key: value for key, value in shared.items() if key != "encode"}
     given = {key: value for key, value in (shared | own).items() if value is not None}
-    needed = (f.name for f in fields(Entry) if f.default is MISSING is f.default_factory)
+    needed = (f.name for f in fields(RunConfig) if f.default is MISSING is f.default_factory)
     if lacking := [name for name in needed if name not in given]:
         raise UsageError(f"it lacks {text.listing(lacking)}. Give that for the run, or for all.")
     _require_types({"path": given["path"]}, types)
@@ -149,7 +149,7 @@ def _run(recipe: str, shared: Json, own: Any, types: Mapping[str, Any]) -> Run:
     given["args"] = {
         k: v for k, v in given.get("args", {}).items() if not re.fullmatch(r"_\w+_", str(k))
     }
-    return Run(recipe, Entry(**given), snapshot, config)
+    return Run(recipe, RunConfig(**given), snapshot, config)
 
 
 def _find_snapshot(pattern: str) -> Path:

@@ -35,7 +35,7 @@ _LOADERS: dict[Kind, dict[str, str]] = {
         "siglip": "text_models:siglip",
         "siglip_text_model": "text_models:siglip",
     },
-    "samples": {VLM: "vlm:Belief"},
+    "samples": {VLM: "vlm:VlmPooler"},
 }
 _RESIZING = {"size", "fit", "interpolation"}
 _PIXELS = _RESIZING | {"flip", "rotate"}

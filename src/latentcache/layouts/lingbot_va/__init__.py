@@ -10,13 +10,13 @@ from latentcache._util.arrays import to_tensor
 from latentcache._util.types import Array
 from latentcache.errors import CacheError, SourceError, UsageError, warn
 from latentcache.layouts.array_files import save_torch
-from latentcache.layouts.context import Contents
+from latentcache.layouts.context import ExportContext
 from latentcache.layouts.lingbot_va import dataset
 from latentcache.layouts.lingbot_va.names import EMPTY_TEXT, LATENT_FILES, LATENTS, latent_file
 from latentcache.layouts.staging import Stage
 from latentcache.sources.lerobot.dataset import LeRobotSource
-from latentcache.store.clips import Clip
-from latentcache.store.snapshot import Rows
+from latentcache.store.clips import ClipInfo
+from latentcache.store.snapshot import StoredKey
 from latentcache.store.tensorfile import numpy_dtype
 from latentcache.store.texts import text_uid
 
@@ -25,7 +25,7 @@ _TRANSFORMER_PATCH = 2
 _USUAL_TOKENS = 512
 
 
-def write(contents: Contents, out: Path) -> None:
+def write(contents: ExportContext, out: Path) -> None:
     contents.refuse_suffix()
     source, snapshot = contents.source, contents.snapshot
     videos, texts = _choose_streams(contents)
@@ -74,7 +74,7 @@ def _allow_no_mixture(stage: Stage) -> None:
     stage.remove(others)
 
 
-def _choose_streams(contents: Contents) -> tuple[list[Rows], Rows]:
+def _choose_streams(contents: ExportContext) -> tuple[list[StoredKey], StoredKey]:
     snapshot = contents.snapshot
     videos = [
         rows
@@ -103,9 +103,11 @@ def _choose_streams(contents: Contents) -> tuple[list[Rows], Rows]:
     return videos, texts
 
 
-def _usable_clips(contents: Contents, rows: Rows, positions: Array) -> dict[int, list[Clip]]:
+def _usable_clips(
+    contents: ExportContext, rows: StoredKey, positions: Array
+) -> dict[int, list[ClipInfo]]:
     """By position. All cameras of an encoder are cut alike."""
-    usable: dict[int, list[Clip]] = {}
+    usable: dict[int, list[ClipInfo]] = {}
     faults = []
     for position in positions.tolist():
         usable[position], seen = [], set()
@@ -130,7 +132,9 @@ def _usable_clips(contents: Contents, rows: Rows, positions: Array) -> dict[int,
     return usable
 
 
-def _fields(rows: Rows, latents: Array, clip: Clip, embedding: object) -> dict[str, object]:
+def _fields(
+    rows: StoredKey, latents: Array, clip: ClipInfo, embedding: object
+) -> dict[str, object]:
     frames, channels, height, width = latents.shape
     tokens = latents.transpose(0, 2, 3, 1).reshape(-1, channels)
     fps = rows.snapshot.manifest.source["fps"]
@@ -153,7 +157,7 @@ def _fields(rows: Rows, latents: Array, clip: Clip, embedding: object) -> dict[s
     }
 
 
-def _embedding(texts: Rows, words: str) -> Array:
+def _embedding(texts: StoredKey, words: str) -> Array:
     """Padded with zeros, unless the cache holds the model's own padding."""
     recipe = texts.snapshot.manifest.encoders[str(texts.stream.encoder)].recipe
     rows = texts.verified(text_uid(words)).astype(numpy_dtype("bfloat16"))

@@ -13,7 +13,7 @@ from latentcache._util import text
 from latentcache._util.export_records import FILLED_SEGMENTS
 from latentcache._util.types import Array, Json
 from latentcache.errors import SourceError, UsageError, warn
-from latentcache.layouts.context import Contents
+from latentcache.layouts.context import ExportContext
 from latentcache.layouts.lingbot_va.videos import describe_video, sample_frames, write_video
 from latentcache.layouts.ownership import located_files
 from latentcache.layouts.staging import Stage
@@ -21,11 +21,11 @@ from latentcache.sources import Episode
 from latentcache.sources.base import explain_read_errors
 from latentcache.sources.io.json_files import read_lines
 from latentcache.sources.lerobot.dataset import LeRobotSource
-from latentcache.store.clips import Clip
-from latentcache.store.snapshot import Rows
+from latentcache.store.clips import ClipInfo
+from latentcache.store.snapshot import StoredKey
 from latentcache.store.texts import task_at
 
-Clips = Mapping[int, Sequence[Clip]]
+Clips = Mapping[int, Sequence[ClipInfo]]
 """By position in the cache."""
 
 CHUNK_SIZE = 1000
@@ -35,7 +35,11 @@ _INFO, _EPISODES, _STATS = "meta/info.json", "meta/episodes.jsonl", "meta/episod
 
 
 def write_copy(
-    contents: Contents, source: LeRobotSource, stage: Stage, clips: Clips, encoded: Sequence[str]
+    contents: ExportContext,
+    source: LeRobotSource,
+    stage: Stage,
+    clips: Clips,
+    encoded: Sequence[str],
 ) -> None:
     """Number the cached episodes from 0, with a video of its own for each camera."""
     snapshot, meta, positions = contents.snapshot, source.meta, np.array(list(clips))
@@ -110,7 +114,7 @@ def write_copy(
 
 
 def complete_in_place(
-    contents: Contents, source: LeRobotSource, stage: Stage, clips: Clips, video: Rows
+    contents: ExportContext, source: LeRobotSource, stage: Stage, clips: Clips, video: StoredKey
 ) -> None:
     """Add only what says nothing new of the data, so that no cache of it turns stale."""
     snapshot, positions = contents.snapshot, np.array(list(clips))
@@ -164,16 +168,18 @@ def _fill_in_segments(source: LeRobotSource, stage: Stage, tasks: Mapping[int, s
         stage.write_json(_EPISODES, *after, edit=True)
 
 
-def _action_config(clips: Sequence[Clip]) -> list[Json]:
+def _action_config(clips: Sequence[ClipInfo]) -> list[Json]:
     return [{"start_frame": c.start, "end_frame": c.end, "action_text": c.text} for c in clips]
 
 
-def _source_episodes(contents: Contents, source: LeRobotSource, positions: Array) -> list[Episode]:
+def _source_episodes(
+    contents: ExportContext, source: LeRobotSource, positions: Array
+) -> list[Episode]:
     by_number = {episode.number: episode for episode in source.episodes}
     return [by_number[number] for number in contents.snapshot.numbers[positions].tolist()]
 
 
-def _columns(contents: Contents, positions: Array) -> list[Rows]:
+def _columns(contents: ExportContext, positions: Array) -> list[StoredKey]:
     columns = [rows for rows in contents.columns if rows.present[positions].all()]
     if not any(rows.key == "action" for rows in columns):
         raise SourceError(

@@ -10,32 +10,32 @@ from latentcache._util.parallel import count_cores
 from latentcache._util.progress import Advance
 from latentcache.errors import UsageError
 from latentcache.pipeline.tasks import Task
-from latentcache.pipeline.worker.messages import Brief, Order, Outcome
+from latentcache.pipeline.worker.messages import WorkerConfig, WorkRequest, WorkResult
 
 
 @dataclass(frozen=True)
 class Workload:
     tasks: Sequence[Task]
-    order: Callable[[Sequence[Task]], Order]
+    order: Callable[[Sequence[Task]], WorkRequest]
     undone: Callable[[Sequence[Task]], list[Task]]
     """Those whose blocks are not on disk."""
     advance: Advance
 
 
-class Crew(Protocol):
+class Executor(Protocol):
     size: int
 
     def ask(self, method: str, *args: Any) -> Any:
         """Call a method of one of the stations."""
 
-    def work(self, load: Workload) -> Outcome: ...
+    def work(self, load: Workload) -> WorkResult: ...
 
     def close(self) -> None:
         """Have the stations commit what they have finished, and end."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Staffing:
+class ExecutorConfig:
     """The user's choice."""
 
     workers: int | None = None
@@ -49,13 +49,13 @@ class Staffing:
         if self.ray is not None and not (isinstance(self.ray, str) and self.ray):
             raise UsageError(f"ray cannot be {self.ray!r}. Give HOST:PORT, auto or local.")
 
-    def hire(self, brief: Brief) -> Crew:
-        from latentcache.pipeline.executors.pool import Team
+    def hire(self, brief: WorkerConfig) -> Executor:
+        from latentcache.pipeline.executors.pool import PoolExecutor
 
         if self.ray and not self.is_dry_run:
             from latentcache.pipeline.executors.ray_actors import connect
 
-            return Team(*connect(self.ray, brief, self.threads))
+            return PoolExecutor(*connect(self.ray, brief, self.threads))
         from latentcache.pipeline.executors.processes import hire, visible_gpus
 
         gpus, here = visible_gpus(brief.device), brief
@@ -65,29 +65,31 @@ class Staffing:
             gpus, here = [gpus[own]], replace(brief, device=f"cuda:{own}")
         is_wanted = (self.is_shard or len(gpus) > 1) and not brief.origin.model
         if self.is_dry_run or not (self.workers or is_wanted):
-            return Solo(here if self.is_shard else brief)
+            return LocalExecutor(here if self.is_shard else brief)
         workers = self.workers or len(gpus) or 1
         cores = brief.threads if workers == 1 else count_cores() // workers
-        return Team(hire(replace(brief, threads=self.threads or max(1, cores)), workers, gpus))
+        return PoolExecutor(
+            hire(replace(brief, threads=self.threads or max(1, cores)), workers, gpus)
+        )
 
 
-class Solo:
+class LocalExecutor:
     """A station in this process."""
 
     size = 1
 
-    def __init__(self, brief: Brief) -> None:
-        from latentcache.pipeline.worker.worker import Station
+    def __init__(self, brief: WorkerConfig) -> None:
+        from latentcache.pipeline.worker.worker import Worker
 
-        self._station = Station(brief)
+        self._station = Worker(brief)
 
     def ask(self, method: str, *args: Any) -> Any:
         [answer] = self._station.call(method, *args)
         return answer
 
-    def work(self, load: Workload) -> Outcome:
+    def work(self, load: Workload) -> WorkResult:
         with closing(self._station.call("work", load.order(load.tasks))) as news:
-            while not isinstance(item := next(news), Outcome):
+            while not isinstance(item := next(news), WorkResult):
                 load.advance(item)
         return item
 

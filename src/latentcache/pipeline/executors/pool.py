@@ -14,7 +14,7 @@ from latentcache._util import text
 from latentcache.errors import EncoderError, UsageError, warn
 from latentcache.pipeline.executors import Workload
 from latentcache.pipeline.tasks import Task
-from latentcache.pipeline.worker.messages import Brief, Outcome
+from latentcache.pipeline.worker.messages import WorkerConfig, WorkResult
 from latentcache.scan.scanner import Problem
 
 SECONDS_TO_COMMIT = 20
@@ -22,15 +22,15 @@ _TRIES = 3
 _ORDER_SECONDS = 60
 """Between orders the decoders run dry, so an order should be long beside an episode."""
 
-Lot = list[Task]
+EpisodeTasks = list[Task]
 """The tasks of one episode."""
 
 
-class Lost(Exception):
+class WorkerDied(Exception):
     """A station's process has ended. The message says how."""
 
 
-class Hand(Protocol):
+class WorkerHandle(Protocol):
     """The way to one station."""
 
     @property
@@ -49,7 +49,7 @@ class Hand(Protocol):
         """Wait a little for that, and then end it."""
 
 
-def pack(brief: Brief) -> bytes:
+def pack(brief: WorkerConfig) -> bytes:
     try:
         if b"__main__" in (packed := pickle.dumps(brief)) and brief.origin.model:
             raise pickle.PicklingError("it is defined in the main script")
@@ -61,8 +61,10 @@ def pack(brief: Brief) -> bytes:
     return packed
 
 
-class Team:
-    def __init__(self, hands: Sequence[Hand], dismiss: Callable[[], None] = lambda: None) -> None:
+class PoolExecutor:
+    def __init__(
+        self, hands: Sequence[WorkerHandle], dismiss: Callable[[], None] = lambda: None
+    ) -> None:
         self._hands, self._dismiss, self.size = hands, dismiss, len(hands)
         self._threads = ThreadPoolExecutor(self.size, "latentcache-crew")
 
@@ -74,12 +76,12 @@ class Team:
                     pass
                 [answer] = hand.call(method, *args)
                 return answer
-            except Lost as lost:
+            except WorkerDied as lost:
                 cause = lost
         raise _keeps_dying(cause)
 
-    def work(self, load: Workload) -> Outcome:
-        board = _Board(load, self.size)
+    def work(self, load: Workload) -> WorkResult:
+        board = _WorkQueue(load, self.size)
         try:
             for shift in as_completed(self._threads.submit(board.serve, h) for h in self._hands):
                 shift.result()
@@ -100,31 +102,31 @@ class Team:
         self._threads.shutdown()
         self._dismiss()
 
-    def _started(self) -> Sequence[Hand]:
+    def _started(self) -> Sequence[WorkerHandle]:
         return [hand for hand in self._hands if hand.is_started] or self._hands[:1]
 
 
-class _Board:
+class _WorkQueue:
     """The episodes that wait, and those that a dead worker left."""
 
     def __init__(self, load: Workload, hands: int) -> None:
         self._load, self._hands = load, hands
         self._waiting = deque(_by_episode(load.tasks))
         self._left = sum(task.items for task in load.tasks)
-        self._suspects: deque[list[Lot]] = deque()
+        self._suspects: deque[list[EpisodeTasks]] = deque()
         self._strikes: Counter[Task] = Counter()
         self._busy, self._finished, self._ended = 0, 0, False
         self._changed = threading.Condition()
-        self.outcome, self.deaths = Outcome(), list[str]()
+        self.outcome, self.deaths = WorkResult(), list[str]()
 
-    def serve(self, hand: Hand) -> None:
+    def serve(self, hand: WorkerHandle) -> None:
         """Keep one hand busy until nothing is left."""
         items, stillborn = 0.0, 0
         while not self._is_over():
             try:
                 if not hand.is_ready():
                     continue
-            except Lost as lost:
+            except WorkerDied as lost:
                 if (stillborn := stillborn + 1) == _TRIES:
                     raise _keeps_dying(lost) from None
                 continue
@@ -143,7 +145,7 @@ class _Board:
     def _is_over(self) -> bool:
         return self._ended or not (self._waiting or self._suspects or self._busy)
 
-    def _take(self, items: float) -> list[Lot]:
+    def _take(self, items: float) -> list[EpisodeTasks]:
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._suspects or self._is_over())
             if self._is_over():
@@ -152,13 +154,16 @@ class _Board:
             if self._suspects:
                 return self._suspects.popleft()
             # Orders shrink towards the end, so that the hands finish together.
-            lots, stop = list[Lot](), self._left - min(items, self._left / (2 * self._hands))
+            lots, stop = (
+                list[EpisodeTasks](),
+                self._left - min(items, self._left / (2 * self._hands)),
+            )
             while self._waiting and (not lots or self._left > stop):
                 lots.append(self._waiting.popleft())
                 self._left -= sum(task.items for task in lots[-1])
             return lots
 
-    def _run(self, hand: Hand, lots: list[Lot]) -> int:
+    def _run(self, hand: WorkerHandle, lots: list[EpisodeTasks]) -> int:
         """Returns how many items it got through."""
         tasks, counted = [task for lot in lots for task in lot], 0
         with self._changed:  # Sources may build their tables on first use.
@@ -166,13 +171,13 @@ class _Board:
         try:
             for news in hand.call("work", order):
                 with self._changed:
-                    if isinstance(news, Outcome):
+                    if isinstance(news, WorkResult):
                         self.outcome.add(news)
                         self._finished += 1
                     else:
                         self._load.advance(news)
                         counted += news
-        except Lost as lost:
+        except WorkerDied as lost:
             undone = [] if self._ended else self._load.undone(tasks)
             with self._changed:
                 saved = sum(task.items for task in tasks) - sum(task.items for task in undone)
@@ -184,7 +189,7 @@ class _Board:
             self._changed.notify_all()
         return counted
 
-    def _suspect(self, lots: list[Lot], lost: Lost, *, was_alone: bool) -> None:
+    def _suspect(self, lots: list[EpisodeTasks], lost: WorkerDied, *, was_alone: bool) -> None:
         """Try them again in smaller orders, until one episode has a worker to itself."""
         self.deaths.append(str(lost))
         if was_alone and lots:
@@ -199,11 +204,11 @@ class _Board:
         self._suspects += (lots[at : at + step] for at in range(0, len(lots), step))
 
 
-def _by_episode(tasks: Sequence[Task]) -> list[Lot]:
+def _by_episode(tasks: Sequence[Task]) -> list[EpisodeTasks]:
     return [list(lot) for _, lot in itertools.groupby(tasks, lambda task: task.episode.number)]
 
 
-def _keeps_dying(lost: Lost) -> EncoderError:
+def _keeps_dying(lost: WorkerDied) -> EncoderError:
     return EncoderError(
         f"The workers keep dying ({lost}). If memory runs out, use fewer workers or a smaller "
         "--batch-size. Otherwise encode in one process, to see the fault. Finished work is kept."

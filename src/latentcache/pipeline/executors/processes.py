@@ -13,8 +13,8 @@ from typing import Any
 
 from latentcache._util.signals import terminable
 from latentcache.errors import LatentCacheError
-from latentcache.pipeline.executors.pool import SECONDS_TO_COMMIT, Lost, pack
-from latentcache.pipeline.worker.messages import Brief
+from latentcache.pipeline.executors.pool import SECONDS_TO_COMMIT, WorkerDied, pack
+from latentcache.pipeline.worker.messages import WorkerConfig
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as own; own.serve()"
 
@@ -28,15 +28,15 @@ def visible_gpus(device: str) -> list[str]:
     return named[:count] if named[0] else list(map(str, range(count)))
 
 
-def hire(brief: Brief, workers: int, gpus: list[str]) -> list["Child"]:
+def hire(brief: WorkerConfig, workers: int, gpus: list[str]) -> list["SubprocessWorker"]:
     packed, common = pack(brief), {"OMP_NUM_THREADS": str(brief.threads)}
     places = (
         {"CUDA_VISIBLE_DEVICES": gpus[at % len(gpus)]} if gpus else {} for at in range(workers)
     )
-    return [Child(packed, common | place) for place in places]
+    return [SubprocessWorker(packed, common | place) for place in places]
 
 
-class Child:
+class SubprocessWorker:
     def __init__(self, brief: bytes, environment: dict[str, str]) -> None:
         self._brief, self._environment, self._stopped = brief, environment, False
         self._process: subprocess.Popen[bytes] | None = None
@@ -90,7 +90,9 @@ class Child:
             assert self._process
             code, self._process = self._process.wait(), None
             self._line.close()
-            raise Lost(signal.strsignal(-code) if code < 0 else f"exit status {code}") from None
+            raise WorkerDied(
+                signal.strsignal(-code) if code < 0 else f"exit status {code}"
+            ) from None
 
 
 def serve() -> None:
@@ -98,10 +100,10 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and passes it on.
     line = Connection(int(sys.argv[1]))
     with terminable(), suppress(EOFError, ConnectionError):
-        from latentcache.pipeline.worker.worker import Station
+        from latentcache.pipeline.worker.worker import Worker
 
         try:
-            station = Station(pickle.loads(line.recv_bytes()))
+            station = Worker(pickle.loads(line.recv_bytes()))
             while True:
                 line.send(StopIteration)
                 with closing(station.call(*line.recv())) as answers:

@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from latentcache._util import text
-from latentcache._util.import_graph import Sources
+from latentcache._util.import_graph import SourceFiles
 from latentcache.encoders.hub import download
 from latentcache.errors import CacheError, EncoderError, LatentCacheError, UsageError, warn
-from latentcache.pipeline.executors.pool import SECONDS_TO_COMMIT, Lost, pack
-from latentcache.pipeline.worker.messages import Brief
+from latentcache.pipeline.executors.pool import SECONDS_TO_COMMIT, WorkerDied, pack
+from latentcache.pipeline.worker.messages import WorkerConfig
 
 try:
     import ray
@@ -35,10 +35,10 @@ _SECONDS_TO_BE_PLACED = 30
 
 
 def connect(
-    address: str, brief: Brief, threads: int | None
-) -> tuple[list["Remote"], Callable[[], None]]:
+    address: str, brief: WorkerConfig, threads: int | None
+) -> tuple[list["RayWorker"], Callable[[], None]]:
     """Returns a hand for each GPU or share of the cores, and what ends the connection."""
-    sources, is_ours = Sources(), not ray.is_initialized()
+    sources, is_ours = SourceFiles(), not ray.is_initialized()
     code = sources.add(brief.origin.module) if brief.origin.module else "", sources
     if is_ours:
         _join(address)
@@ -61,7 +61,7 @@ def connect(
         needed = "a GPU" if gpus else text.count(cores, "core")
         warn(f"A worker waits for a Ray node with {needed} free. `ray status` shows what there is.")
 
-    hands = [Remote(lambda: actor.remote(packed, code), complain) for _ in range(count)]
+    hands = [RayWorker(lambda: actor.remote(packed, code), complain) for _ in range(count)]
     return hands, ray.shutdown if is_ours else lambda: None
 
 
@@ -84,7 +84,7 @@ def _join(address: str) -> None:
         signal.signal(signal.SIGTERM, handler)  # Ray's would leave the workers no time to commit.
 
 
-class Remote:
+class RayWorker:
     def __init__(self, start: Callable[[], Any], complain: Callable[[], None]) -> None:
         self._start, self._complain, self._stopped = start, complain, False
         self._actor: Any = None
@@ -132,11 +132,11 @@ class Remote:
         except ray.exceptions.RayError as error:
             ray.kill(self._actor)
             self._actor = None
-            raise Lost(f"Ray's {type(error).__name__}") from None
+            raise WorkerDied(f"Ray's {type(error).__name__}") from None
 
 
 class _Actor:
-    def __init__(self, brief: bytes, code: tuple[str, Sources]) -> None:
+    def __init__(self, brief: bytes, code: tuple[str, SourceFiles]) -> None:
         self._packed, self._code, self._scratch = brief, code, ExitStack()
         self._stopping, self._working = threading.Event(), threading.Lock()
 
@@ -146,9 +146,9 @@ class _Actor:
     def load(self) -> None:
         import torch
 
-        from latentcache.pipeline.worker.worker import Station
+        from latentcache.pipeline.worker.worker import Worker
 
-        brief: Brief = pickle.loads(self._packed)
+        brief: WorkerConfig = pickle.loads(self._packed)
         origin, (module, sources) = brief.origin, self._code
         torch.set_num_threads(brief.threads)
         if origin.checkpoint and origin.hub_name and not origin.checkpoint.weight_files():
@@ -160,7 +160,7 @@ class _Actor:
             sys.path.insert(0, str(root))
             if isinstance(origin.module, Path):
                 origin = replace(origin, module=root / f"{module.replace('.', '/')}.py")
-        self._station = Station(replace(brief, origin=origin))
+        self._station = Worker(replace(brief, origin=origin))
         self._cache = brief.folder
 
     def call(self, request: bytes) -> Iterator[Any]:
@@ -181,7 +181,7 @@ class _Actor:
         with self._working:
             self._scratch.close()
 
-    def _unpack(self, sources: Sources) -> Path | None:
+    def _unpack(self, sources: SourceFiles) -> Path | None:
         if not sources.files:
             return None
         sources.write(root := Path(self._scratch.enter_context(tempfile.TemporaryDirectory())))

@@ -15,7 +15,7 @@ from latentcache._util.types import Array
 from latentcache.encoders.base import COUNTS, Batch, Encoder, Outputs, join
 from latentcache.errors import EncoderError, warn
 from latentcache.pipeline.tasks import Task
-from latentcache.pipeline.worker.inputs import Items, Piece
+from latentcache.pipeline.worker.inputs import InputChunk, Items
 from latentcache.store.shards import tensor_name, variants_of
 
 _VALUES_PER_FRAME = 3 * 224 * 224
@@ -24,7 +24,7 @@ _MOST_ITEMS_PER_BATCH = {"cpu": 64, "accelerator": 512}
 _TEXTS_OR_SAMPLES_PER_BATCH = 8
 
 
-class Share(NamedTuple):
+class TaskRows(NamedTuple):
     """The next rows of a task's block."""
 
     task: Task
@@ -33,11 +33,11 @@ class Share(NamedTuple):
     """How many of the task's items gave them."""
 
 
-Launch = Callable[[], Iterable[Share]]
+PendingBatch = Callable[[], Iterable[TaskRows]]
 """Waits for work that has been started on the device. Any thread may call it."""
 
 
-class Runner:
+class Batcher:
     """Fills batches across episodes and cameras."""
 
     _frames_per_cpu_batch = 8
@@ -48,7 +48,7 @@ class Runner:
         self.passes_per_item = 1 + (encoder.settings.variants or 0)
         self.on_cpu, self._cuda = (encoder.device.type == kind for kind in ("cpu", "cuda"))
 
-    def launches(self, pieces: Iterator[Piece]) -> Iterator[Launch]:
+    def launches(self, pieces: Iterator[InputChunk]) -> Iterator[PendingBatch]:
         for batch in self._batches(pieces):
             try:
                 wait = self._fetch(self._encode(self._stack([piece.items for piece in batch])))
@@ -81,14 +81,14 @@ class Runner:
         fitting = usual * _VALUES_PER_FRAME // items[0].size
         return self._limit or max(1, min(fitting, _MOST_ITEMS_PER_BATCH[kind]))
 
-    def _batches(self, pieces: Iterator[Piece]) -> Iterator[list[Piece]]:
-        filling: dict[object, list[Piece]] = {}
+    def _batches(self, pieces: Iterator[InputChunk]) -> Iterator[list[InputChunk]]:
+        filling: dict[object, list[InputChunk]] = {}
         for task, items in pieces:
             alike = (items.shape[1:], items.dtype) if isinstance(items, np.ndarray) else None
             while len(items):
                 batch = filling.setdefault(alike, [])
                 room = max(1, self._batch_size(items) - sum(len(piece.items) for piece in batch))
-                batch.append(Piece(task, items[:room]))
+                batch.append(InputChunk(task, items[:room]))
                 if room <= len(items):
                     yield filling.pop(alike)
                 items = items[room:]
@@ -139,14 +139,14 @@ class Runner:
         return wait
 
 
-class VariantRunner(Runner):
+class VariantBatcher(Batcher):
     """Variants pass through the model as frames, each after its own, and are then set apart."""
 
-    def launches(self, pieces: Iterator[Piece]) -> Iterator[Launch]:
+    def launches(self, pieces: Iterator[InputChunk]) -> Iterator[PendingBatch]:
         waiting: dict[Task, dict[str, Array]] = {}
         each = self.passes_per_item
 
-        def regroup(launch: Launch) -> Iterator[Share]:
+        def regroup(launch: PendingBatch) -> Iterator[TaskRows]:
             for task, tensors, _ in launch():
                 if early := waiting.pop(task, None):
                     tensors = {n: np.concatenate([early[n], rows]) for n, rows in tensors.items()}
@@ -158,7 +158,7 @@ class VariantRunner(Runner):
                     grouped = rows[: frames * each].reshape(frames, each, *rows.shape[1:])
                     apart |= {name: grouped[:, 0], variants_of(name): grouped[:, 1:]}
                 if frames:
-                    yield Share(task, apart, frames)
+                    yield TaskRows(task, apart, frames)
 
         return (partial(regroup, launch) for launch in super().launches(pieces))
 
@@ -175,10 +175,10 @@ def naming(task: Task) -> Iterator[None]:
 
 def _share_out(
     owners: list[tuple[Task, int]], wait: Callable[[], dict[str, Array]]
-) -> Iterator[Share]:
+) -> Iterator[TaskRows]:
     tensors, item, start = wait(), 0, 0
     counts = tensors.pop(tensor_name(COUNTS), None)
     for task, items in owners:
         stop = start + (items if counts is None else int(counts[item : item + items].sum()))
-        yield Share(task, {name: rows[start:stop] for name, rows in tensors.items()}, items)
+        yield TaskRows(task, {name: rows[start:stop] for name, rows in tensors.items()}, items)
         item, start = item + items, stop

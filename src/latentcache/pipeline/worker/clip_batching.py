@@ -12,20 +12,20 @@ from latentcache._util.types import Array
 from latentcache.encoders.base import Batch
 from latentcache.encoders.kinds import ClipEncoder
 from latentcache.pipeline.tasks import Task
-from latentcache.pipeline.worker.batching import Launch, Runner, Share, naming
-from latentcache.pipeline.worker.inputs import Items, Piece, wanted_frames
-from latentcache.scan.clip_spans import Cut
+from latentcache.pipeline.worker.batching import Batcher, PendingBatch, TaskRows, naming
+from latentcache.pipeline.worker.inputs import InputChunk, Items, wanted_frames
+from latentcache.scan.clip_spans import ClipSpan
 from latentcache.store.clips import RECORD
 
 
 @dataclass(eq=False)
-class _Clip:
-    cut: Cut
+class _ClipProgress:
+    cut: ClipSpan
     done: int = 0
     """Frames encoded."""
     waiting: list[Array] = field(default_factory=list)
     state: list[Any] = field(default_factory=list)
-    launched: list[Launch] = field(default_factory=list)
+    launched: list[PendingBatch] = field(default_factory=list)
 
     @property
     def finished(self) -> bool:
@@ -36,12 +36,12 @@ class _Pass:
     """Segments may overlap or be out of order, so several clips can be under way."""
 
     def __init__(self, task: Task) -> None:
-        self.unwritten = deque(map(_Clip, task.cuts))
+        self.unwritten = deque(map(_ClipProgress, task.cuts))
         self._unstarted = deque(sorted(self.unwritten, key=lambda clip: clip.cut.start))
-        self._started: list[_Clip] = []
+        self._started: list[_ClipProgress] = []
         self._numbers = iter(wanted_frames(task).tolist())
 
-    def deal(self, frames: Items) -> list[_Clip]:
+    def deal(self, frames: Items) -> list[_ClipProgress]:
         """Hand each frame to the clips that hold it, and return all that are under way."""
         self._started = [clip for clip in self._started if not clip.finished]
         for frame, number in zip(frames, self._numbers, strict=False):
@@ -53,13 +53,13 @@ class _Pass:
         return self._started
 
 
-class ClipRunner(Runner):
+class ClipBatcher(Batcher):
     """Each clip has a state of its own. For a causal model, a batch is its next few frames."""
 
     encoder: ClipEncoder
     _frames_per_cpu_batch = 16
 
-    def launches(self, pieces: Iterator[Piece]) -> Iterator[Launch]:
+    def launches(self, pieces: Iterator[InputChunk]) -> Iterator[PendingBatch]:
         passes: dict[Task, _Pass] = {}
         for task, frames in pieces:
             if task not in passes:
@@ -78,7 +78,7 @@ class ClipRunner(Runner):
             if not unwritten or not len(frames):
                 del passes[task]
 
-    def _advance(self, task: Task, clip: _Clip) -> None:
+    def _advance(self, task: Task, clip: _ClipProgress) -> None:
         frames = clip.cut.frames
         while clip.waiting:
             count = self.encoder.next_chunk(
@@ -104,7 +104,7 @@ class ClipRunner(Runner):
         return [self._stack([first[:1]] * count)], count
 
 
-def _record(cut: Cut, frames: range, rows: int, reads: dict[str, Any]) -> Array:
+def _record(cut: ClipSpan, frames: range, rows: int, reads: dict[str, Any]) -> Array:
     """Unless a model is known to be causal, any of its rows may depend on all the frames."""
     each = len(frames) // rows
     spans = [frames[r * each :][:each] for r in range(rows)] if "step" in reads else [frames] * rows
@@ -113,5 +113,5 @@ def _record(cut: Cut, frames: range, rows: int, reads: dict[str, Any]) -> Array:
 
 def _share(
     task: Task, wait: Callable[[], dict[str, Array]], record: Array, frames: int
-) -> list[Share]:
-    return [Share(task, wait() | {RECORD: record}, frames)]
+) -> list[TaskRows]:
+    return [TaskRows(task, wait() | {RECORD: record}, frames)]

@@ -11,15 +11,15 @@ from latentcache.encoders.base import Encoder
 from latentcache.encoders.kinds import Sample, SampleEncoder
 from latentcache.encoders.variants import prepare_variants
 from latentcache.pipeline.tasks import Task
-from latentcache.scan.parent_rows import Parents
-from latentcache.scan.scanner import Survey, read_frames
+from latentcache.scan.parent_rows import ParentRows
+from latentcache.scan.scanner import SourceScanner, read_frames
 from latentcache.sources.base import PIECE_BYTES, explain_read_errors
 
 Items = Array | Sequence[Any]
 """Frames or rows as an array, and texts or samples as a list."""
 
 
-class Piece(NamedTuple):
+class InputChunk(NamedTuple):
     task: Task
     items: Items
 
@@ -31,7 +31,9 @@ class Piece(NamedTuple):
         return sum(image.nbytes for sample in samples for image in sample.images)
 
 
-def read_items(survey: Survey, parents: Parents, task: Task, encoder: Encoder) -> Iterator[Items]:
+def read_items(
+    scanner: SourceScanner, parents: ParentRows, task: Task, encoder: Encoder
+) -> Iterator[Items]:
     """Yield a task's items in order. Raises `SourceError` for a bad episode."""
     stream = task.stream
     prepare = partial(encoder.prepare, reads=stream.reads)
@@ -46,11 +48,11 @@ def read_items(survey: Survey, parents: Parents, task: Task, encoder: Encoder) -
         yield from (rows[at : at + few].astype(np.float32) for at in range(0, len(rows), few))
     elif isinstance(encoder, SampleEncoder):
         with explain_read_errors():
-            images = [prepare(one)[0] for one in survey.source.frames(task.episode, stream.input)]
-        survey.require_unchanged(task.episode, stream.input)
+            images = [prepare(one)[0] for one in scanner.source.frames(task.episode, stream.input)]
+        scanner.require_unchanged(task.episode, stream.input)
         yield [encoder.sample(images, task.labels or {})]
     else:
-        yield from read_frames(survey, task.episode, stream.input, prepare, wanted_frames(task))
+        yield from read_frames(scanner, task.episode, stream.input, prepare, wanted_frames(task))
 
 
 def wanted_frames(task: Task) -> Array:

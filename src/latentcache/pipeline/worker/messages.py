@@ -7,26 +7,26 @@ from pathlib import Path
 from latentcache._util.hashing import digest
 from latentcache._util.types import Json
 from latentcache.encoders.settings import Settings
-from latentcache.encoders.spec import Origin
+from latentcache.encoders.spec import EncoderSpec
 from latentcache.layouts import Imported
 from latentcache.pipeline.tasks import Task
-from latentcache.scan.diff import Census
-from latentcache.scan.parent_rows import Parents
+from latentcache.scan.diff import SourceDiff
+from latentcache.scan.parent_rows import ParentRows
 from latentcache.scan.scanner import Problem
 from latentcache.sources import Source
-from latentcache.store.directory import Folder
+from latentcache.store.directory import CacheDir
 
 Failures = dict[tuple[str, str], Problem]
 """By stream and input digest."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Brief:
+class WorkerConfig:
     """What a station is set up with."""
 
-    folder: Folder
+    folder: CacheDir
     name: str
-    origin: Origin
+    origin: EncoderSpec
     settings: Settings
     digests: Json
     """Of the encoder's files, so that they are not read twice."""
@@ -37,41 +37,43 @@ class Brief:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class WorkRequest:
     """Some tasks, with all that is needed to do them elsewhere. Doing them twice does no harm."""
 
     tasks: Sequence[Task]
     recipe: Json
     skip_bad: bool
-    parents: Parents
-    survey: str
+    parents: ParentRows
+    scanner: str
     """Tells the rounds of a build apart. A file opened in another may have been replaced."""
-    stamps: dict[Path, str]
+    signatures: dict[Path, str]
     """Of the files behind the tasks, from when their digests were taken."""
     places: str
     """A digest of where the tasks' frames lay then."""
 
     @classmethod
-    def of(cls, tasks: Sequence[Task], census: Census, recipe: Json, skip_bad: bool) -> "Order":
-        places, files = locate(tasks, census.source)
+    def of(
+        cls, tasks: Sequence[Task], diff: SourceDiff, recipe: Json, skip_bad: bool
+    ) -> "WorkRequest":
+        places, files = locate(tasks, diff.source)
         return cls(
             tasks=tasks,
             recipe=recipe,
             skip_bad=skip_bad,
-            parents=census.parents,
-            survey=census.survey.name,
-            stamps={file: census.survey.stamps[file] for file in files},
+            parents=diff.parents,
+            scanner=diff.scanner.name,
+            signatures={file: diff.scanner.signatures[file] for file in files},
             places=places,
         )
 
 
 @dataclass
-class Outcome:
+class WorkResult:
     failures: Failures = field(default_factory=dict)
     changed: str | None = None
     """A file that was written to while it was read."""
 
-    def add(self, other: "Outcome") -> None:
+    def add(self, other: "WorkResult") -> None:
         self.failures |= other.failures
         self.changed = self.changed or other.changed
 

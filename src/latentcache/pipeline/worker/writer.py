@@ -17,7 +17,7 @@ from latentcache.sources import Source
 from latentcache.sources.base import explain_read_errors
 from latentcache.store import parts
 from latentcache.store.clips import RECORD
-from latentcache.store.directory import Folder
+from latentcache.store.directory import CacheDir
 from latentcache.store.shards import ROWS, BlockBuffer
 from latentcache.store.tensorfile import nonfinite_rows
 
@@ -25,12 +25,12 @@ PART_SECONDS = 3.0
 """How much finished work a kill may cost, besides the episodes in progress."""
 
 
-class Sink:
+class RowWriter:
     """Used by one thread at a time. Closing it commits every finished block."""
 
     def __init__(
         self,
-        folder: Folder,
+        folder: CacheDir,
         source: Source,
         tasks: Iterable[Task],
         *,
@@ -82,10 +82,10 @@ class Sink:
         for other in [t for t in self._buffers if t.episode == task.episode]:
             self._buffers.pop(other).close()
 
-    def copy_columns(self, tasks: Iterable[Task], *, show: bool) -> None:
+    def copy_columns(self, tasks: Iterable[Task], *, progress: bool) -> None:
         ordered = sorted(tasks, key=lambda task: task.episode.number)
         episodes = [list(own) for _, own in itertools.groupby(ordered, lambda task: task.episode)]
-        with track("Copying", len(episodes), "episodes", show=show) as advance:
+        with track("Copying", len(episodes), "episodes", progress=progress) as advance:
             for own in episodes:
                 self._copy_episode(own)
                 advance(1)

@@ -9,13 +9,13 @@ import numpy as np
 
 from latentcache._util.types import Array
 from latentcache.sampling.backend import Backend
-from latentcache.sampling.picks import Picks
-from latentcache.sampling.transform import Columns, Values
+from latentcache.sampling.picks import SampleIndices
+from latentcache.sampling.transform import Columns, FieldTransform
 
 FAR = 1 << 60
 
 
-class Reach(NamedTuple):
+class ValidRange(NamedTuple):
     back: int
     """The first frame that can serve the field."""
     last: Array
@@ -29,10 +29,10 @@ class Reader(ABC):
     """How many it takes for a sample."""
 
     @abstractmethod
-    def plan(self, picks: Picks, backend: Backend) -> Columns:
+    def plan(self, picks: SampleIndices, backend: Backend) -> Columns:
         """Prepare to serve these samples."""
 
-    def reach(self) -> Reach | None:
+    def reach(self) -> ValidRange | None:
         """None if every frame will do."""
         return None
 
@@ -44,15 +44,17 @@ class Reader(ABC):
 class OffsetReader(Reader):
     """Takes rows at offsets from the sample's frame, and may pad by repeating the edge."""
 
-    def __init__(self, values: Values, peers: Iterable[Values], *, pad: bool) -> None:
+    def __init__(
+        self, values: FieldTransform, peers: Iterable[FieldTransform], *, pad: bool
+    ) -> None:
         """It stays within the rows that all of `peers` have."""
         self.values, self._pad = values, pad
         counts = (table.rows.counts for peer in peers for table in peer.tables)
         self._last: Array = reduce(np.minimum, counts) - 1
         self.suffixes = values.suffixes + ["_is_pad"] * pad
 
-    def _reach(self, lowest: int, highest: int) -> Reach | None:
-        return None if self._pad else Reach(-lowest, self._last - highest)
+    def _reach(self, lowest: int, highest: int) -> ValidRange | None:
+        return None if self._pad else ValidRange(-lowest, self._last - highest)
 
     def _spoiled(
         self, offsets: Iterable[int], *, pads: bool = True
@@ -68,7 +70,7 @@ class OffsetReader(Reader):
                 np.where(pads & (frames == last), FAR, frames - offset),
             )
 
-    def _clamp(self, picks: Picks, offsets: Array) -> Array:
+    def _clamp(self, picks: SampleIndices, offsets: Array) -> Array:
         if not self._pad:
             return offsets
         ahead = self._last.take(picks.blocks) - picks.frames
@@ -76,7 +78,7 @@ class OffsetReader(Reader):
         return clamped
 
 
-def in_batches(arrays: Mapping[str, Array], picks: Picks, backend: Backend) -> Columns:
+def in_batches(arrays: Mapping[str, Array], picks: SampleIndices, backend: Backend) -> Columns:
     """Serve some small arrays, which have a row for each of the picks."""
     columns: Columns = {}
     for name, array in arrays.items():
@@ -87,7 +89,7 @@ def in_batches(arrays: Mapping[str, Array], picks: Picks, backend: Backend) -> C
 
 
 def plan_ragged(
-    values: Values, at: Picks, offsets: Array, counts: Array, backend: Backend
+    values: FieldTransform, at: SampleIndices, offsets: Array, counts: Array, backend: Backend
 ) -> Columns:
     """Take rows at those `offsets` that are from 0 to below a sample's count, and else zeros."""
     wanted = offsets.reshape(-1, 1)

@@ -9,17 +9,17 @@ from latentcache._util.types import Array
 from latentcache.errors import UsageError
 from latentcache.sampling.backend import Backend
 from latentcache.sampling.fields import Clip
-from latentcache.sampling.picks import Picks
+from latentcache.sampling.picks import SampleIndices
 from latentcache.sampling.readers.base import Reader, plan_ragged
-from latentcache.sampling.transform import Columns, Values
+from latentcache.sampling.transform import Columns, FieldTransform
 from latentcache.store.clips import RECORD
-from latentcache.store.snapshot import Rows
+from latentcache.store.snapshot import StoredKey
 
 
 class ClipList:
     """The clips of some episodes, which all the streams must share. Arrays have one per clip."""
 
-    def __init__(self, streams: Sequence[Rows], episodes: Array) -> None:
+    def __init__(self, streams: Sequence[StoredKey], episodes: Array) -> None:
         self.key, reads = streams[0].key, streams[0].stream.reads
         self.between: int = reads.get("step", 0) * reads["stride"]
         """Source frames from one latent to the next, or 0 unless the encoder is causal."""
@@ -39,7 +39,7 @@ class ClipList:
 
 
 class ClipReader(Reader):
-    def __init__(self, field: Clip, values: Values, clips: ClipList) -> None:
+    def __init__(self, field: Clip, values: FieldTransform, clips: ClipList) -> None:
         self.values, self.suffixes = values, [*values.suffixes, "_is_pad"]
         self._episodes, longest = clips.episodes, int(clips.latents.max())
         length = field.latents or longest
@@ -68,8 +68,8 @@ class ClipReader(Reader):
         spoiled: Array = np.searchsorted(gaps, first) < np.searchsorted(gaps, first + self._counts)
         return spoiled
 
-    def plan(self, picks: Picks, backend: Backend) -> Columns:
+    def plan(self, picks: SampleIndices, backend: Backend) -> Columns:
         counts = self._counts[picks.clips]
         # A clip of one frame takes no rows, and may begin where a short column has none.
-        at = Picks(picks.moment, picks.blocks, self._first[picks.clips] * (counts > 0))
+        at = SampleIndices(picks.moment, picks.blocks, self._first[picks.clips] * (counts > 0))
         return plan_ragged(self.values, at, self._offsets, counts, backend)

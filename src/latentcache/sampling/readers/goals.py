@@ -9,11 +9,11 @@ from latentcache._util.types import Array
 from latentcache.sampling import rng
 from latentcache.sampling.backend import Backend
 from latentcache.sampling.fields import Goal
-from latentcache.sampling.picks import Moment, Picks
-from latentcache.sampling.readers.base import FAR, OffsetReader, Reach, in_batches
-from latentcache.sampling.transform import Columns, Values
+from latentcache.sampling.picks import RngContext, SampleIndices
+from latentcache.sampling.readers.base import FAR, OffsetReader, ValidRange, in_batches
+from latentcache.sampling.transform import Columns, FieldTransform
 
-Anywhere = tuple[int, Callable[[Array, Moment], Picks]]
+Anywhere = tuple[int, Callable[[Array, RngContext], SampleIndices]]
 """How many frames a random goal may be, and how to find them by number."""
 
 
@@ -21,8 +21,8 @@ class GoalReader(OffsetReader):
     def __init__(
         self,
         field: Goal,
-        values: Values,
-        peers: Sequence[Values],
+        values: FieldTransform,
+        peers: Sequence[FieldTransform],
         anywhere: Anywhere | None,
         *,
         pad: bool,
@@ -43,7 +43,7 @@ class GoalReader(OffsetReader):
         self._most = np.array([min(steps or longest, longest) for _, steps in stages])
         self.suffixes += ["_offset", *["_reward", "_mask"] * self._is_mix]
 
-    def reach(self) -> Reach | None:
+    def reach(self) -> ValidRange | None:
         ahead = self._stride * self._looks_ahead
         return self._reach(ahead, ahead)
 
@@ -59,7 +59,7 @@ class GoalReader(OffsetReader):
             episodes = episodes[frames == self._last[episodes]]
             yield episodes, np.zeros_like(episodes), np.full_like(episodes, FAR)
 
-    def plan(self, picks: Picks, backend: Backend) -> Columns:
+    def plan(self, picks: SampleIndices, backend: Backend) -> Columns:
         name, moment = self.values.name, picks.moment
         left = self._last.take(picks.blocks) - picks.frames
         chosen = [self._steps(kind, left, moment) for kind in self._shares]
@@ -88,7 +88,7 @@ class GoalReader(OffsetReader):
                 is_away, steps = is_away | is_other, np.where(is_other, -1, steps)
             mask = is_away.astype(np.float32)
             extras |= {f"{name}_reward": 0 - mask, f"{name}_mask": mask}
-            at, offsets = Picks(moment, blocks, frames), np.zeros(1, int)
+            at, offsets = SampleIndices(moment, blocks, frames), np.zeros(1, int)
         columns = self.values.plan(at, offsets[None], (), backend)
         return columns | in_batches({f"{name}_offset": steps} | extras, picks, backend)
 
@@ -96,7 +96,7 @@ class GoalReader(OffsetReader):
         is_kind: Array = np.array([each == kind for each in self._shares])[kinds]
         return is_kind
 
-    def _steps(self, kind: str, left: Array, moment: Moment) -> Array:
+    def _steps(self, kind: str, left: Array, moment: RngContext) -> Array:
         """`left` counts the frames after the sample's."""
         if kind == "final":
             return np.asarray(-(-left.clip(min=0) // self._stride))

@@ -7,7 +7,7 @@ from latentcache._util.types import Array
 from latentcache.errors import NotFoundError
 from latentcache.sampling.backend import Backend
 from latentcache.sampling.fields import Label
-from latentcache.sampling.picks import Picks
+from latentcache.sampling.picks import SampleIndices
 from latentcache.sampling.readers.base import Reader, in_batches
 from latentcache.sampling.transform import Columns
 from latentcache.store.snapshot import Snapshot
@@ -30,5 +30,5 @@ class LabelReader(Reader):
                 )
             self._classes[position] = field.classes.index(value)
 
-    def plan(self, picks: Picks, backend: Backend) -> Columns:
+    def plan(self, picks: SampleIndices, backend: Backend) -> Columns:
         return in_batches({self._name: self._classes[picks.blocks]}, picks, backend)

@@ -5,17 +5,17 @@ import numpy as np
 from latentcache.errors import UsageError
 from latentcache.sampling.backend import Backend
 from latentcache.sampling.fields import Text
-from latentcache.sampling.picks import Picks
+from latentcache.sampling.picks import SampleIndices
 from latentcache.sampling.readers.base import Reader, plan_ragged
 from latentcache.sampling.readers.clips import ClipList
-from latentcache.sampling.transform import Columns, Values
+from latentcache.sampling.transform import Columns, FieldTransform
 from latentcache.store.tables import task_lists
 from latentcache.store.texts import task_at
 
 
 class TextReader(Reader):
     def __init__(
-        self, field: Text, values: Values, clips: ClipList | None, *, training: bool
+        self, field: Text, values: FieldTransform, clips: ClipList | None, *, training: bool
     ) -> None:
         self.values, self.suffixes = values, ["_is_pad"]
         rows, self._counts = values.tables[0].rows, values.tables[0].counts
@@ -37,12 +37,12 @@ class TextReader(Reader):
         self._lines = rows.find_texts(clips.texts if clips else [task for _, task in changes])[0]
         self._empty = rows.text_line("") if self._dropout else 0
 
-    def plan(self, picks: Picks, backend: Backend) -> Columns:
+    def plan(self, picks: SampleIndices, backend: Backend) -> Columns:
         if (which := picks.clips) is None:
             places = self._lists[picks.blocks] << 32 | picks.frames
             which = np.searchsorted(self._changes, places, side="right") - 1
         lines = self._lines[which]
         if self._dropout:
             lines[picks.moment.draw("dropout") < self._dropout * 2**32] = self._empty
-        at = Picks(picks.moment, lines, np.zeros_like(lines))
+        at = SampleIndices(picks.moment, lines, np.zeros_like(lines))
         return plan_ragged(self.values, at, np.arange(self.rows), self._counts[lines], backend)

@@ -8,7 +8,7 @@ from pathlib import Path
 from latentcache._util import text
 from latentcache.errors import SourceError
 from latentcache.sources import names
-from latentcache.sources.folders.shots import Shot, is_video
+from latentcache.sources.folders.shots import MediaFile, is_video
 
 _EPISODE_WORDS = {"episode", "ep", "demo", "traj", "trajectory", "run", "seq", "take", "rollout"}
 _CAMERA_WORDS = {"cam", "camera", "view", "agentview", "rgb", "color", "colour", "depth", "pixels"}
@@ -20,7 +20,7 @@ _LEAD_IN = re.compile(rf"[._ -]*(({'|'.join(sorted(_EPISODE_WORDS))})[._ -]*)?$"
 _SEPARATORS = "._- "
 
 
-def guess(root: Path, files: Sequence[str]) -> Iterator[Shot]:
+def guess(root: Path, files: Sequence[str]) -> Iterator[MediaFile]:
     """Of the files of the commonest kind and depth, by the names at each level of their paths."""
     parsed = {file: found for file in files if (found := _levels(file))}
     if not parsed:
@@ -48,7 +48,7 @@ def guess(root: Path, files: Sequence[str]) -> Iterator[Shot]:
 
     episode, camera = levels_of("episode"), levels_of("camera")
     for file, (levels, frame) in parsed.items():
-        yield Shot(
+        yield MediaFile(
             episode="/".join(levels[at] for at in episode),
             camera=".".join(levels[at] for at in camera),
             frame=frame,

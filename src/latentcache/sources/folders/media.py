@@ -7,22 +7,22 @@ from pathlib import Path
 from latentcache._util import text
 from latentcache.errors import SourceError
 from latentcache.sources import names
-from latentcache.sources.base import Reel
-from latentcache.sources.folders.patterns import Arrangement
-from latentcache.sources.folders.shots import Shot, is_video
-from latentcache.sources.io.cameras import ImageReel, VideoReel
+from latentcache.sources.base import Camera
+from latentcache.sources.folders.patterns import FolderLayout
+from latentcache.sources.folders.shots import MediaFile, is_video
+from latentcache.sources.io.cameras import ImageSequenceCamera, VideoCamera
 from latentcache.sources.io.video import VideoReader
 
 
-class Shelf:
+class MediaIndex:
     """If `counted`, images' numbers count frames, from `start` where the format has one."""
 
     def __init__(
-        self, root: Path, arranged: Arrangement, *, counted: bool, start: int | None = None
+        self, root: Path, arranged: FolderLayout, *, counted: bool, start: int | None = None
     ) -> None:
         listed = names.in_natural_order({shot.episode for shot in arranged.shots})
         self.numbers = dict(zip(listed, names.numbers(listed), strict=True))
-        self.shots: dict[str, dict[int, list[Shot]]] = {}
+        self.shots: dict[str, dict[int, list[MediaFile]]] = {}
         for shot in sorted(arranged.shots):
             own = self.shots.setdefault(shot.camera, {})
             own.setdefault(self.numbers[shot.episode], []).append(shot)
@@ -30,16 +30,16 @@ class Shelf:
         self.shots = {c: own for c, own in sorted(self.shots.items()) if c not in self.left_out}
         self.reader, self._others = VideoReader(), arranged.others
         firsts = self._firsts() if start is None else dict.fromkeys(self.numbers.values(), start)
-        self.reels: dict[str, Reel] = {}
+        self.reels: dict[str, Camera] = {}
         for camera, own in self.shots.items():
             if any(is_video(shots[0].file) for shots in own.values()):
                 files = {number: root / _only(root, shots) for number, shots in own.items()}
-                self.reels[camera] = VideoReel(camera, self.reader, files)
+                self.reels[camera] = VideoCamera(camera, self.reader, files)
             else:
                 series = {n: [(s.frame, s.file) for s in shots] for n, shots in own.items()}
-                self.reels[camera] = ImageReel(root, series, firsts if counted else None)
+                self.reels[camera] = ImageSequenceCamera(root, series, firsts if counted else None)
 
-    def of(self, number: int) -> list[list[Shot]]:
+    def of(self, number: int) -> list[list[MediaFile]]:
         """An episode's files, for each camera that has some."""
         return [own[number] for own in self.shots.values() if number in own]
 
@@ -66,7 +66,7 @@ class Shelf:
         return firsts
 
 
-def _only(root: Path, shots: Sequence[Shot]) -> str:
+def _only(root: Path, shots: Sequence[MediaFile]) -> str:
     if len(shots) > 1:
         raise SourceError(
             f"In {root}, {shots[0].file} and {shots[1].file} are of one episode and camera. Remove "

@@ -8,23 +8,23 @@ from typing import NamedTuple
 from latentcache.errors import SourceError, UsageError
 from latentcache.sources import names
 from latentcache.sources.folders.guess import guess
-from latentcache.sources.folders.shots import IMAGES, VIDEOS, Shot, is_video
+from latentcache.sources.folders.shots import IMAGES, VIDEOS, MediaFile, is_video
 
 _FIELDS = {"episode": r".+?", "camera": r"[^/]+?", "frame": r"[0-9]+"}
 _OF_SWM = re.compile(r"([^/]+)/ep_([0-9]{1,9})(?:_step_([0-9]+))?\.\w+")
 
 
-class Arrangement(NamedTuple):
-    shots: list[Shot]
+class FolderLayout(NamedTuple):
+    shots: list[MediaFile]
     others: list[str]
     """The videos and images that have no place in it."""
 
     @classmethod
-    def of(cls, shots: list[Shot], media: Iterable[str]) -> "Arrangement":
+    def of(cls, shots: list[MediaFile], media: Iterable[str]) -> "FolderLayout":
         return cls(shots, sorted(set(media) - {shot.file for shot in shots}))
 
 
-def arrange(root: Path, files: Sequence[str], pattern: str | None) -> Arrangement | None:
+def arrange(root: Path, files: Sequence[str], pattern: str | None) -> FolderLayout | None:
     media = [file for file in files if file.lower().endswith(VIDEOS + IMAGES)]
     found = list(_by_pattern(root, media, pattern) if pattern else guess(root, media))
     if not found:
@@ -37,15 +37,15 @@ def arrange(root: Path, files: Sequence[str], pattern: str | None) -> Arrangemen
     ]
     if not shots:
         raise SourceError(f"{root / found[0].file} cannot be encoded: {names.NAMED_AS_DEPTH}.")
-    return Arrangement.of(shots, media)
+    return FolderLayout.of(shots, media)
 
 
-def arrange_swm(media: Sequence[str]) -> Arrangement:
+def arrange_swm(media: Sequence[str]) -> FolderLayout:
     """Each number is that of a line in `ep_len`, so no other name may pass for an episode."""
     matches = filter(None, map(_OF_SWM.fullmatch, media))
     fitting = (match for match in matches if is_video(match[0]) == (match[3] is None))
-    shots = [Shot(str(int(m[2])), m[1], int(m[3] or 0), m[0], "") for m in fitting]
-    return Arrangement.of(shots, media)
+    shots = [MediaFile(str(int(m[2])), m[1], int(m[3] or 0), m[0], "") for m in fitting]
+    return FolderLayout.of(shots, media)
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
@@ -70,7 +70,7 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
     return re.compile("".join(parts), re.DOTALL)
 
 
-def _by_pattern(root: Path, files: Sequence[str], pattern: str) -> Iterator[Shot]:
+def _by_pattern(root: Path, files: Sequence[str], pattern: str) -> Iterator[MediaFile]:
     compiled = compile_pattern(pattern)
     found = [match for file in files if (match := compiled.fullmatch(file))]
     if not found:
@@ -85,4 +85,4 @@ def _by_pattern(root: Path, files: Sequence[str], pattern: str) -> Iterator[Shot
             )
         camera, frame = fields.get("camera", ""), int(fields.get("frame", 0))
         home = match.string[: match.end("episode")] if "episode" in fields else ""
-        yield Shot(fields.get("episode", ""), camera, frame, match.string, home)
+        yield MediaFile(fields.get("episode", ""), camera, frame, match.string, home)

@@ -6,7 +6,7 @@ VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
 IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 
 
-class Shot(NamedTuple):
+class MediaFile(NamedTuple):
     episode: str
     camera: str
     frame: int

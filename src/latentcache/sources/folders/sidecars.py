@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from latentcache.sources import names
-from latentcache.sources.io.arrays import Flat
+from latentcache.sources.io.arrays import LazyArray
 from latentcache.sources.io.json_files import parsing, read_text
 from latentcache.sources.npy import flat_npy, is_pickled, read_npz
 
@@ -35,9 +35,9 @@ def read_task(files: Iterable[Path]) -> str:
     return ""
 
 
-def read_arrays(files: Iterable[Path], homes: Collection[Path]) -> dict[str, Flat]:
+def read_arrays(files: Iterable[Path], homes: Collection[Path]) -> dict[str, LazyArray]:
     """A name that several files use is told apart by theirs, as `left.action`."""
-    found: list[tuple[str, str, Flat]] = []
+    found: list[tuple[str, str, LazyArray]] = []
     for file in files:
         arrays = read_npz(file) if file.suffix == ".npz" else {}
         if file.suffix == ".npy" and not is_pickled(file):

@@ -10,19 +10,19 @@ from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources.base import (
     Episode,
-    Footage,
+    EpisodeData,
+    FramesInfo,
     Location,
-    Rows,
     explain_read_errors,
     note_damage,
     some_of,
 )
 from latentcache.sources.folders import sidecars
-from latentcache.sources.folders.media import Shelf
-from latentcache.sources.folders.patterns import Arrangement
+from latentcache.sources.folders.media import MediaIndex
+from latentcache.sources.folders.patterns import FolderLayout
 from latentcache.sources.folders.shots import is_video
 from latentcache.sources.io.array_source import one_episode
-from latentcache.sources.io.arrays import Flat
+from latentcache.sources.io.arrays import LazyArray
 from latentcache.sources.io.video import measure_video
 
 
@@ -32,7 +32,7 @@ class FolderSource:
     def __init__(
         self,
         path: Path,
-        arranged: Arrangement,
+        arranged: FolderLayout,
         fps: float | None,
         task: str | None,
         *,
@@ -40,7 +40,7 @@ class FolderSource:
     ) -> None:
         self.format, self.path = "videos" if is_video(arranged.shots[0].file) else "images", path
         self._root = path if path.is_dir() else path.parent
-        self._shelf = shelf = Shelf(self._root, arranged, counted=counted)
+        self._shelf = shelf = MediaIndex(self._root, arranged, counted=counted)
         self._task = task or ""
         self._rates: Counter[float] = Counter()
         self.episodes: Sequence[Episode] = [
@@ -62,7 +62,7 @@ class FolderSource:
         files = self._beside(episode)
         return Location(files, ([f.name for f in files], episode.length, self._task, self._lags))
 
-    def rows(self, episode: Episode) -> Rows:
+    def rows(self, episode: Episode) -> EpisodeData:
         arrays = self._arrays(episode)
         for name in sorted(arrays.keys() & self._lags.keys()):
             if (expected := episode.length - self._lags[name]) != arrays[name].rows:
@@ -75,7 +75,7 @@ class FolderSource:
         task = self._task or sidecars.read_task(self._beside(episode))
         return rows._replace(tasks=[(0, task)]) if task else rows
 
-    def probe(self, episode: Episode, camera: str) -> Footage:
+    def probe(self, episode: Episode, camera: str) -> FramesInfo:
         return self._shelf.reels[camera].probe(episode)
 
     def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
@@ -123,5 +123,5 @@ class FolderSource:
     def _beside(self, episode: Episode) -> tuple[Path, ...]:
         return sidecars.find(self._root, self._homes(episode), episode.length)
 
-    def _arrays(self, episode: Episode) -> dict[str, Flat]:
+    def _arrays(self, episode: Episode) -> dict[str, LazyArray]:
         return sidecars.read_arrays(self._beside(episode), self._homes(episode))

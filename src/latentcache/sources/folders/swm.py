@@ -3,18 +3,23 @@
 from pathlib import Path
 
 from latentcache._util import limits
-from latentcache._util.hashing import stamp
+from latentcache._util.hashing import stat_signature
 from latentcache.errors import SourceError
 from latentcache.sources import names
-from latentcache.sources.folders.media import Shelf
-from latentcache.sources.folders.patterns import Arrangement
+from latentcache.sources.folders.media import MediaIndex
+from latentcache.sources.folders.patterns import FolderLayout
 from latentcache.sources.io.array_source import ArraySource
 from latentcache.sources.npy import read_npz
 
 
-def open_swm(path: Path, arranged: Arrangement, fps: float | None, task: str | None) -> ArraySource:
-    files, shelf = names.visible(path.glob("*.npz")), Shelf(path, arranged, counted=True, start=0)
-    opened = stamp(files)
+def open_swm(
+    path: Path, arranged: FolderLayout, fps: float | None, task: str | None
+) -> ArraySource:
+    files, shelf = (
+        names.visible(path.glob("*.npz")),
+        MediaIndex(path, arranged, counted=True, start=0),
+    )
+    opened = stat_signature(files)
     arrays = {name: array for file in files for name, array in read_npz(file).items()}
     if "ep_offset" not in arrays:
         raise SourceError(f"{path} has ep_len.npz without ep_offset.npz. Fetch that too.")

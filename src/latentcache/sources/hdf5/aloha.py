@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from latentcache.errors import require_flag
-from latentcache.sources.base import Source, Traits, note_damage
-from latentcache.sources.hdf5.groups import GroupSource, Take, count_steps
+from latentcache.sources.base import Source, SourceTraits, note_damage
+from latentcache.sources.hdf5.groups import EpisodeGroup, GroupSource, count_steps
 from latentcache.sources.hdf5.nodes import open_file
 
 _NOTES = (
@@ -26,12 +26,12 @@ def open_aloha(
         fps=fps,
         # A JPEG marks its own end, and these lengths are not in the cameras' order.
         skip=("compress_len",),
-        traits=Traits(notes=_NOTES),
+        traits=SourceTraits(notes=_NOTES),
         bgr=bgr,
     )
 
 
-def _take(file: Path, task: str | None) -> Take:
+def _take(file: Path, task: str | None) -> EpisodeGroup:
     with note_damage(file) as faults, open_file(file) as root:
-        return Take(file.stem, (file,), "/", count_steps(root, file, "action"), task)
-    return Take(file.stem, (file,), "/", 0, fault=faults[0])
+        return EpisodeGroup(file.stem, (file,), "/", count_steps(root, file, "action"), task)
+    return EpisodeGroup(file.stem, (file,), "/", 0, fault=faults[0])

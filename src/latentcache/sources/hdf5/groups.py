@@ -11,10 +11,10 @@ from latentcache.errors import SourceError
 from latentcache.sources import names
 from latentcache.sources.base import (
     Episode,
-    Footage,
+    EpisodeData,
+    FramesInfo,
     Location,
-    Rows,
-    Traits,
+    SourceTraits,
     explain_read_errors,
     read_fps,
     some_of,
@@ -23,7 +23,7 @@ from latentcache.sources.hdf5.nodes import arrays_in, open_file
 from latentcache.sources.io.array_source import ArraySource, one_episode
 
 
-class Take(NamedTuple):
+class EpisodeGroup(NamedTuple):
     """Where an episode lies, and what its file says of it."""
 
     name: str
@@ -55,10 +55,10 @@ class GroupSource:
         *,
         format: str,
         path: Path,
-        takes: Sequence[Take],
+        takes: Sequence[EpisodeGroup],
         fps: float | None,
         skip: Collection[str],
-        traits: Traits,
+        traits: SourceTraits,
         bgr: bool = False,
     ) -> None:
         self.format, self.path, self.fps, self.traits = format, path, read_fps(fps), traits
@@ -81,13 +81,13 @@ class GroupSource:
         take = self._takes[episode.number]
         return Location(take.files, (take.group, take.length, camera or take.task, self._bgr))
 
-    def rows(self, episode: Episode) -> Rows:
+    def rows(self, episode: Episode) -> EpisodeData:
         task = self._takes[episode.number].task
         with self._open(episode) as own:
             rows = own.rows(self._watched(own, episode, None))
         return rows._replace(tasks=[(0, task)]) if task else rows
 
-    def probe(self, episode: Episode, camera: str) -> Footage:
+    def probe(self, episode: Episode, camera: str) -> FramesInfo:
         with self._open(episode) as own:
             return own.probe(self._watched(own, episode, camera), camera)
 

@@ -10,7 +10,7 @@ import hdf5plugin  # noqa: F401  (registers Blosc and other filters)
 
 from latentcache._util import limits
 from latentcache._util.types import Array
-from latentcache.sources.io.arrays import Flat
+from latentcache.sources.io.arrays import LazyArray
 
 _DEEPEST = 4
 
@@ -23,7 +23,7 @@ def is_group(node: object) -> bool:
     return isinstance(node, h5py.Group)
 
 
-def arrays_in(group: Any, path: Path, skip: Collection[str] = ()) -> dict[str, Flat]:
+def arrays_in(group: Any, path: Path, skip: Collection[str] = ()) -> dict[str, LazyArray]:
     def datasets(group: Any, prefix: str) -> Iterator[tuple[str, Any]]:
         """Follows links to datasets, which h5py's own walk leaves out."""
         for name in group:
@@ -42,7 +42,7 @@ def read_listing(dataset: Any) -> list[Any]:
     return list(_flat(Path(), dataset).read(0, len(dataset)).ravel()) if dataset.size else []
 
 
-def _flat(path: Path, dataset: Any) -> Flat:
+def _flat(path: Path, dataset: Any) -> LazyArray:
     # The bytes may lie in other files, which can change while this one does not.
     pieces = dataset.virtual_sources() if dataset.is_virtual else []
     others = [path.parent / piece.file_name for piece in pieces if piece.file_name != "."]
@@ -56,7 +56,7 @@ def _flat(path: Path, dataset: Any) -> Flat:
         rows: Array = dataset[start:stop]
         return rows
 
-    return Flat(
+    return LazyArray(
         rows=dataset.shape[0],
         shape=dataset.shape[1:],
         dtype=dataset.dtype,

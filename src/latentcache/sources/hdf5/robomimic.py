@@ -7,8 +7,8 @@ from typing import Any
 from latentcache._util import limits, text
 from latentcache.errors import SourceError
 from latentcache.sources import names
-from latentcache.sources.base import Source, Traits, explain_read_errors
-from latentcache.sources.hdf5.groups import GroupSource, Take, count_steps
+from latentcache.sources.base import Source, SourceTraits, explain_read_errors
+from latentcache.sources.hdf5.groups import EpisodeGroup, GroupSource, count_steps
 from latentcache.sources.hdf5.nodes import is_group, open_file, read_listing
 from latentcache.sources.io.array_source import as_text
 from latentcache.sources.io.json_files import parse_json, parsing
@@ -24,7 +24,7 @@ _LATE_FRAMES = (
 def open_robomimic(
     path: Path, files: Sequence[Path], task: str | None, fps: float | None
 ) -> Source:
-    takes: list[Take] = []
+    takes: list[EpisodeGroup] = []
     rates, is_libero, is_upside_down = set(), False, False
     for file in files:
         with explain_read_errors(file), open_file(file) as root, parsing(file):
@@ -48,11 +48,13 @@ def open_robomimic(
         takes=takes,
         fps=fps,
         skip=_SKIPPED,
-        traits=Traits(upside_down=is_upside_down, notes=notes),
+        traits=SourceTraits(upside_down=is_upside_down, notes=notes),
     )
 
 
-def _demos(root: Any, file: Path, prefix: str, task: str, *, is_given: bool) -> Iterator[Take]:
+def _demos(
+    root: Any, file: Path, prefix: str, task: str, *, is_given: bool
+) -> Iterator[EpisodeGroup]:
     limits.require_count(len(root["data"]), limits.EPISODES, "episodes")
     splits: dict[str, list[str]] = {}
     for split, members in sorted(root["mask"].items()) if "mask" in root else ():
@@ -60,7 +62,9 @@ def _demos(root: Any, file: Path, prefix: str, task: str, *, is_given: bool) -> 
             splits.setdefault(name, []).append(split)
     for name in names.in_natural_order(root["data"]):
         demo = root["data"].get(name)
-        take = Take(prefix + name, (file,), f"data/{name}", 0, task, tuple(splits.get(name, ())))
+        take = EpisodeGroup(
+            prefix + name, (file,), f"data/{name}", 0, task, tuple(splits.get(name, ()))
+        )
         if demo is None:
             yield take._replace(fault="it is a link to a file that is missing")
         elif is_group(demo):

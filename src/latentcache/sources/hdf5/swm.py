@@ -3,14 +3,14 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from latentcache._util.hashing import stamp
+from latentcache._util.hashing import stat_signature
 from latentcache.sources.base import Source
 from latentcache.sources.hdf5.nodes import arrays_in, open_file, read_listing
 from latentcache.sources.io.array_source import ArraySource
 
 
 def open_swm(path: Path) -> Source:
-    opened = stamp([path])
+    opened = stat_signature([path])
     with ExitStack() as on_error:
         file = on_error.enter_context(open_file(path))
         source = ArraySource(

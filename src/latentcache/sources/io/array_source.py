@@ -8,17 +8,17 @@ from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources import names
 from latentcache.sources.base import (
+    Camera,
     Episode,
-    Footage,
+    EpisodeData,
+    FramesInfo,
     Location,
-    Reel,
-    Rows,
     Unverifiable,
     changes,
     count_mismatch,
     is_image,
 )
-from latentcache.sources.io.arrays import Encoded, Flat, Pixels
+from latentcache.sources.io.arrays import EncodedFrames, LazyArray, RawFrames
 
 TASK_NAMES = ("task", "language_instruction", "instruction")
 
@@ -36,13 +36,13 @@ class ArraySource:
         *,
         format: str,
         path: Path,
-        arrays: Mapping[str, Flat],
+        arrays: Mapping[str, LazyArray],
         starts: Sequence[int],
         lengths: Sequence[int],
         numbers: Sequence[int] | None = None,
         images: bool = True,
         bgr: bool = False,
-        reels: Mapping[str, Reel] | None = None,
+        reels: Mapping[str, Camera] | None = None,
         tasks: Mapping[int, str] | None = None,
         unit: str = "episode",
         opened: str = "",
@@ -61,21 +61,23 @@ class ArraySource:
         ]
         self._starts, self._opened = dict(zip(numbers, starts, strict=True)), opened
         self._reels, self._tasks = reels or {}, tasks or {}
-        self._cameras: dict[str, Pixels | Encoded] = {}
-        self._columns: dict[str, Flat] = {}
-        self._task: Flat | None = None
+        self._cameras: dict[str, RawFrames | EncodedFrames] = {}
+        self._columns: dict[str, LazyArray] = {}
+        self._task: LazyArray | None = None
         reasons = dict(left_out or {})
         ends = [start + length for start, length in zip(starts, lengths, strict=True)]
         _require_disjoint(path, starts, ends)
         self._total = max(ends, default=0)
         for name, array in sorted(arrays.items()):
             name = name.replace("/", ".")
-            is_raw = images and Pixels.fits(array)
-            if is_raw or (images and name not in TASK_NAMES and Encoded.fits(array)):
+            is_raw = images and RawFrames.fits(array)
+            if is_raw or (images and name not in TASK_NAMES and EncodedFrames.fits(array)):
                 if names.is_depth(name):
                     reasons[name] = names.NAMED_AS_DEPTH
                 else:
-                    self._cameras[name] = Pixels(array) if is_raw else Encoded(array, bgr=bgr)
+                    self._cameras[name] = (
+                        RawFrames(array) if is_raw else EncodedFrames(array, bgr=bgr)
+                    )
             elif images and is_image(array.shape):
                 reasons[name] = f"its rows, of shape {list(array.shape)}, are images but not RGB"
             elif reason := self._add_column(name, array):
@@ -83,7 +85,7 @@ class ArraySource:
         self.cameras: Sequence[str] = sorted([*self._cameras, *self._reels])
         self.left_out: Mapping[str, str] = reasons
 
-    def _add_column(self, name: str, array: Flat) -> str | None:
+    def _add_column(self, name: str, array: LazyArray) -> str | None:
         """Take an array as a column or as the task text, or say why not."""
         if array.period is None and array.rows != self._total:
             return f"it has {array.rows:,} rows, and the episodes have {self._total:,}"
@@ -98,7 +100,7 @@ class ArraySource:
         self._columns[name] = array
         return None
 
-    def _span(self, episode: Episode, array: Flat) -> tuple[int, int]:
+    def _span(self, episode: Episode, array: LazyArray) -> tuple[int, int]:
         if array.period is not None:
             return episode.number * array.period, (episode.number + 1) * array.period
         start = self._starts[episode.number]
@@ -118,18 +120,18 @@ class ArraySource:
         selector = (what, layout, span, self._opened)
         return Location(tuple(dict.fromkeys(files)), selector)
 
-    def rows(self, episode: Episode) -> Rows:
+    def rows(self, episode: Episode) -> EpisodeData:
         columns = {
             name: array.read(*self._span(episode, array)) for name, array in self._columns.items()
         }
         if self._task is None:
             task = self._tasks.get(episode.number)
-            return Rows(columns, [(0, task)] if task else ())
+            return EpisodeData(columns, [(0, task)] if task else ())
         texts = self._task.read(*self._span(episode, self._task))
         first = texts.reshape(len(texts), -1)[:, 0]
-        return Rows(columns, changes(list(map(as_text, first))))
+        return EpisodeData(columns, changes(list(map(as_text, first))))
 
-    def probe(self, episode: Episode, camera: str) -> Footage:
+    def probe(self, episode: Episode, camera: str) -> FramesInfo:
         if camera in self._reels:
             return self._reels[camera].probe(episode)
         return self._cameras[camera].probe(*self._frame_span(episode, camera))
@@ -152,7 +154,9 @@ class ArraySource:
         return self._span(episode, array)
 
 
-def one_episode(path: Path, arrays: Mapping[str, Flat], length: int, *, bgr: bool) -> ArraySource:
+def one_episode(
+    path: Path, arrays: Mapping[str, LazyArray], length: int, *, bgr: bool
+) -> ArraySource:
     """Sort one episode's own arrays. A column may be a row short."""
     for array in arrays.values():
         if array.rows == length - 1 > 0:

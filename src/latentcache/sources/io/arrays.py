@@ -14,7 +14,7 @@ from latentcache._util import limits
 from latentcache._util.hashing import Hasher, digest, raw
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.sources.base import PIECE_BYTES, Footage, explain_read_errors
+from latentcache.sources.base import PIECE_BYTES, FramesInfo, explain_read_errors
 from latentcache.sources.io.images import decode_image, is_encoded_image, probe_images
 
 _SCALE_SAMPLES = 4
@@ -23,7 +23,7 @@ _OBJECT_BYTES = 1 << 14
 
 
 @dataclass(kw_only=True)
-class Flat:
+class LazyArray:
     """An array with the rows of all episodes."""
 
     rows: int
@@ -41,7 +41,7 @@ class Flat:
     _last: threading.local = field(default_factory=threading.local, repr=False)
 
     @classmethod
-    def of(cls, values: Array, file: Path) -> "Flat":
+    def of(cls, values: Array, file: Path) -> "LazyArray":
         """Of an array that was read whole."""
         return cls(
             rows=len(values),
@@ -88,16 +88,16 @@ class Flat:
         return self.fetch(start, stop)
 
 
-class Pixels:
+class RawFrames:
     """An array of images, converted to uint8 `[n, H, W, 3]` as it is read."""
 
-    def __init__(self, array: Flat) -> None:
+    def __init__(self, array: LazyArray) -> None:
         self.array = array
         self._channels_first = array.shape[-1] != 3
         self._size = array.shape[1:] if self._channels_first else array.shape[:2]
 
     @staticmethod
-    def fits(array: Flat) -> bool:
+    def fits(array: LazyArray) -> bool:
         shape = array.shape
         if len(shape) != 3 or 3 not in (shape[0], shape[2]):
             return False
@@ -115,12 +115,12 @@ class Pixels:
         peak = max(np.nan_to_num(array.row(row)).max() for row in rows)
         return 1 if peak < 1.5 else 255
 
-    def probe(self, start: int, stop: int) -> Footage:
+    def probe(self, start: int, stop: int) -> FramesInfo:
         # Compressed chunks straddle episodes, so only the pixels are the episode's own.
         hasher, (height, width) = Hasher(), self._size
         for piece in self.frames(start, stop):
             hasher.update(raw(piece))
-        return Footage(digest("pixels", height, width, hasher.hexdigest()), height, width)
+        return FramesInfo(digest("pixels", height, width, hasher.hexdigest()), height, width)
 
     def frames(self, start: int, stop: int) -> Iterator[Array]:
         white = self.reading
@@ -131,14 +131,14 @@ class Pixels:
             )
 
 
-class Encoded:
+class EncodedFrames:
     """An array with a JPEG or PNG in each row, which may be padded with zeros."""
 
-    def __init__(self, array: Flat, *, bgr: bool) -> None:
+    def __init__(self, array: LazyArray, *, bgr: bool) -> None:
         self.array, self.reading = array, "bgr" if bgr else "rgb"
 
     @staticmethod
-    def fits(array: Flat) -> bool:
+    def fits(array: LazyArray) -> bool:
         is_padded = array.dtype == np.uint8 and len(array.shape) == 1
         if array.rows and (is_padded or (array.dtype.kind in "SO" and not array.shape)):
             for row in sorted({0, array.rows // 2, array.rows - 1}):  # Any one may be damaged.
@@ -147,9 +147,9 @@ class Encoded:
                         return True
         return False
 
-    def probe(self, start: int, stop: int) -> Footage:
-        footage = probe_images(self._images(start, stop))
-        return footage._replace(digest=digest(footage.digest, self.reading))
+    def probe(self, start: int, stop: int) -> FramesInfo:
+        frames_info = probe_images(self._images(start, stop))
+        return frames_info._replace(digest=digest(frames_info.digest, self.reading))
 
     def frames(self, start: int, stop: int) -> Iterator[Array]:
         for frame in map(decode_image, self._images(start, stop)):

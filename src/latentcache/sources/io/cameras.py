@@ -6,7 +6,7 @@ from pathlib import Path
 
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.sources.base import Episode, Footage, Location, Unverifiable, count_mismatch
+from latentcache.sources.base import Episode, FramesInfo, Location, Unverifiable, count_mismatch
 from latentcache.sources.io.images import decode_image, probe_images, read_image
 from latentcache.sources.io.video import Content, Video, VideoReader
 
@@ -14,14 +14,14 @@ Series = Sequence[tuple[int, str]]
 """Each image's frame number and path, by rising number."""
 
 
-class VideoReel:
+class VideoCamera:
     def __init__(self, camera: str, reader: VideoReader, files: Mapping[int, Path]) -> None:
         self._camera, self._reader, self._files = camera, reader, files
 
     def locate(self, episode: Episode) -> Location:
         return Location((self._find(episode)[0],), episode.length)
 
-    def probe(self, episode: Episode) -> Footage:
+    def probe(self, episode: Episode) -> FramesInfo:
         return self._video(episode).probe(0, episode.length)
 
     def frames(self, episode: Episode) -> Iterator[Array]:
@@ -39,7 +39,7 @@ class VideoReel:
         return video
 
 
-class ImageReel:
+class ImageSequenceCamera:
     """`firsts` has each episode's least frame number, over all cameras, if numbers count frames."""
 
     def __init__(
@@ -67,7 +67,7 @@ class ImageReel:
             raise count_mismatch(len(series), episode.length)
         return Location(tuple(self._root / name for _, name in series), None)
 
-    def probe(self, episode: Episode) -> Footage:
+    def probe(self, episode: Episode) -> FramesInfo:
         return probe_images(map(read_image, self.locate(episode).files))
 
     def frames(self, episode: Episode) -> Iterator[Array]:

@@ -11,7 +11,7 @@ from latentcache._util import limits
 from latentcache._util.hashing import Hasher, digest
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.sources.base import Footage
+from latentcache.sources.base import FramesInfo
 
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
 
@@ -43,7 +43,7 @@ def decode_image(encoded: bytes) -> Array:
     return np.array(open_image(encoded).convert("RGB"))[None]
 
 
-def probe_images(images: Iterable[bytes]) -> Footage:
+def probe_images(images: Iterable[bytes]) -> FramesInfo:
     hasher, sizes = Hasher(), set()
     for frame, encoded in enumerate(images):
         hasher.update(Hasher(encoded).digest())
@@ -51,4 +51,4 @@ def probe_images(images: Iterable[bytes]) -> Footage:
     if len(sizes) > 1:
         raise SourceError("its images differ in size")
     width, height = sizes.pop()
-    return Footage(digest("images", hasher.hexdigest()), height, width)
+    return FramesInfo(digest("images", hasher.hexdigest()), height, width)

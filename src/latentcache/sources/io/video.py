@@ -21,7 +21,7 @@ from latentcache._util import limits
 from latentcache._util.hashing import Hasher, digest, raw
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.sources.base import PIECE_BYTES, Footage
+from latentcache.sources.base import PIECE_BYTES, FramesInfo
 
 _NO_PTS = np.iinfo(np.int64).min
 _BOUNDED = {"max_pixels": str(2 * limits.PIXELS)}
@@ -93,7 +93,7 @@ class Video:
 
     def pick(self, ranks: Iterable[int]) -> dict[int, Array]:
         """Decode scattered frames as RGB, seeking only where that saves decoding."""
-        picked, place = {}, _Place(self)
+        picked, place = {}, _DecodeCursor(self)
         with closing(place):
             for rank in sorted(set(ranks)):
                 if place.next is None or self.entry(rank) > self.shown[place.next]:
@@ -111,12 +111,12 @@ class Video:
         # In an open group of pictures, frames shown before a keyframe lean on the previous one.
         return next((int(key) for key in earlier[::-1] if self.pts[key] <= self.pts[packet]), 0)
 
-    def probe(self, first: int, count: int) -> Footage:
+    def probe(self, first: int, count: int) -> FramesInfo:
         """Digest the packets that these frames need, wherever in the file they lie."""
         packets, entry = self.shown[first : first + count], self.entry(first)
         hasher = Hasher(raw(self.digests[entry : packets.max() + 1]))
         hasher.update(raw((packets - entry).astype("<i8")))
-        return Footage(digest(self.setup, hasher.hexdigest()), self.height, self.width)
+        return FramesInfo(digest(self.setup, hasher.hexdigest()), self.height, self.width)
 
     def decode(self, first: int) -> Generator[av.VideoFrame, None, None]:
         """Yield frames from rank `first` to the end of the file."""
@@ -161,7 +161,7 @@ class VideoReader:
     """Reads episodes from video files. Each thread keeps its place in each camera's file."""
 
     def __init__(self) -> None:
-        self._places: dict[tuple[int, str], _Place] = {}
+        self._places: dict[tuple[int, str], _DecodeCursor] = {}
 
     def video(self, camera: str, path: Path, content: Content | None = None) -> Video:
         key = threading.get_ident(), camera
@@ -169,7 +169,7 @@ class VideoReader:
         if place is None or place.video.path != path:
             if place:
                 place.close()
-            place = self._places[key] = _Place(Video.scan(path, content))
+            place = self._places[key] = _DecodeCursor(Video.scan(path, content))
         return place.video
 
     def frames(self, camera: str, video: Video, first: int, count: int) -> Iterator[Array]:
@@ -191,7 +191,7 @@ class VideoReader:
             self._places.popitem()[1].close()
 
 
-class _Place:
+class _DecodeCursor:
     def __init__(self, video: Video) -> None:
         self.video = video
         self._converter = VideoReformatter()

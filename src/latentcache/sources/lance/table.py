@@ -9,28 +9,28 @@ from typing import Any
 import numpy as np
 
 from latentcache._util import limits, text
-from latentcache._util.hashing import stamp
+from latentcache._util.hashing import stat_signature
 from latentcache._util.plugins import import_extra
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources import names
 from latentcache.sources.base import Episode, Location, Source
 from latentcache.sources.io.array_source import TASK_NAMES, ArraySource
-from latentcache.sources.io.arrays import Flat
+from latentcache.sources.io.arrays import LazyArray
 from latentcache.sources.io.arrow import is_numeric, to_numpy
-from latentcache.sources.io.cameras import VideoReel
+from latentcache.sources.io.cameras import VideoCamera
 from latentcache.sources.io.video import Content, VideoReader
 from latentcache.sources.lance import is_table
 
 _ROWS_PER_READ = 64
 
 
-class _Table:
+class _LanceTable:
     """One version, whatever is written later."""
 
     def __init__(self, path: Path, *needed: str) -> None:
         lance = import_extra("lance", "lance", f"Reading {path}", SourceError)
-        self.path, self.opened = path, stamp(sorted((path / "_versions").iterdir()))
+        self.path, self.opened = path, stat_signature(sorted((path / "_versions").iterdir()))
         self.data = lance.dataset(str(path))
         self.names: list[str] = self.data.schema.names
         if lacking := set(needed) - set(self.names):
@@ -51,7 +51,7 @@ class _Table:
         fragments = np.unique(np.searchsorted(self._ends, rows, side="right"))
         return tuple(file for fragment in fragments for file in self._files[fragment])
 
-    def flat(self, column: str, order: Array) -> Flat:
+    def flat(self, column: str, order: Array) -> LazyArray:
         """The column's rows, in this order."""
         numeric = is_numeric(self.data.schema.field(column).type)
 
@@ -62,7 +62,7 @@ class _Table:
             return np.fromiter(values.to_pylist(), object, len(values))
 
         first = fetch(0, 1)
-        return Flat(
+        return LazyArray(
             rows=len(order),
             shape=first.shape[1:],
             dtype=first.dtype,
@@ -72,10 +72,10 @@ class _Table:
         )
 
 
-class _Blobs(VideoReel):
+class _Blobs(VideoCamera):
     """A camera whose videos are cells of a table."""
 
-    def __init__(self, camera: str, reader: VideoReader, table: _Table, rows: dict[int, int]):
+    def __init__(self, camera: str, reader: VideoReader, table: _LanceTable, rows: dict[int, int]):
         super().__init__(camera, reader, {})
         self._table, self._rows = table, rows
 
@@ -103,7 +103,7 @@ class _Blobs(VideoReel):
 
 
 def open_lance(path: Path) -> Source:
-    table = _Table(path, "episode_idx", "step_idx")
+    table = _LanceTable(path, "episode_idx", "step_idx")
     episodes, steps = (to_numpy(table.whole(name)).ravel() for name in ("episode_idx", "step_idx"))
     # An update or a compaction may move rows, so their order is the one that they state.
     order = np.lexsort((steps, episodes))
@@ -136,9 +136,9 @@ def open_lance(path: Path) -> Source:
     )
 
 
-def _companion(path: Path, suffix: str, *needed: str) -> _Table | None:
+def _companion(path: Path, suffix: str, *needed: str) -> _LanceTable | None:
     beside = path.with_name(f"{path.stem}{suffix}.lance")
-    return _Table(beside, "episode_idx", *needed) if is_table(beside) else None
+    return _LanceTable(beside, "episode_idx", *needed) if is_table(beside) else None
 
 
 def _reels(path: Path, reader: VideoReader) -> Iterator[tuple[str, _Blobs]]:

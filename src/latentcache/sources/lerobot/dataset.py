@@ -12,18 +12,18 @@ from latentcache.errors import SourceError
 from latentcache.sources.base import (
     NO_FILES,
     Episode,
-    Footage,
+    EpisodeData,
+    FramesInfo,
     Location,
-    Rows,
-    Traits,
+    SourceTraits,
     changes,
     count_mismatch,
 )
-from latentcache.sources.io.arrays import Flat, Pixels
+from latentcache.sources.io.arrays import LazyArray, RawFrames
 from latentcache.sources.io.images import decode_image, probe_images
 from latentcache.sources.io.video import Video, VideoReader
 from latentcache.sources.lerobot.features import sort_features
-from latentcache.sources.lerobot.locations import Places
+from latentcache.sources.lerobot.locations import FileLocator
 from latentcache.sources.lerobot.meta import Meta
 from latentcache.sources.lerobot.parquet import DataFile
 from latentcache.sources.lerobot.spans import first_frame
@@ -48,13 +48,13 @@ class LeRobotSource:
             *(n for n in meta.features if n.replace("/", ".") in left_out),
         }
         videos = (c for c, f in self._features.items() if meta.features[f]["dtype"] == "video")
-        self._places = {camera: Places(meta, self._features[camera]) for camera in videos}
-        self._data_places = Places(meta, None)
+        self._places = {camera: FileLocator(meta, self._features[camera]) for camera in videos}
+        self._data_places = FileLocator(meta, None)
         left_out |= {camera: NO_FILES for camera in self._places if not self._has_files(camera)}
         self.cameras: Sequence[str] = [name for name in self._features if name not in left_out]
         self.left_out: Mapping[str, str] = left_out
         self.doubts: Sequence[str] = ()
-        self.traits = Traits(version=meta.version, notes=list(_stale_totals(meta)))
+        self.traits = SourceTraits(version=meta.version, notes=list(_stale_totals(meta)))
         self._videos = VideoReader()
         self._data: dict[int, DataFile] = {}
 
@@ -70,7 +70,7 @@ class LeRobotSource:
         places = self._places[camera]
         return Location((places.file(record),), (episode.length, places.span(record), meta.fps))
 
-    def rows(self, episode: Episode) -> Rows:
+    def rows(self, episode: Episode) -> EpisodeData:
         data = self._data_file(episode)
         columns = data.columns(data.span(episode.number, episode.length))
         # LeRobot's own reader takes each frame's text from its task index.
@@ -83,9 +83,11 @@ class LeRobotSource:
         first = tasks[0][1] if tasks else ""
         segments = [(a, b, first if words is None else words) for a, b, words in record.segments]
         # A whole episode under its own task says nothing new.
-        return Rows(columns, tasks, () if segments == [(0, episode.length, first)] else segments)
+        return EpisodeData(
+            columns, tasks, () if segments == [(0, episode.length, first)] else segments
+        )
 
-    def probe(self, episode: Episode, camera: str) -> Footage:
+    def probe(self, episode: Episode, camera: str) -> FramesInfo:
         if self.is_video(camera):
             video, first = self.find_frames(episode, camera)
             return video.probe(first, episode.length)
@@ -93,7 +95,7 @@ class LeRobotSource:
         if isinstance(first_cell := next(cells), bytes):
             return probe_images(chain([first_cell], cells))
         found = [self._pixels(cell).probe(0, 1) for cell in chain([first_cell], cells)]
-        if len({footage[1:] for footage in found}) > 1:
+        if len({frames_info[1:] for frames_info in found}) > 1:
             raise SourceError("its images differ in size")
         return found[0]._replace(digest=digest(found))
 
@@ -156,11 +158,11 @@ class LeRobotSource:
             self._data[thread] = DataFile(path, self._visual)
         return self._data[thread]
 
-    def _pixels(self, frame: Array) -> Pixels:
-        array = Flat.of(frame[None], self.path)
-        if frame.dtype.kind == "f" or not Pixels.fits(array):
+    def _pixels(self, frame: Array) -> RawFrames:
+        array = LazyArray.of(frame[None], self.path)
+        if frame.dtype.kind == "f" or not RawFrames.fits(array):
             raise SourceError(f"its frames are {frame.dtype} {list(frame.shape)}, not uint8 RGB")
-        return Pixels(array)
+        return RawFrames(array)
 
     def _has_files(self, camera: str) -> bool:
         places, records = self._places[camera], self.meta.records.values()

@@ -16,12 +16,12 @@ from latentcache.sources.io.video import measure_video
 from latentcache.sources.lerobot import templates
 from latentcache.sources.lerobot.meta import Meta, Record
 from latentcache.sources.lerobot.parquet import require_readable
-from latentcache.sources.lerobot.spans import Span
+from latentcache.sources.lerobot.spans import TimeRange
 
 _CHUNK, _FILE = ("chunk_index", "episode_chunk"), ("file_index", "episode_file")
 
 
-class Places:
+class FileLocator:
     """Of the data files, or with a `camera`, of its videos."""
 
     def __init__(self, meta: Meta, camera: str | None) -> None:
@@ -53,7 +53,7 @@ class Places:
             shown = (str(file) for file in found if not file.name.startswith("."))
             return list(map(Path, names.in_natural_order(shown)))
 
-    def span(self, record: Record) -> Span | None:
+    def span(self, record: Record) -> TimeRange | None:
         """None where each episode has a video of its own."""
         if not self._meta.shares_files:
             return None
@@ -63,7 +63,7 @@ class Places:
         after = bisect.bisect_right(entries, (start, math.inf))
         if after > 1 and entries[after - 2][0] == start and entries[after - 2][1]:
             raise SourceError(f"another episode starts at the same {start:g} s of its video")
-        return Span(
+        return TimeRange(
             start=start,
             end=self._field(record, "to_timestamp"),
             next_start=entries[after][0] if after < len(entries) else None,

@@ -9,7 +9,7 @@ from latentcache.sources.base import count_mismatch
 from latentcache.sources.io.video import Video
 
 
-class Span(NamedTuple):
+class TimeRange(NamedTuple):
     """An episode's place in its video, in seconds, by the metadata."""
 
     start: float
@@ -21,7 +21,7 @@ class Span(NamedTuple):
     """False where the start was summed from the lengths of the episodes before."""
 
 
-def first_frame(video: Video, span: Span, length: int, fps: float) -> int:
+def first_frame(video: Video, span: TimeRange, length: int, fps: float) -> int:
     """The rank of an episode's first frame, if the video has as many for it as it has rows."""
     times, total = video.times, round(span.file_end * fps)
     if not (span.is_stated or len(times) == total):
