@@ -20,41 +20,61 @@ from latentcache.errors import (
 )
 
 if TYPE_CHECKING:
-    from latentcache.bundle.check import check_bundle
+    from latentcache.bundle.check import BundleReport, check_bundle
     from latentcache.bundle.run.load import load_bundle
+    from latentcache.bundle.run.runner import Runner
     from latentcache.bundle.save.api import save_bundle
     from latentcache.bundle.sets.api import build_bundle
     from latentcache.cache import Cache, open
+    from latentcache.encoders.live import LiveEncoder
     from latentcache.exporting import export
-    from latentcache.inspection import inspect
-    from latentcache.maintenance.cleanup import drop, gc
-    from latentcache.maintenance.status import status
-    from latentcache.maintenance.verify import verify
+    from latentcache.inspection import Inspection, inspect
+    from latentcache.layouts.staging import ExportResult
+    from latentcache.maintenance.cleanup import GcResult, drop, gc
+    from latentcache.maintenance.status import Status, status
+    from latentcache.maintenance.verify import Verification, verify
     from latentcache.pipeline.api import encode, import_latents
-    from latentcache.reporting import report
+    from latentcache.pipeline.result import BuildResult
+    from latentcache.reporting import Report, report
+    from latentcache.sampling.batches import Batches
+    from latentcache.sampling.dataset import SampleDataset
     from latentcache.sampling.fields import Clip, Goal, Label, Text, Window
     from latentcache.sampling.samples import Samples
     from latentcache.sampling.stats import Stats
+    from latentcache.store.clips import ClipInfo
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batches",
+    "BuildResult",
     "BundleError",
+    "BundleReport",
     "Cache",
     "CacheError",
     "Clip",
+    "ClipInfo",
     "EncoderError",
+    "ExportResult",
+    "GcResult",
     "Goal",
+    "Inspection",
     "Label",
     "LatentCacheError",
     "LatentCacheWarning",
+    "LiveEncoder",
     "MismatchError",
     "NotFoundError",
+    "Report",
+    "Runner",
+    "SampleDataset",
     "Samples",
     "SourceError",
     "Stats",
+    "Status",
     "Text",
     "UsageError",
+    "Verification",
     "Window",
     "build_bundle",
     "check_bundle",
@@ -72,33 +92,38 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = {
-    "Cache": "cache",
-    "open": "cache",
-    "encode": "pipeline.api",
-    "export": "exporting",
-    "import_latents": "pipeline.api",
-    "inspect": "inspection",
-    "report": "reporting",
-    "status": "maintenance.status",
-    "drop": "maintenance.cleanup",
-    "gc": "maintenance.cleanup",
-    "verify": "maintenance.verify",
-    **dict.fromkeys(["Clip", "Goal", "Label", "Text", "Window"], "sampling.fields"),
-    "build_bundle": "bundle.sets.api",
-    "check_bundle": "bundle.check",
-    "load_bundle": "bundle.run.load",
-    "save_bundle": "bundle.save.api",
-    "Samples": "sampling.samples",
-    "Stats": "sampling.stats",
+_NAMES_BY_MODULE = {
+    "bundle.check": ["BundleReport", "check_bundle"],
+    "bundle.run.load": ["load_bundle"],
+    "bundle.run.runner": ["Runner"],
+    "bundle.save.api": ["save_bundle"],
+    "bundle.sets.api": ["build_bundle"],
+    "cache": ["Cache", "open"],
+    "encoders.live": ["LiveEncoder"],
+    "exporting": ["export"],
+    "inspection": ["Inspection", "inspect"],
+    "layouts.staging": ["ExportResult"],
+    "maintenance.cleanup": ["GcResult", "drop", "gc"],
+    "maintenance.status": ["Status", "status"],
+    "maintenance.verify": ["Verification", "verify"],
+    "pipeline.api": ["encode", "import_latents"],
+    "pipeline.result": ["BuildResult"],
+    "reporting": ["Report", "report"],
+    "sampling.batches": ["Batches"],
+    "sampling.dataset": ["SampleDataset"],
+    "sampling.fields": ["Clip", "Goal", "Label", "Text", "Window"],
+    "sampling.samples": ["Samples"],
+    "sampling.stats": ["Stats"],
+    "store.clips": ["ClipInfo"],
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from latentcache._util.kinds import Reads
 from latentcache._util.types import Json
+
+FieldKind = Literal["window", "goal", "text"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +24,7 @@ class KeySpec:
     """Its name among the encoder's outputs."""
     parent: str | None
     """The key whose rows a head is given."""
-    reads: Json
+    reads: Reads
     frame_size: list[int] | None
 
 
@@ -30,7 +33,7 @@ class FieldSpec:
     """One of a batch's values."""
 
     name: str
-    kind: Literal["window", "goal", "text"]
+    kind: FieldKind
     keys: list[str]
     offsets: list[int]
     """Of a window, with its blocks written out."""
@@ -78,10 +81,10 @@ class Contract:
         }
         return cls(**data | typed)
 
-    def feeds(self, kind: str) -> Iterator[FieldSpec]:
+    def feeds(self, kind: FieldKind) -> Iterator[FieldSpec]:
         return (feed for port in self.inputs for feed in port if feed.kind == kind)
 
-    def offsets(self, kind: str) -> dict[str, set[int]]:
+    def offsets(self, kind: FieldKind) -> dict[str, set[int]]:
         """The keys that inputs of this kind take, each with its offsets."""
         found: dict[str, set[int]] = {}
         for feed in self.feeds(kind):

@@ -5,9 +5,10 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 import latentcache as lc
+from latentcache._util.kinds import Kind
 from latentcache.cli import output
 from latentcache.cli.app import JsonFlag, NameFlag, app, read_pairs
-from latentcache.encoders.settings import Fit, Flip, Interpolation, Kind, Padding, Precision
+from latentcache.encoders.settings import Fit, Flip, Interpolation, Padding, Precision
 
 
 @app.command(sort_key=1)

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from latentcache._util.types import Array, Json
+from latentcache._util.kinds import Reads
+from latentcache._util.types import Array
 from latentcache.encoders.devices import without_tf32
 from latentcache.encoders.factories import explain_failure
 from latentcache.encoders.preprocess import prepare, to_unit_range
@@ -53,13 +54,13 @@ class Encoder(ABC):
         self.model, self.settings, self.device = model, settings, device
 
     @abstractmethod
-    def canary(self, frame_size: Size | None, reads: Json) -> Batch:
+    def canary(self, frame_size: Size | None, reads: Reads) -> Batch:
         """Fixed inputs like those of a stream, through the real preprocessing."""
 
     @abstractmethod
     def _call(self, model: Model, batch: Batch) -> Outputs: ...
 
-    def prepare(self, frames: Array, reads: Json) -> Array:
+    def prepare(self, frames: Array, reads: Reads) -> Array:
         """The part of the work that runs on the CPU. Any thread may call it."""
         return prepare(frames, self.settings.size_for(reads), self.settings)
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from latentcache._util.hashing import DigestCache, digest
+from latentcache._util.kinds import Kind
 from latentcache._util.types import Json
-from latentcache.encoders.settings import Interpolation, Kind, Size
+from latentcache.encoders.settings import Interpolation, Size
 from latentcache.errors import EncoderError
 
 IMAGE_VAE, VIDEO_VAE, VLM = "AutoencoderKL", "AutoencoderKLWan", "vision-language models"

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from latentcache._util.kinds import Reads
 from latentcache._util.types import Array, Json
 from latentcache.encoders.base import COUNTS, Batch, Encoder, Model, Outputs, join
 from latentcache.encoders.settings import Size
@@ -22,7 +23,7 @@ _CANARY_CLIP_FRAMES = 5
 class FrameEncoder(Encoder):
     item = "frame"
 
-    def canary(self, frame_size: Size | None, reads: Json) -> Batch:
+    def canary(self, frame_size: Size | None, reads: Reads) -> Batch:
         return torch.from_numpy(_prepared_canary(self, frame_size, reads))
 
     def _call(self, model: Model, batch: Batch) -> Outputs:
@@ -38,7 +39,7 @@ class ClipEncoder(Encoder):
     def canary_frames(self) -> int:
         return self.settings.clip_frames or _CANARY_CLIP_FRAMES
 
-    def canary(self, frame_size: Size | None, reads: Json) -> Batch:
+    def canary(self, frame_size: Size | None, reads: Reads) -> Batch:
         pair = torch.from_numpy(_prepared_canary(self, frame_size, reads))
         frames = [pair[at % 3 // 2].roll(3 * at, -1) for at in range(self.canary_frames)]
         return [torch.stack(frames)]
@@ -80,7 +81,7 @@ class CausalClipEncoder(ClipEncoder):
 class TextEncoder(Encoder):
     item = "text"
 
-    def canary(self, frame_size: Size | None, reads: Json) -> Batch:
+    def canary(self, frame_size: Size | None, reads: Reads) -> Batch:
         return list(_CANARY_TEXTS)
 
     def count_tokens(self, text: str) -> int:
@@ -119,7 +120,7 @@ class SampleEncoder(Encoder):
             raise SourceError("its images differ in size; pass --size to bring them to one")
         return Sample(images, labels)
 
-    def canary(self, frame_size: Size | None, reads: Json) -> Batch:
+    def canary(self, frame_size: Size | None, reads: Reads) -> Batch:
         # A model's own code may count on real labels, and on the number of images.
         pair, example = _prepared_canary(self, frame_size, reads), reads["example"]
         orders = ([pair[(at + n) % 2] for at in range(example["images"])] for n in range(2))
@@ -138,7 +139,7 @@ class BeliefEncoder(SampleEncoder):
         whole = [i if i.dtype == np.uint8 else np.rint(i).astype(np.uint8) for i in images]
         return Sample(whole, labels)
 
-    def canary(self, frame_size: Size | None, reads: Json) -> Batch:
+    def canary(self, frame_size: Size | None, reads: Reads) -> Batch:
         # Prompts of two lengths, so that the check of a batch against its members covers padding.
         pairs = zip(_prepared_canary(self, (96, 128), reads), _CANARY_TEXTS, strict=True)
         return [self.sample([image], {"prompt": words}) for image, words in pairs]
@@ -150,7 +151,7 @@ class BeliefEncoder(SampleEncoder):
 class HeadEncoder(Encoder):
     item = "row"
 
-    def canary(self, frame_size: Size | None, reads: Json) -> Batch:
+    def canary(self, frame_size: Size | None, reads: Reads) -> Batch:
         noise = _noise(2, *reads["row"])
         return torch.from_numpy(((noise - 127.5) / 64).astype(np.float32))
 
@@ -158,7 +159,7 @@ class HeadEncoder(Encoder):
         return self._named(model.call(batch.to(self.device, model.input_dtype)), len(batch))
 
 
-def _prepared_canary(encoder: Encoder, frame_size: Size | None, reads: Json) -> Array:
+def _prepared_canary(encoder: Encoder, frame_size: Size | None, reads: Reads) -> Array:
     """Dim colour ramps under fine noise, then coarse blocks that reach black and white."""
     if size := encoder.settings.size_for(reads):
         # Larger than the target and of another shape, so that every resize option shows.

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from latentcache._util import text
+from latentcache._util.kinds import Reads
 from latentcache._util.types import Array, Json
 from latentcache.encoders.base import COUNTS, Outputs
 from latentcache.encoders.kinds import Sample, SampleEncoder
@@ -19,7 +20,7 @@ class LiveEncoder:
     """Gives an input the rows that the cache would hold for it, rounding included."""
 
     def __init__(
-        self, loaded: LoadedEncoder, cameras: Mapping[str, Json], unseen: Collection[str]
+        self, loaded: LoadedEncoder, cameras: Mapping[str, Reads], unseen: Collection[str]
     ) -> None:
         """`cameras` says what the encoder reads of each, and `unseen` labels are no metadata."""
         self._loaded, self._cameras, self._unseen = loaded, cameras, unseen
@@ -68,18 +69,18 @@ class LiveEncoder:
             n: rows.reshape((*pixels.shape[:-3], *rows.shape[1:])) for n, rows in outputs.items()
         }
 
-    def _reads(self, camera: str | None) -> Json:
+    def _reads(self, camera: str | None) -> Reads:
         if camera is not None:
             return self._cameras[text.resolve(camera, self._cameras, "camera")]
         if len({str(reads.get("size")) for reads in self._cameras.values()}) > 1:
             raise UsageError(
                 f"The cameras have sizes of their own. Pass camera=: {text.listing(self._cameras)}."
             )
-        return next(iter(self._cameras.values()), {})
+        return next(iter(self._cameras.values()), Reads())
 
 
 def _sample(
-    encoder: SampleEncoder, images: Any, labels: Json, metadata: list[str], reads: Json
+    encoder: SampleEncoder, images: Any, labels: Json, metadata: list[str], reads: Reads
 ) -> Sample:
     prepared = [encoder.prepare(_pixels(image)[None], reads)[0] for image in images]
     try:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from latentcache._util.hashing import DigestCache, Hasher, digest
+from latentcache._util.kinds import Kind, StreamKind
 from latentcache._util.types import Json
 from latentcache.encoders import kinds
 from latentcache.encoders.base import Encoder, Model
@@ -19,7 +20,7 @@ from latentcache.encoders.checkpoint import Checkpoint
 from latentcache.encoders.devices import pick_device
 from latentcache.encoders.factories import call_factory, explain_failure
 from latentcache.encoders.families import loaders
-from latentcache.encoders.settings import Kind, Settings
+from latentcache.encoders.settings import Settings
 from latentcache.encoders.spec import EncoderSpec
 from latentcache.errors import EncoderError
 
@@ -58,7 +59,7 @@ class LoadedEncoder:
             if settings.kind == "samples" and hasattr(model.owner, "fields"):
                 self._identity["fields"] = _field_names(model.owner.fields)
 
-    def encoder(self, stream_kind: str) -> Encoder:
+    def encoder(self, stream_kind: Kind) -> Encoder:
         """The one that fills streams of this kind."""
         if stream_kind == "texts":
             return self.text_encoder()
@@ -68,7 +69,7 @@ class LoadedEncoder:
     def text_encoder(self) -> kinds.TextEncoder:
         return kinds.TextEncoder(partial(self._model, "texts"), self.settings, self.device)
 
-    def recipe(self, stream_kind: str = "") -> Json:
+    def recipe(self, stream_kind: StreamKind | None = None) -> Json:
         """All that shapes the output, or that of one kind of stream, besides input and code."""
         recipe = {**self._identity, **self.settings.recipe()}
         if self.settings.kind == "clips" and stream_kind:

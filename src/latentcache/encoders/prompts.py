@@ -1,16 +1,16 @@
 """Prompt templates, and what else a model sees of a sample's labels."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from string import Formatter
-from typing import Any
 
 from latentcache._util import text
+from latentcache._util.kinds import Reads
 from latentcache._util.types import Json
 from latentcache.errors import SourceError, UsageError
 
 
-def visible_labels(labels: Json, metadata: Sequence[str], reads: Mapping[str, Any]) -> Json:
+def visible_labels(labels: Json, metadata: Sequence[str], reads: Reads) -> Json:
     """All that a model is given besides the images, and so all that its rows can depend on."""
     if "prompt" in reads:
         return {"prompt": render(reads["prompt"], labels)}

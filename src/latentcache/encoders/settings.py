@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, fields
 from numbers import Real
 from typing import Any, Literal, get_args
 
+from latentcache._util.kinds import Kind, Reads
 from latentcache.errors import UsageError, require_choice, require_whole
 
-Kind = Literal["frames", "clips", "texts", "samples", "rows"]
 Fit = Literal["stretch", "crop", "pad"]
 Interpolation = Literal["bilinear", "bicubic", "aliased", "area"]
 Flip = Literal["vertical", "horizontal"]
@@ -81,7 +81,7 @@ class Settings:
         chosen["size"] = parse_size(recipe["size"])
         return cls(**chosen)
 
-    def size_for(self, reads: Mapping[str, Any]) -> Size | None:
+    def size_for(self, reads: Reads) -> Size | None:
         """What the frames of a stream that `reads` so are resized to."""
         own = reads.get("size")
         return (own[0], own[1]) if own else self.size

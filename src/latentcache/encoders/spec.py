@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from latentcache._util.hashing import DigestCache, digest, files_under
+from latentcache._util.kinds import Kind
 from latentcache._util.paths import absolute, find_location, location_of
 from latentcache._util.types import Json
 from latentcache.encoders.checkpoint import Checkpoint
 from latentcache.encoders.hub import download, is_hub_name
-from latentcache.encoders.settings import Kind
 from latentcache.errors import EncoderError, UsageError
 
 EncoderLike = str | os.PathLike[str] | Callable[..., Any]

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from latentcache._util.kinds import Kind
 from latentcache._util.parallel import default_threads
 from latentcache._util.paths import absolute
 from latentcache._util.text import flags
@@ -15,7 +16,6 @@ from latentcache.encoders.settings import (
     Fit,
     Flip,
     Interpolation,
-    Kind,
     Padding,
     Precision,
     Settings,

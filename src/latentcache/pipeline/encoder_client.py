@@ -7,6 +7,7 @@ from functools import partial
 
 from latentcache._util import text
 from latentcache._util.hashing import DigestCache
+from latentcache._util.kinds import Reads
 from latentcache._util.progress import track
 from latentcache._util.types import Json
 from latentcache.encoders.settings import Settings, Size
@@ -231,7 +232,7 @@ def _with_example(
     diff: SourceDiff, episodes: Sequence[int], draft: Stream, fields: list[str] | None
 ) -> Stream:
     """The canary of the user's own model imitates a real sample, whatever their order."""
-    reads: Json = {} if fields is None else {"fields": fields}
+    reads: Reads = {} if fields is None else {"fields": fields}
     found = [f for n in episodes if draft.input in (f := diff.scanner.found[n]).cameras]
     for each in sorted(found, key=lambda f: (f.cameras[draft.input].digest, f.labels)):
         with suppress(SourceError), explain_read_errors():

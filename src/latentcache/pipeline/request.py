@@ -3,11 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from latentcache._util import text
-from latentcache._util.types import Json
+from latentcache._util.kinds import Kind, Parent, Reads, StreamKind
 from latentcache.encoders import families
-from latentcache.encoders.settings import Kind, Settings, Size
+from latentcache.encoders.settings import Settings, Size
 from latentcache.encoders.spec import EncoderSpec
 from latentcache.errors import NotFoundError, SourceError, UsageError, warn
 from latentcache.sources import Source
@@ -49,7 +50,7 @@ class Request:
         requested = []
         if s.parent:
             requested.append(self._head(s.parent, base))
-        elif s.kind != "texts":
+        elif s.kind != "texts" and s.kind != "rows":
             sizes = {_camera(source, name): size for name, size in self.sizes.items()}
             for camera in self._cameras(source):
                 requested.append(self._draft(s.kind, camera, self._reads(s, sizes.get(camera))))
@@ -70,12 +71,12 @@ class Request:
             )
         return kind
 
-    def _draft(self, kind: str, input: str, reads: Json) -> Stream:
+    def _draft(self, kind: StreamKind, input: str, reads: Reads) -> Stream:
         return Stream(
             kind=kind, encoder=self.name, input=input, reads=reads, lineage="", tensors={}
         )
 
-    def _reads(self, s: Settings, own_size: Size | None) -> Json:
+    def _reads(self, s: Settings, own_size: Size | None) -> Reads:
         checkpoint = self.origin.checkpoint
         reads = {
             "stride": s.stride,
@@ -84,13 +85,13 @@ class Request:
             "size": list(own_size) if own_size and own_size != s.size else None,
             "prompt": s.prompt,
         }
-        return {name: value for name, value in reads.items() if value is not None}
+        return cast(Reads, {name: value for name, value in reads.items() if value is not None})
 
     def _head(self, key: str, base: Manifest | None) -> Stream:
         """It follows its parent's input, so whatever outdates the one outdates the other."""
         _, name, parent, tensor = self._parent(key, base)
-        reads = parent.reads | {"row": list(parent.tensors[tensor].shape)}
-        link = {
+        reads: Reads = parent.reads | {"row": list(parent.tensors[tensor].shape)}
+        link: Parent = {
             "stream": name,
             "tensor": tensor,
             "lineages": parent.ancestors | {name: parent.lineage},

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from latentcache._util.kinds import StreamKind
 from latentcache._util.types import Json
 from latentcache.scan.clip_spans import ClipSpan
 from latentcache.scan.scanner import EpisodeScan
@@ -48,7 +49,7 @@ class Task:
         return cls(name=name, stream=stream, episode=episode, input=input, items=1, text=text)
 
 
-def by_kind(tasks: Sequence[Task]) -> dict[str, list[Task]]:
+def by_kind(tasks: Sequence[Task]) -> dict[StreamKind, list[Task]]:
     """Texts come first, as their model is the one that the canaries left in memory."""
     kinds = sorted({task.stream.kind for task in tasks}, key=lambda kind: kind != "texts")
     return {kind: [task for task in tasks if task.stream.kind == kind] for kind in kinds}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from latentcache._util.types import Json
+from latentcache._util.kinds import Reads
 from latentcache.errors import SourceError
 from latentcache.store.texts import Segments
 
@@ -16,7 +16,7 @@ class ClipSpan(NamedTuple):
     """Those between `start` and `end` that the encoder is given."""
 
 
-def clip_spans(length: int, segments: Segments, reads: Json) -> list[ClipSpan]:
+def clip_spans(length: int, segments: Segments, reads: Reads) -> list[ClipSpan]:
     """`reads` has the `stride`, the frames of a `window`, and the frames per latent as `step`."""
     stride, window, step = reads["stride"], reads.get("window"), reads.get("step", 1)
     cuts = []

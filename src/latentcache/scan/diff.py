@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from latentcache._util.hashing import DigestCache
+from latentcache._util.kinds import StreamKind
 from latentcache.scan.matching import match
 from latentcache.scan.parent_rows import ParentRows
 from latentcache.scan.scanner import NUMBERING, EpisodeScan, Problem, SourceScanner
@@ -94,7 +95,7 @@ class SourceDiff:
         matched = {episode.uid for episode in self.matches.cached.values()}
         return [episode for episode in self.cached if episode.uid not in matched]
 
-    def is_intact(self, found: EpisodeScan, kind: str) -> bool:
+    def is_intact(self, found: EpisodeScan, kind: StreamKind) -> bool:
         """Whether an episode's rows still hold for an input that cannot be read now."""
         cached = self.matches.cached.get(found.episode.number)
         if cached is None or cached.length != found.episode.length:

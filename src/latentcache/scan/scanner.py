@@ -11,6 +11,7 @@ import numpy as np
 
 from latentcache._util import text
 from latentcache._util.hashing import ABSENT, DigestCache, Hasher, digest, raw, stat_signature
+from latentcache._util.kinds import Reads
 from latentcache._util.parallel import ParallelReader
 from latentcache._util.progress import track
 from latentcache._util.types import Array, Json
@@ -93,7 +94,7 @@ class EpisodeScan:
     def cuts(self, stream: Stream) -> list[ClipSpan]:
         return clip_spans(self.episode.length, self.segments, stream.reads)
 
-    def visible_labels(self, reads: Json) -> Json:
+    def visible_labels(self, reads: Reads) -> Json:
         sample = read_sample(self.labels)
         return visible_labels(sample.labels, sample.metadata, reads)
 

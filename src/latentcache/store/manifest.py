@@ -4,13 +4,13 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, cast
 
+from latentcache._util.kinds import Parent, Reads, StreamKind
 from latentcache._util.types import Json
 from latentcache.store.shards import ROWS, RowSpec
 
 FORMAT = 1
-KINDS = ("frames", "clips", "texts", "samples")
 SOURCE_DEFAULTS: Json = {"args": {}, "unit": "episode", "latents": ["latents"], "hub": ""}
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 
@@ -26,15 +26,15 @@ class Shard:
 class Stream:
     """One encoder's output for one input, or one copied column."""
 
-    kind: str = "frames"
+    kind: StreamKind = "frames"
     """What the rows follow: frames, clips, texts or samples."""
     encoder: str | None
     """The encoder's name, or None for a column."""
     input: str
     """The source's camera or column."""
-    reads: Json = field(default_factory=dict)
+    reads: Reads = field(default_factory=Reads)
     """What the encoder takes of an episode: how clips are cut, or which labels it sees."""
-    parent: Json | None = None
+    parent: Parent | None = None
     """The `stream` and `tensor` that a head was given, and the `lineages` of all its ancestors."""
     lineage: str
     """Blocks of one lineage and one input digest are interchangeable."""
@@ -143,7 +143,7 @@ def _stream(entry: Json) -> Stream:
         kind=entry["kind"],
         encoder=entry["encoder"],
         input=entry["input"],
-        reads=dict(entry.get("reads", {})),
+        reads=cast(Reads, dict(entry.get("reads", {}))),
         parent=entry.get("parent"),
         lineage=entry["lineage"],
         tensors={

@@ -4,16 +4,18 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import get_args
 
 import numpy as np
 
 from latentcache._util import text
 from latentcache._util.hashing import Hasher, digest, raw
+from latentcache._util.kinds import StreamKind
 from latentcache._util.types import Array
 from latentcache.errors import CacheError, NotFoundError, UsageError, explain_disk_errors
 from latentcache.store.clips import RECORD, ClipInfo, read_clips
 from latentcache.store.directory import CacheDir
-from latentcache.store.manifest import KINDS, Manifest, Stream
+from latentcache.store.manifest import Manifest, Stream
 from latentcache.store.shards import (
     ROWS,
     ChecksumError,
@@ -106,7 +108,7 @@ class Snapshot:
         return label_lines(self.table)
 
     def _locate(self, key: str, stream: Stream, tensor: str) -> "StoredKey":
-        if stream.kind not in KINDS:
+        if stream.kind not in get_args(StreamKind):
             raise CacheError(
                 f"The rows of {key} follow {stream.kind}, which this latentcache cannot read. "
                 "Upgrade it to a newer release."
@@ -261,7 +263,7 @@ class StoredKey:
         texts = self.snapshot.tasks(position), self.snapshot.segments(position)
         return read_clips(self.episode(position, RECORD), self.stream.reads["stride"], *texts)
 
-    def _require_kind(self, kind: str) -> None:
+    def _require_kind(self, kind: StreamKind) -> None:
         if self.stream.kind != kind:
             raise UsageError(
                 f"The rows of {self.key} follow {self.stream.kind}, not {kind}. Name another key."

@@ -70,7 +70,10 @@ def _require_canaries(canaries: Mapping[str, canary.Answer], senses: Observation
         if (question := str((key.encoder, key.kind, native, key.reads))) in asked:
             continue
         asked.add(question)
-        encoder, size = loaded.encoder(key.kind), (native[0], native[1]) if native else None
+        encoder, size = (
+            loaded.encoder("texts" if key.kind == "texts" else "frames"),
+            (native[0], native[1]) if native else None,
+        )
         error = canary.relative_error(
             canary.ask(encoder, encoder.canary(size, key.reads)), expected
         )

@@ -57,9 +57,10 @@ class Runner:
         history, frame = self._history, self._frame
         accepted = self._senses.accept(observation, self._windows, optional=self._own)
         self._aim(task, goal)
-        for what, kind, rows in (("task", "text", history.text), ("goal", "goal", history.goal)):
-            if not rows and any(self._contract.feeds(kind)):
-                raise UsageError(f"This policy needs a {what}. Give it as `reset({what}=...)`.")
+        if not history.text and any(self._contract.feeds("text")):
+            raise UsageError("This policy needs a task. Give it as `reset(task=...)`.")
+        if not history.goal and any(self._contract.feeds("goal")):
+            raise UsageError("This policy needs a goal. Give it as `reset(goal=...)`.")
         seen = [key for key in self._windows if key not in self._own and self._is_taken(key, frame)]
         history.add(frame, self._senses.encode(accepted, seen))
         if not frame:  # No action came before, so the usual one stands in.

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from latentcache._util.types import Array, Json
-from latentcache.bundle.contract import Contract
+from latentcache.bundle.contract import Contract, FieldKind
 from latentcache.errors import UsageError
 from latentcache.store.snapshot import Snapshot
 
-_GIVEN_ONCE = {"task": "text", "goal": "goal"}
+_GIVEN_ONCE: dict[str, FieldKind] = {"task": "text", "goal": "goal"}
 _MOST_EPISODES_TIMED = 100
 _PLAUSIBLE_HZ = 0.1, 2000
 """Outside it, the timestamps are not in seconds."""

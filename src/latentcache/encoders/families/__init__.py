@@ -4,10 +4,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from latentcache._util import text
+from latentcache._util.kinds import Kind
 from latentcache._util.plugins import plugins
 from latentcache.encoders import prompts
 from latentcache.encoders.checkpoint import IMAGE_VAE, VIDEO_VAE, VLM, Checkpoint
-from latentcache.encoders.settings import Kind, Precision, Settings, parse_grid
+from latentcache.encoders.settings import Precision, Settings, parse_grid
 from latentcache.errors import EncoderError, UsageError, require_choice
 
 if TYPE_CHECKING:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from latentcache._util.kinds import Reads
 from latentcache._util.types import Array
 from latentcache.encoders.base import Batch
 from latentcache.encoders.kinds import ClipEncoder
@@ -104,7 +105,7 @@ class ClipBatcher(Batcher):
         return [self._stack([first[:1]] * count)], count
 
 
-def _record(cut: ClipSpan, frames: range, rows: int, reads: dict[str, Any]) -> Array:
+def _record(cut: ClipSpan, frames: range, rows: int, reads: Reads) -> Array:
     """Unless a model is known to be causal, any of its rows may depend on all the frames."""
     each = len(frames) // rows
     spans = [frames[r * each :][:each] for r in range(rows)] if "step" in reads else [frames] * rows
