@@ -13,7 +13,7 @@ import clusters
 import latentcache as lc
 from support import AT_SCALE, MADE, contents, encode, logged
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 
 
 def run_isolated(*words):

@@ -158,7 +158,7 @@ def test_the_order_follows_its_specification_at_any_size(size):
 
 def test_a_cache_is_read_without_latentcache_as_the_specification_shows(dataset, cache):
     encode(dataset, cache)
-    specification = (Path(__file__).parent.parent / "docs/format.md").read_text()
+    specification = (Path(__file__).parents[2] / "docs/format.md").read_text()
     scope = {}
     exec(re.search(r"```python\n(.*?)```", specification, re.DOTALL)[1], scope)
 

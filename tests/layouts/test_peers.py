@@ -12,7 +12,7 @@ from builders import TOP, WRIST
 from support import DATA, blocks, encode, encode_wan, export
 
 pytestmark = pytest.mark.peers
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 
 
 def read_with(environment, script, path, tmp_path):
