@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from latentcache._util.kinds import Reads
+from latentcache._util.kinds import Reads, StreamKind
 from latentcache._util.types import Json
 
 FieldKind = Literal["window", "goal", "text"]
@@ -26,6 +26,12 @@ class KeySpec:
     """The key whose rows a head is given."""
     reads: Reads
     frame_size: list[int] | None
+
+    @property
+    def canary_input(self) -> tuple[StreamKind, tuple[int, int] | None, Reads]:
+        """The arguments that give `Canary` the fixed input of this key's stream."""
+        size = (self.frame_size[0], self.frame_size[1]) if self.frame_size else None
+        return "texts" if self.kind == "texts" else "frames", size, self.reads
 
 
 @dataclass(frozen=True, kw_only=True)

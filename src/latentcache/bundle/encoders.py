@@ -10,13 +10,13 @@ import torch
 from latentcache._util.hashing import DigestCache, Hasher, digest
 from latentcache._util.import_graph import SourceFiles
 from latentcache._util.types import Json
-from latentcache._util.user_code import PrivateImporter
+from latentcache._util.user_code import BundleImporter, explain_failure
 from latentcache.bundle import module_state, serialization
 from latentcache.bundle.checksums import inside
 from latentcache.bundle.directory import RUNTIME, write_json
 from latentcache.bundle.factory_call import FactoryCall
-from latentcache.encoders.checkpoint import TOKENIZER_FILES, Checkpoint
-from latentcache.encoders.factories import explain_failure
+from latentcache.encoders.checkpoint import Checkpoint
+from latentcache.encoders.families import family_of
 from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.encoders.settings import Settings
 from latentcache.encoders.spec import EncoderSpec
@@ -27,27 +27,27 @@ _WEIGHTS = "encoder.safetensors"
 
 def store_encoder(loaded: LoadedEncoder, root: Path, scratch: Path, libraries: set[str]) -> Json:
     """Returns its entry in a contract. Adds to `libraries` those that its source imports."""
-    origin, recipe = loaded.origin, loaded.recipe()
+    spec, recipe = loaded.spec, loaded.recipe()
     entry: Json = {"recipe": _without_paths(recipe)}
     model = {k: v for k, v in recipe.items() if k not in {field.name for field in fields(Settings)}}
-    if origin.checkpoint:
-        name = f"{origin.checkpoint.model_type}-{digest(model)[:12]}"
+    if spec.checkpoint:
+        name = f"{spec.checkpoint.model_type}-{digest(model)[:12]}"
         if not (folder := root / "encoders" / name).exists():
-            _copy_checkpoint(origin.checkpoint, folder, has_texts="tokenizer" in recipe)
+            _copy_checkpoint(spec.checkpoint, folder, has_texts="tokenizer" in recipe)
         return entry | {"folder": f"encoders/{name}"}
-    if not (origin.module and origin.factory):
+    if not (spec.module and spec.factory):
         raise BundleError(
-            f"The encoder {origin.label} is a Python object, and a bundle needs its source. Give "
+            f"The encoder {spec.label} is a Python object, and a bundle needs its source. Give "
             'encoder="file.py:factory", for a function without arguments that returns it.'
         )
     sources, draft = SourceFiles(), scratch / "encoder"
-    maker = f"{sources.add(origin.module)}:{origin.factory}"
+    maker = f"{sources.add(spec.module)}:{spec.factory}"
     draft.mkdir()
     sources.write(draft / RUNTIME)
-    blueprint = FactoryCall.store(maker, origin.args, draft, all_files=True)
+    blueprint = FactoryCall.store(maker, spec.args, draft, all_files=True)
     libraries |= sources.libraries
     code = {str(name): Hasher(content).hexdigest() for name, content in sources.files.items()}
-    name = f"{origin.factory}-{digest(model, asdict(blueprint), code)[:12]}"
+    name = f"{spec.factory}-{digest(model, asdict(blueprint), code)[:12]}"
     if (folder := root / "encoders" / name).exists():
         shutil.rmtree(draft)
     else:
@@ -67,7 +67,7 @@ def load_encoder(entry: Json, root: Path, device: torch.device) -> LoadedEncoder
     blueprint = FactoryCall(**entry["blueprint"])
     remedy = "Have the factory get every file through an argument, and fetch nothing."
     with explain_failure(f"Making the encoder {blueprint.maker}", BundleError, remedy):
-        model = blueprint.make(PrivateImporter(folder / RUNTIME), folder)
+        model = blueprint.make(BundleImporter(folder / RUNTIME), folder)
     loaded = LoadedEncoder(EncoderSpec(model=model), settings, device, DigestCache())
     if not blueprint.has_files:
         module_state.restore(loaded.model().module, serialization.read(folder / _WEIGHTS))
@@ -77,7 +77,7 @@ def load_encoder(entry: Json, root: Path, device: torch.device) -> LoadedEncoder
 
 def _copy_checkpoint(checkpoint: Checkpoint, target: Path, *, has_texts: bool) -> None:
     """All that is read of it, laid out as it was."""
-    for part in filter(None, (checkpoint, checkpoint.text_encoder)):
+    for part in filter(None, (checkpoint, family_of(checkpoint).text_encoder(checkpoint))):
         folder = target / part.model_folder.relative_to(checkpoint.folder)
         folder.mkdir(parents=True)
         # The name under which it was saved is often a path.
@@ -87,7 +87,7 @@ def _copy_checkpoint(checkpoint: Checkpoint, target: Path, *, has_texts: bool) -
         if has_texts or part is not checkpoint:
             home = target if part is checkpoint else target / "tokenizer"
             home.mkdir(exist_ok=True)
-            for file in {f for name in TOKENIZER_FILES for f in part.tokenizer_folder.glob(name)}:
+            for file in part.tokenizer_files():
                 is_config = file.name.endswith("config.json")
                 _copy_json(file, home) if is_config else shutil.copyfile(file, home / file.name)
         weights = part.weight_files()

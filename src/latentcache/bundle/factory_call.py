@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from latentcache._util.hashing import digest, file_digest, files_under
-from latentcache._util.user_code import PrivateImporter
+from latentcache._util.user_code import BundleImporter
 from latentcache.bundle import serialization
 from latentcache.bundle.checksums import inside
 from latentcache.encoders.spec import as_json, as_path
@@ -41,7 +41,7 @@ class FactoryCall:
     def has_files(self) -> bool:
         return repr(_FILE) in repr(self.args)
 
-    def make(self, runtime: PrivateImporter, root: Path) -> Any:
+    def make(self, runtime: BundleImporter, root: Path) -> Any:
         args = {name: _locate(value, root) for name, value in self.args.items()}
         maker = runtime.find(self.maker)
         with _reading_converted_checkpoints():

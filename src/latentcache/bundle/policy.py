@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from latentcache._util.types import Array
+from latentcache._util.user_code import explain_failure
 from latentcache.bundle.contract import Contract, FieldSpec
 from latentcache.encoders.base import Model, eval_mode
 from latentcache.encoders.devices import without_tf32
-from latentcache.encoders.factories import explain_failure
 from latentcache.errors import BundleError
 from latentcache.sampling.stats import Stats
 

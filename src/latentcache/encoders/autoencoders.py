@@ -7,15 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from latentcache._util.plugins import import_extra
-from latentcache.encoders.checkpoint import IMAGE_VAE, VIDEO_VAE, Checkpoint
+from latentcache.encoders.checkpoint import Checkpoint
 from latentcache.encoders.devices import fast_conv3d
 from latentcache.encoders.pretrained import load_weights
-from latentcache.encoders.settings import Settings
 from latentcache.errors import EncoderError
 
 
-def posterior(folder: Path, *_: object) -> nn.Module:
-    return Posterior(_load_encoding_half(IMAGE_VAE, folder))
+def posterior(folder: Path) -> nn.Module:
+    return Posterior(_load_encoding_half("AutoencoderKL", folder))
 
 
 class Posterior(nn.Module):
@@ -39,9 +38,9 @@ class Wan(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, checkpoint: Checkpoint, _: Settings) -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
-        self.vae = vae = _load_encoding_half(VIDEO_VAE, checkpoint.model_folder)
+        self.vae = vae = _load_encoding_half("AutoencoderKLWan", checkpoint.model_folder)
         self._slots = sum(isinstance(layer, nn.Conv3d) for layer in vae.encoder.modules())
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(vae.config[f"latents_{name}"])[:, None, None])

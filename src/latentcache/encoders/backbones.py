@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 
 from latentcache.encoders.checkpoint import Checkpoint
+from latentcache.encoders.families.vision import normalization
 from latentcache.encoders.pretrained import load_weights
 from latentcache.encoders.settings import Size, parse_grid
 from latentcache.errors import UsageError
@@ -51,7 +52,7 @@ class Backbone(nn.Module):
         self.model = load_weights(transformers, kind, folder, dtype=torch.float32, **options)
         _require_whole_patches(self.model.config, size)
         self._features, self._pool = features, pool
-        for name, values in zip(("mean", "std"), Checkpoint(folder).normalization(), strict=True):
+        for name, values in zip(("mean", "std"), normalization(Checkpoint(folder)), strict=True):
             self.register_buffer(name, torch.tensor(values).float().reshape(-1, 1, 1))
 
     def forward(self, pixels: Tensor) -> Tensor:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from latentcache._util.kinds import Reads
 from latentcache._util.types import Array
+from latentcache._util.user_code import explain_failure
 from latentcache.encoders.devices import without_tf32
-from latentcache.encoders.factories import explain_failure
 from latentcache.encoders.preprocess import prepare, to_unit_range
 from latentcache.encoders.settings import Settings, Size
 from latentcache.errors import EncoderError

@@ -1,56 +1,76 @@
-"""The canary: an encoder's answer to fixed inputs.
+"""The canary: an encoder's output for a fixed input.
 
-A digest of the weights cannot see edited code, a changed helper or a library upgrade. The
-canary does, because it runs them.
+A digest of the weights cannot detect edited code, a changed helper file or a library upgrade.
+The canary does, because it runs them. Caches and bundles store it and compare against it.
 """
 
+import json
+import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from latentcache._util.kinds import Reads, StreamKind
+from latentcache._util.types import Array
+from latentcache.encoders import compare
 from latentcache.encoders.base import Batch, Encoder
+from latentcache.encoders.loaded import LoadedEncoder
+from latentcache.encoders.settings import Size
 from latentcache.errors import EncoderError
 
-Answer = Mapping[str, NDArray[Any]]
-
-TOLERANCE = 1e-4
-"""Above float32's differences between devices, and below float16's rounding."""
-HALF_PRECISION_TOLERANCE = 0.1
+CanaryOutput = Mapping[str, Array]
+"""An encoder's outputs for the fixed input, by name, computed in float32."""
 
 
-def ask(encoder: Encoder, batch: Batch) -> Answer:
+class Canary:
+    """Runs one loaded encoder on the fixed input of a stream, once for each distinct input.
+
+    The fixed input depends on the stream's `kind`, its camera's `frame_size` and its `reads`.
+    """
+
+    def __init__(self, loaded: LoadedEncoder) -> None:
+        self._loaded, self._outputs = loaded, dict[str, CanaryOutput]()
+
+    def output(self, kind: StreamKind, frame_size: Size | None, reads: Reads) -> CanaryOutput:
+        """Return the encoder's output for the fixed input."""
+        native = None if self._loaded.settings.size_for(reads) else frame_size
+        key = json.dumps([kind, native, reads], sort_keys=True)
+        if key not in self._outputs:
+            encoder = self._loaded.encoder(kind)
+            self._outputs[key] = _encode(encoder, encoder.canary(native, reads))
+        return self._outputs[key]
+
+    def error(
+        self, stored: CanaryOutput, kind: StreamKind, frame_size: Size | None, reads: Reads
+    ) -> float:
+        """Return the relative error of the encoder's present output against a stored canary."""
+        return _largest_error(self.output(kind, frame_size, reads), stored)
+
+    def require_repeatable(self, kind: StreamKind, frame_size: Size | None, reads: Reads) -> None:
+        """Raise if a row depends on random draws, on the rest of its batch or on earlier calls."""
+        together, encoder = self.output(kind, frame_size, reads), self._loaded.encoder(kind)
+        batch = encoder.canary(frame_size, reads)
+        singles = [_encode(encoder, batch[at : at + 1]) for at in range(len(batch))]
+        try:
+            alone = {name: np.concatenate([each[name] for each in singles]) for name in together}
+        except (KeyError, ValueError):
+            alone = {}
+        error, exact = _largest_error(alone, together), encoder.model().exact
+        limit = 10 * compare.CANARY_TOLERANCE if exact else compare.HALF_PRECISION_CANARY_TOLERANCE
+        if error > limit:
+            raise EncoderError(
+                f"The encoder gives one {encoder.item} different results alone and in a batch, or "
+                f"from call to call (relative error {error:.2g}), so its latents cannot be cached. "
+                "Remove sampling, dropout, statistics over the batch and unmasked padding; for a "
+                "VAE, return `mu` and `logvar`."
+            )
+
+
+def _encode(encoder: Encoder, batch: Batch) -> CanaryOutput:
     return {name: rows.cpu().numpy() for name, rows in encoder.encode(batch, exactly=True).items()}
 
 
-def require_repeatable(encoder: Encoder, batch: Batch, answer: Answer) -> None:
-    """Rows must depend on their input alone: not on chance, their batch or earlier calls."""
-    singles = [ask(encoder, batch[at : at + 1]) for at in range(len(batch))]
-    try:
-        joined = {name: np.concatenate([single[name] for single in singles]) for name in answer}
-    except (KeyError, ValueError):
-        joined = {}
-    error = relative_error(joined, answer)
-    if error > (10 * TOLERANCE if encoder.model().exact else HALF_PRECISION_TOLERANCE):
-        raise EncoderError(
-            f"The encoder gives one {encoder.item} different results alone and in a batch, or from "
-            f"call to call (relative error {error:.2g}), so its latents cannot be cached. Remove "
-            "sampling, dropout, statistics over the batch and unmasked padding; for a VAE, return "
-            "`mu` and `logvar`."
-        )
-
-
-def relative_error(found: Answer, expected: Answer) -> float:
-    """The largest, over the outputs, of the difference's norm over the expected norm."""
-    if {n: a.shape for n, a in found.items()} != {n: a.shape for n, a in expected.items()}:
-        return np.inf
-    errors = [0.0]
-    for name in expected:
-        ours, theirs = found[name].astype(np.float64), expected[name].astype(np.float64)
-        finite = np.isfinite(theirs)
-        if (np.isfinite(ours) != finite).any():
-            return np.inf
-        if difference := np.sqrt(np.square(ours[finite] - theirs[finite]).sum()):
-            errors.append(float(difference / max(np.sqrt(np.square(theirs[finite]).sum()), 1e-30)))
-    return max(errors)
+def _largest_error(found: CanaryOutput, expected: CanaryOutput) -> float:
+    if found.keys() != expected.keys():
+        return math.inf
+    return max(compare.relative_error(found[name], expected[name]) for name in expected)

@@ -1,28 +1,33 @@
-"""Importing and calling the user's own factory."""
+"""Calls the user's factory: the function named in `--encoder file.py:factory`."""
 
 import importlib
+import itertools
 import operator
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from latentcache._util import text
-from latentcache._util.hashing import digest
-from latentcache._util.signals import Terminated
-from latentcache.errors import EncoderError, LatentCacheError
+from latentcache._util.import_graph import is_installed
+from latentcache._util.user_code import PrivateImporter, explain_failure
+from latentcache.errors import EncoderError
 
-_siblings: set[str] = set()
-"""The modules that the last encoder file imported from its own folder."""
+_files_run: set[Path] = set()
 
 
 def call_factory(module: Path | str, name: str, args: Mapping[str, Any]) -> Callable[..., Any]:
-    folder = module.parent if isinstance(module, Path) else Path.cwd()
-    with explain_failure(f"Loading {module}:{name}"), _importing_from(folder):
-        loaded = _run_file(module) if isinstance(module, Path) else importlib.import_module(module)
+    """Import a file or module, call its function `name` with `args`, and return the model."""
+    importer = _FactoryImporter(module.parent if isinstance(module, Path) else Path.cwd())
+    with explain_failure(f"Loading {module}:{name}"), importer.public_names():
+        if isinstance(module, Path):
+            _files_run.add(module.resolve())
+            loaded = importer.run_file(module)
+        else:
+            loaded = importlib.import_module(module)
         try:
             factory = operator.attrgetter(name)(loaded)
         except AttributeError:
@@ -39,60 +44,66 @@ def call_factory(module: Path | str, name: str, args: Mapping[str, Any]) -> Call
 
 
 def has_run(file: Path) -> bool:
-    """Whether this process has been asked to run an encoder from that file."""
-    return _module_name(file) in sys.modules
+    """Return whether this process has already been asked to run a factory from that file."""
+    return file.resolve() in _files_run
 
 
-def _module_name(file: Path) -> str:
-    return f"_latentcache_encoder_{digest(str(file.resolve()))[:8]}"
+class _FactoryImporter(PrivateImporter):
+    """Imports from a folder in which the user works, as Python would for a script there."""
 
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._aliases: list[str] | None = None
+        # Last on the path, the folder hides nothing, and libraries still find its modules later.
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+        self._original_path = set(sys.path)
+        importlib.invalidate_caches()
 
-def _run_file(file: Path) -> ModuleType:
-    # Compiled afresh: cached bytecode misses an edit that keeps the size and the second.
-    module = ModuleType(_module_name(file))
-    module.__file__ = str(file)
-    sys.modules[module.__name__] = module
-    exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
-    return module
+    def holds(self, module: str) -> bool:
+        top = module.partition(".")[0]
+        if not (file := top and self._source_file(top)):
+            return False
+        if f"{self._prefix}.{top}" in sys.modules:
+            return True
+        # The program and the factory share a library, or a file that both have imported.
+        known = sys.modules.get(top)
+        if known and (is_installed(known) or Path(str(known.__file__)).resolve() == file.resolve()):
+            return False
+        # A folder that the code itself has put at the front of `sys.path` comes first.
+        added = itertools.takewhile(lambda entry: entry not in self._original_path, sys.path)
+        spec = PathFinder.find_spec(top, [*added, str(self._folder), *sys.path])
+        return spec is not None and spec.origin in (None, str(file))
 
+    def run_file(self, file: Path) -> ModuleType:
+        """Run a file of any name as a new module."""
+        module = ModuleType(f"{self._prefix}.__factory__")
+        module.__file__, sys.modules[module.__name__] = str(file), module
+        importlib.import_module(self._prefix)
+        super().exec_module(module)
+        return module
 
-@contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    """Let code import its neighbours, and not a previous encoder's modules of the same names."""
-    while _siblings:
-        sys.modules.pop(_siblings.pop(), None)
-    # The folder stays on the path, since an encoder may import only when it is first called.
-    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
-    importlib.invalidate_caches()
-    before, bytecode = set(sys.modules), sys.dont_write_bytecode
-    sys.dont_write_bytecode = True
-    try:
-        yield
-    finally:
-        sys.dont_write_bytecode = bytecode
-        for name in sys.modules.keys() - before:
-            file = vars(sys.modules[name]).get("__file__") if sys.modules[name] else None
-            top = folder / name.partition(".")[0]
-            if file and (Path(file).is_relative_to(top) or Path(file) == top.with_suffix(".py")):
-                _siblings.add(name)
+    @contextmanager
+    def public_names(self) -> Iterator[None]:
+        """Meanwhile, let libraries such as pickle and Hydra import the modules by plain names."""
+        self._aliases = aliases = list[str]()
+        try:
+            yield
+        finally:
+            self._aliases = None
+            for name in aliases:
+                sys.modules.pop(name, None)
 
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        parent = name.rpartition(".")[0]
+        may_be_alias = self._aliases is not None and (not parent or parent in self._aliases)
+        if may_be_alias and self.holds(name) and self._source_file(name):
+            return ModuleSpec(name, self)  # type: ignore[arg-type]
+        return super().find_spec(name)
 
-@contextmanager
-def explain_failure(
-    doing: str,
-    kind: type[LatentCacheError] = EncoderError,
-    remedy: str = "Correct the encoder or its options, then run the command again.",
-) -> Iterator[None]:
-    """Report an error in a model's code with its place, in one line."""
-    try:
-        yield
-    except (LatentCacheError, Terminated):
-        raise
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
-        place = next((f for f in frames[::-1] if not f.filename.startswith(libraries)), frames[-1])
-        raise kind(
-            f"{doing} failed at {place.filename}:{place.lineno} with {type(error).__name__}: "
-            f"{error}\n{remedy}"
-        ) from error
+    def exec_module(self, module: ModuleType) -> None:
+        if self._aliases is None or (name := module.__name__).startswith(self._prefix):
+            return super().exec_module(module)
+        self._aliases.append(name)
+        sys.modules[name] = importlib.import_module(f"{self._prefix}.{name}")
+        return None

@@ -6,7 +6,7 @@ from pathlib import Path
 from latentcache._util import text
 from latentcache._util.progress import slow_downloads
 from latentcache.encoders.checkpoint import TOKENIZER_FILES, WEIGHTS, Checkpoint
-from latentcache.encoders.families import loaders
+from latentcache.encoders.families import family_of
 from latentcache.errors import EncoderError
 
 
@@ -18,11 +18,11 @@ def download(name: str, revision: str | None = None) -> Checkpoint:
     """Fetch a model, or find it in the local hub cache."""
     configs = "config.json", "vae/config.json", "text_encoder/config.json"
     checkpoint = Checkpoint(_fetch(name, revision, *configs, "*processor_config.json"))
-    kinds = loaders(checkpoint)  # Refuses an unknown kind of model before its weights are fetched.
-    root, revision, tower = checkpoint.folder, checkpoint.folder.name, checkpoint.text_encoder
-    if tower or kinds.keys() & {"texts", "samples"}:
-        _fetch(name, revision, *(["tokenizer/*"] if tower else TOKENIZER_FILES))
-    for part in filter(None, (checkpoint, tower)):
+    family = family_of(checkpoint)  # An unknown model is refused before its weights are fetched.
+    root, revision = checkpoint.folder, checkpoint.folder.name
+    if (text_encoder := family.text_encoder(checkpoint)) or {"texts", "samples"} & {*family.kinds}:
+        _fetch(name, revision, *(["tokenizer/*"] if text_encoder else TOKENIZER_FILES))
+    for part in filter(None, (checkpoint, text_encoder)):
         for pattern in WEIGHTS:
             files = (part.model_folder / pattern).relative_to(root)
             _fetch(name, revision, files.as_posix(), files.with_name("*.index.json").as_posix())

@@ -5,6 +5,7 @@ Caches hold the answers to those inputs, so they must never change.
 
 import copy
 import hashlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch
 from latentcache._util.kinds import Reads
 from latentcache._util.types import Array, Json
 from latentcache.encoders.base import COUNTS, Batch, Encoder, Model, Outputs, join
-from latentcache.encoders.settings import Size
+from latentcache.encoders.settings import Settings, Size
 from latentcache.errors import SourceError
 
 _CANARY_TEXTS = ["Put the  red cube &amp; 2 Äpfel (立方体) in the bowl, then STOP.\n", "wave"]
@@ -69,10 +70,20 @@ class ClipEncoder(Encoder):
 
 
 class CausalClipEncoder(ClipEncoder):
-    """Wan's VAE: one frame gives the first latent, and every four more give the next."""
+    """A causal video model: one frame gives the first latent, and `step` more give each next."""
+
+    def __init__(
+        self, model: Callable[[], Model], settings: Settings, device: torch.device, step: int
+    ) -> None:
+        super().__init__(model, settings, device)
+        self.step = step
+
+    @property
+    def canary_frames(self) -> int:
+        return self.settings.clip_frames or 1 + self.step
 
     def next_chunk(self, done: int, length: int, most: int) -> int:
-        return min(max(most, 4), length - done) // 4 * 4 if done else 1
+        return min(max(most, self.step), length - done) // self.step * self.step if done else 1
 
     def _advance(self, model: Model, prepared: torch.Tensor, state: list[Any]) -> Outputs:
         return {"": model.call(self._pixels(model, prepared), state)}
@@ -132,7 +143,7 @@ class SampleEncoder(Encoder):
         return self._named(model.call(images, labels), len(batch))
 
 
-class BeliefEncoder(SampleEncoder):
+class VlmEncoder(SampleEncoder):
     """A Hugging Face model, whose own processor takes the images from here."""
 
     def sample(self, images: list[Array], labels: Json) -> Sample:

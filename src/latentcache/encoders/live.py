@@ -55,16 +55,16 @@ class LiveEncoder:
             outputs = encoder.encode([_sample(encoder, value, labels, metadata, reads)])
             return {name: rows[0] for name, rows in outputs.items()}
         pixels = _pixels(value)
-        batch = torch.from_numpy(encoder.prepare(pixels.reshape(-1, *pixels.shape[-3:]), reads))
+        frames = pixels.reshape(-1, *pixels.shape[-3:])
         if kind == "clips":
             step = reads.get("step", 1)
-            if pixels.ndim > 4 or (len(batch) - 1) % step:
-                frames = f", where T is {step}k+1" if step > 1 else ""
+            if pixels.ndim > 4 or (len(frames) - 1) % step:
+                lengths = f", where T is {step}k+1" if step > 1 else ""
                 raise UsageError(
-                    f"This clip has shape {list(pixels.shape)}. Give one of [T, H, W, 3]{frames}."
+                    f"This clip has shape {list(pixels.shape)}. Give one of [T, H, W, 3]{lengths}."
                 )
-            return encoder.encode([batch])
-        outputs = encoder.encode(batch)
+            return encoder.encode([torch.from_numpy(encoder.prepare(frames, reads))])
+        [outputs] = self._loaded.encode_frames([(frames, reads)])
         return {
             n: rows.reshape((*pixels.shape[:-3], *rows.shape[1:])) for n, rows in outputs.items()
         }

@@ -3,34 +3,33 @@
 import gc
 import itertools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from latentcache._util.hashing import DigestCache, Hasher, digest
-from latentcache._util.kinds import Kind, StreamKind
-from latentcache._util.types import Json
+from latentcache._util.kinds import Kind, Reads, StreamKind
+from latentcache._util.types import Array, Json
+from latentcache._util.user_code import explain_failure
 from latentcache.encoders import kinds
-from latentcache.encoders.base import Encoder, Model
-from latentcache.encoders.checkpoint import Checkpoint
+from latentcache.encoders.base import Encoder, Model, Outputs
 from latentcache.encoders.devices import pick_device
-from latentcache.encoders.factories import call_factory, explain_failure
-from latentcache.encoders.families import loaders
+from latentcache.encoders.factories import call_factory
 from latentcache.encoders.settings import Settings
 from latentcache.encoders.spec import EncoderSpec
 from latentcache.errors import EncoderError
 
-_OWN: dict[Kind, type[Encoder]] = {
+_ENCODERS: dict[Kind, type[Encoder]] = {
     "frames": kinds.FrameEncoder,
     "clips": kinds.ClipEncoder,
     "samples": kinds.SampleEncoder,
     "rows": kinds.HeadEncoder,
 }
-_PRETRAINED = _OWN | {"clips": kinds.CausalClipEncoder, "samples": kinds.BeliefEncoder}
 _OF_VIDEO = {"weights", "config", "size", "fit", "interpolation", "stride", "clip_frames"}
 _OF_TEXT = {"text_encoder", "max_tokens", "text_padding"}
 
@@ -40,15 +39,15 @@ class LoadedEncoder:
 
     def __init__(
         self,
-        origin: EncoderSpec,
+        spec: EncoderSpec,
         settings: Settings,
         device: str | torch.device,
         digest_cache: DigestCache,
     ) -> None:
-        self.origin, self.settings, self.device = origin, settings, pick_device(device)
-        self._identity = origin.identity(settings.kind, digest_cache)
+        self.spec, self.settings, self.device = spec, settings, pick_device(device)
+        self._identity = spec.identity(settings.kind, digest_cache)
         self._loaded: dict[Kind, Model] = {}
-        if origin.checkpoint:
+        if spec.checkpoint:
             # Language models are too large to keep in float32 unless that is what they run in.
             has_language = settings.max_tokens or settings.kind == "samples"
             self.exact = settings.precision == "float32" or not has_language
@@ -63,8 +62,29 @@ class LoadedEncoder:
         """The one that fills streams of this kind."""
         if stream_kind == "texts":
             return self.text_encoder()
-        kind, classes = self.settings.kind, _PRETRAINED if self.origin.checkpoint else _OWN
-        return classes[kind](partial(self._model, kind), self.settings, self.device)
+        kind = self.settings.kind
+        parts = partial(self._model, kind), self.settings, self.device
+        if kind == "clips" and (step := self.spec.geometry.frames):
+            return kinds.CausalClipEncoder(*parts, step)
+        is_vlm = kind == "samples" and self.spec.checkpoint
+        return (kinds.VlmEncoder if is_vlm else _ENCODERS[kind])(*parts)
+
+    def encode_frames(self, inputs: Sequence[tuple[Array, Reads]]) -> list[Outputs]:
+        """Encode live frames, given as uint8 RGB `[N, H, W, 3]` with their camera's `reads`.
+
+        Returns the outputs for each input. Inputs of one prepared size share a batch.
+        """
+        encoder, results = self.encoder("frames"), [Outputs() for _ in inputs]
+        prepared = [encoder.prepare(frames, reads) for frames, reads in inputs]
+        for shape in dict.fromkeys(pixels.shape[1:] for pixels in prepared):
+            alike = [at for at, pixels in enumerate(prepared) if pixels.shape[1:] == shape]
+            batch = torch.from_numpy(np.concatenate([prepared[at] for at in alike]))
+            for name, rows in encoder.encode(batch).items():
+                for at, own in zip(
+                    alike, rows.split([len(prepared[at]) for at in alike]), strict=True
+                ):
+                    results[at][name] = own
+        return results
 
     def text_encoder(self) -> kinds.TextEncoder:
         return kinds.TextEncoder(partial(self._model, "texts"), self.settings, self.device)
@@ -98,24 +118,16 @@ class LoadedEncoder:
         return self._loaded[kind]
 
     def _load(self, kind: Kind) -> Callable[..., Any]:
-        origin = self.origin
-        if origin.model is not None:
-            return origin.model
-        if origin.checkpoint is None:
-            assert origin.module and origin.factory
-            return call_factory(origin.module, origin.factory, origin.args)
-        part = origin.checkpoint if kind == self.settings.kind else origin.checkpoint.text_encoder
-        if part is None or kind not in loaders(part):
-            raise EncoderError(f"{origin.label} holds no encoder of {kind}. Name one that does.")
-        with explain_failure(f"Loading {origin.label}"):
-            return _load_pretrained(part, kind, self.settings)
-
-
-def _load_pretrained(part: Checkpoint, kind: Kind, settings: Settings) -> nn.Module:
-    load: Callable[..., nn.Module] = loaders(part)[kind].load()
-    if kind == "frames":
-        return load(part.model_folder, settings.size, settings.pool)
-    return load(part, settings)
+        spec = self.spec
+        if spec.model is not None:
+            return spec.model
+        if spec.checkpoint is None:
+            assert spec.module and spec.factory
+            return call_factory(spec.module, spec.factory, spec.args)
+        if kind not in spec.family.kinds and not (kind == "texts" and spec.text_encoder):
+            raise EncoderError(f"{spec.label} holds no encoder of {kind}. Name one that does.")
+        with explain_failure(f"Loading {spec.label}"):
+            return spec.family.load(spec.checkpoint, replace(self.settings, kind=kind))
 
 
 def _field_names(fields: Any) -> list[str]:

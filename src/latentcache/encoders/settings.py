@@ -86,16 +86,16 @@ class Settings:
         own = reads.get("size")
         return (own[0], own[1]) if own else self.size
 
-    def turned(self, size: Size) -> Size:
+    def rotated(self, size: Size) -> Size:
         return (size[1], size[0]) if self.rotate in (90, 270) else size
 
-    def chosen(self) -> dict[str, Any]:
+    def non_default(self) -> dict[str, Any]:
         """The settings that are not at their defaults."""
         defaults = asdict(Settings())
         return {name: value for name, value in asdict(self).items() if value != defaults[name]}
 
     def recipe(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _IN_EVERY_RECIPE} | self.chosen()
+        return {name: getattr(self, name) for name in _IN_EVERY_RECIPE} | self.non_default()
 
 
 def parse_grid(value: str) -> Size | None:

@@ -13,6 +13,8 @@ from latentcache._util.hashing import DigestCache, digest, files_under
 from latentcache._util.kinds import Kind
 from latentcache._util.paths import absolute, find_location, location_of
 from latentcache._util.types import Json
+from latentcache._util.user_code import parse_reference
+from latentcache.encoders import Family, Geometry, families
 from latentcache.encoders.checkpoint import Checkpoint
 from latentcache.encoders.hub import download, is_hub_name
 from latentcache.errors import EncoderError, UsageError
@@ -36,34 +38,28 @@ class EncoderSpec:
     @classmethod
     def parse(cls, encoder: EncoderLike, args: Mapping[str, Any] | None = None) -> "EncoderSpec":
         if callable(encoder):
-            origin = cls(model=encoder)
+            spec = cls(model=encoder)
         elif isinstance(encoder, str | os.PathLike):
-            origin = cls._parse_text(os.fspath(encoder))
+            spec = cls._parse_text(os.fspath(encoder))
         else:
             raise UsageError(
                 f"The encoder is a {type(encoder).__name__}. Pass a Hugging Face name or folder, "
                 "'file.py:factory', a module or a callable."
             )
-        if args and origin.factory is None:
+        if args and spec.factory is None:
             raise UsageError(
                 "--arg values go to a factory (--encoder file.py:factory), and this encoder is "
                 "not one. Leave them out."
             )
-        return replace(origin, args=dict(args or {}))
+        return replace(spec, args=dict(args or {}))
 
     @classmethod
     def _parse_text(cls, written: str) -> "EncoderSpec":
         path = absolute(written)
         if written and os.path.isdir(path):
             return cls(checkpoint=Checkpoint(path))
-        where, _, factory = written.rpartition(":")
-        if where.endswith(".py") and factory:
-            file = absolute(where)
-            if not os.path.isfile(file):
-                raise EncoderError(f"There is no file {file}. Check the path before the colon.")
-            return cls(module=file, factory=factory)
-        if re.fullmatch(r"\w+(\.\w+)*", where) and factory:
-            return cls(module=where, factory=factory)
+        if reference := parse_reference(written, EncoderError, "before the colon"):
+            return cls(module=reference[0], factory=reference[1])
         if is_hub_name(written) and not os.path.exists(path) and path.suffix != ".py":
             return cls(checkpoint=download(written), hub_name=written)
         raise EncoderError(
@@ -72,7 +68,7 @@ class EncoderSpec:
         )
 
     @classmethod
-    def from_hint(cls, hint: Json, cache: Path, *, fetch: bool) -> "EncoderSpec | None":
+    def from_location(cls, hint: Json, cache: Path, *, fetch: bool) -> "EncoderSpec | None":
         """Find an encoder again. None if it was an object, or is no longer where it was."""
         if "folder" in hint:
             checkpoint = Checkpoint(find_location(hint["folder"], cache))
@@ -91,10 +87,10 @@ class EncoderSpec:
     @classmethod
     def like(cls, hint: Json, cache: Path, encoder: EncoderLike) -> "EncoderSpec":
         """The encoder that the user names in place of a hint, with the hint's arguments."""
-        origin = cls.parse(encoder)
-        return replace(origin, args=_hinted_args(hint, cache)) if origin.factory else origin
+        spec = cls.parse(encoder)
+        return replace(spec, args=_hinted_args(hint, cache)) if spec.factory else spec
 
-    def hint(self, cache: Path, digest_cache: DigestCache) -> Json:
+    def location(self, cache: Path, digest_cache: DigestCache) -> Json:
         if self.checkpoint:
             return {"folder": location_of(self.checkpoint.folder, cache), "hub_name": self.hub_name}
         if self.module is None:
@@ -126,12 +122,30 @@ class EncoderSpec:
 
     def identity(self, kind: Kind, digest_cache: DigestCache) -> Json:
         """The entries of the recipe that files and arguments decide."""
+        if self.checkpoint and self.checkpoint.model_type not in families.registered():
+            return self.checkpoint.identity(digest_cache)  # `status` works without the plugin.
         if self.checkpoint:
-            return self.checkpoint.identity(kind, digest_cache)
+            return self.family.identity(self.checkpoint, kind, digest_cache)
         args = {
             key: _argument_identity(key, value, digest_cache) for key, value in self.args.items()
         }
         return {"args": args}
+
+    @property
+    def family(self) -> Family:
+        """The family of a pretrained checkpoint."""
+        assert self.checkpoint
+        return families.family_of(self.checkpoint)
+
+    @property
+    def geometry(self) -> Geometry:
+        """The pixels and frames for each latent, as far as they are known without the model."""
+        return self.family.geometry(self.checkpoint) if self.checkpoint else Geometry()
+
+    @property
+    def text_encoder(self) -> Checkpoint | None:
+        """The text model that comes with a pretrained video model, if there is one."""
+        return self.checkpoint and self.family.text_encoder(self.checkpoint)
 
     @property
     def label(self) -> str:

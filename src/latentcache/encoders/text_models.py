@@ -1,39 +1,21 @@
 """Hugging Face text encoders, as modules from texts to each one's rows."""
 
-import html
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-from latentcache._util.plugins import import_extra
 from latentcache.encoders.checkpoint import Checkpoint
 from latentcache.encoders.pretrained import load_weights
 from latentcache.encoders.settings import Settings
 from latentcache.errors import EncoderError, UsageError
 
 
-def t5(checkpoint: Checkpoint, settings: Settings) -> nn.Module:
-    return TextModel(checkpoint, transformers.T5EncoderModel, settings)
-
-
-def umt5(checkpoint: Checkpoint, settings: Settings) -> nn.Module:
-    return TextModel(checkpoint, transformers.UMT5EncoderModel, settings)
-
-
-def clip(checkpoint: Checkpoint, settings: Settings) -> nn.Module:
-    return TextModel(checkpoint, transformers.CLIPTextModel, settings)
-
-
-def siglip(checkpoint: Checkpoint, settings: Settings) -> nn.Module:
-    # SigLIP was trained at its full length and without a mask, so its tokens see the padding.
-    return TextModel(checkpoint, transformers.SiglipTextModel, settings, masked=False)
-
-
 class TextModel(nn.Module):
     def __init__(
-        self, checkpoint: Checkpoint, model_class: Any, settings: Settings, *, masked: bool = True
+        self, checkpoint: Checkpoint, model_class: str, settings: Settings, *, masked: bool
     ) -> None:
         super().__init__()
         folder = checkpoint.tokenizer_folder
@@ -44,19 +26,20 @@ class TextModel(nn.Module):
         self._tokenizer.padding_side = self._tokenizer.truncation_side = "right"
         self._limit, self._pool, self._masked = settings.max_tokens or 0, settings.pool, masked
         self._keeps_padding = settings.text_padding == "model"
-        self._ftfy = None
-        if settings.kind == "clips":
-            self._ftfy = import_extra("ftfy", "diffusers", "This encoder", EncoderError)
+        self.clean: Callable[[str], str] = str
+        """Applied to each text before it is tokenized. A family may replace it."""
         dtype = getattr(torch, settings.precision)
-        self.model = load_weights(transformers, model_class, checkpoint.folder, dtype=dtype)
+        self.model = load_weights(
+            transformers, getattr(transformers, model_class), checkpoint.folder, dtype=dtype
+        )
 
     def count_tokens(self, text: str) -> int:
         """Before any are cut."""
-        return len(self._tokenizer(self._clean(text), verbose=False).input_ids)
+        return len(self._tokenizer(self.clean(text), verbose=False).input_ids)
 
     def forward(self, texts: list[str]) -> Tensor | list[Tensor]:
         tokens = self._tokenizer(
-            [self._clean(text) for text in texts],
+            [self.clean(text) for text in texts],
             padding="max_length" if self._keeps_padding or not self._masked else "longest",
             truncation=True,
             max_length=self._limit,
@@ -74,9 +57,3 @@ class TextModel(nn.Module):
         if self._pool == "mean":
             return torch.stack([rows.float().mean(0) for rows in real])
         return list(states) if self._keeps_padding else real
-
-    def _clean(self, text: str) -> str:
-        """Wan's pipelines mend and tidy a prompt before they tokenize it."""
-        if self._ftfy is None:
-            return text
-        return " ".join(html.unescape(html.unescape(self._ftfy.fix_text(text))).split())

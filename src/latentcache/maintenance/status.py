@@ -155,22 +155,22 @@ def _check_encoder(
 ) -> None:
     entry = manifest.encoders[name]
     if given is None:
-        origin = EncoderSpec.from_hint(entry.hint, folder.path, fetch=False)
+        spec = EncoderSpec.from_location(entry.hint, folder.path, fetch=False)
     else:
-        origin = EncoderSpec.like(entry.hint, folder.path, given)
-    if origin is None or origin.lacks_files(entry.hint):
+        spec = EncoderSpec.like(entry.hint, folder.path, given)
+    if spec is None or spec.lacks_files(entry.hint):
         where = "was a Python object" if "object" in entry.hint else "is not where it was"
         report.unchecked.append(f"The encoder of {name}: it {where}.")
         return
-    now = origin.identity(entry.recipe.get("kind", "frames"), digest_cache)
+    now = spec.identity(entry.recipe.get("kind", "frames"), digest_cache)
     if differences := recipe_differences({key: entry.recipe.get(key) for key in now}, now):
         report.problems.append(
             f"{name} is stale, as its encoder changed: {'; '.join(differences)}."
         )
         return
-    edited = origin.hint(folder.path, digest_cache).get("code") != entry.hint.get("code")
-    what = "code" if origin.checkpoint else "code and weights"
-    trust = "" if origin.checkpoint else " --trust-code"
+    edited = spec.location(folder.path, digest_cache).get("code") != entry.hint.get("code")
+    what = "code" if spec.checkpoint else "code and weights"
+    trust = "" if spec.checkpoint else " --trust-code"
     report.unchecked.append(
         f"The {what} of {name}{', whose file has been edited' if edited else ''}: "
         f"`latentcache verify --reencode 1{trust}` runs it."

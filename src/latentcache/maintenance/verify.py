@@ -95,11 +95,13 @@ def verify(
             raise UsageError("Name a cache, or give only --against FILE and --encoder WAN_FOLDER.")
         from latentcache.maintenance.wan_reference import check_settings
 
-        origin, path = EncoderSpec.parse(encoder, args), absolute(source) if source else None
-        parts, problems = check_settings(absolute(against), origin, given, path, device, tolerance)
+        spec, path = EncoderSpec.parse(encoder, args), absolute(source) if source else None
+        parts, problems = check_settings(absolute(against), spec, given, path, device, tolerance)
         return Verification(version=None, against=parts, problems=problems)
-    if given.chosen():
-        raise UsageError(f"A cache has its own {text.listing(given.chosen())}. Leave out either.")
+    if given.non_default():
+        raise UsageError(
+            f"A cache has its own {text.listing(given.non_default())}. Leave out either."
+        )
     folder = CacheDir(cache)
     with explain_disk_errors(folder.path):
         manifest = folder.published()

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from latentcache._util.types import Array
+from latentcache.encoders.compare import relative_error
 from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.encoders.preprocess import prepare
 from latentcache.encoders.settings import Fit, Interpolation, Settings, Size
@@ -55,24 +56,24 @@ def of_video(clip: ClipAttempt, ours: Array, expected: Array) -> str | None:
         return cause
     ours, expected = ours[:_LATENTS_PER_TRIAL], expected[:_LATENTS_PER_TRIAL]
     clip = replace(clip, frames=clip.frames[: 4 * len(ours) - 3])
-    errors = {cause: _error(trial.encode(), expected) for cause, trial in _mistakes(clip)}
+    errors = {cause: relative_error(trial.encode(), expected) for cause, trial in _mistakes(clip)}
     latents, channels, height, width = ours.shape
     unordered = ours.transpose(1, 0, 2, 3).reshape(latents, height, width, channels)
     errors["the channel order: the reference's rows are not ordered by frame, row and column"] = (
-        _error(unordered.transpose(0, 3, 1, 2), expected)
+        relative_error(unordered.transpose(0, 3, 1, 2), expected)
     )
     fitted, _, _ = _fit(ours, expected, axes=(0, 2, 3))
     if fitted is not None and ours[:, 0].size >= 16:  # Fewer values would fit many a line.
         cause = "a scale or offset for each channel, such as the VAE's mean and deviation"
-        errors[cause] = _error(fitted, expected)
+        errors[cause] = relative_error(fitted, expected)
     best = min(errors, key=errors.__getitem__)
-    return best if errors[best] < _MOST_LEFT * _error(ours, expected) else None
+    return best if errors[best] < _MOST_LEFT * relative_error(ours, expected) else None
 
 
 def of_text(ours: Array, expected: Array, tokens: int) -> str | None:
     """Both have padding after `tokens` rows, if the reference is as it should be."""
-    error = _error(ours[:tokens], expected[:tokens])
-    if _error(ours[:tokens], expected[-tokens:]) < _MOST_LEFT * error:
+    error = relative_error(expected[:tokens], ours[:tokens])
+    if relative_error(expected[-tokens:], ours[:tokens]) < _MOST_LEFT * error:
         return "text padding: the reference has it before the tokens, and latentcache after them"
     if (is_kept := expected[tokens:].any()) != ours[tokens:].any():
         return (
@@ -111,7 +112,9 @@ def _resize(pixels: Array, size: Size | None, mode: str) -> Array:
 
 def _scale_or_offset(ours: Array, expected: Array) -> str | None:
     fitted, scale, offset = _fit(ours, expected, axes=None)
-    if fitted is None or _error(fitted, expected) > _MOST_LEFT * _error(ours, expected):
+    if fitted is None or relative_error(fitted, expected) > _MOST_LEFT * relative_error(
+        ours, expected
+    ):
         return None
     return f"a scale or offset: the reference is {scale.item():.3g} * z {offset.item():+.3g}"
 
@@ -128,9 +131,6 @@ def _fit(
     scale = mean(centred * expected) / np.maximum(mean(centred**2), 1e-30)
     offset = mean(expected) - scale * mean(ours)
     fitted = scale * ours + offset
-    is_close = _error(fitted, expected) < _MOST_LEFT * _error(mean(expected), expected)
+    constant = np.broadcast_to(mean(expected), expected.shape)
+    is_close = relative_error(fitted, expected) < _MOST_LEFT * relative_error(constant, expected)
     return fitted if is_close else None, scale, offset
-
-
-def _error(found: Array, expected: Array) -> float:
-    return float(np.sqrt(np.square(found - expected, dtype=np.float64).sum()))

@@ -11,8 +11,8 @@ import numpy as np
 from latentcache._util import text
 from latentcache._util.hashing import DigestCache
 from latentcache._util.types import Array, Json
-from latentcache.encoders import families
 from latentcache.encoders.compare import RowError
+from latentcache.encoders.defaults import fill_defaults
 from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.encoders.settings import Settings
 from latentcache.encoders.spec import EncoderSpec
@@ -39,7 +39,7 @@ _ROUNDING = 0.005
 
 def check_settings(
     file: Path,
-    origin: EncoderSpec,
+    spec: EncoderSpec,
     given: Settings,
     source: Path | None,
     device: "str | torch.device",
@@ -47,20 +47,15 @@ def check_settings(
 ) -> Verdict:
     """Run Wan as `encode` would, at the size, stride and text length of the reference."""
     reference = read_reference(file)
-    checkpoint = origin.checkpoint
-    if checkpoint is None or not checkpoint.frames_per_latent():
-        raise UsageError(f"{origin.label} is no Wan folder. Name one with --encoder.")
+    if not spec.geometry.frames:
+        raise UsageError(f"{spec.label} is no Wan folder. Name one with --encoder.")
     given = replace(given, kind="clips", stride=reference.frames.step)
     if reference.video is not None:
-        height, width = (
-            side * checkpoint.pixels_per_latent() for side in reference.video.shape[2:]
-        )
+        height, width = (side * spec.geometry.pixels for side in reference.video.shape[2:])
         given = replace(given, size=(height, width))
-    if reference.embedding is not None and checkpoint.text_encoder:
+    if reference.embedding is not None and spec.text_encoder:
         given = replace(given, max_tokens=max(2, len(reference.embedding)))
-    loaded = LoadedEncoder(
-        origin, families.complete(given, checkpoint, resized=True), device, DigestCache()
-    )
+    loaded = LoadedEncoder(spec, fill_defaults(given, spec, resized=True), device, DigestCache())
     return _check(
         reference, loaded, lambda: open_source(source or _dataset_around(file)), [], tolerance
     )

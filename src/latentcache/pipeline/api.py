@@ -130,8 +130,8 @@ def encode(
         workers=workers, ray=ray, threads=threads, is_shard=bool(share), is_dry_run=dry_run
     )
     folder, selection = CacheDir(cache), Selection.parse(episodes)
-    origin = EncoderSpec.parse(encoder, args)
-    name = origin.default_name if name is None else name
+    spec = EncoderSpec.parse(encoder, args)
+    name = spec.default_name if name is None else name
     if not re.fullmatch(r"\w[\w.+-]*", name):
         raise UsageError(
             f"An encoder cannot be named {name!r}. Give --as a name of letters, digits, dots, "
@@ -145,13 +145,13 @@ def encode(
     filmed = () if kind == "texts" or parent else cameras
     path = resolve_source(source, selection, filmed, cache=held, progress=progress)
     command: list[str | None] = ["latentcache", "encode", as_written(source), None]
-    command += flags({"encoder": origin.label, "as": name, "cameras": ",".join(cameras or ())})
+    command += flags({"encoder": spec.label, "as": name, "cameras": ",".join(cameras or ())})
     options = source_options(folder, base, path, source_args or {}, replace=replace)
-    for flag, pairs in (("--arg", origin.portable_args()), ("--source-arg", options)):
+    for flag, pairs in (("--arg", spec.portable_args()), ("--source-arg", options)):
         for key, value in pairs.items():
             command += [flag, f"{key}={write_value(value)}"]
     command += flags(
-        settings.chosen()
+        settings.non_default()
         | {"kind": kind, "size": write_sizes(sizes), "fps": fps}
         | {"episodes": None if episodes is None else selection}
         | {"skip_bad": skip_bad, "replace": replace, "prune": prune}
@@ -160,7 +160,7 @@ def encode(
     means |= {"threads": threads, "workers": workers, "ray": ray}
     request = Request(
         name=name,
-        origin=origin,
+        spec=spec,
         given=settings,
         kind=kind,
         cameras=cameras,
@@ -178,7 +178,7 @@ def encode(
         skip_bad=skip_bad,
         progress=progress,
     )
-    remarks = ["the encoder was an object: repeat the lc.encode call"] * bool(origin.model)
+    remarks = ["the encoder was an object: repeat the lc.encode call"] * bool(spec.model)
     build: Callable[..., Build] = partial(PartitionedBuild, shard=share) if share else Build
     return build(
         folder=folder,

@@ -75,7 +75,7 @@ class EncoderClient:
         if self._settings.kind == "texts" and not any(f.tasks or f.segments for f in found):
             raise SourceError(f"{diff.source.path} has no task texts. Name a dataset with some.")
         crew = self._hire(diff.folder, diff.scanner.threads, digest_cache)
-        if self._settings.kind == "samples" and not self.request.origin.checkpoint:
+        if self._settings.kind == "samples" and not self.request.spec.checkpoint:
             diff.scanner.scan(self.examples)
             numbers = [episode.number for episode in self.examples] or episodes
             requested = {
@@ -155,15 +155,15 @@ class EncoderClient:
     def _hire(self, folder: CacheDir, threads: int, digest_cache: DigestCache) -> Executor:
         if self._crew is None:
             assert self._settings
-            origin, own = self.request.origin, DigestCache(digest_cache.known)
+            spec, own = self.request.spec, DigestCache(digest_cache.known)
             # Before the load, so that an edit to the code during it cannot pass for the original.
-            self._hint = origin.hint(folder.path, own)
-            origin.identity(self._settings.kind, own)
+            self._hint = spec.location(folder.path, own)
+            spec.identity(self._settings.kind, own)
             digest_cache.used |= own.used
             brief = WorkerConfig(
                 folder=folder,
                 name=self.request.name,
-                origin=origin,
+                spec=spec,
                 settings=self._settings,
                 digests=own.used,
                 open=self.open,
@@ -201,7 +201,7 @@ def _frame_size(
     diff: SourceDiff, episodes: Sequence[int], draft: Stream, request: Request, settings: Settings
 ) -> Size:
     """A camera's usual size, if what the encoder gets of it is one size that it can take."""
-    camera, checkpoint = draft.input, request.origin.checkpoint
+    camera = draft.input
     sizes: dict[Size, list[int]] = {}
     for number in episodes:
         _, height, width = diff.scanner.found[number].cameras[camera]
@@ -214,10 +214,7 @@ def _frame_size(
             "Pass --size to bring them to one."
         )
     usual = max(sizes, key=lambda size: len(sizes[size]))
-    (height, width), step = (
-        target or settings.turned(usual),
-        checkpoint.pixels_per_latent() if checkpoint else 1,
-    )
+    (height, width), step = target or settings.rotated(usual), request.spec.geometry.pixels
     if height % step or width % step:
         nearest = "x".join(str(max(1, round(side / step)) * step) for side in (height, width))
         raise (UsageError if target else SourceError)(

@@ -1,6 +1,5 @@
 """Whether an encoder is the one that made a cache's streams."""
 
-import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -9,8 +8,9 @@ from typing import TYPE_CHECKING
 from latentcache._util import text
 from latentcache._util.hashing import DigestCache, Hasher, digest
 from latentcache._util.types import Json
-from latentcache.encoders import canary
 from latentcache.encoders.base import COUNTS
+from latentcache.encoders.canary import Canary, CanaryOutput
+from latentcache.encoders.compare import CANARY_TOLERANCE
 from latentcache.encoders.kinds import ClipEncoder
 from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.encoders.recipes import recipe_differences
@@ -34,9 +34,9 @@ class EncoderVerifier:
 
     def __init__(self, folder: CacheDir, name: str, loaded: LoadedEncoder) -> None:
         self.folder, self.name, self.loaded = folder, name, loaded
-        self._answers: dict[str, canary.Answer] = {}
+        self._canary = Canary(loaded)
         self._repeatable: set[str] = set()
-        self._unsaved: dict[str, canary.Answer] = {}
+        self._unsaved: dict[str, CanaryOutput] = {}
 
     def differences(self, manifest: Manifest | None, requested: Mapping[str, Stream]) -> list[str]:
         """How this encoder differs from the one that has the name. Empty if it is the same."""
@@ -115,11 +115,9 @@ class EncoderVerifier:
         return self.loaded.settings.size_for(stream.reads) or stream.frame_size
 
     def _new(self, name: str, draft: Stream, old: Stream | None) -> Stream:
-        answer, encoder = self._answer(draft), self.loaded.encoder(draft.kind)
+        answer = self._answer(draft)
         if draft.kind not in self._repeatable:
-            canary.require_repeatable(
-                encoder, encoder.canary(draft.frame_size, draft.reads), answer
-            )
+            self._canary.require_repeatable(draft.kind, draft.frame_size, draft.reads)
             self._repeatable.add(draft.kind)
 
         def lineage(table: str) -> str:
@@ -133,7 +131,7 @@ class EncoderVerifier:
         for found, earlier in (({old.lineage: old.canary} if old else {}) | known).items():
             if earlier and found == lineage(earlier):
                 with suppress(CacheError):
-                    if self._error(draft, earlier) <= canary.TOLERANCE:
+                    if self._error(draft, earlier) <= CANARY_TOLERANCE:
                         table = earlier
                         self._unsaved[table] = self.folder.read_table(table)
                         break
@@ -166,16 +164,12 @@ class EncoderVerifier:
             return rows * len(task.cuts)
         return sum(1 + (len(cut.frames) - 1) * (rows - 1) // (frames - 1) for cut in task.cuts)
 
-    def _answer(self, stream: Stream) -> canary.Answer:
-        encoder = self.loaded.encoder(stream.kind)
-        native = None if self.loaded.settings.size_for(stream.reads) else stream.frame_size
-        key = json.dumps([stream.kind, native, stream.reads], sort_keys=True)
-        if key not in self._answers:
-            self._answers[key] = canary.ask(encoder, encoder.canary(native, stream.reads))
-        return self._answers[key]
+    def _answer(self, stream: Stream) -> CanaryOutput:
+        return self._canary.output(stream.kind, stream.frame_size, stream.reads)
 
     def _error(self, stream: Stream, table: str) -> float:
-        return canary.relative_error(self._answer(stream), self.folder.read_table(table))
+        stored = self.folder.read_table(table)
+        return self._canary.error(stored, stream.kind, stream.frame_size, stream.reads)
 
 
 def _canary_differences(error: float) -> list[str]:
@@ -184,7 +178,7 @@ def _canary_differences(error: float) -> list[str]:
         f"the canary: its output for fixed input differs {how}, so the encoder's code, a file "
         "that it reads or a library has changed"
     )
-    return [line] if error > canary.TOLERANCE else []
+    return [line] if error > CANARY_TOLERANCE else []
 
 
 def _as_asked(published: Stream, draft: Stream | None) -> Stream:
@@ -207,25 +201,25 @@ def load_verified_encoder(
     """Load the encoder that made a name's streams, and prove that it is the same."""
     entry = manifest.encoders[name]
     if encoder is not None:
-        origin: EncoderSpec | None = EncoderSpec.like(entry.hint, folder.path, encoder)
+        spec: EncoderSpec | None = EncoderSpec.like(entry.hint, folder.path, encoder)
     else:
-        origin = EncoderSpec.from_hint(entry.hint, folder.path, fetch=True)
-    if origin is None:
+        spec = EncoderSpec.from_location(entry.hint, folder.path, fetch=True)
+    if spec is None:
         raise EncoderError(
             f"The encoder of {name!r} was a Python object, or is no longer where it was. "
             "Give it with --encoder (in Python, encoder=)."
         )
-    if origin.factory and encoder is None and not trust_code:
+    if spec.factory and encoder is None and not trust_code:
         raise EncoderError(
-            f"The cache says that {name!r} was made by the code in {origin.label}. To run that "
+            f"The cache says that {name!r} was made by the code in {spec.label}. To run that "
             "code, pass --trust-code (in Python, trust_code=True), or name it with --encoder."
         )
-    origin = replace(origin, args={**origin.args, **(args or {})})
+    spec = replace(spec, args={**spec.args, **(args or {})})
     digest_cache = DigestCache(folder.read_note("digests"))
-    loaded = LoadedEncoder(origin, Settings.from_recipe(entry.recipe), device, digest_cache)
+    loaded = LoadedEncoder(spec, Settings.from_recipe(entry.recipe), device, digest_cache)
     if differences := EncoderVerifier(folder, name, loaded).differences(manifest, {}):
         raise MismatchError(
-            f"{origin.label} is not the encoder that made {name!r}. What changed:"
+            f"{spec.label} is not the encoder that made {name!r}. What changed:"
             f"{text.bullets(differences)}\nGive the original with --encoder, or encode again "
             "with --replace."
         )

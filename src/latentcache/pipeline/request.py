@@ -7,7 +7,7 @@ from typing import cast
 
 from latentcache._util import text
 from latentcache._util.kinds import Kind, Parent, Reads, StreamKind
-from latentcache.encoders import families
+from latentcache.encoders.defaults import fill_defaults
 from latentcache.encoders.settings import Settings, Size
 from latentcache.encoders.spec import EncoderSpec
 from latentcache.errors import NotFoundError, SourceError, UsageError, warn
@@ -21,7 +21,7 @@ _TEXT_INPUT = "task"
 @dataclass(frozen=True, kw_only=True)
 class Request:
     name: str
-    origin: EncoderSpec
+    spec: EncoderSpec
     given: Settings
     kind: Kind | None
     cameras: Sequence[str] | None
@@ -36,7 +36,7 @@ class Request:
             raise UsageError("Only clips take a size for each camera. Give --size one size.")
         if self.fps is not None:
             settings = replace(settings, stride=_stride(source, self.fps, settings))
-        settings = families.complete(settings, self.origin.checkpoint, resized=bool(self.sizes))
+        settings = fill_defaults(settings, self.spec, resized=bool(self.sizes))
         if settings.kind != "rows":
             return settings
         if not settings.parent:
@@ -59,9 +59,9 @@ class Request:
         return {f"{self.name}/{draft.input}": draft for draft in requested}
 
     def _kind(self, source: Source) -> Kind:
-        checkpoint, labelled = self.origin.checkpoint, source.unit == "sample"
+        checkpoint, labelled = self.spec.checkpoint, source.unit == "sample"
         usual: Kind = "samples" if labelled else "frames"
-        usual = next(iter(families.loaders(checkpoint))) if checkpoint else usual
+        usual = self.spec.family.kinds[0] if checkpoint else usual
         kind = self.kind or ("rows" if self.given.parent else usual)
         if kind != "rows" and labelled != (kind == "samples"):
             remedy = "a vision-language model, or your own" if labelled else "a label file"
@@ -77,11 +77,10 @@ class Request:
         )
 
     def _reads(self, s: Settings, own_size: Size | None) -> Reads:
-        checkpoint = self.origin.checkpoint
         reads = {
             "stride": s.stride,
             "window": s.clip_frames,
-            "step": checkpoint.frames_per_latent() if checkpoint else None,
+            "step": self.spec.geometry.frames,
             "size": list(own_size) if own_size and own_size != s.size else None,
             "prompt": s.prompt,
         }

@@ -1,16 +1,17 @@
 """The source's frames, as an encoder was given them."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from latentcache._util import text
-from latentcache._util.hashing import DigestCache
 from latentcache._util.types import Array
 from latentcache.encoders.settings import Settings
 from latentcache.errors import LatentCacheError
+from latentcache.scan.freshness import scan_if_unchanged
 from latentcache.scan.location import reopen
-from latentcache.scan.scanner import SourceChanged, SourceScanner, read_frames
+from latentcache.scan.scanner import SourceChanged, read_frames
 from latentcache.sources import Source
 from latentcache.store.snapshot import Snapshot, StoredKey
 from latentcache.store.tables import unpack_json
@@ -45,19 +46,13 @@ class Frames:
             return np.asarray(planes.round().clip(0, 255).astype(np.uint8).transpose(0, 2, 3, 1))
 
         name = unpack_json(snapshot.table["names"])[position]
-        scanner = SourceScanner(source, [stream.camera], DigestCache(), threads=1, progress=False)
-        scanner.scan(episode for episode in source.episodes if episode.name == name)
-        encoded = snapshot.folder.read_index(stream)[int(snapshot.uids[position])].block.input
-        for found in scanner.found.values():
-            try:
-                if found.input_digest(stream) != encoded:
-                    break
+        episode = next((episode for episode in source.episodes if episode.name == name), None)
+        if episode and (scanner := scan_if_unchanged(source, episode, [rows], position)):
+            with suppress(LatentCacheError, SourceChanged):
                 if stream.kind == "samples":
-                    return [ready(next(source.frames(found.episode, stream.camera)))[0]]
-                pieces = read_frames(scanner, found.episode, stream.camera, ready, frames)
+                    return [ready(next(source.frames(episode, stream.camera)))[0]]
+                pieces = read_frames(scanner, episode, stream.camera, ready, frames)
                 return [frame for piece in pieces for frame in piece]
-            except (LatentCacheError, SourceChanged):
-                break
         note = "Some frames are not shown, as the source no longer has those that were encoded."
         self.notes += [note] * (note not in self.notes)
         return None

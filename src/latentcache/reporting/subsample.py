@@ -83,21 +83,21 @@ class Draw:
     variance: Array
     """Of each dimension, before folding."""
     fold: Fold
-    origin: Array
+    spec: Array
 
     @classmethod
     def of(cls, rows: StoredKey, picks: Picks) -> "Draw":
-        origin = next(read(rows, picks))[0]
-        fold, pieces = Fold(len(origin)), []
-        total, squares = np.zeros((2, len(origin)))
+        spec = next(read(rows, picks))[0]
+        fold, pieces = Fold(len(spec)), []
+        total, squares = np.zeros((2, len(spec)))
         for piece in read(rows, picks):
-            piece -= origin  # Or a large mean would drown a small spread.
+            piece -= spec  # Or a large mean would drown a small spread.
             total += piece.sum(0, dtype=np.float64)
             squares += np.square(piece, dtype=np.float64).sum(0)
             pieces.append(fold(piece))
         values = np.concatenate(pieces)
         variance = (squares / len(values) - (total / len(values)) ** 2).clip(0)
-        return cls(picks, values, variance, fold, origin)
+        return cls(picks, values, variance, fold, spec)
 
     @property
     def positions(self) -> Array:
@@ -106,4 +106,4 @@ class Draw:
 
     def others(self, rows: StoredKey, picks: Picks) -> Array:
         """More rows, in the terms of `values`."""
-        return np.concatenate([self.fold(piece - self.origin) for piece in read(rows, picks)])
+        return np.concatenate([self.fold(piece - self.spec) for piece in read(rows, picks)])

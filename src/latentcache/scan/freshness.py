@@ -1,6 +1,6 @@
 """How a cache's source has moved on since a version was published."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -10,10 +10,12 @@ from latentcache._util.parallel import default_threads
 from latentcache.errors import SourceError
 from latentcache.scan.diff import SourceDiff
 from latentcache.scan.location import reopen
-from latentcache.scan.scanner import Problem, describe_input, describe_problems
+from latentcache.scan.scanner import Problem, SourceScanner, describe_input, describe_problems
+from latentcache.sources import Episode, Source
 from latentcache.sources.hub import unfetched
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest
+from latentcache.store.snapshot import StoredKey
 
 
 @contextmanager
@@ -46,7 +48,7 @@ def source_drift(
         found = diff.scanner.found[number]
         for name, stream in manifest.streams.items():
             old = diff.inputs[name].get(cached.uid)
-            if old and found.input_digest(stream) != old and not found.problem(stream):
+            if old and not found.gives(stream, old) and not found.problem(stream):
                 changed.setdefault(number, []).append(describe_input(stream))
         for what, old_value, new_value in (
             ("the task text", cached.tasks, found.tasks),
@@ -81,3 +83,17 @@ def source_drift(
     absent = {n: [p for p in found if p.missing] for n, found in problems.items()}
     absent |= {n: [Problem(None, "its file has not been fetched")] for n in not_here}
     return stale, [f"The source's {line}." for line in describe_problems(absent, unit)]
+
+
+def scan_if_unchanged(
+    source: Source, episode: Episode, keys: Sequence[StoredKey], position: int
+) -> SourceScanner | None:
+    """Scan one episode, and return the scanner if the episode is still what was encoded.
+
+    The episode is compared with the rows of all `keys` at `position` in the episode table.
+    """
+    cameras = (key.stream.input for key in keys)
+    scanner = SourceScanner(source, cameras, DigestCache(), threads=1, progress=False)
+    scanner.scan([episode])
+    found = scanner.found[episode.number]
+    return scanner if all(found.gives(k.stream, k.input_digest(position)) for k in keys) else None

@@ -84,6 +84,10 @@ class EpisodeScan:
         rest = self._besides_pixels(stream)
         return None if isinstance(rest, Problem) else digest(frames_info.digest, rest)
 
+    def gives(self, stream: Stream, input_digest: str | None) -> bool:
+        """Return whether the episode is still the input that a stream's stored rows came from."""
+        return input_digest is not None and self.input_digest(stream) == input_digest
+
     def problem(self, stream: Stream) -> Problem | None:
         if stream.parent and stream.parent["stream"] in self.inherited:
             return None

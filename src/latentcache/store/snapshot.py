@@ -20,6 +20,7 @@ from latentcache.store.shards import (
     ROWS,
     ChecksumError,
     RowSpec,
+    array_to_digests,
     read_block,
     table_to_blocks,
     variants_of,
@@ -191,6 +192,11 @@ class StoredKey:
     @property
     def nbytes(self) -> int:
         return self.count * self.spec.nbytes * (1 + self.variants)
+
+    def input_digest(self, position: int) -> str | None:
+        """Return the digest of the input behind an episode's rows, or None if it has no rows."""
+        [line], [present] = _look_up(self.index, self.snapshot.uids[position : position + 1])
+        return array_to_digests(self.index["input"][line])[0] if present else None
 
     def identity(self, positions: Array) -> str:
         """A digest of these episodes' stored rows, or of all texts', wherever they lie."""

@@ -7,7 +7,7 @@ import yaml
 
 from latentcache._util import text
 from latentcache._util.types import Json
-from latentcache._util.user_code import PrivateImporter
+from latentcache._util.user_code import BundleImporter
 from latentcache.bundle import directory, module_state, serialization
 from latentcache.bundle.contract import Contract
 from latentcache.bundle.directory import Bundle, explain_damage
@@ -90,7 +90,7 @@ def _policy(
     bundle: Bundle, label: str, contract: Contract, stats: dict[str, Stats], device: "torch.device"
 ) -> Policy:
     runtime, blueprint = (
-        PrivateImporter(bundle.root / directory.RUNTIME),
+        BundleImporter(bundle.root / directory.RUNTIME),
         FactoryCall(**contract.policy),
     )
     with explain_policy(f"Making the policy {blueprint.maker}"):

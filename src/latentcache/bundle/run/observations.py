@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from latentcache._util import text
@@ -57,18 +56,14 @@ class ObservationEncoder:
 
     def encode(self, accepted: Mapping[str, Array], keys: Collection[str]) -> FrameRows:
         """The cameras of one encoder and size are one batch."""
-        batches: dict[tuple[str, tuple[int, ...]], dict[str, Array]] = {}
-        for root in {(r.encoder, r.input): r for r in map(self._root, keys)}.values():
-            if root.encoder:
-                encoder = self.encoders[root.encoder].encoder("frames")
-                prepared = encoder.prepare(accepted[root.input][None], root.reads)
-                batches.setdefault((root.encoder, prepared.shape), {})[root.input] = prepared
+        roots = {(root.encoder, root.input): root for root in map(self._root, keys)}.values()
         done: dict[tuple[str, str], Outputs] = {}
-        for (name, _), cameras in batches.items():
-            pixels = torch.from_numpy(np.concatenate(list(cameras.values())))
-            outputs = self.encoders[name].encoder("frames").encode(pixels)
-            for at, camera in enumerate(cameras):
-                done[name, camera] = {output: rows[at : at + 1] for output, rows in outputs.items()}
+        for name, loaded in self.encoders.items():
+            if cameras := [root for root in roots if root.encoder == name]:
+                outputs = loaded.encode_frames(
+                    [(accepted[c.input][None], c.reads) for c in cameras]
+                )
+                done |= {(name, c.input): own for c, own in zip(cameras, outputs, strict=True)}
 
         def row(key: KeySpec) -> Tensor:
             if not key.encoder:

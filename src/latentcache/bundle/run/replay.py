@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from latentcache._util.types import Array, Json
+from latentcache._util.types import Json
 from latentcache.bundle.policy import Policy
 from latentcache.bundle.run.history import History
 from latentcache.bundle.run.observations import FrameRows, ObservationEncoder
-from latentcache.encoders import canary
-from latentcache.encoders.compare import RowError, rounding_error
+from latentcache.encoders import compare
+from latentcache.encoders.canary import Canary, CanaryOutput
 from latentcache.errors import BundleError
 from latentcache.sampling.stats import Stats
 
@@ -45,7 +45,7 @@ def replay(
         live.frames = {at: _encode(senses, step) for at, step in case["steps"].items()}
         live.goal, live.text = _encode(senses, case["goal"]), senses.read(case["task"])
         for key, found, expected in _pairs(live, cached):
-            error = _error(found.cpu().double().numpy(), expected.double().numpy())
+            error = compare.relative_error(found.cpu().double().numpy(), expected.double().numpy())
             result.latents = max(result.latents, error if key in allowed else 0)
             if error > allowed.get(key, np.inf):
                 raise _differs(f"{key}, from its recorded input,", "the cache", error, allowed[key])
@@ -54,30 +54,22 @@ def replay(
         exact = _POLICY_ERROR[policy.exact]
         rounded = exact + _GAIN * max(allowed.values(), default=0)
         for history, origin, most in ((cached, "cached rows", exact), (live, "pixels", rounded)):
-            error = _error(policy.act_seeded(history.inputs(case["frame"]))[0], case["actions"])
+            error = compare.relative_error(
+                policy.act_seeded(history.inputs(case["frame"]))[0], case["actions"]
+            )
             if error > most:
                 raise _differs(f"The action from recorded {origin}", "the trained one", error, most)
         result.actions = max(result.actions or 0, error)
     return result
 
 
-def _require_canaries(canaries: Mapping[str, canary.Answer], senses: ObservationEncoder) -> None:
-    asked = set()
-    for name, expected in canaries.items():
+def _require_canaries(canaries: Mapping[str, CanaryOutput], senses: ObservationEncoder) -> None:
+    checks = {name: Canary(loaded) for name, loaded in senses.encoders.items()}
+    for name, stored in canaries.items():
         key = senses.contract.keys[name]
-        loaded = senses.encoders[str(key.encoder)]
-        native = None if loaded.settings.size else key.frame_size
-        if (question := str((key.encoder, key.kind, native, key.reads))) in asked:
-            continue
-        asked.add(question)
-        encoder, size = (
-            loaded.encoder("texts" if key.kind == "texts" else "frames"),
-            (native[0], native[1]) if native else None,
-        )
-        error = canary.relative_error(
-            canary.ask(encoder, encoder.canary(size, key.reads)), expected
-        )
-        if error > (canary.TOLERANCE if loaded.exact else canary.HALF_PRECISION_TOLERANCE):
+        error = checks[str(key.encoder)].error(stored, *key.canary_input)
+        exact = senses.encoders[str(key.encoder)].exact
+        if error > (compare.CANARY_TOLERANCE if exact else compare.HALF_PRECISION_CANARY_TOLERANCE):
             raise BundleError(
                 f"The encoder {key.encoder!r} is not the one that made the cache: its output for "
                 f"fixed input differs by a relative error of {error:.2g}. Its weights, code, "
@@ -91,7 +83,7 @@ def _allowed_errors(senses: ObservationEncoder) -> dict[str, float]:
         if key.encoder:
             loaded = senses.encoders[key.encoder]
             inherited = _GAIN * allowed[key.parent] if key.parent else 0
-            allowed[name] = rounding_error(loaded.settings, exact=loaded.exact) + inherited
+            allowed[name] = compare.rounding_error(loaded.settings, exact=loaded.exact) + inherited
     return allowed
 
 
@@ -103,14 +95,6 @@ def _pairs(live: History, cached: History) -> Iterator[tuple[str, Tensor, Tensor
     sides = ([*each.frames.values(), each.goal, each.text] for each in (live, cached))
     for found, expected in zip(*sides, strict=True):
         yield from ((key, found[key], expected[key]) for key in expected)
-
-
-def _error(found: Array, expected: Array) -> float:
-    return (
-        RowError(expected[None]).add(found[None]).relative
-        if found.shape == expected.shape
-        else np.inf
-    )
 
 
 def _differs(what: str, standard: str, error: float, most: float) -> BundleError:

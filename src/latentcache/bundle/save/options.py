@@ -2,16 +2,14 @@
 
 import math
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
-from latentcache._util.paths import absolute
 from latentcache.encoders.spec import EncoderLike
-from latentcache.errors import BundleError, UsageError, require_choice, require_whole
+from latentcache.errors import UsageError, require_choice, require_whole
 
 Output = Literal["normalized", "raw"]
 
@@ -43,15 +41,3 @@ class Options:
         for name in ("files", "ignore"):
             if isinstance(value := getattr(self, name), str | os.PathLike):
                 object.__setattr__(self, name, [value])
-
-
-def parse_reference(option: str, written: object) -> tuple[Path | str, str]:
-    """A file or a module, and a name in it."""
-    where, _, name = written.rpartition(":") if isinstance(written, str) else ("", "", "")
-    if where.endswith(".py") and name:
-        if not os.path.isfile(file := absolute(where)):
-            raise BundleError(f"There is no file {file}. Check the path in `{option}`.")
-        return file, name
-    if re.fullmatch(r"\w+(\.\w+)*", where) and name:
-        return where, name
-    raise UsageError(f"{option} cannot be {written!r}. Write file.py:name or package.module:name.")

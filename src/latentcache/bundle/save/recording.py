@@ -1,7 +1,7 @@
 """Real inputs, with what the cache and the trained policy made of them."""
 
 from collections.abc import Collection, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from latentcache.bundle.save.describe import Description
 from latentcache.errors import SourceError
 from latentcache.sampling.fields import Goal
 from latentcache.sampling.samples import Samples
+from latentcache.scan.freshness import scan_if_unchanged
 from latentcache.scan.location import reopen
 from latentcache.sources import Episode, Source
 from latentcache.sources.base import explain_read_errors
@@ -48,18 +49,11 @@ def record(description: Description, contract: Contract, policy: Policy, path: P
 def _intact_episode(description: Description, source: Source) -> tuple[int, Episode]:
     """One that gives samples, and whose frames are still those that were encoded."""
     snapshot, episodes = description.snapshot, {e.number: e for e in source.episodes}
-    keys = (name for name, key in description.keys.items() if key.kind == "frames")
-    streams = [snapshot.rows(name).stream for name in keys]
-    indexes = [snapshot.folder.read_index(stream) for stream in streams]
+    keys = [snapshot.rows(name) for name, key in description.keys.items() if key.kind == "frames"]
     for position in np.unique(description.samples._bound.index.episodes).tolist():
-        if episode := episodes.get(int(snapshot.numbers[position])):
-            with suppress(SourceError), explain_read_errors():
-                digests = [index[int(snapshot.uids[position])].block.input for index in indexes]
-                found = (
-                    s.input in source.cameras and source.probe(episode, s.input) for s in streams
-                )
-                if [frames_info and frames_info.digest for frames_info in found] == digests:
-                    return position, episode
+        episode = episodes.get(int(snapshot.numbers[position]))
+        if episode and scan_if_unchanged(source, episode, keys, position):
+            return position, episode
     raise SourceError(
         f"{source.path} has no training episode with the frames that were encoded. Give source= "
         "the dataset that the cache was made from."

@@ -30,7 +30,7 @@ def check_stateless(policy: Policy, samples: Samples, ignore: Collection[str]) -
         policy = policy.like(policy.module, input_dtype=policy.weights_dtype)
         first = policy.act_seeded(batch)
     before = module_state.counters(policy.module, ignore)
-    is_steady = _error(policy.act_seeded(batch), first) <= _TOLERANCE
+    is_steady = RowError(first).add(policy.act_seeded(batch)).relative <= _TOLERANCE
     moved = dict(module_state.counters(policy.module, ignore).items() - before.items())
     if moved or not is_steady:
         cause = "it answers one input in two ways, even with torch's seed fixed"
@@ -49,7 +49,8 @@ def require_same_actions(trained: Policy, other: nn.Module, samples: Samples) ->
     """A limit that is seldom reached would not show in the two recorded samples."""
     copy = trained.like(other)
     for batch in _batches(samples, _MOST_COMPARED):
-        if (error := _error(copy.act_seeded(batch), trained.act_seeded(batch))) > _TOLERANCE:
+        error = RowError(trained.act_seeded(batch)).add(copy.act_seeded(batch)).relative
+        if error > _TOLERANCE:
             raise BundleError(
                 f"The exported policy's actions differ from the trained one's, by a relative error "
                 f"of {error:.2g}. They depend on something that `build` does not give, such as a "
@@ -83,7 +84,3 @@ def score(policy: Policy, samples: Samples, mean: Array) -> Json:
 def _batches(samples: Samples, most: int) -> Iterator[Batch]:
     size = min(_BATCH_SIZE, most)
     return itertools.islice(samples.batches(size, world_size=1), most // size)
-
-
-def _error(found: Array, expected: Array) -> float:
-    return RowError(expected).add(found).relative

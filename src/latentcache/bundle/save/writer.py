@@ -20,7 +20,7 @@ from latentcache._util import text
 from latentcache._util.import_graph import SourceFiles, is_installed
 from latentcache._util.paths import absolute, find_location
 from latentcache._util.types import Array, Json
-from latentcache._util.user_code import PrivateImporter, public_name
+from latentcache._util.user_code import BundleImporter, parse_reference, public_name
 from latentcache.bundle import check, checksums, directory, module_state, serialization
 from latentcache.bundle.contract import Contract
 from latentcache.bundle.directory import Bundle, write_json
@@ -29,7 +29,7 @@ from latentcache.bundle.factory_call import FactoryCall
 from latentcache.bundle.policy import Policy, explain_policy
 from latentcache.bundle.save import cards, recording, validate
 from latentcache.bundle.save.describe import Description
-from latentcache.bundle.save.options import Options, parse_reference
+from latentcache.bundle.save.options import Options
 from latentcache.bundle.save.staging import staged
 from latentcache.encoders.factories import has_run
 from latentcache.errors import BundleError, UsageError
@@ -48,14 +48,14 @@ class Code:
 
     blueprint: FactoryCall
     call: str | None
-    runtime: PrivateImporter
+    runtime: BundleImporter
 
 
 @contextmanager
 def writing(out: str | os.PathLike[str]) -> Iterator["Writer"]:
-    if PrivateImporter.importing:
+    if BundleImporter.importing:
         raise BundleError(
-            f"{PrivateImporter.importing[-1]} exports a bundle when it is imported. Move the "
+            f"{BundleImporter.importing[-1]} exports a bundle when it is imported. Move the "
             'policy to a file of its own, or put the rest under `if __name__ == "__main__":`.'
         )
     place = absolute(out).resolve()
@@ -79,8 +79,11 @@ class Writer:
         sources = SourceFiles()
 
         def add(option: str, written: str) -> str:
-            module, name = parse_reference(option, written)
-            return f"{sources.add(module)}:{name}"
+            if not (reference := parse_reference(str(written), BundleError, f"in `{option}`")):
+                raise UsageError(
+                    f"{option} cannot be {written!r}. Write file.py:name or package.module:name."
+                )
+            return f"{sources.add(reference[0])}:{reference[1]}"
 
         maker, call = add("build", options.build), options.call and add("call", options.call)
         sources.add_files(options.files, but=self._out)
@@ -89,7 +92,7 @@ class Writer:
         return Code(
             FactoryCall.store(maker, options.args, self.root, all_files=False),
             call,
-            PrivateImporter(runtime),
+            BundleImporter(runtime),
         )
 
     def make(self, code: Code) -> nn.Module:

@@ -10,7 +10,7 @@ from torch import nn
 
 from latentcache._util import text
 from latentcache._util.arrays import to_tensor
-from latentcache._util.user_code import PrivateImporter
+from latentcache._util.user_code import BundleImporter
 from latentcache.bundle.sets.pickles import unpickle
 from latentcache.bundle.state_diff import unwrap
 from latentcache.errors import BundleError
@@ -36,7 +36,7 @@ def require_readable(file: Path, *, allow_pickle: bool) -> None:
         )
 
 
-def read_checkpoint(file: Path, runtime: PrivateImporter, main: str) -> TrainingCheckpoint:
+def read_checkpoint(file: Path, runtime: BundleImporter, main: str) -> TrainingCheckpoint:
     """Pickled classes come from `runtime`, and those of the training script from `main`."""
     try:
         # Training may replace the file at any time, and an open one stays what it was.

@@ -8,17 +8,18 @@ from typing import IO, Any
 
 import torch
 
-from latentcache._util.user_code import PrivateImporter, public_name
+from latentcache._util.user_code import BundleImporter, public_name
 from latentcache.bundle.directory import RUNTIME
 from latentcache.bundle.encoders import load_encoder
 from latentcache.bundle.policy import Policy
 from latentcache.bundle.save import validate
-from latentcache.encoders import canary
+from latentcache.encoders.canary import Canary
+from latentcache.encoders.compare import CANARY_TOLERANCE
 from latentcache.errors import BundleError
 from latentcache.sampling.samples import Samples
 
 
-def unpickle(file: IO[bytes], runtime: PrivateImporter, main: str = "__main__") -> Any:
+def unpickle(file: IO[bytes], runtime: BundleImporter, main: str = "__main__") -> Any:
     """Classes come from `runtime`, and those of the training script from its module `main`."""
 
     class Unpickler(pickle.Unpickler):
@@ -33,7 +34,7 @@ def unpickle(file: IO[bytes], runtime: PrivateImporter, main: str = "__main__") 
 
 
 def write_for_older_runners(
-    home: Path, policy: Policy, samples: Samples, runtime: PrivateImporter
+    home: Path, policy: Policy, samples: Samples, runtime: BundleImporter
 ) -> None:
     """`policy.pt` and `encoder.pt`, each read back and tried."""
     again = _round_trip(home / "policy.pt", policy.module.eval(), runtime)
@@ -42,19 +43,18 @@ def write_for_older_runners(
     key = next(key for key in policy.contract.keys.values() if key.kind == "frames")
     entry = policy.contract.encoders[str(key.encoder)]
     loaded = load_encoder(entry, home.parent, torch.device("cpu"))
-    model, encoder = loaded.model(), loaded.encoder("frames")
+    model = loaded.model()
     for part in model.module.eval().modules():
         if hasattr(part, "name_or_path"):  # transformers notes where it loaded a model from.
             vars(part)["name_or_path"] = vars(part.config)["_name_or_path"] = ""
-    height, width = key.frame_size or (0, 0)
-    expected = canary.ask(encoder, frames := encoder.canary((height, width), key.reads))
-    own = PrivateImporter(home.parent / entry["folder"] / RUNTIME)
+    before = Canary(loaded).output(*key.canary_input)
+    own = BundleImporter(home.parent / entry["folder"] / RUNTIME)
     model.call = _round_trip(home / "encoder.pt", model.call, own)
-    if canary.relative_error(canary.ask(encoder, frames), expected) > canary.TOLERANCE:
+    if Canary(loaded).error(before, *key.canary_input) > CANARY_TOLERANCE:
         raise BundleError("The encoder is another after pickling. Leave out --write-pickles.")
 
 
-def _round_trip(file: Path, model: object, runtime: PrivateImporter) -> Any:
+def _round_trip(file: Path, model: object, runtime: BundleImporter) -> Any:
     """Its classes get their own names again, so that it loads with `runtime/` on the path."""
 
     class Pickler(pickle.Pickler):

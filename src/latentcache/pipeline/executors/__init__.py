@@ -63,7 +63,7 @@ class ExecutorConfig:
             # torchrun has a process for each GPU already.
             own = int(rank) % len(gpus)
             gpus, here = [gpus[own]], replace(brief, device=f"cuda:{own}")
-        is_wanted = (self.is_shard or len(gpus) > 1) and not brief.origin.model
+        is_wanted = (self.is_shard or len(gpus) > 1) and not brief.spec.model
         if self.is_dry_run or not (self.workers or is_wanted):
             return LocalExecutor(here if self.is_shard else brief)
         workers = self.workers or len(gpus) or 1

@@ -51,7 +51,7 @@ class WorkerHandle(Protocol):
 
 def pack(brief: WorkerConfig) -> bytes:
     try:
-        if b"__main__" in (packed := pickle.dumps(brief)) and brief.origin.model:
+        if b"__main__" in (packed := pickle.dumps(brief)) and brief.spec.model:
             raise pickle.PicklingError("it is defined in the main script")
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise UsageError(

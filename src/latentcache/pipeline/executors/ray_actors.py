@@ -39,7 +39,7 @@ def connect(
 ) -> tuple[list["RayWorker"], Callable[[], None]]:
     """Returns a hand for each GPU or share of the cores, and what ends the connection."""
     sources, is_ours = SourceFiles(), not ray.is_initialized()
-    code = sources.add(brief.origin.module) if brief.origin.module else "", sources
+    code = sources.add(brief.spec.module) if brief.spec.module else "", sources
     if is_ours:
         _join(address)
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -52,8 +52,8 @@ def connect(
         cores = min(max(sizes), threads or min(_CORES_WITHOUT_A_GPU, *sizes))
         count = sum(size // cores for size in sizes)
     needs = {"num_gpus": 1, "num_cpus": 0} if gpus else {"num_cpus": cores}
-    origin = replace(brief.origin, args=brief.origin.portable_args())
-    packed = pack(replace(brief, origin=origin, threads=cores))
+    spec = replace(brief.spec, args=brief.spec.portable_args())
+    packed = pack(replace(brief, spec=spec, threads=cores))
     actor = ray.remote(_Actor).options(**needs, max_concurrency=2, scheduling_strategy="SPREAD")
 
     @functools.cache
@@ -149,18 +149,16 @@ class _Actor:
         from latentcache.pipeline.worker.worker import Worker
 
         brief: WorkerConfig = pickle.loads(self._packed)
-        origin, (module, sources) = brief.origin, self._code
+        spec, (module, sources) = brief.spec, self._code
         torch.set_num_threads(brief.threads)
-        if origin.checkpoint and origin.hub_name and not origin.checkpoint.weight_files():
-            origin = replace(
-                origin, checkpoint=download(origin.hub_name, origin.checkpoint.folder.name)
-            )
+        if spec.checkpoint and spec.hub_name and not spec.checkpoint.weight_files():
+            spec = replace(spec, checkpoint=download(spec.hub_name, spec.checkpoint.folder.name))
         # The user's own folder serves if this node has it as it is, since data may lie there too.
         if root := sources.home() or self._unpack(sources):
             sys.path.insert(0, str(root))
-            if isinstance(origin.module, Path):
-                origin = replace(origin, module=root / f"{module.replace('.', '/')}.py")
-        self._station = Worker(replace(brief, origin=origin))
+            if isinstance(spec.module, Path):
+                spec = replace(spec, module=root / f"{module.replace('.', '/')}.py")
+        self._station = Worker(replace(brief, spec=spec))
         self._cache = brief.folder
 
     def call(self, request: bytes) -> Iterator[Any]:

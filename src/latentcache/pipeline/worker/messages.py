@@ -26,7 +26,7 @@ class WorkerConfig:
 
     folder: CacheDir
     name: str
-    origin: EncoderSpec
+    spec: EncoderSpec
     settings: Settings
     digests: Json
     """Of the encoder's files, so that they are not read twice."""

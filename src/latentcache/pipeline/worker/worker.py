@@ -28,7 +28,7 @@ class Worker:
     def __init__(self, brief: WorkerConfig) -> None:
         self._brief, self._sources = brief, dict[str, Source]()
         self._loaded = loaded = LoadedEncoder(
-            brief.origin, brief.settings, brief.device, DigestCache(brief.digests)
+            brief.spec, brief.settings, brief.device, DigestCache(brief.digests)
         )
         self._candidate = EncoderVerifier(brief.folder, brief.name, loaded)
         self._worker = TaskLoop(loaded, brief.batch_size)

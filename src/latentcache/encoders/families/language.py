@@ -1,0 +1,91 @@
+"""The families that read text: text encoders, CLIP and SigLIP, and vision-language models."""
+
+from dataclasses import replace
+from typing import Any
+
+from latentcache._util.hashing import DigestCache
+from latentcache._util.kinds import Kind
+from latentcache._util.types import Json
+from latentcache.encoders import Checkpoint, Family, Settings, prompts
+from latentcache.encoders.families import vision
+from latentcache.errors import UsageError, require_choice
+
+_T5_TOKENS = 512
+
+
+class TextFamily(Family):
+    """A text encoder, alone or as one half of a model that also has a vision backbone."""
+
+    def __init__(
+        self,
+        model_class: str,
+        *,
+        positions: int | None = None,
+        masked: bool = True,
+        backbone: Family | None = None,
+    ) -> None:
+        """`model_class` names the text model's class in transformers.
+
+        `positions` is the most tokens that it takes unless its config says otherwise, or None if
+        there is no limit. `masked` is false for a model that was trained without an attention
+        mask. `backbone` is the family of its vision half, if it has one.
+        """
+        self._model_class, self._positions, self._masked = model_class, positions, masked
+        self._backbone = backbone
+        self.kinds = ("frames", "texts") if backbone else ("texts",)
+
+    def load(self, checkpoint: Checkpoint, settings: Settings) -> Any:
+        if self._backbone and settings.kind == "frames":
+            return self._backbone.load(checkpoint, settings)
+        from latentcache.encoders.text_models import TextModel
+
+        return TextModel(checkpoint, self._model_class, settings, masked=self._masked)
+
+    def defaults(self, checkpoint: Checkpoint, settings: Settings) -> Settings:
+        if self._backbone and settings.kind == "frames":
+            return self._backbone.defaults(checkpoint, settings)
+        require_choice("pool", pool := settings.pool or "tokens", ("tokens", "cls", "mean"))
+        config = checkpoint.config.get("text_config", checkpoint.config)
+        positions = self._positions and config.get("max_position_embeddings", self._positions)
+        if positions and (settings.max_tokens or 0) > positions:
+            raise UsageError(f"This model has {positions} positions. Give --max-tokens up to that.")
+        tokens, padding = settings.max_tokens or positions or _T5_TOKENS, settings.text_padding
+        return replace(settings, pool=pool, max_tokens=tokens, text_padding=padding or "zero")
+
+    def identity(self, checkpoint: Checkpoint, kind: Kind, digests: DigestCache) -> Json:
+        if self._backbone and kind == "frames":
+            return self._backbone.identity(checkpoint, kind, digests)
+        return identity_with_tokenizer(checkpoint, digests)
+
+
+T5, UMT5 = TextFamily("T5EncoderModel"), TextFamily("UMT5EncoderModel")
+CLIP_TEXT = TextFamily("CLIPTextModel", positions=77)
+CLIP = TextFamily("CLIPTextModel", positions=77, backbone=vision.CLIP)
+# SigLIP was trained at its full length and without a mask, so its tokens see the padding.
+SIGLIP_TEXT = TextFamily("SiglipTextModel", positions=64, masked=False)
+SIGLIP = TextFamily("SiglipTextModel", positions=64, masked=False, backbone=vision.SIGLIP)
+
+
+class VlmFamily(Family):
+    """A vision-language model, which gives one pooled hidden state for each labelled sample."""
+
+    kinds = ("samples",)
+
+    def load(self, checkpoint: Checkpoint, settings: Settings) -> Any:
+        from latentcache.encoders.vlm import VlmPooler
+
+        return VlmPooler(checkpoint, settings)
+
+    def defaults(self, checkpoint: Checkpoint, settings: Settings) -> Settings:
+        require_choice("pool", pool := settings.pool or "last", ("last", "mean"))
+        list(prompts.parse(settings.prompt or ""))  # This raises for a malformed template.
+        return replace(settings, pool=pool, prompt=settings.prompt or "")
+
+    def identity(self, checkpoint: Checkpoint, kind: Kind, digests: DigestCache) -> Json:
+        return identity_with_tokenizer(checkpoint, digests)
+
+
+def identity_with_tokenizer(checkpoint: Checkpoint, digests: DigestCache) -> Json:
+    """Return the checkpoint's identity, with a digest of each of the tokenizer's files."""
+    tokenizer = {file.name: digests.file(file) for file in checkpoint.tokenizer_files()}
+    return checkpoint.identity(digests) | {"tokenizer": tokenizer}
