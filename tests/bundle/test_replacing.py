@@ -41,7 +41,7 @@ def test_a_killed_export_leaves_a_whole_bundle(renames, lab):
     lab.save(out=new, exec_n=2)
     program = f"""
 import os, pathlib, shutil, sys
-from latentcache.bundle import staging
+from latentcache.bundle.save import staging
 
 staging._exchange, left, rename = lambda *_: False, [{renames}], pathlib.Path.rename
 def counted(*places):

@@ -1,5 +1,6 @@
-"""Type aliases that the whole package uses."""
+"""Type aliases that the whole package uses, and the conversion of users' containers to them."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -7,3 +8,18 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Json = dict[str, Any]
 """A JSON object."""
+
+
+def to_builtin(value: Any) -> Any:
+    """Replace every `Mapping` in `value` with a dict, and every `Sequence` with a list.
+
+    Hydra's configs are such containers. Text, bytes, ranges and tuples keep their type. Call this
+    once on a public function's argument, so that the code behind it sees only built-in types.
+    """
+    if isinstance(value, Mapping):
+        return {key: to_builtin(item) for key, item in value.items()}
+    if type(value) is tuple:
+        return tuple(map(to_builtin, value))
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | range | tuple):
+        return list(map(to_builtin, value))
+    return value
