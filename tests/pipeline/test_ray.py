@@ -1,5 +1,6 @@
 """Ray, with real nodes on 127.0.0.1. Each scenario runs in a process that has no other network."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -18,8 +19,9 @@ TESTS = Path(__file__).parents[1]
 
 def run_isolated(*words):
     command = clusters.isolated(sys.executable, *words)
+    environment = os.environ | {"PYTHONPATH": str(TESTS)}
     return subprocess.run(
-        command, stdout=subprocess.PIPE, text=True, check=True, timeout=200
+        command, env=environment, stdout=subprocess.PIPE, text=True, check=True, timeout=200
     ).stdout
 
 

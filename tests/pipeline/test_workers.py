@@ -115,7 +115,7 @@ def test_every_visible_gpu_gets_a_worker_by_default(source, cache, monkeypatch):
     )
     monkeypatch.setattr(
         pool,
-        "Team",
+        "PoolExecutor",
         lambda hands: hired.extend(hands) or executors.LocalExecutor(pickle.loads(hands[0][0])),
     )
 

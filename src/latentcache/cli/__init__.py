@@ -1,4 +1,4 @@
-"""The `latentcache` command: parse, call the library, print."""
+"""The `latentcache` command. It parses the arguments, calls the library, and prints the result."""
 
 import io
 import os
@@ -10,7 +10,7 @@ from typing import NoReturn
 from cyclopts import CycloptsError
 
 from latentcache._util.signals import Terminated
-from latentcache.cli import bundle, encode, inspect, maintenance  # noqa: F401  (they add their commands)
+from latentcache.cli import bundle, encode, inspect, maintenance  # noqa: F401  (they register commands)
 from latentcache.cli.app import app
 from latentcache.cli.output import say, show_json
 from latentcache.errors import LatentCacheError, LatentCacheWarning, UsageError
@@ -19,12 +19,13 @@ REFUSED, WRONG_USAGE, INTERRUPTED, TERMINATED = 1, 2, 130, 143
 
 
 def main() -> NoReturn:
+    """Run the command in `sys.argv`, and exit with its status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names may not fit the locale.
     try:
         code = run(sys.argv[1:])
         sys.stdout.flush()
-    except BrokenPipeError:  # As under `| head`.
+    except BrokenPipeError:  # The reader has stopped, as `| head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = REFUSED
     sys.exit(code)
@@ -32,6 +33,8 @@ def main() -> NoReturn:
 
 def run(words: Sequence[str]) -> int:
     """Run one command, and return its exit status."""
+    if words[1:] and words[0] in ("-v", "--verbose"):  # It may come before the command's name.
+        words = [*words[1:], words[0]]
     with warnings.catch_warnings():
         warnings.simplefilter("always", LatentCacheWarning)
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")

@@ -1,20 +1,23 @@
-"""The commands that export policies, and check what was exported."""
+"""The commands that export policies and check the result: `bundle build` and `bundle check`."""
 
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 
 from cyclopts import App
 
 import latentcache as lc
 from latentcache.cli import output
-from latentcache.cli.app import JsonFlag, app
+from latentcache.cli.app import SHIP, app, command
 
-bundle = App("bundle", help="Export policies for the robot, or check a bundle.", sort_key=6.5)
+bundle = App(
+    "bundle",
+    help="Export policies for the robot, or check a bundle.",
+    help_epilogue="Example:\n    latentcache bundle check ship --trust-code",
+    group=SHIP,
+)
 app.command(bundle)
 
 
-@bundle.command
+@command(output.bundle, None, bundle)
 def build(
     set_file: Path,
     /,
@@ -24,51 +27,46 @@ def build(
     allow_pickle: bool = False,
     write_pickles: bool = False,
     trust_code: bool = False,
-    json: JsonFlag = False,
-) -> int:
-    """Export the runs of a set file as one comparison set, and prove it in a fresh process.
+) -> object:
+    """Export the training runs in a set file as one comparison set.
 
-    Parameters
-    ----------
-    set_file
-        The YAML file that lists the runs. The code that it names is run.
-    out
-        The set's folder. An earlier set there is replaced once the new one has passed.
-    runner_config
-        The YAML file that each policy's runner.yaml starts from.
-    allow_pickle
-        Read pickled snapshots, which can run any code.
-    write_pickles
-        Also write policy.pt and encoder.pt, for runners that load those.
-    trust_code
-        Run the encoder code that a run's cache names.
+    The set is loaded and replayed in a new process before it is put in place.
+
+    Args:
+        set_file: The YAML file that lists the runs. The code that it names is run.
+        out: The folder to write. An earlier set there is replaced once the new one has passed.
+        runner_config: The YAML file that each policy's runner.yaml is based on.
+        allow_pickle: Allow reading pickled checkpoints, which can run any code.
+        write_pickles: Also write policy.pt and encoder.pt, for runners that load those files.
+        trust_code: Allow running the encoder's code at the path that a run's cache records.
+
+    Example:
+        latentcache bundle build set.yaml --out comparison --allow-pickle
     """
-    with redirect_stdout(sys.stderr):
-        report = lc.build_bundle(
-            set_file,
-            out,
-            runner_config=runner_config,
-            allow_pickle=allow_pickle,
-            write_pickles=write_pickles,
-            trust_code=trust_code,
-        )
-    return output.finish(report, output.bundle, json)
+    return lc.build_bundle(
+        set_file,
+        out,
+        runner_config=runner_config,
+        allow_pickle=allow_pickle,
+        write_pickles=write_pickles,
+        trust_code=trust_code,
+    )
 
 
-@bundle.command
-def check(
-    dir: Path, /, *, trust_code: bool = False, device: str = "auto", json: JsonFlag = False
-) -> int:
-    """Check every file, and compare the policies. Exits 1 if anything is not as exported.
+@command(output.bundle, None, bundle)
+def check(dir: Path, /, *, trust_code: bool = False, device: str = "auto") -> object:
+    """Check every file in a bundle, and list its policies side by side.
 
-    Parameters
-    ----------
-    dir
-        A bundle, or one policy's folder in it.
-    trust_code
-        Run the bundle's code: replay recorded pixels to latents to actions, and time a step.
-    device
-        cpu, cuda, cuda:1 or mps. Default: the fastest there is.
+    The exit status is 1 if anything differs from what was exported.
+
+    Args:
+        dir: A bundle's folder, or the folder of one policy in it.
+        trust_code: Also run the bundle's code: replay its recorded frames through the encoder and
+            the policy, and time a step.
+        device: The device to replay on, such as cpu, cuda, cuda:1 or mps. The default is the
+            fastest one that is present.
+
+    Example:
+        latentcache bundle check ship --trust-code
     """
-    report = lc.check_bundle(dir, trust_code=trust_code, device=device)
-    return output.finish(report, output.bundle, json)
+    return lc.check_bundle(dir, trust_code=trust_code, device=device)

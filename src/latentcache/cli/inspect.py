@@ -1,86 +1,27 @@
-"""The commands that look at a dataset, or at its latents."""
+"""The commands that look at a dataset or at its latents: `inspect` and `report`."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import latentcache as lc
 from latentcache._util import text
 from latentcache.cli import output
-from latentcache.cli.app import JsonFlag, app, read_pairs
-
-if TYPE_CHECKING:
-    from latentcache.inspection import Inspection
-    from latentcache.reporting import Report
+from latentcache.cli.app import START, command, read_pairs
 
 _MOST_LINES, _MOST_TASKS = 20, 8
 
 
-@app.command(sort_key=1.5)
-def inspect(
-    source: str,
-    /,
-    *,
-    source_arg: list[str] | None = None,
-    cameras: str | None = None,
-    episodes: str | None = None,
-    deep: bool = False,
-    json: JsonFlag = False,
-) -> int:
-    """Show what a dataset holds, and what is wrong with it. Exits 1 if it finds a problem.
-
-    Parameters
-    ----------
-    source
-        A dataset's file or folder, or hf://OWNER/NAME.
-    source_arg
-        KEY=VALUE for the source's reader. May be repeated.
-    cameras
-        Comma-separated cameras. Default: all.
-    episodes
-        As for encode. Default: all, and from the Hub the first three.
-    deep
-        Decode every frame, to find damage, black or frozen cameras, and duplicate episodes.
-    """
-    args = read_pairs("--source-arg", source_arg)
-    found = lc.inspect(source, source_args=args, cameras=cameras, episodes=episodes, deep=deep)
-    return output.finish(found, _inspection, json)
-
-
-@app.command(sort_key=4.5)
-def report(
-    cache: Path,
-    /,
-    *,
-    out: Path,
-    target: list[str] | None = None,
-    source: str | None = None,
-    json: JsonFlag = False,
-) -> int:
-    """Write one HTML page on a cache's latents: their health, and which predict state and action.
-
-    Parameters
-    ----------
-    cache
-        The cache's folder.
-    out
-        The page's file.
-    target
-        A column to predict. May be repeated. Default: those named as states and actions are.
-    source
-        Where the dataset is now, for the frames on the page.
-    """
-    return output.finish(lc.report(cache, out, targets=target, source=source), _report, json)
-
-
-def _inspection(found: "Inspection") -> Iterator[str]:
+def _inspection(found: "lc.Inspection") -> Iterator[str]:
     yield f"{text.one_line(found.source)}: {found.format} {found.version}".rstrip()
     yield _extent(found)
     if found.splits:
         splits = (f"{text.one_line(name)} ({count:,})" for name, count in found.splits.items())
         yield f"Splits: {', '.join(splits)}"
     cameras = [
-        (name, ", ".join([f"{h}x{w}" for h, w in sizes[:3]] + ["..."] * (len(sizes) > 3)) or "-")
+        (
+            name,
+            (", ".join(f"{h}x{w}" for h, w in sizes[:3]) or "-") + (", ..." if sizes[3:] else ""),
+        )
         for name, sizes in found.cameras.items()
     ]
     columns = [
@@ -114,7 +55,8 @@ def _inspection(found: "Inspection") -> Iterator[str]:
     )
 
 
-def _extent(found: "Inspection") -> str:
+def _extent(found: "lc.Inspection") -> str:
+    """Return one line with the numbers of episodes and frames, and the frame rate."""
     parts = [text.count(found.episodes, found.unit)]
     if found.unit == "episode" and found.lengths:
         low, middle, high = found.lengths
@@ -126,10 +68,12 @@ def _extent(found: "Inspection") -> str:
 
 
 def _more(lines: Sequence[object], most: int) -> list[str]:
-    return [f"... and {len(lines) - most:,} more, which --json lists"] * (len(lines) > most)
+    """Return a line that counts what was left out after the first `most`, if anything was."""
+    hidden = len(lines) - most
+    return [f"... and {hidden:,} more, which --json lists"] if hidden > 0 else []
 
 
-def _report(made: "Report") -> Iterator[str]:
+def _report(made: "lc.Report") -> Iterator[str]:
     if made.probes:
         targets = list(made.baseline)
         rows = [
@@ -144,3 +88,53 @@ def _report(made: "Report") -> Iterator[str]:
     yield from output.section("Warnings", list(map(text.one_line, warnings)))
     yield from output.section("Notes", list(map(text.one_line, made.notes)))
     yield f"\nWrote {made.path}"
+
+
+@command(_inspection, START)
+def inspect(
+    source: str,
+    /,
+    *,
+    source_arg: list[str] | None = None,
+    cameras: str | None = None,
+    episodes: str | None = None,
+    deep: bool = False,
+) -> object:
+    """Show what a dataset holds, what is wrong with it, and how to encode it.
+
+    The exit status is 1 if a problem is found.
+
+    Args:
+        source: The dataset's file or folder, or hf://OWNER/NAME.
+        source_arg: KEY=VALUE for the dataset's reader. Repeat the flag for each.
+        cameras: The cameras to check, such as top,wrist. The default is all of them.
+        episodes: The episodes to check, such as 0:50 or 3,7,20:. The default is all of them, or
+            the first three of a dataset on the Hub.
+        deep: Decode every frame, to find damage, black or frozen cameras, and duplicate episodes.
+
+    Example:
+        latentcache inspect data --deep
+    """
+    args = read_pairs("--source-arg", source_arg)
+    return lc.inspect(source, source_args=args, cameras=cameras, episodes=episodes, deep=deep)
+
+
+@command(_report, START)
+def report(
+    cache: Path, /, *, out: Path, target: list[str] | None = None, source: str | None = None
+) -> object:
+    """Write an HTML page that helps you choose which of a cache's latents to train on.
+
+    The page shows whether the latents are healthy, and how well they predict states and actions.
+
+    Args:
+        cache: The cache's folder.
+        out: The HTML file to write.
+        target: A column to predict. Repeat the flag for several. The default is the columns whose
+            names mark them as states or actions.
+        source: The dataset's present path, if it has moved. The page shows some of its frames.
+
+    Example:
+        latentcache report cache --out report.html
+    """
+    return lc.report(cache, out, targets=target, source=source)

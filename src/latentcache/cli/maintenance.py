@@ -1,147 +1,144 @@
-"""The commands that check a cache, or tidy it."""
+"""The commands that check a cache or free its disk space: `status`, `verify`, `drop` and `gc`."""
 
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Group, Parameter
 
 import latentcache as lc
 from latentcache.cli import output
-from latentcache.cli.app import JsonFlag, NameFlag, app, read_pairs
+from latentcache.cli.app import CHECK, command, read_pairs
 from latentcache.encoders.settings import Fit, Interpolation, Padding, Precision
 
+_CHECKS, _RUNNING, _NO_CACHE = (
+    Parameter(group=Group(title, sort_key=order))
+    for order, title in enumerate(
+        ["What to check", "Running the encoder", "For --against without a cache"], start=1
+    )
+)
 
-@app.command(sort_key=3)
+
+@command(output.status, CHECK)
 def status(
     cache: Path,
     /,
     *,
     source: str | None = None,
     encoder: str | None = None,
-    name: NameFlag = None,
-    json: JsonFlag = False,
-) -> int:
-    """Show what a cache holds. Exits 1 if anything is partial or stale. Loads no model.
+    name: Annotated[str | None, Parameter("--as")] = None,
+) -> object:
+    """Show what a cache holds, and whether it is complete and up to date.
 
-    Parameters
-    ----------
-    cache
-        The cache's folder.
-    source
-        Where the dataset is now.
-    encoder
-        Where the encoder is now.
-    name
-        Check only this encoder.
+    No model is loaded. The exit status is 1 if anything is partial or stale.
+
+    Args:
+        cache: The cache's folder.
+        source: The dataset's present path, if it has moved.
+        encoder: The encoder's present path, if it has moved.
+        name: Check only the encoder with this name.
+
+    Example:
+        latentcache status cache
     """
-    report = lc.status(cache, source=source, encoder=encoder, name=name)
-    return output.finish(report, output.status, json)
+    return lc.status(cache, source=source, encoder=encoder, name=name)
 
 
-@app.command(sort_key=4)
+@command(output.verification, CHECK)
 def verify(
     cache: Path | None = None,
     /,
     *,
-    reencode: int = 0,
-    repair: bool = False,
-    against: Path | None = None,
-    name: NameFlag = None,
-    source: str | None = None,
-    encoder: str | None = None,
-    arg: list[str] | None = None,
-    fit: Fit = "stretch",
-    interpolation: Interpolation | None = None,
-    text_padding: Padding | None = None,
-    precision: Precision = "float32",
-    tolerance: float | None = None,
-    device: str = "auto",
-    trust_code: bool = False,
-    json: JsonFlag = False,
-) -> int:
-    """Check every checksum, and optionally compare with fresh latents or a reference file.
+    reencode: Annotated[int, _CHECKS] = 0,
+    repair: Annotated[bool, _CHECKS] = False,
+    against: Annotated[Path | None, _CHECKS] = None,
+    tolerance: Annotated[float | None, _CHECKS] = None,
+    name: Annotated[str | None, _RUNNING, Parameter("--as")] = None,
+    source: Annotated[str | None, _RUNNING] = None,
+    encoder: Annotated[str | None, _RUNNING] = None,
+    arg: Annotated[list[str] | None, _RUNNING] = None,
+    device: Annotated[str, _RUNNING] = "auto",
+    trust_code: Annotated[bool, _RUNNING] = False,
+    fit: Annotated[Fit, _NO_CACHE] = "stretch",
+    interpolation: Annotated[Interpolation | None, _NO_CACHE] = None,
+    text_padding: Annotated[Padding | None, _NO_CACHE] = None,
+    precision: Annotated[Precision, _NO_CACHE] = "float32",
+) -> object:
+    """Check every checksum in a cache, and on request repair it or encode episodes again.
 
-    Parameters
-    ----------
-    cache
-        The cache's folder. --against needs none, given --encoder.
-    reencode
-        Run each encoder's canary, and encode this many episodes again.
-    repair
-        Encode the damaged episodes again, and no others.
-    against
-        Reproduce this lingbot-va latent file, video and text, and name the cause of a mismatch.
-    name
-        Run only this encoder.
-    source
-        Where the dataset is now.
-    encoder
-        Where the encoder is now.
-    arg
-        KEY=VALUE in place of a recorded argument, such as a file that has moved.
-    fit
-        As for encode, where there is no cache.
-    interpolation
-        As for encode, where there is no cache.
-    text_padding
-        As for encode, where there is no cache.
-    precision
-        As for encode, where there is no cache.
-    tolerance
-        The relative error that --against allows. Default: 0.02 for video, and 0.05 for text.
-    device
-        cpu, cuda, cuda:1 or mps. Default: the fastest there is.
-    trust_code
-        Run the encoder code that the cache names.
+    The exit status is 1 if a problem remains.
+
+    Args:
+        cache: The cache's folder. It may be left out if you give --against and --encoder.
+        reencode: Run each encoder's canary, then encode this many episodes again and compare
+            them with the cached rows.
+        repair: Encode the damaged episodes again, and no others.
+        against: Reproduce the video and text latents in this lingbot-va file, and name the
+            likely cause if they differ.
+        tolerance: The relative error that --against allows. The default is 0.02 for video and
+            0.05 for text.
+        name: Run only the encoder with this name.
+        source: The dataset's present path, if it has moved.
+        encoder: The encoder's present path, if it has moved.
+        arg: KEY=VALUE to use in place of a factory's recorded argument, such as a file that has
+            moved. Repeat the flag for each.
+        device: The device to encode on, such as cpu, cuda, cuda:1 or mps. The default is the
+            fastest one that is present.
+        trust_code: Allow running the encoder's code at the path that the cache records.
+        fit: How to resize a frame of another shape, as for encode.
+        interpolation: The resize filter, as for encode.
+        text_padding: What the rows after a text's last token hold, as for encode.
+        precision: The type that the model computes in, as for encode.
+
+    Example:
+        latentcache verify cache --reencode 2
     """
-    with redirect_stdout(sys.stderr):
-        report = lc.verify(
-            cache,
-            reencode=reencode,
-            repair=repair,
-            against=against,
-            name=name,
-            source=source,
-            encoder=encoder,
-            args=read_pairs("--arg", arg),
-            fit=fit,
-            interpolation=interpolation,
-            text_padding=text_padding,
-            precision=precision,
-            tolerance=tolerance,
-            device=device,
-            trust_code=trust_code,
-        )
-    return output.finish(report, output.verification, json)
+    return lc.verify(
+        cache,
+        reencode=reencode,
+        repair=repair,
+        against=against,
+        name=name,
+        source=source,
+        encoder=encoder,
+        args=read_pairs("--arg", arg),
+        fit=fit,
+        interpolation=interpolation,
+        text_padding=text_padding,
+        precision=precision,
+        tolerance=tolerance,
+        device=device,
+        trust_code=trust_code,
+    )
 
 
-@app.command(sort_key=7)
-def drop(cache: Path, name: str, /, *, json: JsonFlag = False) -> int:
-    """Take an encoder's streams out of a cache. gc then frees their disk space.
+@command(output.dropped, CHECK)
+def drop(cache: Path, name: str, /) -> object:
+    """Remove an encoder's streams from a cache. Run gc afterwards to free their disk space.
 
-    Parameters
-    ----------
-    cache
-        The cache's folder.
-    name
-        An encoder's name, or one stream such as dino/top.
+    Args:
+        cache: The cache's folder.
+        name: An encoder's name, or one stream such as dino/top.
+
+    Example:
+        latentcache drop cache dino/wrist
     """
-    return output.finish({"dropped": lc.drop(cache, name)}, output.dropped, json)
+    return {"dropped": lc.drop(cache, name)}
 
 
-@app.command(sort_key=8)
-def gc(cache: Path, /, *, keep: str = "7d", dry_run: bool = False, json: JsonFlag = False) -> int:
-    """Delete superseded versions and abandoned work.
+@command(output.collected, CHECK)
+def gc(cache: Path, /, *, keep: str = "7d", dry_run: bool = False) -> object:
+    """Delete a cache's old versions, and the work of jobs that were abandoned.
 
-    Parameters
-    ----------
-    cache
-        The cache's folder.
-    keep
-        How long a superseded version stays readable, such as 12h, 30m or 0. Default: 7d.
-    dry_run
-        Say what would be deleted, and delete nothing.
+    Args:
+        cache: The cache's folder.
+        keep: How long a version stays readable after a newer one is published, such as 12h, 30m
+            or 0. The default is 7d.
+        dry_run: Report what would be deleted, and delete nothing.
+
+    Example:
+        latentcache gc cache --keep 12h
     """
-    return output.finish(lc.gc(cache, keep=_days(keep), dry_run=dry_run), output.collected, json)
+    return lc.gc(cache, keep=_days(keep), dry_run=dry_run)
 
 
 def _days(written: str) -> float:

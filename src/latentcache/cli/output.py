@@ -1,31 +1,27 @@
-"""Results as lines for people, or as JSON for programs.
+"""Prints each command's result, as lines for people or as JSON for programs.
 
 Everything is printed as plain text with control characters escaped, since names and reasons
 come from users' files.
 """
 
 import json
+import logging
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
+import latentcache as lc
 from latentcache._util import text
 
 if TYPE_CHECKING:
-    from latentcache.bundle.check import BundleReport
     from latentcache.demo import DemoResult
-    from latentcache.layouts.staging import ExportResult
-    from latentcache.maintenance.cleanup import GcResult
-    from latentcache.maintenance.status import Status
-    from latentcache.maintenance.verify import Verification
-    from latentcache.pipeline.result import BuildResult
-
-Result = TypeVar("Result")
 
 
 def say(message: str) -> None:
+    """Print a warning, an error or a line of progress on stderr."""
     print(text.printable(message), file=sys.stderr, flush=True)
 
 
@@ -33,23 +29,42 @@ def show_json(value: object) -> None:
     print(json.dumps(value, default=str))
 
 
-def finish(result: Result, describe: Callable[[Result], Iterable[str]], as_json: bool) -> int:
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"[{record.relativeCreated / 1000:6.1f} s] {record.getMessage()}")
+
+
+@contextmanager
+def logging_to_stderr(verbose: bool) -> Iterator[None]:
+    """If `verbose`, print the library's log meanwhile, with the seconds since the start."""
+    logger, handler = logging.getLogger("latentcache"), _StderrHandler()
+    level = logger.level
+    if verbose:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def finish(result: Any, describe: Callable[[Any], Iterable[str]], as_json: bool) -> int:
     """Print a command's result to stdout, and return its exit status."""
-    outcome: Any = result
     if as_json:
-        fields = outcome if isinstance(outcome, dict) else asdict(outcome)
-        show_json(fields | ({"ok": outcome.ok} if hasattr(outcome, "ok") else {}))
+        fields = result if isinstance(result, dict) else asdict(result)
+        show_json(fields | ({"ok": result.ok} if hasattr(result, "ok") else {}))
     else:
         print(text.printable("\n".join(describe(result))))
-    return 0 if getattr(outcome, "ok", True) else 1
+    return 0 if getattr(result, "ok", True) else 1
 
 
-def build(result: "BuildResult", verb: str = "Encoded") -> Iterator[str]:
+def build(result: "lc.BuildResult", verb: str = "Encoded") -> Iterator[str]:
     unit, seconds = result.unit, text.duration(result.seconds)
     episodes, item = text.count(result.encoded, unit), "frame" if unit == "episode" else unit
     counts = [(result.frames if unit == "episode" else 0, item), (result.texts, "text")]
     amounts = [text.count(*count) for count in counts if count[0]]
-    notes = [f"Columns changed in {text.count(result.copied, unit)}."] * bool(result.copied)
+    notes = [f"Columns changed in {text.count(result.copied, unit)}."] if result.copied else []
     if result.trimmed:
         notes.append(
             f"Trimmed {text.count(sum(result.trimmed.values()), 'frame')} from the ends of "
@@ -77,22 +92,22 @@ def build(result: "BuildResult", verb: str = "Encoded") -> Iterator[str]:
     yield f"{state} version {result.version}: {text.listing(result.keys)}"
 
 
-def imported(result: "BuildResult") -> Iterator[str]:
+def imported(result: "lc.BuildResult") -> Iterator[str]:
     return build(result, "Imported")
 
 
-def exported(outcome: "ExportResult") -> Iterator[str]:
-    files = [*outcome.written, *outcome.unchanged]
+def exported(result: "lc.ExportResult") -> Iterator[str]:
+    files = [*result.written, *result.unchanged]
     named = text.listing(files) if len(files) <= 5 else text.count(len(files), "file")
-    yield f"Exported {named} ({text.size(outcome.bytes)}) to {outcome.folder}."
-    if outcome.unchanged or outcome.removed:
+    yield f"Exported {named} ({text.size(result.bytes)}) to {result.folder}."
+    if result.unchanged or result.removed:
         yield (
-            f"Wrote {len(outcome.written):,}, found {len(outcome.unchanged):,} up to date, and "
-            f"removed {len(outcome.removed):,} of the last export."
+            f"Wrote {len(result.written):,}, found {len(result.unchanged):,} up to date, and "
+            f"removed {len(result.removed):,} of the last export."
         )
 
 
-def status(report: "Status") -> Iterator[str]:
+def status(report: "lc.Status") -> Iterator[str]:
     if report.version is None:
         yield report.path
     else:
@@ -119,7 +134,7 @@ def status(report: "Status") -> Iterator[str]:
         yield "\nNothing partial or stale was found."
 
 
-def verification(report: "Verification") -> Iterator[str]:
+def verification(report: "lc.Verification") -> Iterator[str]:
     if report.version:
         yield (
             f"Checked {text.count(report.files, 'file')} ({text.size(report.bytes)}) of version "
@@ -148,7 +163,7 @@ def dropped(result: dict[str, list[str]]) -> Iterator[str]:
         yield "Dropped the unfinished build."
 
 
-def collected(result: "GcResult") -> Iterator[str]:
+def collected(result: "lc.GcResult") -> Iterator[str]:
     if result.running:
         yield f"Deleted nothing, as a build is running:{text.bullets(result.running)}"
         return
@@ -159,7 +174,7 @@ def collected(result: "GcResult") -> Iterator[str]:
     )
 
 
-def bundle(report: "BundleReport") -> Iterator[str]:
+def bundle(report: "lc.BundleReport") -> Iterator[str]:
     yield f"{report.path}: {text.count(report.files, 'file')}, {text.size(report.bytes)}"
     columns: dict[str, Callable[[dict[str, Any]], Any]] = {
         "policy": lambda p: p["label"],
@@ -204,12 +219,13 @@ def demo(result: "DemoResult") -> Iterator[str]:
 
 
 def section(title: str, lines: Sequence[str]) -> Iterator[str]:
+    """Yield a title with its indented lines, or nothing if there are none."""
     if lines:
         yield f"\n{title}:{text.bullets(lines)}"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], *, left: int) -> Iterator[str]:
-    """The first `left` columns are aligned left, and the others right."""
+    """Yield a table's lines. The first `left` columns are aligned left, and the others right."""
     header, *rows = (list(map(text.one_line, row)) for row in (header, *rows))
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     for row in (header, *rows):

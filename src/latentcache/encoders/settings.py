@@ -1,10 +1,14 @@
-"""The choices that shape an encoder's output."""
+"""The options that decide an encoder's output. Their names are keys of a cache's recipes.
+
+Each option is declared once, with its type, its group in `--help`, its default and its docstring.
+The keyword of `lc.encode`, the command's flag and the recipe's entry all follow from that.
+"""
 
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from numbers import Real
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from latentcache._util.kinds import Kind, Reads
 from latentcache.errors import UsageError, require_choice, require_whole
@@ -15,45 +19,87 @@ Flip = Literal["vertical", "horizontal"]
 Precision = Literal["float16", "bfloat16", "float32"]
 Padding = Literal["zero", "model"]
 Size = tuple[int, int]
+"""A height and a width, in pixels."""
 SizeLike = int | str | tuple[int, int]
 
+ENCODER, PIXELS, CLIPS = "The encoder", "Preparing frames", "Video clips"
+TEXTS, VARIANTS = "Texts and prompts", "Augmented variants"
 _IN_EVERY_RECIPE = ("size", "fit", "interpolation", "pool", "precision", "dtype")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """None leaves a choice to the encoder."""
+class RecipeOptions:
+    """The options of `encode` that change the latents, as the user gives them."""
+
+    kind: Annotated[Kind | None, ENCODER] = None
+    """What the encoder takes as input. A pretrained model has its own default. Your own encoder
+    takes frames by default, or samples if the source is a label file."""
+    size: Annotated[SizeLike | Mapping[str, SizeLike] | None, PIXELS] = None
+    """Resize frames to this many pixels: one side, such as `224`, or height and width, such as
+    `240x320`. For clips, a camera may have its own size, as in `256x320,wrist=128x160`. By
+    default, a vision backbone uses the size that it was trained at, and other encoders get frames
+    as they are."""
+    fit: Annotated[Fit, PIXELS] = "stretch"
+    """How to resize a frame of another shape: stretch all of it (the default), crop its centre,
+    or pad it with black."""
+    interpolation: Annotated[Interpolation | None, PIXELS] = None
+    """The resize filter. The default is `aliased` for Wan, `bicubic` for a vision backbone
+    unless its preprocessor says bilinear, and `bilinear` for all other encoders."""
+    flip: Annotated[Flip | None, PIXELS] = None
+    """Flip frames upside down (`vertical`) or mirror them (`horizontal`). Live frames on the
+    robot are flipped in the same way."""
+    rotate: Annotated[int | None, PIXELS] = None
+    """Rotate frames anticlockwise by 90, 180 or 270 degrees, after the flip and before the
+    resize."""
+    pool: Annotated[str | None, ENCODER] = None
+    """Which features to keep. A vision backbone takes a grid such as `4x4` (the default), `cls`,
+    `mean` or `patches`. A text model takes `tokens` (the default), `cls` or `mean`. A
+    vision-language model takes `last` (the default) or `mean`."""
+    precision: Annotated[Precision, ENCODER] = "float32"
+    """The type that the model computes in. The default is float32."""
+    dtype: Annotated[Precision | None, ENCODER] = None
+    """The type that latents are stored in. The default is float16 for features, bfloat16 for Wan
+    and for texts, and float32 for posteriors, beliefs and heads."""
+    stride: Annotated[int | None, CLIPS] = None
+    """Put every Nth frame of the source into a clip. The default is 1."""
+    clip_frames: Annotated[int | None, CLIPS] = None
+    """Divide each segment into clips of this many frames. By default, a segment is one clip."""
+    max_tokens: Annotated[int | None, TEXTS] = None
+    """Truncate texts to this many tokens. The default is the model's limit, or 512 for T5."""
+    text_padding: Annotated[Padding | None, TEXTS] = None
+    """What the rows after a text's last token hold: `zero` (the default), which takes no disk
+    space, or what the `model` returns for its padding."""
+    prompt: Annotated[str | None, TEXTS] = None
+    """The prompt of a vision-language model, as a template that is filled from each sample's
+    labels, such as "Goal: {goal}"."""
+    parent: Annotated[str | None, ENCODER] = None
+    """Run the encoder as a head: give it the cached rows of this key in place of frames."""
+    variants: Annotated[int | None, VARIANTS] = None
+    """Also encode this many augmented copies of each episode, each with its own seeded crop and
+    colour shift."""
+    variant_crop: Annotated[float | None, VARIANTS] = None
+    """The smallest fraction of each side that a variant's crop keeps. The default is 0.85."""
+    variant_color: Annotated[float | None, VARIANTS] = None
+    """The largest fraction by which a variant's brightness and saturation change. The default is
+    0.2."""
+
+    def non_default(self) -> dict[str, Any]:
+        """Return the options whose values differ from their defaults."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return {field.name: value for field, value in values if value != field.default}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(RecipeOptions):
+    """One encoder's options, checked. An option that is None is left to the encoder's family.
+
+    The attributes are those options of `lc.encode` that change the latents, such as `pool`.
+    """
 
     kind: Kind = "frames"
-    """What the encoder is given. A head is given the rows of another stream."""
+    """What the encoder takes as input."""
     size: Size | None = None
-    """Height and width."""
-    fit: Fit = "stretch"
-    interpolation: Interpolation | None = None
-    flip: Flip | None = None
-    rotate: int | None = None
-    """Degrees anticlockwise, after the flip and before the resize."""
-    pool: str | None = None
-    precision: Precision = "float32"
-    """What the model computes in."""
-    dtype: Precision | None = None
-    """What floating-point outputs are stored in."""
-    stride: int | None = None
-    """Source frames from one frame of a clip to the next."""
-    clip_frames: int | None = None
-    """Cut segments into clips of this many frames."""
-    max_tokens: int | None = None
-    text_padding: Padding | None = None
-    """Whether a text's rows past its tokens are zero, and not stored, or the model's own."""
-    prompt: str | None = None
-    parent: str | None = None
-    """The key whose rows a head is given."""
-    variants: int | None = None
-    """How many augmented copies of each frame are encoded beside it."""
-    variant_crop: float | None = None
-    """The least share of each side that a variant keeps."""
-    variant_color: float | None = None
-    """The most by which a variant's brightness and saturation change."""
+    """The height and width of the frames that the encoder gets."""
 
     def __post_init__(self) -> None:
         require_choice("kind", self.kind, get_args(Kind))
@@ -70,40 +116,46 @@ class Settings:
         require_whole(2, max_tokens=self.max_tokens)
         require_whole(1, variants=self.variants)
         for name, least in (("variant_crop", 0.1), ("variant_color", 0)):
-            if (share := getattr(self, name)) is not None:
-                if not (isinstance(share, Real) and least <= float(share) <= 1):
-                    raise UsageError(f"{name} cannot be {share!r}. Give a share from {least} to 1.")
-                object.__setattr__(self, name, float(share))
+            if (fraction := getattr(self, name)) is not None:
+                if not (isinstance(fraction, Real) and least <= float(fraction) <= 1):
+                    raise UsageError(
+                        f"{name} cannot be {fraction!r}. Give a share from {least} to 1."
+                    )
+                object.__setattr__(self, name, float(fraction))
 
     @classmethod
     def from_recipe(cls, recipe: Mapping[str, Any]) -> "Settings":
+        """Return the settings that a stored recipe was made with."""
         chosen = {field.name: recipe[field.name] for field in fields(cls) if field.name in recipe}
         chosen["size"] = parse_size(recipe["size"])
         return cls(**chosen)
 
     def size_for(self, reads: Reads) -> Size | None:
-        """What the frames of a stream that `reads` so are resized to."""
+        """Return the size that one stream's frames are resized to, or None for no resize."""
         own = reads.get("size")
         return (own[0], own[1]) if own else self.size
 
     def rotated(self, size: Size) -> Size:
+        """Return the size that a frame has after the rotation."""
         return (size[1], size[0]) if self.rotate in (90, 270) else size
 
-    def non_default(self) -> dict[str, Any]:
-        """The settings that are not at their defaults."""
-        defaults = asdict(Settings())
-        return {name: value for name, value in asdict(self).items() if value != defaults[name]}
-
     def recipe(self) -> dict[str, Any]:
+        """Return the entries that these settings add to a recipe.
+
+        Most options are left out while they have their default, so that adding an option does
+        not change the recipes of existing caches.
+        """
         return {name: getattr(self, name) for name in _IN_EVERY_RECIPE} | self.non_default()
 
 
 def parse_grid(value: str) -> Size | None:
+    """Read text such as `4x6` as `(4, 6)`. Returns None for any other text."""
     match = re.fullmatch(r"([1-9][0-9]{0,3})x([1-9][0-9]{0,3})", value)
     return (int(match[1]), int(match[2])) if match else None
 
 
 def parse_size(value: SizeLike | None) -> Size | None:
+    """Read one side, or a height and a width, from a number, text or a pair."""
     if value is None:
         return None
     written = "x".join(map(str, value)) if isinstance(value, tuple | list) else str(value).lower()
@@ -116,7 +168,7 @@ def parse_size(value: SizeLike | None) -> Size | None:
 
 
 def parse_sizes(value: SizeLike | Mapping[str, SizeLike] | None) -> dict[str, Size]:
-    """Read `256,wrist=128x160` by camera. The size for all other cameras is under ""."""
+    """Read sizes such as `256,wrist=128x160`, by camera. The key "" is for all other cameras."""
     if isinstance(value, str):
         terms = (term.replace(" ", "").rpartition("=") for term in value.split(","))
         pairs = [(camera, size) for camera, _, size in terms]
@@ -131,4 +183,5 @@ def parse_sizes(value: SizeLike | Mapping[str, SizeLike] | None) -> dict[str, Si
 
 
 def write_sizes(sizes: Mapping[str, Size]) -> str:
+    """Write sizes as `parse_sizes` reads them."""
     return ",".join(f"{camera}={h}x{w}".removeprefix("=") for camera, (h, w) in sizes.items())
