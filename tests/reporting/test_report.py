@@ -19,8 +19,7 @@ from PIL import Image
 import builders
 import latentcache as lc
 from builders import episodes
-from latentcache.reporting.probes import verdict
-from latentcache.reporting.ridge import Score
+from latentcache.reporting.probes import Score, verdict
 from latentcache.store.snapshot import StoredKey
 from support import DATA, blocks, encode, encode_wan, first_and_last
 

@@ -15,7 +15,6 @@ from latentcache.bundle.save.api import save_bundle
 from latentcache.demo import env
 from latentcache.demo import head as policy_source
 from latentcache.demo.head import Head
-from latentcache.demo.picture import draw_rollouts
 from latentcache.demo.training import forever, train, training_rate
 from latentcache.errors import explain_disk_errors
 from latentcache.pipeline.api import encode
@@ -115,7 +114,7 @@ def run_demo(
         for title, begin in (("Trained on the cache", trained), ("Random actions", random))
     }
     with explain_disk_errors(folder):
-        draw_rollouts(picture, start, rollouts)
+        env.draw_rollouts(picture, start, rollouts)
     successes, random_successes = (int(reached.sum()) for _, reached in rollouts.values())
     return DemoResult(
         trials=trials,

@@ -10,7 +10,7 @@ from latentcache._util.progress import track
 from latentcache._util.types import Json
 from latentcache.errors import UsageError, explain_disk_errors
 from latentcache.reporting import page, probes
-from latentcache.reporting.frames import Frames
+from latentcache.reporting.previews import Frames
 from latentcache.reporting.summary import Study, study, subjects
 from latentcache.scan.location import source_path
 from latentcache.store import atomic

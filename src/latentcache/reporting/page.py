@@ -1,22 +1,65 @@
 """The page. It has no script, and refers to nothing outside itself."""
 
+import base64
+import html
+import io
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
+import numpy as np
+from PIL import Image
+
 from latentcache._util import text
-from latentcache.reporting import ridge
-from latentcache.reporting.health import ROWS_FOR_COMPONENTS
-from latentcache.reporting.markup import Content, Html, picture, tag
-from latentcache.reporting.plot import trajectories
-from latentcache.reporting.probes import TIE, ProbeSuite
-from latentcache.reporting.subsample import MOST_ROWS, MOST_WIDTH
-from latentcache.reporting.summary import Study, Tile
+from latentcache._util.types import Array
+from latentcache.reporting.previews import Tile
+from latentcache.reporting.probes import FIT, TEST, TIE, TUNE, ProbeSuite
+from latentcache.reporting.subsample import MOST_ROWS, MOST_WIDTH, ROWS_FOR_COMPONENTS
+from latentcache.reporting.summary import Map, Study
 from latentcache.store.snapshot import Snapshot, StoredKey
 
 if TYPE_CHECKING:
     from latentcache.reporting import Report
+
+_EMPTY = {"img", "meta", "br"}
+_LONGEST_SIDE = 256
+
+
+class Html(str):
+    __slots__ = ()
+
+
+Content = str | None | Iterable["Content"]
+
+
+def tag(name: str, /, *children: Content, **attributes: object) -> Html:
+    """In an attribute's name, `_` stands for `-`, and is dropped from its end."""
+    written = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{_escape(str(value))}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    return Html(f"<{name}{written}>" + ("" if name in _EMPTY else f"{_join(children)}</{name}>"))
+
+
+def picture(pixels: Array, **attributes: object) -> Html:
+    image, buffer = Image.fromarray(pixels), io.BytesIO()
+    image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+    image.save(buffer, "PNG")
+    content = base64.b64encode(buffer.getvalue()).decode()
+    return tag("img", src=f"data:image/png;base64,{content}", **attributes)
+
+
+def _join(content: Content) -> str:
+    if content is None or isinstance(content, Html):
+        return content or ""
+    return _escape(content) if isinstance(content, str) else "".join(map(_join, content))
+
+
+def _escape(words: str) -> str:
+    return html.escape(text.printable(words))
+
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _MOST_TASKS = 12
@@ -95,7 +138,7 @@ def _probes(studies: Sequence[Study], trial: ProbeSuite, report: "Report") -> Co
             class_="best" if study.rows.key == report.best else None,
         )
 
-    fit, tune, test = map(trial.count, (ridge.FIT, ridge.TUNE, ridge.TEST))
+    fit, tune, test = map(trial.count, (FIT, TUNE, TEST))
     table = tag(
         "table",
         tag("tr", (tag("th", title) for title in ("Key", "A row", *names))),
@@ -193,3 +236,47 @@ def _tasks(snapshot: Snapshot) -> Content:
 
 def _facts(facts: Sequence[tuple[str, str]]) -> Html:
     return tag("dl", ([tag("dt", name), tag("dd", value, dir="auto")] for name, value in facts))
+
+
+_WIDTH, _HEIGHT, _MARGIN = 540, 280, 10
+_SMOOTHING = 0.04
+"""The deviation of the Gaussian that smooths a path, as a share of its length."""
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00")
+"""Okabe and Ito's, which colour-blind readers tell apart."""
+_HOW = ", raw and smoothed, with a dot at the start, among other rows"
+
+
+def trajectories(found: Map, unit: str) -> Html:
+    every = np.concatenate([found.cloud, *found.paths.values()])
+    low, reach = every.min(0), np.ptp(every, axis=0)
+    room = np.array([_WIDTH, _HEIGHT]) - 2 * _MARGIN
+
+    def place(points: Array) -> list[list[float]]:
+        shares = np.where(reach > 0, (points - low) / np.where(reach > 0, reach, 1), 0.5)
+        return list((_MARGIN + shares * room).round(1).tolist())
+
+    dots = "".join(f"M{x} {y}h0" for x, y in place(found.cloud))
+    marks, legend = [tag("path", d=dots, class_="cloud")], []
+    for (number, path), colour in zip(found.paths.items(), _COLOURS, strict=False):
+        smooth = place(_smooth(path))
+        for points, kind in ((place(path), "raw"), (smooth, None)):
+            line, title = " ".join(f"{x},{y}" for x, y in points), tag("title", f"{unit} {number}")
+            marks.append(tag("polyline", title, points=line, stroke=colour, class_=kind))
+        marks.append(tag("circle", cx=smooth[0][0], cy=smooth[0][1], r=4, fill=colour))
+        legend += [" ", tag("b", str(number), style=f"color:{colour}")]
+    across, down = found.shares
+    return tag(
+        "figure",
+        tag("svg", marks, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label="Trajectories"),
+        tag(
+            "figcaption",
+            [unit.title() + "s" * (len(found.paths) > 1), legend, _HOW] if legend else "Rows",
+            f". These two principal components hold {across:.0%} and {down:.0%} of the variance.",
+        ),
+    )
+
+
+def _smooth(path: Array) -> Array:
+    along = np.linspace(0, 1, len(path))
+    weights = np.exp(-0.5 * ((along[:, None] - along) / _SMOOTHING) ** 2)
+    return np.asarray(weights @ path / weights.sum(1, keepdims=True))

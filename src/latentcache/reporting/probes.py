@@ -1,29 +1,38 @@
 """Which columns are predicted on which episodes, and what follows from the scores."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
 from latentcache._util import text
 from latentcache._util.types import Array
-from latentcache.reporting import ridge
 from latentcache.reporting.subsample import MOST_WIDTH, Draw, frames_of, pick, shuffled
 from latentcache.scan.scanner import CLOCKS, NUMBERING
 from latentcache.sources.names import words
 from latentcache.store.snapshot import Snapshot, StoredKey
 
+FIT, TUNE, TEST = range(3)
 TIE = 0.02
 _SIGNAL = 0.9
 _MOST_TARGETS = 6
 _ENOUGH_EPISODES = 10
-_SIDES = np.array([ridge.FIT, ridge.TUNE, ridge.TEST, ridge.FIT, ridge.FIT])
+_SIDES = np.array([FIT, TUNE, TEST, FIT, FIT])
 """Episodes are dealt to the sides in this order."""
 _FIRST_CHOICE = {"action", "actions", "state", "states", "proprio", "qpos"}
 _SECOND_CHOICE = {"pos", "position", "pose", "joint", "joints", "eef", "ee", "gripper"}
 _NO_CHOICE = {"annotation", "index"}
 """Such columns number texts, as GR00T's `annotation.human.action.task_description` does."""
+
+
+class Score(NamedTuple):
+    relative: float
+    """The squared error of z-scored targets, over that of predicting the mean."""
+    error: float
+    baseline: float
+    """The root mean square errors of the probe and of the mean, in the target's units."""
 
 
 class ProbeSuite:
@@ -32,7 +41,7 @@ class ProbeSuite:
     def __init__(self, snapshot: Snapshot, keys: Sequence[StoredKey], named: Sequence[str] | None):
         self.notes: list[str] = []
         self.keys: list[StoredKey] = []
-        self.scores: dict[StoredKey, dict[str, ridge.Score]] = {}
+        self.scores: dict[StoredKey, dict[str, Score]] = {}
         self.unit = snapshot.manifest.unit
         self._snapshot, self._targets = snapshot, _choose_targets(snapshot, named)
         # A newer key cannot have the episodes that the source has lost.
@@ -65,7 +74,7 @@ class ProbeSuite:
         return int((np.resize(_SIDES, len(self.positions)) == side).sum())
 
     def run(self, rows: StoredKey) -> None:
-        if not self.count(ridge.TEST):
+        if not self.count(TEST):
             return
         draw = Draw.of(rows, pick(rows, self.positions))
         sides = np.resize(_SIDES, len(draw.picks)).repeat(list(map(len, draw.picks.values())))
@@ -74,12 +83,12 @@ class ProbeSuite:
         for column in self._targets:
             values = _gather(column, rows, draw)
             groups[np.isfinite(values).all(1).tobytes()][column.key] = values
-        scores: dict[str, ridge.Score] = {}
+        scores: dict[str, Score] = {}
         for mask, targets in groups.items():
             known, cause = np.frombuffer(mask, bool), "is NaN or absent in too many"
             if len(set(sides[known])) == 3:
                 targets = {name: values[known] for name, values in targets.items()}
-                scores |= ridge.probe(draw.values[known], targets, sides[known])
+                scores |= probe(draw.values[known], targets, sides[known])
                 cause = "is constant in the fitted"
             for name in sorted(targets.keys() - scores.keys()):
                 note = f"{name} is not predicted, as it {cause} {self.unit}s."
@@ -90,7 +99,7 @@ class ProbeSuite:
 
 def verdict(trial: ProbeSuite) -> tuple[str | None, str]:
     """The key to train on, and the reason in a sentence or two."""
-    tested = trial.count(ridge.TEST)
+    tested = trial.count(TEST)
     if not trial.scores:
         lack = "a column to predict" if tested else f"three {trial.unit}s"
         return None, f"Nothing was probed. That takes latents of frames, and at least {lack}."
@@ -153,3 +162,50 @@ def _gather(column: StoredKey, rows: StoredKey, draw: Draw) -> Array:
     values = np.concatenate(pieces)
     known = np.isfinite(values).sum(0)
     return np.asarray(values[:, known >= known.max() / 2])
+
+
+_PENALTIES = np.logspace(-5, 6, 23)
+_QUIET_VALUE, _QUIET_TARGET = 1e-4, 1e-2
+"""Of the greatest spread. What is quieter, such as an idle joint's noise, is not magnified."""
+
+
+def probe(values: Array, targets: Mapping[str, Array], sides: Array) -> dict[str, Score]:
+    """`sides` has each row's. A target that does not vary gets no score."""
+    scale = _spread(values, _QUIET_VALUE) * np.float32(np.sqrt(values.shape[1]))
+    values = (values - values[sides == FIT].mean(0)) / scale
+    fitted = values[sides == FIT]
+    # Either way `features` are the rows' places along the fitted rows' principal components.
+    if fitted.shape[1] > len(fitted):
+        products = (values @ fitted.T).astype(np.float64)
+        sizes, vectors = np.linalg.eigh(products[sides == FIT])
+        kept = sizes > 1e-7 * sizes[-1]
+        features = products @ (vectors[:, kept] / np.sqrt(sizes[kept]))
+    else:
+        sizes, vectors = np.linalg.eigh(fitted.T.astype(np.float64) @ fitted)
+        kept = sizes > 1e-7 * sizes[-1]
+        features = values @ vectors[:, kept]
+    scores = (_score(features, sizes[kept], target, sides) for target in targets.values())
+    return {name: score for name, score in zip(targets, scores, strict=True) if score}
+
+
+def _spread(values: Array, quiet: float) -> Array:
+    """Over all sides, or whatever moves only in held-out episodes would swamp the rest."""
+    spread = values.std(0)
+    return np.asarray(np.maximum(spread, quiet * spread.max(initial=0) or 1))
+
+
+def _score(features: Array, sizes: Array, target: Array, sides: Array) -> Score | None:
+    fit, tune, test = (sides == side for side in (FIT, TUNE, TEST))
+    target = target[:, np.ptp(target[fit], axis=0) > 0]
+    spread = _spread(target, _QUIET_TARGET)
+    target = (target - target[fit].mean(0)) / spread
+    if not target[test].any():
+        return None
+    along, tuning = features[fit].T @ target[fit], features[tune]
+    weights = min(
+        (along / (sizes + penalty)[:, None] for penalty in _PENALTIES),
+        key=lambda each: float(np.square(tuning @ each - target[tune]).mean()),
+    )
+    missed, baseline = features[test] @ weights - target[test], target[test]
+    error, of_the_mean = (float(np.sqrt(np.square(e * spread).mean())) for e in (missed, baseline))
+    return Score(float(np.square(missed).mean() / np.square(baseline).mean()), error, of_the_mean)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -107,3 +108,38 @@ class Draw:
     def others(self, rows: StoredKey, picks: Picks) -> Array:
         """More rows, in the terms of `values`."""
         return np.concatenate([self.fold(piece - self.spec) for piece in read(rows, picks)])
+
+
+ROWS_FOR_COMPONENTS = 1000
+
+
+class Components(NamedTuple):
+    """Principal components."""
+
+    mean: Array
+    axes: Array
+    """The first few, `[width, count]`."""
+    shares: Array
+    """Of the variance, for all of them."""
+
+    @classmethod
+    def of(cls, values: Array, count: int) -> "Components":
+        values = values[evenly(len(values), ROWS_FOR_COMPONENTS)].astype(np.float64)
+        centred = values - (mean := values.mean(0))
+        is_wide = centred.shape[1] > len(centred)
+        sizes, vectors = np.linalg.eigh(centred @ centred.T if is_wide else centred.T @ centred)
+        sizes, vectors = sizes[::-1].clip(0), vectors[:, ::-1][:, :count]
+        axes = centred.T @ vectors if is_wide else vectors
+        is_real = sizes[:count] > 1e-12 * sizes[0]
+        axes = axes * is_real / np.maximum(np.linalg.norm(axes, axis=0), 1e-300)
+        axes = np.pad(axes, ((0, 0), (0, count - axes.shape[1])))
+        return cls(mean, axes, np.pad(sizes / (sizes.sum() or 1), (0, count)))
+
+    def project(self, values: Array) -> Array:
+        return np.asarray((values - self.mean) @ self.axes)
+
+    @property
+    def effective_rank(self) -> float:
+        """How many equal components would have the entropy of these shares."""
+        shares = self.shares[self.shares > 0]
+        return float(np.exp(-(shares * np.log(shares)).sum())) if len(shares) else 0.0

@@ -1,27 +1,90 @@
 """All that the page says of one key."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from latentcache._util import text
 from latentcache._util.types import Array, Json
-from latentcache.reporting import patches
-from latentcache.reporting.frames import Frames
-from latentcache.reporting.health import Components, Health
+from latentcache.reporting.previews import Frames, Tile, make_tiles
 from latentcache.reporting.probes import ProbeSuite
-from latentcache.reporting.subsample import Draw, evenly, frames_of, pick, read, shuffled
+from latentcache.reporting.subsample import (
+    ROWS_FOR_COMPONENTS,
+    Components,
+    Draw,
+    evenly,
+    pick,
+    read,
+    shuffled,
+)
 from latentcache.store.snapshot import Snapshot, StoredKey
 
-_TILES, _PATHS, _POINTS_A_PATH, _POINTS_IN_THE_CLOUD = 6, 5, 100, 600
-_ROWS_FOR_COLOURS, _VALUES_FOR_COLOURS = 64, 1 << 23
+_DEAD = 1e-8
+"""Of the ninth decile of the variances, which a few huge ones do not move."""
+_COLLAPSED = 0.01
+"""The variance of a posterior's mean, over that of its noise."""
+_LEAST_EPISODES, _APART, _DEVIATIONS = 5, 1.5, 5
 
 
-class Tile(NamedTuple):
-    episode: int
-    frame: int
-    seen: Array | None
-    colours: Array | None
+@dataclass(frozen=True, kw_only=True)
+class Health:
+    sampled_rows: int
+    dimensions: int
+    dead: int
+    effective_rank: float
+    collapsed: int | None
+    outliers: list[int]
+
+    @classmethod
+    def of(
+        cls, rows: StoredKey, draw: Draw, components: Components, logvar: StoredKey | None
+    ) -> "Health":
+        collapsed = None
+        if logvar:
+            spreads = (np.exp(piece.clip(-60, 60)).sum(0) for piece in read(logvar, draw.picks))
+            collapsed = int((draw.variance < _COLLAPSED * sum(spreads) / len(draw.values)).sum())
+        lively = np.quantile(draw.variance[draw.variance > 0].tolist() or 0, 0.9, method="lower")
+        return cls(
+            sampled_rows=len(draw.values),
+            dimensions=len(draw.variance),
+            dead=int((draw.variance <= _DEAD * lively).sum()),
+            effective_rank=components.effective_rank,
+            collapsed=collapsed,
+            outliers=sorted(rows.snapshot.numbers[_outliers(draw)].tolist()),
+        )
+
+    def warnings(self, unit: str) -> Iterator[str]:
+        if self.dead == self.dimensions and self.sampled_rows > 1:
+            yield "Every row is the same. Check the camera with `inspect --deep`, and the weights."
+        elif self.dead > self.dimensions / 10 and self.sampled_rows > 1:
+            yield f"{self.dead:,} of {self.dimensions:,} dimensions never vary. Check the weights."
+        elif self.effective_rank < 2 and self.dimensions >= 16 and self.sampled_rows >= 100:
+            yield "Nearly all its variance lies along one direction. Check the encoder's training."
+        if (self.collapsed or 0) > self.dimensions / 2:
+            yield (
+                f"The posterior has collapsed in {self.collapsed:,} of {self.dimensions:,} "
+                "dimensions, where draws are only noise. Train the VAE with less weight on its KL."
+            )
+        if self.outliers:
+            yield f"Unlike the rest: {text.some_episodes(self.outliers, unit)}. Check the frames."
+
+
+def _outliers(draw: Draw) -> Array:
+    """The episodes whose rows lie much further from the middle than the others' do."""
+    positions, which = np.unique(draw.positions, return_inverse=True)
+    if len(positions) < _LEAST_EPISODES:
+        return positions[:0]
+    middle = np.median(draw.values[evenly(len(draw.values), ROWS_FOR_COMPONENTS)], axis=0)
+    of_rows = np.linalg.norm(draw.values - middle, axis=1)
+    distances = np.bincount(which, of_rows) / np.bincount(which)
+    usual = np.median(distances)
+    deviation = 1.4826 * np.median(np.abs(distances - usual))
+    return np.asarray(positions[distances > max(_APART * usual, usual + _DEVIATIONS * deviation)])
+
+
+_PATHS, _POINTS_A_PATH, _POINTS_IN_THE_CLOUD = 5, 100, 600
 
 
 class Map(NamedTuple):
@@ -83,34 +146,5 @@ def study(rows: StoredKey, trial: ProbeSuite, frames: Frames) -> Study:
         logvar=logvar,
         health=health,
         map=Map(cloud, paths, components.shares[:2]),
-        tiles=_tiles(rows, draw, shown, frames),
+        tiles=make_tiles(rows, draw, shown, frames),
     )
-
-
-def _tiles(rows: StoredKey, draw: Draw, positions: Array, frames: Frames) -> list[Tile]:
-    def grids_of(some: list[tuple[int, Array]]) -> Array | None:
-        pieces = [piece for at, places in some for piece in read(rows, {at: places})]
-        return patches.as_grids(rows, np.concatenate(pieces).reshape(-1, *rows.spec.shape))
-
-    every = [(at, place[None]) for at, places in draw.picks.items() for place in places]
-    most = min(_ROWS_FOR_COLOURS, max(_TILES, _VALUES_FOR_COLOURS // len(draw.variance)))
-    others = grids_of([every[at] for at in evenly(len(every), most)])
-    each = 1 if rows.stream.kind == "samples" else _TILES // min(len(positions), 2)
-    tiles = []
-    for at in sorted(positions[: _TILES // each]):
-        places = evenly(rows.counts[at], each)
-        numbers, first = np.unique(frames_of(rows, at, places), return_index=True)
-        grids = grids_of([(at, places[first])])
-        colours = None if grids is None or others is None else patches.colour(grids, others)
-        seen = frames.seen(rows, at, numbers)
-        tiles += [
-            Tile(
-                int(rows.snapshot.numbers[at]),
-                frame,
-                None if seen is None else seen[n],
-                None if colours is None else colours[n],
-            )
-            for n, frame in enumerate(numbers.tolist())
-            if seen is not None or colours is not None
-        ]
-    return tiles
