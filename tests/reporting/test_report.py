@@ -14,12 +14,13 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from PIL import Image
 
 import builders
 import latentcache as lc
 from builders import episodes
-from latentcache.reporting.probes import Score, verdict
+from latentcache.reporting.probes import ProbeScore, recommend
 from latentcache.store.snapshot import StoredKey
 from support import DATA, blocks, encode, encode_wan, first_and_last
 
@@ -161,13 +162,13 @@ def test_the_verdict_counts_no_probe_as_worse_than_the_mean():
         return mock.Mock(key=name, stream=stream, snapshot=mock.Mock(**{"manifest.encoders": {}}))
 
     shares = {key("blind"): (0.99, 0.99), key("sighted"): (0.1, 12)}
-    trial = mock.Mock(**{"count.return_value": 9})
-    trial.scores = {
-        rows: {name: Score(share, 0, 0) for name, share in zip("ab", own, strict=True)}
+    suite = mock.Mock(**{"count.return_value": 9})
+    suite.scores = {
+        rows: {name: ProbeScore(share, 0, 0) for name, share in zip("ab", own, strict=True)}
         for rows, own in shares.items()
     }
 
-    best, reason = verdict(trial)
+    best, reason = recommend(suite)
 
     assert (best, "leave 55% of the error" in reason) == ("sighted", True)
 
@@ -179,6 +180,16 @@ def test_episodes_that_the_source_has_lost_keep_no_key_from_being_probed(tmp_pat
         encode(builders.write_hdf5(tmp_path / "data.h5", made[:5]), cache, name="new")
 
     assert sorted(lc.report(cache, tmp_path / "r.html").probes) == ["new/pixels", "old/pixels"]
+
+
+def test_targets_may_be_one_name_or_a_list_from_hydra(study, rng, tmp_path):
+    expected = study(*planted(rng))
+    file = Path(expected.path)
+    page = file.read_bytes()
+
+    for targets in ("action", OmegaConf.create({"targets": ["action"]}).targets):
+        assert lc.report(tmp_path / "imported", file, targets=targets) == expected
+        assert file.read_bytes() == page
 
 
 def test_a_damaged_shard_is_named(study, rng, tmp_path):

@@ -1,6 +1,8 @@
-"""The built-in example: record, encode, train on the cache, ship, and drive the simulator."""
+"""The example that `latentcache demo` runs, from recording a dataset to driving a simulator.
 
-import copy
+`env.py` is the simulated task, `head.py` is the policy, and `training.py` trains the policy.
+"""
+
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,30 +14,34 @@ import torch
 from latentcache import cache as caches
 from latentcache.bundle.run.load import load_bundle
 from latentcache.bundle.save.api import save_bundle
-from latentcache.demo import env
-from latentcache.demo import head as policy_source
-from latentcache.demo.head import Head
-from latentcache.demo.training import forever, train, training_rate
+from latentcache.demo import env, head, training
 from latentcache.errors import explain_disk_errors
 from latentcache.pipeline.api import encode
 from latentcache.sampling.fields import Window
 
 _ENCODER = "facebook/dinov2-small"
-_RECORDED_STEPS, _ROLLOUT_STEPS = 7, 24
 
 
 @dataclass(frozen=True, kw_only=True)
 class DemoResult:
+    """What the demo measured. `latentcache demo --json` prints these fields."""
+
     trials: int
+    """The number of new trials that each policy was given."""
     successes: int
+    """The number of trials in which the trained policy reached the target."""
     random_successes: int
+    """The number of trials in which random actions reached the target."""
     cached_rate: float
-    """Training samples a second."""
+    """The speed of training from the cache, in samples a second."""
     live_rate: float
-    """The same, with the encoder run on frames in memory at every step."""
+    """The speed of training when every step runs the encoder on frames that are in memory."""
     speedup: float
+    """`cached_rate` divided by `live_rate`."""
     bundle: Path
+    """The folder of the trained policy's bundle."""
     picture: Path
+    """A PNG file that shows the first few trials of each policy."""
 
 
 def run_demo(
@@ -48,78 +54,68 @@ def run_demo(
     trials: int = 40,
     timing_seconds: float = 4,
 ) -> DemoResult:
+    """Record a dataset, encode it, train a policy on the cache, bundle it and evaluate it.
+
+    Everything is written into `folder`. `say` is called with a line of text at each stage.
+    `episodes` are recorded, training takes `steps` steps, and the policy is evaluated on `trials`
+    new trials. Each of the two training speeds is measured for `timing_seconds`.
+    """
     dataset, bundle = folder / "reach-dataset", folder / "reach-bundle"
-    picture = folder / "reach-rollouts.png"
+    cache_dir, picture = folder / "reach-cache", folder / "reach-rollouts.png"
     rng = np.random.default_rng(0)
     say(f"1/6 Recording {episodes} episodes of a reach task in {dataset}")
     with explain_disk_errors(folder):
-        env.record(dataset, episodes, _RECORDED_STEPS, rng)
+        env.record(dataset, episodes, rng)
 
     say(f"2/6 Encoding them with {_ENCODER}")
-    built = encode(
-        dataset, folder / "reach-cache", _ENCODER, name="dino", size=env.SIZE, device=device
-    )
+    built = encode(dataset, cache_dir, _ENCODER, name="dino", size=env.SIZE, device=device)
     say(f"    Encoded {built.encoded} episodes, and reused {built.reused}")
 
     say("3/6 Training a head on the cache")
-    cache = caches.open(folder / "reach-cache")
+    cache = caches.open(cache_dir)
     fields = {"view": Window("dino/frames", normalize="zscore"), "action": Window("actions")}
     samples = cache.samples(fields)
     cells, width = cache.read("dino/frames", episode=0).shape[1:]
     torch.manual_seed(0)
     args = {"cells": cells, "width": width, "actions": 2}
-    head = Head(**args)
-    train(head, samples, steps)
+    policy = head.Head(**args)
+    training.train(policy, samples, steps)
 
     say("4/6 Timing training from the cache, and with the encoder in the loop")
     encoder = cache.encoder("dino", device=device)
-
-    def see(frames: env.Frames) -> torch.Tensor:
-        latents = encoder(frames)
-        assert isinstance(latents, torch.Tensor)
-        return samples.stats["view"].normalize(latents.cpu())
-
     frames = np.load(dataset / "frames.npy")
+
+    def add_live_latents(batch: training.Batch) -> training.Batch:
+        latents = encoder(frames[batch["episode"].numpy(), batch["frame"].numpy()])
+        assert isinstance(latents, torch.Tensor)
+        return batch | {"view": samples.stats["view"].normalize(latents.cpu())}
+
     actions = cache.samples({"action": fields["action"]})
-    live = (
-        b | {"view": see(frames[b["episode"].numpy(), b["frame"].numpy()])}
-        for b in forever(actions)
-    )
-    cached_rate, live_rate = (
-        training_rate(lambda: copy.deepcopy(head), batches, timing_seconds)
-        for batches in (forever(samples), live)
-    )
+    live_batches = map(add_live_latents, training.endless_batches(actions))
+    cached_rate = training.measure_rate(policy, training.endless_batches(samples), timing_seconds)
+    live_rate = training.measure_rate(policy, live_batches, timing_seconds)
 
     say(f"5/6 Bundling the head with its encoder in {bundle}")
     with explain_disk_errors(folder):
-        source = shutil.copyfile(policy_source.__file__, folder / "reach_head.py")
+        source = shutil.copyfile(head.__file__, folder / "reach_head.py")
     build = f"{source}:Head"
     save_bundle(
-        bundle, head, samples=samples, inputs=["view"], target="action", build=build, args=args
+        bundle, policy, samples=samples, inputs=["view"], target="action", build=build, args=args
     )
 
     say(f"6/6 Driving {trials} new trials from pixels, through the loaded bundle")
     runner = load_bundle(bundle, trust_code=True, device=device)
-
-    def trained() -> env.Policy:
-        runner.reset()
-        return lambda frame: runner.step({"frames": frame})
-
-    def random() -> env.Policy:
-        return lambda frame: rng.uniform(-1, 1, 2)
-
     start = env.ReachEnv(trials, rng)
-    rollouts = {
-        title: env.roll_out(start, begin, _ROLLOUT_STEPS)
-        for title, begin in (("Trained on the cache", trained), ("Random actions", random))
-    }
+    trained = env.roll_out(start, lambda frame: runner.step({"frames": frame}), runner.reset)
+    random = env.roll_out(start, lambda frame: rng.uniform(-1, 1, 2))
     with explain_disk_errors(folder):
-        env.draw_rollouts(picture, start, rollouts)
-    successes, random_successes = (int(reached.sum()) for _, reached in rollouts.values())
+        env.draw_rollouts(
+            picture, start, {"Trained on the cache": trained, "Random actions": random}
+        )
     return DemoResult(
         trials=trials,
-        successes=successes,
-        random_successes=random_successes,
+        successes=int(trained.reached.sum()),
+        random_successes=int(random.reached.sum()),
         cached_rate=cached_rate,
         live_rate=live_rate,
         speedup=cached_rate / live_rate,

@@ -1,4 +1,4 @@
-"""A few frames as the encoder saw them, each with a picture of its latent's patches."""
+"""Prepares a few frames as the encoder saw them, each with a picture of its latent's patches."""
 
 import math
 from contextlib import suppress
@@ -11,7 +11,7 @@ from latentcache._util import text
 from latentcache._util.types import Array
 from latentcache.encoders.settings import Settings, parse_grid
 from latentcache.errors import LatentCacheError
-from latentcache.reporting.subsample import Components, Draw, evenly, frames_of, read
+from latentcache.reporting.subsample import PCA, Subsample, evenly_spaced, frame_numbers, read_rows
 from latentcache.scan.freshness import scan_if_unchanged
 from latentcache.scan.location import reopen
 from latentcache.scan.scanner import SourceChanged, read_frames
@@ -19,13 +19,32 @@ from latentcache.sources import Source
 from latentcache.store.snapshot import Snapshot, StoredKey
 from latentcache.store.tables import unpack_json
 
+_PREVIEWS = 6
+_MAX_REFERENCE_ROWS, _MAX_REFERENCE_VALUES = 64, 1 << 23
+"""These limit the reference latents, from which the colour scale is computed."""
+_ASPECT_TOLERANCE = 0.15
+"""How far the logarithms of a grid's and a frame's aspect ratios may differ."""
 
-class Frames:
-    """Gives only frames that are still the ones behind the rows."""
+
+class FramePreview(NamedTuple):
+    """The pictures of one frame, as uint8 RGB. At least one of the two is present."""
+
+    episode: int
+    frame: int
+    image: Array | None
+    """The frame as the encoder saw it, or None if the source cannot supply it."""
+    patches: Array | None
+    """One pixel for each patch of the latent, or None if the latent is not a grid."""
+
+
+class SourceFrames:
+    """Reads frames from a cache's source, provided that they are still those that were encoded.
+
+    A source that is missing or changed raises no error. `notes` gets a sentence about it instead.
+    """
 
     def __init__(self, snapshot: Snapshot, path: Path) -> None:
         self.notes: list[str] = []
-        self._snapshot = snapshot
         self._source: Source | None = None
         if snapshot.manifest.source["imported"]:
             return
@@ -35,29 +54,34 @@ class Frames:
             cause = text.first_line(error) if path.exists() else f"The source is not at {path}."
             self.notes.append(f"{cause} For frames beside the latents, give --source.")
 
-    def seen(self, rows: StoredKey, position: int, frames: Array) -> list[Array] | None:
-        """As uint8 `[H, W, 3]`, turned and resized. `frames` rise."""
-        stream, snapshot, source = rows.stream, self._snapshot, self._source
+    def read(self, stored: StoredKey, position: int, frames: Array) -> list[Array] | None:
+        """Return frames of one episode, flipped, rotated and resized as they were for `stored`.
+
+        `frames` must be in ascending order. Each image is uint8 `[H, W, 3]`. The result is None if
+        the frames are unavailable, or if the key was not encoded from a camera.
+        """
+        stream, source = stored.stream, self._source
         if not (source and stream.camera and stream.encoder) or stream.parent:
             return None
         from latentcache.encoders.preprocess import prepare
 
-        settings = Settings.from_recipe(snapshot.manifest.encoders[stream.encoder].recipe)
+        settings = Settings.from_recipe(stored.snapshot.manifest.encoders[stream.encoder].recipe)
 
-        def ready(pixels: Array) -> Array:
+        def preprocess(pixels: Array) -> Array:
             planes = prepare(pixels, settings.size_for(stream.reads), settings)
             return np.asarray(planes.round().clip(0, 255).astype(np.uint8).transpose(0, 2, 3, 1))
 
-        name = unpack_json(snapshot.table["names"])[position]
+        name = unpack_json(stored.snapshot.table["names"])[position]
         episode = next((episode for episode in source.episodes if episode.name == name), None)
-        if episode and (scanner := scan_if_unchanged(source, episode, [rows], position)):
+        if episode and (scanner := scan_if_unchanged(source, episode, [stored], position)):
             with suppress(LatentCacheError, SourceChanged):
                 if stream.kind == "samples":
-                    return [ready(next(source.frames(episode, stream.camera)))[0]]
-                pieces = read_frames(scanner, episode, stream.camera, ready, frames)
-                return [frame for piece in pieces for frame in piece]
+                    # A labelled sample has several images and one row. Show its first image.
+                    return [preprocess(next(source.frames(episode, stream.camera)))[0]]
+                chunks = read_frames(scanner, episode, stream.camera, preprocess, frames)
+                return [frame for chunk in chunks for frame in chunk]
         note = "Some frames are not shown, as the source no longer has those that were encoded."
-        self.notes += [note] * (note not in self.notes)
+        self.notes.append(note)
         return None
 
     def close(self) -> None:
@@ -65,86 +89,77 @@ class Frames:
             self._source.close()
 
 
-_SAME_SHAPE = 0.15
-"""How far the logarithms of a grid's and a frame's proportions may differ."""
+def preview_frames(
+    stored: StoredKey, sample: Subsample, positions: Array, source: SourceFrames
+) -> list[FramePreview]:
+    """Preview evenly spaced frames of the first two episodes, or the first labelled samples."""
+    # The reference latents are spread over the whole subsample.
+    sampled = [(at, row[None]) for at, rows in sample.indices.items() for row in rows]
+    limit = min(_MAX_REFERENCE_ROWS, max(_PREVIEWS, _MAX_REFERENCE_VALUES // len(sample.variance)))
+    reference = _read_grids(stored, [sampled[n] for n in evenly_spaced(len(sampled), limit)])
+    per_episode = 1 if stored.stream.kind == "samples" else _PREVIEWS // min(len(positions), 2)
+    previews = []
+    for position in sorted(positions[: _PREVIEWS // per_episode]):
+        rows = evenly_spaced(stored.counts[position], per_episode)
+        # Clips may overlap, so the frames of their rows can repeat or be out of order.
+        frames, first = np.unique(frame_numbers(stored, position, rows), return_index=True)
+        grids = _read_grids(stored, [(position, rows[first])])
+        colours = None if grids is None or reference is None else _colour(grids, reference)
+        images = source.read(stored, position, frames)
+        episode = int(stored.snapshot.numbers[position])
+        for n, frame in enumerate(frames.tolist()):
+            image = None if images is None else images[n]
+            patches = None if colours is None else colours[n]
+            if image is not None or patches is not None:
+                previews.append(FramePreview(episode, frame, image, patches))
+    return previews
 
 
-def as_grids(rows: StoredKey, latents: Array) -> Array | None:
-    """From `[N, ...]` to `[N, rows, columns, channels]`. None if a row has no places."""
-    stream, shape = rows.stream, rows.spec.shape
-    entry = rows.snapshot.manifest.encoders.get(stream.encoder or "")
+def _read_grids(stored: StoredKey, indices: list[tuple[int, Array]]) -> Array | None:
+    """Read latents as `[N, height, width, channels]`, or return None if they are not grids.
+
+    `indices` pairs an episode's position with some of its rows. A cache does not record how the
+    patches of a latent are arranged, so the arrangement is inferred from the frame's aspect ratio.
+    """
+    stream, shape = stored.stream, stored.spec.shape
+    chunks = [chunk for position, rows in indices for chunk in read_rows(stored, {position: rows})]
+    latents = np.concatenate(chunks).reshape(-1, *shape)
+    entry = stored.snapshot.manifest.encoders.get(stream.encoder or "")
     recipe = entry.recipe if entry else {}
     size = stream.reads.get("size") or recipe.get("size")
-    if not size and (size := stream.frame_size) and recipe.get("rotate") in (90, 270):
-        size = size[::-1]
+    if not size and stream.frame_size:
+        size = stream.frame_size[::-1] if recipe.get("rotate") in (90, 270) else stream.frame_size
 
-    def misfit(height: int, width: int) -> float:
-        return abs(math.log(height / width * (size[1] / size[0] if size else 1)))
+    def aspect_error(grid: tuple[int, ...]) -> float:
+        return abs(math.log(grid[0] / grid[1] * (size[1] / size[0] if size else 1)))
 
     if len(shape) == 3:
-        is_last = misfit(*shape[:2]) < misfit(*shape[1:])
-        return latents if is_last else latents.transpose(0, 2, 3, 1)
+        is_channels_last = aspect_error(shape[:2]) < aspect_error(shape[1:])
+        return latents if is_channels_last else latents.transpose(0, 2, 3, 1)
     if len(shape) != 2 or shape[0] < 4 or stream.kind == "samples":
         return None
+    # The latent is `[tokens, channels]`. Unless the pooling names the grid, try every factor.
     if not (grid := parse_grid(str(recipe.get("pool")))):
         heights = (height for height in range(1, shape[0] + 1) if shape[0] % height == 0)
-        grid = min(((h, shape[0] // h) for h in heights), key=lambda each: misfit(*each))
-        if recipe.get("pool") != "patches" and misfit(*grid) > _SAME_SHAPE:
+        grid = min(((height, shape[0] // height) for height in heights), key=aspect_error)
+        if recipe.get("pool") != "patches" and aspect_error(grid) > _ASPECT_TOLERANCE:
             return None
     return latents.reshape(len(latents), *grid, -1)
 
 
-def colour(grids: Array, others: Array) -> Array:
-    """As uint8 RGB, by components and ranges that all of `others` share.
+def _colour(grids: Array, reference: Array) -> Array:
+    """Map each patch's first three principal components to uint8 red, green and blue.
 
-    The means of each place and of each frame are taken off first. Otherwise the colours would show
-    mostly where a patch lies, and which frame it is in.
+    The components and their ranges come from the `reference` grids, so that a colour means the same
+    in every frame. The mean of each frame and of each grid cell is subtracted first. Otherwise the
+    colours would mostly show which frame a patch is in, and where in the grid it lies.
     """
-    grids, others = (each - each.mean((1, 2), keepdims=True) for each in (grids, others))
-    usual = others.mean(0)
-    places = (others - usual).reshape(-1, others.shape[-1])
-    places = np.random.default_rng(0).permutation(places)
-    components = Components.of(places, 3)
-    reach = np.quantile(np.abs(components.project(places)), 0.98, axis=0)
-    levels = components.project(grids - usual) / np.where(reach > 0, reach, 1)
+    grids, reference = (each - each.mean((1, 2), keepdims=True) for each in (grids, reference))
+    cell_means = reference.mean(0)
+    patches = (reference - cell_means).reshape(-1, reference.shape[-1])
+    # The PCA takes evenly spaced patches, which could all come from the same few cells.
+    patches = np.random.default_rng(0).permutation(patches)
+    pca = PCA.fit(patches, 3)
+    scale = np.quantile(np.abs(pca.project(patches)), 0.98, axis=0)
+    levels = pca.project(grids - cell_means) / np.where(scale > 0, scale, 1)
     return np.asarray(127.5 + 127.5 * levels.clip(-1, 1)).round().astype(np.uint8)
-
-
-_TILES = 6
-_ROWS_FOR_COLOURS, _VALUES_FOR_COLOURS = 64, 1 << 23
-
-
-class Tile(NamedTuple):
-    episode: int
-    frame: int
-    seen: Array | None
-    colours: Array | None
-
-
-def make_tiles(rows: StoredKey, draw: Draw, positions: Array, frames: Frames) -> list[Tile]:
-    def grids_of(some: list[tuple[int, Array]]) -> Array | None:
-        pieces = [piece for at, places in some for piece in read(rows, {at: places})]
-        return as_grids(rows, np.concatenate(pieces).reshape(-1, *rows.spec.shape))
-
-    every = [(at, place[None]) for at, places in draw.picks.items() for place in places]
-    most = min(_ROWS_FOR_COLOURS, max(_TILES, _VALUES_FOR_COLOURS // len(draw.variance)))
-    others = grids_of([every[at] for at in evenly(len(every), most)])
-    each = 1 if rows.stream.kind == "samples" else _TILES // min(len(positions), 2)
-    tiles = []
-    for at in sorted(positions[: _TILES // each]):
-        places = evenly(rows.counts[at], each)
-        numbers, first = np.unique(frames_of(rows, at, places), return_index=True)
-        grids = grids_of([(at, places[first])])
-        colours = None if grids is None or others is None else colour(grids, others)
-        seen = frames.seen(rows, at, numbers)
-        tiles += [
-            Tile(
-                int(rows.snapshot.numbers[at]),
-                frame,
-                None if seen is None else seen[n],
-                None if colours is None else colours[n],
-            )
-            for n, frame in enumerate(numbers.tolist())
-            if seen is not None or colours is not None
-        ]
-    return tiles

@@ -1,35 +1,35 @@
-"""All that the page says of one key."""
+"""Computes what the page shows of one key: its size, health, trajectories and frames."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from latentcache._util import text
 from latentcache._util.types import Array, Json
-from latentcache.reporting.previews import Frames, Tile, make_tiles
+from latentcache.reporting import subsample
+from latentcache.reporting.previews import FramePreview, SourceFrames, preview_frames
 from latentcache.reporting.probes import ProbeSuite
-from latentcache.reporting.subsample import (
-    ROWS_FOR_COMPONENTS,
-    Components,
-    Draw,
-    evenly,
-    pick,
-    read,
-    shuffled,
-)
+from latentcache.reporting.subsample import MAX_PCA_ROWS, PCA, Subsample, evenly_spaced
 from latentcache.store.snapshot import Snapshot, StoredKey
 
-_DEAD = 1e-8
-"""Of the ninth decile of the variances, which a few huge ones do not move."""
-_COLLAPSED = 0.01
-"""The variance of a posterior's mean, over that of its noise."""
-_LEAST_EPISODES, _APART, _DEVIATIONS = 5, 1.5, 5
+_DEAD_VARIANCE = 1e-8
+"""A dimension is dead if its variance is at most this fraction of a typical dimension's."""
+_COLLAPSED_VARIANCE = 0.01
+"""A dimension is collapsed if its mean has less than this fraction of its noise's variance."""
+_MIN_EPISODES_FOR_OUTLIERS = 5
+_OUTLIER_RATIO = 1.5
+_OUTLIER_STDS = 5
+_PLOTTED_EPISODES = 5
+_POINTS_PER_EPISODE = 100
+_BACKGROUND_POINTS = 600
 
 
 @dataclass(frozen=True, kw_only=True)
 class Health:
+    """Figures that show whether an encoder works. `Report.streams` explains each of them."""
+
     sampled_rows: int
     dimensions: int
     dead: int
@@ -37,25 +37,8 @@ class Health:
     collapsed: int | None
     outliers: list[int]
 
-    @classmethod
-    def of(
-        cls, rows: StoredKey, draw: Draw, components: Components, logvar: StoredKey | None
-    ) -> "Health":
-        collapsed = None
-        if logvar:
-            spreads = (np.exp(piece.clip(-60, 60)).sum(0) for piece in read(logvar, draw.picks))
-            collapsed = int((draw.variance < _COLLAPSED * sum(spreads) / len(draw.values)).sum())
-        lively = np.quantile(draw.variance[draw.variance > 0].tolist() or 0, 0.9, method="lower")
-        return cls(
-            sampled_rows=len(draw.values),
-            dimensions=len(draw.variance),
-            dead=int((draw.variance <= _DEAD * lively).sum()),
-            effective_rank=components.effective_rank,
-            collapsed=collapsed,
-            outliers=sorted(rows.snapshot.numbers[_outliers(draw)].tolist()),
-        )
-
     def warnings(self, unit: str) -> Iterator[str]:
+        """Yield a warning for each figure that looks wrong. `unit` is "episode" or "sample"."""
         if self.dead == self.dimensions and self.sampled_rows > 1:
             yield "Every row is the same. Check the camera with `inspect --deep`, and the weights."
         elif self.dead > self.dimensions / 10 and self.sampled_rows > 1:
@@ -71,80 +54,115 @@ class Health:
             yield f"Unlike the rest: {text.some_episodes(self.outliers, unit)}. Check the frames."
 
 
-def _outliers(draw: Draw) -> Array:
-    """The episodes whose rows lie much further from the middle than the others' do."""
-    positions, which = np.unique(draw.positions, return_inverse=True)
-    if len(positions) < _LEAST_EPISODES:
-        return positions[:0]
-    middle = np.median(draw.values[evenly(len(draw.values), ROWS_FOR_COMPONENTS)], axis=0)
-    of_rows = np.linalg.norm(draw.values - middle, axis=1)
-    distances = np.bincount(which, of_rows) / np.bincount(which)
-    usual = np.median(distances)
-    deviation = 1.4826 * np.median(np.abs(distances - usual))
-    return np.asarray(positions[distances > max(_APART * usual, usual + _DEVIATIONS * deviation)])
+class TrajectoryPlot(NamedTuple):
+    """The points of a plot of rows along their first two principal components."""
+
+    background: Array
+    """Rows of all sampled episodes, as `[N, 2]`."""
+    trajectories: dict[int, Array]
+    """Maps the number of each plotted episode to its rows in order, as `[N, 2]`."""
+    explained: Array
+    """The fractions of the variance that the two components explain."""
 
 
-_PATHS, _POINTS_A_PATH, _POINTS_IN_THE_CLOUD = 5, 100, 600
+class KeySummary(NamedTuple):
+    """What the page shows of one key. Text embeddings have no health, plot or previews."""
 
-
-class Map(NamedTuple):
-    """Rows along their first two principal components."""
-
-    cloud: Array
-    paths: dict[int, Array]
-    """By episode."""
-    shares: Array
-
-
-@dataclass(frozen=True)
-class Study:
-    rows: StoredKey
-    logvar: StoredKey | None = None
+    stored: StoredKey
+    logvar: StoredKey | None
+    """The log-variance, if the key is the mean of a posterior."""
     health: Health | None = None
-    map: Map | None = None
-    tiles: list[Tile] = field(default_factory=list)
+    plot: TrajectoryPlot | None = None
+    previews: Sequence[FramePreview] = ()
 
-    def warnings(self) -> list[str]:
-        unit, present = self.rows.snapshot.manifest.unit, self.rows.present
-        found = list(self.health.warnings(unit)) if self.health else []
-        if not present.all():
-            found.append(f"It has only {present.sum():,} of the cache's {len(present):,} {unit}s.")
-        return found
+    @property
+    def nbytes(self) -> int:
+        return self.stored.nbytes + (self.logvar.nbytes if self.logvar else 0)
 
-    def summary(self) -> Json:
-        nbytes = sum(rows.nbytes for rows in filter(None, (self.rows, self.logvar)))
+    def warnings(self) -> Iterator[str]:
+        unit = self.stored.snapshot.manifest.unit
+        if self.health:
+            yield from self.health.warnings(unit)
+        if not (present := self.stored.present).all():
+            yield f"It has only {present.sum():,} of the cache's {len(present):,} {unit}s."
+
+    def to_json(self) -> Json:
+        """Return this key's entry in `Report.streams`."""
         health = asdict(self.health) if self.health else {}
-        return {"bytes": nbytes, **health, "warnings": self.warnings()}
+        return {"bytes": self.nbytes, **health, "warnings": list(self.warnings())}
 
 
-def subjects(snapshot: Snapshot) -> list[StoredKey]:
-    """The keys of latents. A posterior's mean stands for its log-variance too."""
-    keys = set(filter(snapshot.is_latent, snapshot.keys)) - {*snapshot.posteriors.values()}
+def latent_keys(snapshot: Snapshot) -> list[StoredKey]:
+    """Return the keys to report on. A posterior is represented by its mean alone."""
+    keys = set(filter(snapshot.is_latent, snapshot.keys)) - set(snapshot.posteriors.values())
     return [snapshot.rows(key) for key in sorted(keys)]
 
 
-def study(rows: StoredKey, trial: ProbeSuite, frames: Frames) -> Study:
-    snapshot, positions = rows.snapshot, shuffled(rows, np.flatnonzero(rows.present))
-    logvar = snapshot.rows(key) if (key := snapshot.posteriors.get(rows.key)) else None
-    if rows.stream.kind == "texts" or not len(positions):
-        return Study(rows, logvar)
-    draw = Draw.of(rows, pick(rows, positions))
-    components = Components.of(draw.values, 2)
-    is_paired = logvar and logvar.spec.shape == rows.spec.shape
-    health = Health.of(rows, draw, components, logvar if is_paired else None)
-    shown = trial.positions if rows in trial.keys else positions
-    paths = {
-        int(snapshot.numbers[at]): components.project(
-            draw.others(rows, {at: evenly(rows.counts[at], _POINTS_A_PATH)})
-        )
-        for at in sorted(shown[:_PATHS])
-        if rows.counts[at] > 1
-    }
-    cloud = components.project(draw.values[evenly(len(draw.values), _POINTS_IN_THE_CLOUD)])
-    return Study(
-        rows=rows,
-        logvar=logvar,
-        health=health,
-        map=Map(cloud, paths, components.shares[:2]),
-        tiles=make_tiles(rows, draw, shown, frames),
+def summarize(stored: StoredKey, suite: ProbeSuite, frames: SourceFrames) -> KeySummary:
+    """Read a subsample of a key, and compute everything about it except its probe scores."""
+    snapshot = stored.snapshot
+    logvar_key = snapshot.posteriors.get(stored.key)
+    logvar = snapshot.rows(logvar_key) if logvar_key else None
+    if stored.stream.kind == "texts" or not stored.present.any():
+        return KeySummary(stored, logvar)
+    positions = subsample.shuffled(stored, np.flatnonzero(stored.present))
+    sample = Subsample.read(stored, positions)
+    pca = PCA.fit(sample.values, 2)
+    health = Health(
+        sampled_rows=len(sample.values),
+        dimensions=len(sample.variance),
+        dead=_count_dead(sample.variance),
+        effective_rank=pca.effective_rank(),
+        collapsed=_count_collapsed(sample, stored, logvar),
+        outliers=sorted(snapshot.numbers[_find_outliers(sample)].tolist()),
     )
+    # The probed keys all show the same episodes, so that their pictures can be compared.
+    shown = suite.positions if stored in suite.keys else positions
+    plot = _plot(stored, sample, pca, shown)
+    return KeySummary(stored, logvar, health, plot, preview_frames(stored, sample, shown, frames))
+
+
+def _count_dead(variance: Array) -> int:
+    # A few huge variances would move the mean or the maximum, but not the 90th percentile.
+    typical = np.quantile(variance[variance > 0].tolist() or 0, 0.9, method="lower")
+    return int((variance <= _DEAD_VARIANCE * typical).sum())
+
+
+def _count_collapsed(sample: Subsample, mean: StoredKey, logvar: StoredKey | None) -> int | None:
+    """Count a posterior's collapsed dimensions. Return None if `logvar` does not match `mean`."""
+    if not logvar or logvar.spec.shape != mean.spec.shape:
+        return None
+    chunks = subsample.read_rows(logvar, sample.indices)
+    total_noise = sum(np.exp(chunk.clip(-60, 60)).sum(0) for chunk in chunks)
+    return int((sample.variance < _COLLAPSED_VARIANCE * total_noise / len(sample.values)).sum())
+
+
+def _find_outliers(sample: Subsample) -> Array:
+    """Return the positions of the episodes whose rows lie unusually far from the median row.
+
+    An outlier's mean distance is over `_OUTLIER_RATIO` times the median episode's, and also over
+    `_OUTLIER_STDS` standard deviations above it.
+    """
+    positions, episode_of_row = np.unique(sample.per_row(list(sample.indices)), return_inverse=True)
+    if len(positions) < _MIN_EPISODES_FOR_OUTLIERS:
+        return positions[:0]
+    centre = np.median(sample.values[evenly_spaced(len(sample.values), MAX_PCA_ROWS)], axis=0)
+    row_distances = np.linalg.norm(sample.values - centre, axis=1)
+    distances = np.bincount(episode_of_row, row_distances) / np.bincount(episode_of_row)
+    median = np.median(distances)
+    # The scaled median absolute deviation is a standard deviation that outliers do not inflate.
+    std = 1.4826 * np.median(np.abs(distances - median))
+    is_outlier = distances > max(_OUTLIER_RATIO * median, median + _OUTLIER_STDS * std)
+    return np.asarray(positions[is_outlier])
+
+
+def _plot(stored: StoredKey, sample: Subsample, pca: PCA, positions: Array) -> TrajectoryPlot:
+    """Project the first few of these episodes, and some of the sampled rows, onto `pca`."""
+    trajectories = {}
+    for position in sorted(positions[:_PLOTTED_EPISODES]):
+        if stored.counts[position] > 1:
+            rows = evenly_spaced(stored.counts[position], _POINTS_PER_EPISODE)
+            values = sample.read_more(stored, {position: rows})
+            trajectories[int(stored.snapshot.numbers[position])] = pca.project(values)
+    background = sample.values[evenly_spaced(len(sample.values), _BACKGROUND_POINTS)]
+    return TrajectoryPlot(pca.project(background), trajectories, pca.explained[:2])
