@@ -1,1 +1,4 @@
-"""Side-by-side measurements. Run each from the repository's root: `python -m benchmarks.NAME`."""
+"""Benchmarks that measure latentcache side by side with the alternatives.
+
+Run each from the repository's root, as `python -m benchmarks.NAME`.
+"""

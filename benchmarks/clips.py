@@ -1,8 +1,10 @@
-"""Wan's latents of two cameras and four segments an episode, from 640x480 AV1 to exported files.
+"""Times Wan's encoding of clips, from 640x480 AV1 video to exported files, against plain loops.
 
-The models are the real classes, narrow and with random weights. Loading them is timed too.
-latentcache picks a faster convolution than torch does. Some loops borrow it, so that what the
-pipeline saves shows apart from that.
+Each episode has two cameras and four segments. The models are the real classes, but narrow and with
+random weights. The times include loading them.
+
+latentcache picks a faster convolution than torch does. Some of the loops use it too, to separate
+its gain from the gain of the rest of the pipeline.
 """
 
 import argparse
@@ -33,6 +35,7 @@ SEGMENT, SIZE, STRIDE = 66, 256, 2
 
 
 def decode(video: Path, frames: range, *, seek: bool) -> np.ndarray:
+    """Decode these frames, either by seeking to the first or by decoding the whole video."""
     with av.open(str(video)) as container:
         stream = container.streams.video[0]
         stream.thread_type = "AUTO"
@@ -46,7 +49,10 @@ def decode(video: Path, frames: range, *, seek: bool) -> np.ndarray:
 
 @torch.inference_mode()
 def loop(dataset: Path, wan: Path, out: Path, *, seek: bool, borrow: bool) -> None:
-    """For each segment, encode its text once, then decode and encode each camera."""
+    """Run a plain loop that encodes each segment's text once, then each of its cameras.
+
+    `seek` is passed to `decode`. With `borrow`, the loop uses latentcache's faster convolution.
+    """
     vae = AutoencoderKLWan.from_pretrained(wan / "vae")
     tower = UMT5EncoderModel.from_pretrained(wan / "text_encoder")
     tokenizer = AutoTokenizer.from_pretrained(wan / "tokenizer")
@@ -70,6 +76,7 @@ def loop(dataset: Path, wan: Path, out: Path, *, seek: bool, borrow: bool) -> No
 
 
 def ours(dataset: Path, wan: Path, cache: Path) -> None:
+    """Encode and export with latentcache, starting from an empty cache."""
     for folder in (cache, dataset / "latents"):
         shutil.rmtree(folder, ignore_errors=True)
     lc.encode(dataset, cache, wan, size=SIZE, stride=STRIDE, device="cpu", progress=False)
@@ -78,6 +85,7 @@ def ours(dataset: Path, wan: Path, cache: Path) -> None:
 
 @torch.inference_mode()
 def vae_alone(wan: Path, clips: int) -> None:
+    """Run only the VAE, on clips that are already tensors. No pipeline can be faster."""
     vae = AutoencoderKLWan.from_pretrained(wan / "vae")
     video = torch.rand(1, 3, SEGMENT // STRIDE, SIZE, SIZE)
     with fast_conv3d(vae.device):

@@ -1,4 +1,4 @@
-"""Paired measurements: contenders take turns, so that a noisy moment hits all of them."""
+"""Runs competing measurements in alternation, so that a busy spell on the machine affects all."""
 
 import statistics
 import time
@@ -8,7 +8,11 @@ Measure = Callable[[], float]
 
 
 def take_turns(contenders: Mapping[str, Measure], rounds: int) -> dict[str, list[float]]:
-    """Measure each once a round, reversing the order every round, after a round to warm up."""
+    """Measure every contender once in each round, and return each one's results.
+
+    The order is reversed from one round to the next. An extra first round warms up, and is
+    discarded.
+    """
     results: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds + 1):
         for name in list(contenders)[:: 1 if turn % 2 else -1]:
@@ -17,7 +21,7 @@ def take_turns(contenders: Mapping[str, Measure], rounds: int) -> dict[str, list
 
 
 def rate_of(counts: Iterator[int], seconds: float = 1.5) -> Measure:
-    """Items a second from an endless iterator of batch sizes."""
+    """Return a function that measures items per second. `counts` yields batch sizes endlessly."""
 
     def measure() -> float:
         started, total = time.perf_counter(), 0
@@ -29,12 +33,14 @@ def rate_of(counts: Iterator[int], seconds: float = 1.5) -> Measure:
 
 
 def timed(work: Callable[[], object]) -> float:
+    """Return the number of seconds that `work` takes."""
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
 
 
 def spread(values: list[float], style: str) -> str:
+    """Format the median and the range of `values`, using the format specification `style`."""
     low, middle, high = min(values), statistics.median(values), max(values)
     return f"{middle:{style}} ({low:{style}} to {high:{style}})"
 
@@ -47,7 +53,11 @@ def print_table(
     *,
     inverse: bool = False,
 ) -> None:
-    """Print medians with ranges, and each row's ratio with the subject within a round."""
+    """Print a Markdown table of each contender's median and range, and its ratio with `subject`.
+
+    Each ratio is taken within one round. It is the subject's result divided by the contender's, or
+    the reverse with `inverse`.
+    """
     heading = f"this over {subject}" if inverse else f"{subject} over this"
     print(f"\n| | {unit} | {heading} |\n|---|--:|--:|")
     for name, values in results.items():

@@ -1,4 +1,4 @@
-"""Synthetic data of realistic size."""
+"""Generates synthetic datasets of realistic size for the benchmarks."""
 
 import math
 import os
@@ -12,20 +12,23 @@ from PIL import Image
 from tests import builders
 
 EPISODES, WIDTH = 18_685, 192
-"""PushT's, as encoded for a goal-conditioned world model: 2.34 million rows."""
+"""This is the size of PushT as encoded for a goal-conditioned world model: 2.34 million rows."""
 
 os.environ.setdefault("SVT_LOG", "1")
 
 
 def random_rows(count: int, *shape: int) -> np.ndarray:
-    """Distinct float16 rows that take little memory, as they overlap."""
+    """Return distinct float16 rows. They are overlapping views, so they take little memory."""
     width = math.prod(shape)
     values = np.random.default_rng(0).standard_normal(count + width - 1, np.float32)
     return sliding_window_view(values.astype(np.float16), width).reshape(count, *shape)
 
 
 def reference_latents(root: Path, longer: int = 1) -> Path:
-    """Random `flat-npy` files, with each episode's last action NaN as recorders leave it."""
+    """Write random `flat-npy` files of PushT's size, or with episodes `longer` times as long.
+
+    Each episode's last action is NaN, as it is in real recordings.
+    """
     rng = np.random.default_rng(0)
     lengths = rng.integers(50, 201, EPISODES) * longer
     rows = int(lengths.sum())
@@ -37,7 +40,7 @@ def reference_latents(root: Path, longer: int = 1) -> Path:
 
 
 def camera_frames(count: int, seed: int) -> Iterator[np.ndarray]:
-    """A 640x480 pan over a textured scene, with sensor noise."""
+    """Yield 640x480 frames of a camera that pans over a textured scene, with sensor noise."""
     rng = np.random.default_rng(seed)
     scene = np.zeros((720, 960, 3))
     for cells, weight in ((6, 0.55), (40, 0.3), (240, 0.15)):
@@ -57,7 +60,7 @@ def av1_dataset(
     cameras: tuple = (builders.TOP,),
     segments: Sequence = (),
 ) -> Path:
-    """LeRobot v2.1 with that library's default video settings."""
+    """Write a LeRobot v2.1 dataset with that library's default video settings."""
     made = [builders.episode(number, length, segments=segments) for number in range(episodes)]
     for number, episode in enumerate(made):
         episode.frames = _Sized(length, number)
@@ -65,7 +68,7 @@ def av1_dataset(
 
 
 class _Sized:
-    """Frames that know their count, and are drawn only as they are written."""
+    """A sequence of frames of known length, which generates each frame only when it is needed."""
 
     def __init__(self, count: int, seed: int) -> None:
         self._count, self._seed = count, seed

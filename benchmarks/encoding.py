@@ -1,6 +1,7 @@
-"""`encode` from 640x480 AV1 at 224 pixels, from the call to the published cache.
+"""Times `encode` on 640x480 AV1 video at 224 pixels, from the call until the cache is published.
 
-With DINOv2-small the model is the limit. With a near-free encoder the decoder is.
+With DINOv2-small, the model limits the speed. With an encoder that costs almost nothing, the video
+decoder does.
 """
 
 import argparse
@@ -23,10 +24,12 @@ MODEL, SIZE = "facebook/dinov2-small", 224
 
 
 def near_free(pixels: torch.Tensor) -> torch.Tensor:
+    """Encode by keeping every 28th pixel in each direction, which costs almost nothing."""
     return pixels[:, :, ::28, ::28].flatten(1)
 
 
 def encode_rate(dataset: Path, cache: Path, encoder: str | Callable, **options: object) -> float:
+    """Encode into an empty cache, and return the frames per second."""
     shutil.rmtree(cache, ignore_errors=True)
     results = []
     seconds = timed(
@@ -45,7 +48,10 @@ def decode(video: Path, threads: int) -> np.ndarray:
 
 
 def plain_loop_rate(videos: list[Path], out: Path, threads: int) -> float:
-    """Decode a whole video, resize it in uint8, encode it in batches, and save the result."""
+    """Return the frames per second of a plain loop over the videos.
+
+    The loop decodes a whole video, resizes it in uint8, encodes it in batches and saves the result.
+    """
     counts = []
 
     def loop() -> None:
@@ -61,7 +67,7 @@ def plain_loop_rate(videos: list[Path], out: Path, threads: int) -> float:
 
 
 def decode_only_rate(videos: list[Path]) -> float:
-    """The limit: every core decodes a video of its own, and the frames are thrown away."""
+    """Return the upper limit in frames per second: every core decodes a video and discards it."""
 
     def count(video: Path) -> int:
         with av.open(str(video)) as container:
@@ -75,6 +81,7 @@ def decode_only_rate(videos: list[Path]) -> float:
 
 
 def decoder_bound(dataset: Path, scratch: Path, rounds: int) -> None:
+    """Compare speeds when the video decoder is the bottleneck."""
     videos = sorted(dataset.glob("videos/**/*.mp4"))
     contenders = {
         "latentcache": lambda: encode_rate(dataset, scratch / "cache", near_free),
@@ -86,6 +93,7 @@ def decoder_bound(dataset: Path, scratch: Path, rounds: int) -> None:
 
 
 def model_bound(dataset: Path, scratch: Path, rounds: int) -> None:
+    """Compare speeds when the model is the bottleneck."""
     from transformers import AutoModel
 
     videos = sorted(dataset.glob("videos/**/*.mp4"))

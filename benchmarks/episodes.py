@@ -1,4 +1,7 @@
-"""From 2,000 to 20,000 episodes, each a LeRobot v2.1 video and table, under `ulimit -n 256`."""
+"""Measures how the costs grow from 2,000 to 20,000 episodes, with at most 256 open files.
+
+The dataset is LeRobot v2.1, so each episode has its own video and its own table.
+"""
 
 import argparse
 import multiprocessing
@@ -17,6 +20,7 @@ COUNTS, LENGTH, OPEN_FILES = (2_000, 20_000), 20, 256
 
 
 def write(root: Path, count: int) -> Path:
+    """Write a dataset of `count` distinct episodes, unless `root` already holds one."""
     if (root / "meta/info.json").exists():
         return root
     made = [builders.episode(0, LENGTH) for _ in range(count)]
@@ -27,6 +31,7 @@ def write(root: Path, count: int) -> Path:
 
 
 def measure(dataset: Path, cache: Path) -> dict[str, float]:
+    """Encode, run the same command again, and sample an epoch. Return the figures by heading."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
     shutil.rmtree(cache, ignore_errors=True)
     encode = partial(lc.encode, dataset, cache, near_free, progress=False)
@@ -52,6 +57,7 @@ def measure(dataset: Path, cache: Path) -> dict[str, float]:
 
 
 def in_new_process(*args: Path) -> dict[str, float]:
+    """Call `measure` in a new process, which has its own peak memory and limit on open files."""
     with multiprocessing.get_context("spawn").Pool(1) as process:
         return process.apply(measure, args)
 

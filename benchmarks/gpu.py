@@ -1,6 +1,6 @@
-"""On a GPU: encoding from 640x480 AV1 with DINOv2, and batches delivered to the device.
+"""Measures encoding 640x480 AV1 video with DINOv2 on a GPU, and delivering batches to the GPU.
 
-python -m benchmarks.gpu
+Run it as `python -m benchmarks.gpu`.
 """
 
 import argparse
@@ -28,6 +28,7 @@ FRAMES_A_BATCH = 128
 
 
 def encoding(root: Path, options: argparse.Namespace) -> None:
+    """Compare the speed of `encode` with a plain loop's, and with the model's alone."""
     device, frames = torch.device(options.device), options.episodes * options.length
     dataset = av1_dataset(root / "videos", options.episodes, options.length)
     model = AutoModel.from_pretrained(MODEL).eval().to(device)
@@ -69,6 +70,7 @@ def encoding(root: Path, options: argparse.Namespace) -> None:
 
 
 def delivery(root: Path, options: argparse.Namespace) -> None:
+    """Compare how many samples per second reach the device from latentcache and a `DataLoader`."""
     files = reference_latents(root / "flat")
     lc.import_latents(files, root / "latents", format="flat-npy")
     samples = lc.open(root / "latents").samples(FIELDS)
@@ -89,7 +91,7 @@ def delivery(root: Path, options: argparse.Namespace) -> None:
 
     def arrived(stream: Iterator[dict[str, torch.Tensor]]) -> Iterator[int]:
         for batch in stream:
-            batch["goal"][0, 0].item()  # It waits for the device.
+            batch["goal"][0, 0].item()  # Reading a value waits until the batch is on the device.
             yield len(batch["goal"])
 
     ways = {

@@ -1,4 +1,4 @@
-"""`inspect` on ten times the episodes, in several formats."""
+"""Measures how much longer `inspect` takes on ten times as many episodes, in several formats."""
 
 import argparse
 import tempfile

@@ -1,6 +1,6 @@
-"""Sampling where size matters: wide rows, long episodes, and rows that are still on disk.
+"""Measures sampling from large caches: wide rows, long episodes, and rows that are still on disk.
 
-It needs 20 GB of disk in the temporary folder, which must not be in memory, and Linux.
+It needs Linux, and 20 GB free in the temporary folder, which must be on a disk and not in memory.
 """
 
 import itertools
@@ -27,7 +27,7 @@ COLD_BATCHES = 5
 
 
 def wide_rows(scratch: Path) -> None:
-    """Three shards of patch tokens, against copying as many bytes in one piece."""
+    """Compare sampling from three shards of patch tokens with copying as many contiguous bytes."""
     lengths = np.full(120, 100)
     latents = random_rows(lengths.sum(), *TOKENS)
     files = builders.write_flat_npy(scratch / "flat", latents, latents[:, 0, :2], lengths)
@@ -59,11 +59,12 @@ def wide_rows(scratch: Path) -> None:
 
 
 def private_megabytes() -> float:
+    """Return this process's resident memory, without the files that it has mapped."""
     return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
 
 
 def start(cache: Path) -> tuple[float, float]:
-    """Milliseconds from opening to the first batch, and the memory that 100 batches add."""
+    """Return the milliseconds from opening to the first batch, and the MB that 100 batches add."""
     before, batches = private_megabytes(), []
 
     def first() -> None:
@@ -78,14 +79,17 @@ def start(cache: Path) -> tuple[float, float]:
 
 
 def cold_cache(cache: Path, *, whole: bool) -> float:
-    """`whole` samples have a goal and actions beside their window of latents."""
+    """Return the samples per second of latentcache's first few batches.
+
+    A sample is a window of latents. With `whole`, it also has a goal and actions.
+    """
     samples = lc.open(cache).samples(FIELDS if whole else {"context": FIELDS["context"]})
     batches = itertools.islice(samples.batches(BATCH), COLD_BATCHES)
     return COLD_BATCHES * BATCH / timed(lambda: list(batches))
 
 
 def cold_map(files: Path, *, whole: bool) -> float:
-    """The same rows, by one `take` for each field."""
+    """Return the same rate as `cold_cache` for a plain memory map, with one `take` per field."""
     latents, actions = (np.load(files / f"{n}.npy", mmap_mode="r") for n in ("latents", "actions"))
     rng = np.random.default_rng()
 
@@ -100,6 +104,7 @@ def cold_map(files: Path, *, whole: bool) -> float:
 
 
 def in_new_process(measure: Callable[[Path], object], folder: Path, *, cold: bool = False):
+    """Call `measure(folder)` in a new process. `cold` first empties the folder's page cache."""
     for file in filter(Path.is_file, folder.rglob("*") if cold else ()):
         with file.open("rb") as opened:
             os.fsync(opened.fileno())
@@ -109,6 +114,7 @@ def in_new_process(measure: Callable[[Path], object], folder: Path, *, cold: boo
 
 
 def long_episodes(scratch: Path) -> None:
+    """Measure sampling from disk, then compare a cache with one of ten times longer episodes."""
     caches = {"base": scratch / "base", "ten times as long": scratch / "long"}
     for longer, cache in zip((1, 10), caches.values(), strict=True):
         files = reference_latents(scratch / "flat", longer)

@@ -1,7 +1,8 @@
-"""Peak resident memory of `latentcache encode`, as the dataset, an episode or a clip grows tenfold.
+"""Measures the peak memory of `encode` as the dataset, an episode or a clip grows tenfold.
 
-The frames are 640x480 AV1. The stand-in frame encoder gives a row as large as DINOv2's patch
-tokens, so that latents held in memory would show as clearly as frames. Wan is narrow and random.
+The frames are 640x480 AV1. The stand-in frame encoder returns rows as large as DINOv2's patch
+tokens, so that latents kept in memory would show as clearly as frames would. The Wan model is
+narrow and has random weights.
 """
 
 import shutil
@@ -18,7 +19,7 @@ from tests import models
 CLIPS = {"base": (1, 121), "a clip ten times as long": (1, 1210)}
 SHAPES = {"base": (4, 150), "ten times the episodes": (40, 150), "ten times as long": (4, 1500)}
 
-# The child reads its own high-water mark, since `ru_maxrss` starts from its parent's.
+# The child reads its peak memory from /proc, because `ru_maxrss` starts at the parent's peak.
 CHILD = """
 import re, sys
 from latentcache.cli import run
@@ -29,6 +30,7 @@ ENCODER = "def wide(): return lambda x: x.flatten(1)[:, : 256 * 384].reshape(-1,
 
 
 def peak_megabytes(dataset: Path, cache: Path, encoder: str, size: str) -> float:
+    """Run `latentcache encode` in a new process, and return its peak resident memory."""
     shutil.rmtree(cache, ignore_errors=True)
     words = ["encode", dataset, cache, "--encoder", encoder, "--size", size]
     output = subprocess.run([sys.executable, "-c", CHILD, *words], check=True, capture_output=True)
@@ -36,6 +38,7 @@ def peak_megabytes(dataset: Path, cache: Path, encoder: str, size: str) -> float
 
 
 def measure(scratch: Path, shapes: dict[str, tuple[int, int]], *options: str) -> None:
+    """Print the peak memory for each shape, which is a number of episodes and their length."""
     datasets = {name: av1_dataset(scratch / name, *shape) for name, shape in shapes.items()}
     peaks = {
         name: partial(peak_megabytes, dataset, scratch / "cache", *options)

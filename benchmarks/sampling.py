@@ -1,7 +1,9 @@
-"""Goal-conditioned samples at PushT's size: shuffled, normalised, float32, batches of 1024.
+"""Measures how fast goal-conditioned samples are drawn from a dataset of PushT's size.
 
-A sample holds 3 context latents, 10 past and 5 future actions, and a goal latent up to 5 steps of
-5 frames ahead. Every contender runs in this process, on data that is already in memory.
+The samples are shuffled, normalised and delivered as float32 in batches of 1024. Each holds 3
+context latents, 10 past and 5 future actions, and a goal latent up to 5 steps of 5 frames ahead.
+Every contender runs in this process, on data that is already in memory, and is a generator that
+yields the size of each batch.
 """
 
 import itertools
@@ -29,7 +31,7 @@ FIELDS = {
 
 
 class PerItem(Dataset):
-    """The dataset that a lab writes for itself: arrays in RAM, actions normalised up front."""
+    """A typical hand-written dataset, which holds arrays in RAM and normalises actions up front."""
 
     def __init__(self, root: Path) -> None:
         self.latents = np.load(root / "latents.npy")
@@ -63,7 +65,7 @@ class PerItem(Dataset):
 
 
 class PerItemMapped(PerItem):
-    """The same for a set that need not fit in RAM: mapped files, normalised as they are read."""
+    """`PerItem` for data that need not fit in RAM. It maps the files and normalises each read."""
 
     def __init__(self, root: Path) -> None:
         super().__init__(root)
@@ -94,7 +96,10 @@ def through_loader(cache: Path) -> Iterator[int]:
 
 
 def bare_gather(data: PerItem) -> Iterator[int]:
-    """The limit: only the two fields of latents are copied and cast, and their rows are given."""
+    """Only copy and cast the two fields of latents, from rows chosen beforehand.
+
+    This is the upper limit for any sampler.
+    """
     chosen = data.rng.permutation(len(data))[: 1000 * BATCH].reshape(-1, BATCH)
     rows = data.rows[chosen]
     steps = data.rng.integers(1, np.minimum(5, (data.last_rows[chosen] - rows) // 5) + 1)
@@ -106,10 +111,11 @@ def bare_gather(data: PerItem) -> Iterator[int]:
 
 
 def ogbench(data: PerItem) -> Iterator[int]:
-    """The method of OGBench's `GCDataset`, which its package leaves out, on arrays in RAM.
+    """Sample as OGBench's `GCDataset` does, from arrays in RAM. Its package omits that class.
 
-    It too takes 4 latents: a frame, the next, and the goals of a critic and an actor. It draws with
-    replacement, takes one action, and is spared the cast to float32.
+    Like our samples, these have 4 latents: a frame, the next frame, and one goal each for a critic
+    and an actor. Unlike ours, they are drawn with replacement, have only one action, and are not
+    cast to float32.
     """
     rng, lasts = data.rng, data.offsets + data.lengths - 1
     starts = np.delete(np.arange(len(data.latents)), lasts)
@@ -125,7 +131,10 @@ def ogbench(data: PerItem) -> Iterator[int]:
 
 
 def torchrl(data: PerItem, scratch: Path) -> Iterator[int]:
-    """Slices of 4 neighbouring rows: as many latents as our sample, in fewer cache lines."""
+    """Sample slices of 4 neighbouring rows with TorchRL.
+
+    A slice has as many latents as our sample, but touches fewer of the CPU's cache lines.
+    """
     from tensordict import TensorDict
     from torchrl.data import LazyMemmapStorage, ReplayBuffer, SliceSampler
 
@@ -146,7 +155,10 @@ def torchrl(data: PerItem, scratch: Path) -> Iterator[int]:
 
 
 def stable_worldmodel(data: PerItem, file: Path) -> Iterator[int]:
-    """Its HDF5 reader with both columns cached in RAM: 4 latents 5 frames apart, 20 actions."""
+    """Sample with stable-worldmodel's HDF5 reader, with both columns cached in RAM.
+
+    A sample has 4 latents that are 5 frames apart, and 20 actions.
+    """
     import h5py
     from stable_worldmodel.data.formats.hdf5 import HDF5Dataset
 

@@ -1,4 +1,7 @@
-"""Whole-process time of the quick commands, on a cache of PushT's size, beside `import torch`."""
+"""Times the quick commands from start to exit, and compares them with `import torch`.
+
+The cache has the size of PushT.
+"""
 
 import subprocess
 import sys

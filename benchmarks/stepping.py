@@ -1,4 +1,7 @@
-"""A bundle's `step`, with DINOv2-small at 224 pixels on a 640x480 camera, and a history of 4."""
+"""Measures the speed of a bundle's `step`.
+
+The bundle runs DINOv2-small at 224 pixels on one 640x480 camera, with a history of 4 frames.
+"""
 
 import tempfile
 from collections import deque
@@ -30,6 +33,7 @@ def make():
 
 
 def ship(root: Path, frames: np.ndarray) -> nn.Module:
+    """Encode `frames`, save an untrained policy as the bundle `root/ship`, and return it."""
     episode = builders.episode(0, len(frames))
     episode.frames = frames
     dataset = builders.write_hdf5(root / "data.h5", [episode], cameras=("top",))

@@ -1,7 +1,7 @@
-"""Four workers and four Ray actors beside one process, with a stand-in for four GPUs.
+"""Compares four workers and four Ray actors with one process.
 
-The stand-in is an encoder that sleeps. Start-up is left aside: a rate counts from the moment when
-all processes have begun to encode, up to the published cache.
+An encoder that sleeps stands in for four GPUs. The rates exclude start-up: they are measured from
+when all processes have begun to encode until the cache is published.
 """
 
 import shutil
@@ -31,6 +31,7 @@ def sleeping(log, seconds):
 
 
 def rate(root: Path, episodes: int, **way: object) -> float:
+    """Return the frames per second of one job. `way` holds the options that choose the executor."""
     for old in root.glob("log-*"):
         old.unlink()
     shutil.rmtree(root / "cache", ignore_errors=True)

@@ -1,7 +1,8 @@
-"""Small datasets in the real layouts, written without latentcache.
+"""Writes small datasets in the real formats, without using latentcache.
 
-Every frame carries a stamp: a number drawn as black and white cells, which survives lossy video.
-An episode's stamps and actions start at `100 * id`, so any row shows where it came from.
+Every frame carries a stamp, which is a number drawn as black and white cells so that it survives
+lossy video. An episode's stamps and actions count up from `100 * id`, so any row shows which
+episode and frame it came from.
 """
 
 import io
@@ -20,14 +21,18 @@ from PIL import Image
 FPS = 30
 TOP, WRIST = "observation.images.top", "observation.images.wrist"
 _CODEC_OPTIONS = {
-    # With its macroblock tree, x264 now and then gives the same small frames other bytes.
+    # With `mbtree` on, x264 sometimes encodes the same small frames to different bytes.
     "libx264": {"crf": "18", "g": "250", "bf": "3", "mbtree": "0"},
     "libsvtav1": {"crf": "30", "g": "2", "preset": "12"},
 }
 
 
 def stamped(stamps, size=(32, 48)):
-    """The top half holds 16 bits. The bottom half is a colour that tells red from blue."""
+    """Return a uint8 RGB frame for each stamp.
+
+    The top half shows the stamp's 16 bits. The bottom half is orange, which reveals whether red and
+    blue were swapped.
+    """
     stamps = np.asarray(stamps)
     bits = stamps[:, None] >> np.arange(15, -1, -1) & 1
     cells = np.empty((len(stamps), 4, 8, 3), np.uint8)
@@ -37,37 +42,43 @@ def stamped(stamps, size=(32, 48)):
 
 
 def block_means(frames):
+    """Average frames `[N, H, W, 3]` over an 8x8 grid, giving `[N, 8, 8, 3]`."""
     count, height, width, _ = frames.shape
     return frames.reshape(count, 8, height // 8, 8, width // 8, 3).mean((2, 4))
 
 
 def read_stamps(blocks):
-    """From `[N, 8, 8, 3]` block means."""
+    """Return the stamp of each frame, given its block means as `[N, 8, 8, 3]`."""
     bits = blocks[:, :4].astype(float).mean(-1).reshape(-1, 2, 2, 8).mean(2).reshape(-1, 16) > 127
     return (bits @ (1 << np.arange(15, -1, -1))).tolist()
 
 
 @dataclass
 class Episode:
+    """An episode in memory, which any of the `write_` functions can put into a dataset."""
+
     frames: np.ndarray
     action: np.ndarray
     task: str = "push"
     stamps: list = field(default_factory=list)
     segments: list = field(default_factory=list)
-    """Each `(start, end, text)`."""
+    """Each segment is a tuple `(start, end, text)`."""
 
 
 def episode(id, length=6, *, size=(32, 48), task="push", segments=()):
+    """Return an episode of stamped frames. Each frame's action is `[stamp, -stamp]`."""
     stamps = 100 * id + np.arange(length)
     action = np.stack([stamps, -stamps], axis=1).astype(np.float32)
     return Episode(stamped(stamps, size), action, task, stamps.tolist(), list(segments))
 
 
 def episodes(*lengths, **options):
+    """Return an episode of each length, with ids that count from 0."""
     return [episode(id, length, **options) for id, length in enumerate(lengths)]
 
 
 def write_video(file, frames, codec="libx264", options=None, **tags):
+    """Encode RGB frames as a video. `tags` are colour settings of the codec, like `color_range`."""
     file.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(file), "w") as container:
         stream = container.add_stream(codec, FPS, options or _CODEC_OPTIONS.get(codec))
@@ -84,7 +95,7 @@ def write_video(file, frames, codec="libx264", options=None, **tags):
 
 
 def join_videos(file, clips, codec):
-    """Encode each clip by itself and join the packets, as LeRobot v3.0 does."""
+    """Encode each clip separately and join the packets into one video, as LeRobot v3.0 does."""
     file.parent.mkdir(parents=True, exist_ok=True)
     piece, stream, shown = file.with_name("piece.mp4"), None, 0
     with av.open(str(file), "w") as joined:
@@ -96,7 +107,8 @@ def join_videos(file, clips, codec):
                 tick = round(1 / FPS / original.time_base)
                 for index, packet in enumerate(p for p in container.demux(original) if p.size):
                     packet.pts += shown * tick
-                    packet.dts = (shown + index - 2) * tick  # Room for reordered frames.
+                    # Decoding runs two frames ahead, which allows for reordered frames.
+                    packet.dts = (shown + index - 2) * tick
                     packet.stream = stream
                     joined.mux(packet)
             shown += len(clip)
@@ -112,7 +124,12 @@ def data_file(root, number):
 
 
 def write_lerobot(root, episodes, version="v2.1", *, codec="libx264", cameras=(TOP,), joined=True):
-    """With `codec="png"`, images are embedded. Unless `joined`, v3.0's video is one encode."""
+    """Write a LeRobot dataset.
+
+    With `codec="png"`, the frames are embedded in the tables as images. In v3.0 the episodes share
+    one video. With `joined` they are encoded separately and then joined, and otherwise they are
+    encoded in one pass.
+    """
     root, shared, images = Path(root), version == "v3.0", codec == "png"
     tasks = list(dict.fromkeys(e.task for e in episodes))
     (root / "meta").mkdir(parents=True, exist_ok=True)
@@ -183,11 +200,13 @@ def _png(frame):
 
 
 def _bounds(episodes):
+    """Return each episode's first row and its length."""
     lengths = np.array([len(e.action) for e in episodes])
     return np.cumsum(lengths) - lengths, lengths
 
 
 def write_hdf5(file, episodes, cameras=("pixels",), **compression):
+    """Write one HDF5 file in stable-worldmodel's format."""
     with h5py.File(file, "w") as root:
         root["ep_offset"], root["ep_len"] = _bounds(episodes)
         root["action"] = np.concatenate([e.action for e in episodes])
@@ -199,6 +218,7 @@ def write_hdf5(file, episodes, cameras=("pixels",), **compression):
 
 
 def write_zarr(root, episodes, *, convert=lambda frames: frames, zarr_format=2, chunk=7):
+    """Write a Zarr replay buffer. `convert` transforms the frames before they are stored."""
     group = zarr.open_group(root, mode="w", zarr_format=zarr_format)
     frames = convert(np.concatenate([e.frames for e in episodes]))
     group.create_array("data/img", data=frames, chunks=(chunk, *frames.shape[1:]))
@@ -208,6 +228,7 @@ def write_zarr(root, episodes, *, convert=lambda frames: frames, zarr_format=2, 
 
 
 def write_frames_npy(root, episodes):
+    """Write episodes of equal length as NumPy arrays, with one action fewer than frames."""
     root.mkdir(parents=True, exist_ok=True)
     np.save(root / "frames.npy", np.stack([e.frames for e in episodes]))
     np.save(root / "actions.npy", np.stack([e.action[:-1] for e in episodes]))
@@ -215,6 +236,7 @@ def write_frames_npy(root, episodes):
 
 
 def write_flat_npy(root, latents, actions, lengths, stats=None):
+    """Write ready-made latents and actions in the `flat-npy` layout."""
     root.mkdir(parents=True, exist_ok=True)
     np.save(root / "latents.npy", latents)
     np.save(root / "actions.npy", actions)
@@ -226,7 +248,7 @@ def write_flat_npy(root, latents, actions, lengths, stats=None):
 
 
 def write_labels(file, samples):
-    """A sample's `images` are stamps, which are drawn to files beside the label file."""
+    """Write a label file. A sample's `images` are stamps, which become PNG files beside it."""
     (file.parent / "images").mkdir(parents=True, exist_ok=True)
     listed = []
     for sample in samples:
@@ -239,6 +261,7 @@ def write_labels(file, samples):
 
 
 def samples(count):
+    """Return labelled samples for `write_labels`, each with two images, a goal and a number."""
     return [
         {"images": [n, n + 1], "metadata": {"goal": "lift" + " it" * n, "tta": n / 2}}
         for n in range(count)

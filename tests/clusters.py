@@ -1,7 +1,9 @@
-"""A real Ray cluster on 127.0.0.1. Run this file with a command, to give that no other network.
+"""Starts a real Ray cluster on 127.0.0.1, and keeps it off every other network.
 
-With its dashboard or usage statistics on, Ray asks cloud providers' metadata addresses where it
-runs. Both are off here, and where a network namespace can be made, there is only loopback.
+If its dashboard or usage statistics are on, Ray contacts cloud providers' metadata addresses to
+find out where it is running. `python tests/clusters.py COMMAND...` runs a command with usage
+statistics off, and `cluster` switches the dashboard off. Where the system allows it, the command
+also gets a network namespace that has only the loopback interface.
 """
 
 import fcntl
@@ -13,19 +15,20 @@ import sys
 from contextlib import contextmanager
 
 _SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-# With process numbers of its own too, nothing of Ray outlives the command.
+# The command gets its own PID namespace too, so that no process of Ray outlives it.
 _UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
 _SET_FLAGS, _UP = 0x8914, 1
 _STORE = 80 << 20
 
 
 def isolated(*command):
+    """Return the command line that runs `command` through this file."""
     return [sys.executable, __file__, *map(str, command)]
 
 
 @contextmanager
 def cluster(*cores):
-    """The head gets the first number of cores, and a further node each of the others."""
+    """Run a cluster with one node for each number of cores given. The first is the head node."""
     assert _SETTINGS.items() <= os.environ.items(), "Run this through tests/clusters.py."
     from ray.cluster_utils import Cluster
 

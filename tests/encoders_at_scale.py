@@ -1,4 +1,4 @@
-"""Factories for workers and Ray actors, which load this file by its path."""
+"""Encoder factories for workers and Ray actors, which load this file by its path."""
 
 import os
 import signal
@@ -10,11 +10,16 @@ import torch.nn.functional as F
 
 
 def blocks(log=None, pause=0.0, crash_on=None, other_in=None):
-    """Block means. `log` is the start of a path, with a file for each process that loads this.
+    """Return an encoder of 8x8 block means, which can also log its work and simulate faults.
 
-    It kills its process at the frame with the stamp `crash_on`, and is another encoder in all but
-    the first process to make the file `other_in`. Whoever finds the file `LOG.worker` or `LOG.node`
-    takes it, and kills that part of Ray.
+    `log` is a path prefix. Each process appends to its own file `LOG-PID`: the word `load` when it
+    builds the encoder, and then the stamp of each frame that it encodes. If the file `LOG.worker`
+    or `LOG.node` exists, the first process to find it deletes it, and kills its own Ray worker or
+    node.
+
+    `pause` is the number of seconds to sleep for each frame. `crash_on` is the stamp of a frame at
+    which the process kills itself. `other_in` is a path prefix: only the first process to create
+    `OTHER_IN.first` gets the usual encoder, and all others get one with different outputs.
     """
     white, own = 255, log and Path(f"{log}-{os.getpid()}")
     if own:
@@ -28,7 +33,7 @@ def blocks(log=None, pause=0.0, crash_on=None, other_in=None):
 
     def encode(pixels):
         means = F.adaptive_avg_pool2d(pixels * white, 8).permute(0, 2, 3, 1)
-        # The bottom of a stamped frame has one colour, and the canary's does not.
+        # Skip the canary's frames. Unlike stamped frames, they are not orange at the bottom.
         real = means[(means[:, -1, :, 0] - 200).abs().amax(1) < 9]
         bits = real[:, :4:2, :, 0].flatten(1) > 127
         stamps = [int("".join("01"[bit] for bit in row), 2) for row in bits.tolist()]

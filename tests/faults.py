@@ -1,4 +1,4 @@
-"""Builds in real processes, which are killed or starved of disk at a chosen step."""
+"""Runs builds in real processes, and kills them or simulates a full disk at a chosen step."""
 
 import errno
 import itertools
@@ -11,7 +11,7 @@ from latentcache.pipeline.worker import writer
 from latentcache.store import parts
 from support import blocks, encode
 
-# Children fork from a server that has imported torch, so each costs milliseconds.
+# Children are forked from a server that has already imported torch, so they start in milliseconds.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
     ["builders", "h5py", "pytest", "latentcache.pipeline.worker.worker"]
@@ -31,7 +31,11 @@ def exit_code(process):
 
 
 def build(source, cache, encoder=blocks, **options):
-    """Commit after every episode, and pack into several shards, so that every step occurs."""
+    """Encode, and exit with the status `REFUSED` if the disk is full.
+
+    A part is saved after every episode, and the shards are tiny, so that even a small dataset goes
+    through every step of a build.
+    """
     writer.PART_SECONDS, parts.SHARD_BYTES = 0, 3000
     try:
         encode(source, cache, encoder, device="cpu", **options)
@@ -41,6 +45,11 @@ def build(source, cache, encoder=blocks, **options):
 
 
 def build_until_step(source, cache, step, fault, options=()):
+    """Run `build`, and inject a fault at the file operation with the index `step`.
+
+    If `fault` is "kill", the process is killed just before it renames, links or deletes a file.
+    Otherwise an `fsync` fails as if the disk were full.
+    """
     steps = itertools.count()
 
     def guarded(original):

@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub's dataset API, on the loopback interface."""
+"""A stand-in for the Hugging Face Hub's dataset API, which listens on the loopback interface."""
 
 import hashlib
 import json
@@ -12,12 +12,15 @@ NAME = "lab/pick"
 
 
 class Hub(ThreadingHTTPServer):
+    """Serves the one dataset `NAME`. `served` lists the files downloaded since the last `push`."""
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.main, self.served = {}, None, []
 
     def push(self, folder):
+        """Make the folder's files the newest commit of the main branch, and return its hash."""
         files = tree(folder) | {".gitattributes": b"*.mp4 filter=lfs"}
         self.main = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
         self.commits[self.main] = files
@@ -25,10 +28,13 @@ class Hub(ThreadingHTTPServer):
         return self.main
 
     def data_served(self):
+        """Return the names of the downloaded files, except for metadata and Git's own files."""
         return sorted(name for name in self.served if not re.search(r"meta/|^\.git", name))
 
 
 class Handler(BaseHTTPRequestHandler):
+    """Answers requests for the dataset's revisions, file lists and files."""
+
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         pattern = rf"(?:/api)?/datasets/{NAME}(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"

@@ -1,6 +1,7 @@
-"""The real model classes, narrow and with random weights, saved as the released ones are.
+"""Writes tiny models of the real classes, with random weights, in the released models' formats.
 
-The functions after the writers call diffusers and transformers directly, as oracles.
+`wan_latents`, `wan_text` and `belief` call diffusers and transformers directly. They give tests
+expected values that do not depend on latentcache.
 """
 
 import json
@@ -24,7 +25,7 @@ _CHAT = (
 
 
 def tokenizer(*, ends=True, extra=(), **options):
-    """A token for each word, and `</s>` after the last."""
+    """Return a tokenizer with one token for each word. With `ends`, it appends `</s>` to a text."""
     import tokenizers
     import transformers
 
@@ -44,6 +45,7 @@ def tokenizer(*, ends=True, extra=(), **options):
 
 
 def write_wan(folder, version="2.2", *, seed=0, text_width=32):
+    """Write a Wan pipeline with a VAE, a text encoder and a tokenizer."""
     import diffusers
     import transformers
 
@@ -72,7 +74,7 @@ def write_wan(folder, version="2.2", *, seed=0, text_width=32):
 
 
 def write_vlm(folder, *, seed=0):
-    """Its tokenizer pads on the left, as many do."""
+    """Write a LLaVA model and its processor. The tokenizer pads on the left, as many do."""
     import transformers
 
     torch.manual_seed(seed)
@@ -98,7 +100,10 @@ def write_vlm(folder, *, seed=0):
 
 @torch.no_grad()
 def wan_latents(folder, frames, size=None, mode="bilinear"):
-    """One shot, as LingBot-VA's server prepares pixels: `[latents, channels, height, width]`."""
+    """Encode a whole clip in one call, and return `[latents, channels, height, width]`.
+
+    The pixels are prepared as LingBot-VA's server prepares them.
+    """
     import diffusers
 
     vae = diffusers.AutoencoderKLWan.from_pretrained(folder / "vae")
@@ -111,7 +116,7 @@ def wan_latents(folder, frames, size=None, mode="bilinear"):
 
 @torch.no_grad()
 def wan_text(folder, text, *, zero=True):
-    """Padded to 512 rows."""
+    """Return a text's embedding, padded to 512 rows. With `zero`, the padding rows are zero."""
     import transformers
 
     tokens = transformers.AutoTokenizer.from_pretrained(folder / "tokenizer")(
@@ -124,7 +129,7 @@ def wan_text(folder, text, *, zero=True):
 
 @torch.no_grad()
 def belief(folder, images, prompt, pool="last"):
-    """Of one sample alone, so without padding."""
+    """Return the pooled hidden state of one sample. It is run alone, so there is no padding."""
     import transformers
 
     processor = transformers.AutoProcessor.from_pretrained(folder)

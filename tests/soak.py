@@ -1,7 +1,9 @@
-"""A seeded fault harness: `make soak`. It changes a dataset, and something goes wrong in the build.
+"""A long, seeded test of builds that fail, which `make soak` runs.
 
-Each round checks that the last version is still whole, that the newest is the old dataset or the
-new, and that a rerun gives the new. All along, a reader trains and checks every row.
+Each round changes the dataset and injects a fault into its build. It then checks that the previous
+version is intact, that the newest version holds either the old dataset or the new one, and that
+running the build again gives the new one. Throughout, a thread reads training batches from the
+cache and checks every row.
 """
 
 import itertools
@@ -29,6 +31,8 @@ STEPS_IN_A_ROUND = 4
 
 
 class Soak:
+    """Runs the rounds, and counts the faults that they inject."""
+
     def __init__(self, root, nodes, seed):
         self.root, self.nodes, self.chance = root, nodes, random.Random(seed)
         self.source, self.counts = root / "data.h5", Counter()
@@ -56,6 +60,7 @@ class Soak:
             self.counts["rounds"] += 1
 
     def survive(self, fault):
+        """Change the dataset, call `fault`, and check the cache before and after a clean build."""
         before = self.latest()
         old, new = before and stamps(before), self.change_dataset()
         fault()
@@ -66,13 +71,14 @@ class Soak:
         assert lc.verify(self.cache, progress=False).ok and lc.status(self.cache, progress=False).ok
 
     def latest(self):
+        """Open the newest version, or return None if none has been published."""
         with suppress(lc.CacheError):
             return lc.open(self.cache)
         assert not any(self.cache.glob("versions/*.json"))
         return None
 
     def change_dataset(self):
-        """Two episodes stay, under other numbers, and four are new."""
+        """Keep two episodes, add four new ones and shuffle them. Return the expected stamps."""
         staying = self.chance.sample(self.made, min(2, len(self.made)))
         unused = sorted(set(range(600)) - {episode.stamps[0] // 100 for episode in self.made})
         new = self.chance.sample(unused, 6 - len(staying))
@@ -86,10 +92,15 @@ class Soak:
         return encode(self.source, self.cache, AT_SCALE, **self.options | options)
 
     def at_once(self, *options):
+        """Run one job for each dict of options, all at the same time."""
         jobs = [start(build_with, self.source, self.cache, self.options | own) for own in options]
         assert [exit_code(job) for job in jobs] == [0] * len(jobs)
 
     def at_next_step(self, fault, code, stride):
+        """Run a build with a fault that comes `stride` steps later than it did last time.
+
+        The build must exit with `code`. If it finishes before the fault, the steps start over.
+        """
         options = self.options | {"encoder": AT_SCALE}
         job = start(build_until_step, self.source, self.cache, self.steps[fault], fault, options)
         if (found := exit_code(job)) == 0:
@@ -133,7 +144,10 @@ class Soak:
         clusters.add_node(self.nodes, 1)
 
     def train(self, done):
-        """Latents and actions both carry each frame's stamp."""
+        """Read batches until `done` is set, and check that latents and actions match.
+
+        Both carry the stamp of their frame.
+        """
         fields = {name: lc.Window(name, range(3)) for name in ("blocks/top", "action")}
         while not done.wait(0.01):
             if any((cache := self.cache).glob("versions/*.json")):
@@ -149,7 +163,10 @@ def build_with(source, cache, options):
 
 
 def in_this_process(staffing, brief, original=executors.ExecutorConfig.hire):
-    """A shard would start a child, which takes seconds."""
+    """Encode in this process unless Ray is used.
+
+    A job with `--shard` would otherwise start a child process, which takes seconds.
+    """
     return original(staffing, brief) if staffing.ray else executors.LocalExecutor(brief)
 
 

@@ -1,4 +1,4 @@
-"""The encoder that most tests use, and ways to look at what it left in a cache."""
+"""The encoders that most tests use, and helpers that examine or damage a cache."""
 
 import json
 import runpy
@@ -19,19 +19,19 @@ import latentcache as lc
 DATA = Path(__file__).parent / "data"
 EXAMPLES = Path(__file__).parent.parent / "examples"
 MADE = builders.episodes(5, 30, 8, 12, 9, 20, 7)
-"""Episodes of uneven lengths, for the ways of sharing work."""
+"""These episodes have uneven lengths, to test how work is divided among workers and partitions."""
 AT_SCALE = f"{Path(__file__).with_name('encoders_at_scale.py')}:blocks"
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def blocks(pixels):
-    """8x8 block means in 0..255."""
+    """Encode each frame as its means over an 8x8 grid, `[8, 8, 3]`, with values from 0 to 255."""
     return F.adaptive_avg_pool2d(pixels * 255, 8).permute(0, 2, 3, 1)
 
 
 class Counting:
-    """Block means that count the frames and batches they are given."""
+    """The `blocks` encoder, which also records the size of every batch that it is given."""
 
     def __init__(self):
         self.batches = []
@@ -50,13 +50,14 @@ def encode(source, cache, encoder=blocks, **options):
 
 
 def run_example(name, *words):
+    """Run a script from `examples/` with these arguments, and return its global variables."""
     script = EXAMPLES / f"{name}.py"
     with mock.patch.object(sys, "argv", [str(script), *map(str, words)]):
         return runpy.run_path(str(script), run_name="__main__")
 
 
 def stamps(cache, key="blocks/top"):
-    """The stamps of each episode's cached frames."""
+    """Return the stamps of each episode's cached frames, by episode number."""
     opened = cache if isinstance(cache, lc.Cache) else lc.open(cache)
     return {e: builders.read_stamps(opened.read(key, episode=e)) for e in opened.episodes}
 
@@ -66,12 +67,13 @@ def expected_stamps(episodes):
 
 
 def contents(cache):
+    """Return the bytes of the rows of every key and episode, for comparing two caches."""
     opened = lc.open(cache)
     return {(k, e): opened.read(k, e).tobytes() for k in opened.keys() for e in opened.episodes}  # noqa: SIM118
 
 
 def gather(samples, batch_size=7, **options):
-    """All batches, joined as arrays."""
+    """Return all batches of one epoch, concatenated into one array for each field."""
     batches = [
         {name: np.asarray(values).copy() for name, values in batch.items()}
         for batch in samples.batches(batch_size, **options)
@@ -80,6 +82,7 @@ def gather(samples, batch_size=7, **options):
 
 
 def tree(folder):
+    """Return the content of every file under `folder`, by relative path."""
     return {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
 
 
@@ -112,22 +115,23 @@ def export(cache, out, format, **options):
 
 
 def posterior(pixels):
-    """A stand-in VAE whose mean is the block means."""
+    """Act as a VAE whose mean is the block means."""
     mu = blocks(pixels).flatten(1)
     return {"mu": mu, "logvar": -mu / 100}
 
 
 def first_and_last(images, labels):
-    """A stand-in belief: the block means of a sample's first and last image."""
+    """Act as a belief encoder: return the block means of each sample's first and last image."""
     return torch.stack([blocks(own[[0, -1]]).flatten() for own in images])
 
 
 def head(beliefs):
+    """Act as a head that computes a posterior from the output of `first_and_last`."""
     return {"mean": beliefs[:, :192].sum(1), "logvar": beliefs[:, 192:].mean(1, keepdim=True) - 60}
 
 
 def logged(log):
-    """What each process of `AT_SCALE` wrote: how often it loaded, and the stamps that it saw."""
+    """Return, for each process that ran `AT_SCALE`, its number of loads and the stamps it saw."""
     files = (file.read_text().split() for file in log.parent.glob(f"{log.name}-*"))
     return [(lines.count("load"), [int(n) for n in lines if n != "load"]) for lines in files]
 

@@ -1,4 +1,4 @@
-"""Stamped episodes in more real layouts, written without latentcache."""
+"""Writes the stamped episodes of `builders.py` in more real formats, without using latentcache."""
 
 import io
 import json
@@ -19,7 +19,11 @@ def jpeg(frame):
 
 
 def write_robomimic(file, episodes, *, masks=None, libero=None):
-    """With a `libero` instruction, frames are stored upside down, as its simulator renders them."""
+    """Write a robomimic HDF5 file. `masks` maps the name of each split to its episode numbers.
+
+    If `libero` gives an instruction, the file is written as LIBERO's are, with the frames upside
+    down as its simulator renders them.
+    """
     file.parent.mkdir(parents=True, exist_ok=True)
     with h5py.File(file, "w") as root:
         data = root.create_group("data")
@@ -40,7 +44,11 @@ def write_robomimic(file, episodes, *, masks=None, libero=None):
 
 
 def write_aloha(root, episodes, *, compress=False, first=0):
-    """Its recorder hands RGB to an encoder that takes BGR, and pads the results with zeros."""
+    """Write one ALOHA HDF5 file for each episode, numbered from `first`.
+
+    With `compress`, the frames are JPEGs as ALOHA's recorder makes them. It passes RGB to an
+    encoder that expects BGR, and pads the results with zeros.
+    """
     root.mkdir(parents=True, exist_ok=True)
     for number, e in enumerate(episodes, first):
         with h5py.File(root / f"episode_{number}.hdf5", "w") as file:
@@ -57,6 +65,10 @@ def write_aloha(root, episodes, *, compress=False, first=0):
 
 
 def write_zipped_zarr(file, episodes, *, with_folder=False, edit=lambda root: None, **options):
+    """Write a zipped Zarr replay buffer. `edit` may change its folder before it is zipped.
+
+    With `with_folder`, the archive holds that folder, and otherwise only the folder's contents.
+    """
     root = builders.write_zarr(file.parent / "loose" / "buffer.zarr", episodes, **options)
     edit(root)
     folders = (root.parent, root.name) if with_folder else (root, ".")
@@ -66,6 +78,7 @@ def write_zipped_zarr(file, episodes, *, with_folder=False, edit=lambda root: No
 
 
 def lance_rows(episodes, *, first=0, pixels=True):
+    """Return an Arrow table with one row for each frame, as a Lance dataset stores them."""
     rows = [
         {"episode_idx": number, "step_idx": step, "action": action.tolist()}
         | ({"pixels": jpeg(e.frames[step]), "task": e.task} if pixels else {})
@@ -77,6 +90,7 @@ def lance_rows(episodes, *, first=0, pixels=True):
 
 
 def write_lance(root, episodes, *, videos=False):
+    """Write a Lance dataset whose frames are JPEGs, or with `videos`, one video per episode."""
     import lance
 
     lance.write_dataset(lance_rows(episodes, pixels=not videos), root / "steps.lance")
@@ -96,7 +110,11 @@ def write_lance(root, episodes, *, videos=False):
 
 
 def write_folder(root, episodes, template, cameras=("top",)):
-    """`template` has {episode}, and may have {camera}. With {frame} it names images."""
+    """Write a folder of videos or images, at the paths that `template` gives.
+
+    `template` contains `{episode}`, and may contain `{camera}`. If it contains `{frame}`, each
+    frame becomes an image file.
+    """
     for number, e in enumerate(episodes):
         for camera in cameras:
             if "{frame" not in template:
@@ -112,6 +130,7 @@ def write_folder(root, episodes, template, cameras=("top",)):
 
 
 def with_actions(root, episodes, template):
+    """Add a `.npy` or `.npz` file of actions for each episode, at the path `template`."""
     for number, e in enumerate(episodes):
         file = root / template.format(episode=number)
         np.save(file, e.action) if file.suffix == ".npy" else np.savez(file, action=e.action)
@@ -119,6 +138,7 @@ def with_actions(root, episodes, template):
 
 
 def write_swm_folder(root, episodes, template):
+    """Write a folder of videos or images with stable-worldmodel's `.npz` files beside them."""
     write_folder(root, episodes, template)
     lengths = np.array([len(e.action) for e in episodes])
     np.savez(root / "ep_len.npz", lengths)
