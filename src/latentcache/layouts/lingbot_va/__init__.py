@@ -12,7 +12,12 @@ from latentcache.errors import CacheError, SourceError, UsageError, warn
 from latentcache.layouts.array_files import save_torch
 from latentcache.layouts.context import ExportContext
 from latentcache.layouts.lingbot_va import dataset
-from latentcache.layouts.lingbot_va.names import EMPTY_TEXT, LATENT_FILES, LATENTS, latent_file
+from latentcache.layouts.lingbot_va.latent_files import (
+    EMPTY_TEXT,
+    LATENT_FILES,
+    LATENTS,
+    latent_file,
+)
 from latentcache.layouts.staging import Stage
 from latentcache.sources.lerobot.dataset import LeRobotSource
 from latentcache.store.clips import ClipInfo

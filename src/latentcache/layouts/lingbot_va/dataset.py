@@ -15,8 +15,7 @@ from latentcache._util.types import Array, Json
 from latentcache.errors import SourceError, UsageError, warn
 from latentcache.layouts.context import ExportContext
 from latentcache.layouts.lingbot_va.videos import describe_video, sample_frames, write_video
-from latentcache.layouts.ownership import located_files
-from latentcache.layouts.staging import Stage
+from latentcache.layouts.staging import Stage, located_files
 from latentcache.sources import Episode
 from latentcache.sources.base import explain_read_errors
 from latentcache.sources.io.json_files import read_lines

@@ -1,5 +1,6 @@
 """Reading one of LingBot-VA's latent files, as a reference to reproduce."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,22 @@ import numpy as np
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.layouts.array_files import load_torch
-from latentcache.layouts.lingbot_va.names import parse_latent_file
 
+LATENTS = "latents"
+LATENT_FILES = f"{LATENTS}/chunk-*/*/episode_*.pth"
+EMPTY_TEXT = "empty_emb.pt"
 _GRID = ("latent_num_frames", "latent_height", "latent_width")
+
+
+def latent_file(episode: int, chunk_size: int, camera: str, start: int, end: int) -> str:
+    chunk = episode // chunk_size
+    return f"{LATENTS}/chunk-{chunk:03d}/{camera}/episode_{episode:06d}_{start}_{end}.pth"
+
+
+def parse_latent_file(path: Path) -> tuple[int, int, int] | None:
+    """The episode, start and end in a file's name."""
+    match = re.search(r"episode_([0-9]+)_([0-9]+)_([0-9]+)", path.name)
+    return (int(match[1]), int(match[2]), int(match[3])) if match else None
 
 
 @dataclass(frozen=True, kw_only=True)
