@@ -1,5 +1,6 @@
-"""`export`: write a cache's latents as the files that another trainer reads."""
+"""`export`, which writes a cache's latents as the files that another trainer reads."""
 
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from latentcache._util import text
 from latentcache._util.hashing import DigestCache
 from latentcache._util.paths import absolute
+from latentcache._util.types import to_builtin
 from latentcache.cache import whole_cache
 from latentcache.errors import MismatchError, UsageError, explain_disk_errors
 from latentcache.layouts import writer
@@ -18,7 +20,9 @@ from latentcache.scan import source_state
 from latentcache.scan.freshness import source_drift
 from latentcache.scan.location import reopen, source_path
 from latentcache.store.directory import CacheDir
-from latentcache.store.snapshot import Snapshot, StoredKey
+from latentcache.store.snapshot import Snapshot
+
+_log = logging.getLogger(__name__)
 
 
 def export(
@@ -33,11 +37,48 @@ def export(
     replace: bool = False,
     progress: bool = True,
 ) -> ExportResult:
-    """Write the latest version in a trainer's layout, in place of the last such export to `out`.
+    """Write a cache's latents as the files that another trainer reads.
 
-    `streams` names encoders, streams or keys. A cache that is behind its source is refused, and
-    `source` says where that is now. `skip_bad` leaves out segments that LingBot-VA cannot take.
-    `replace` lets the export overwrite or remove files in its way that latentcache did not write.
+    This exports the cache's latest version, and replaces the previous export of the same format
+    and suffix in `out`. Files whose content is unchanged are left untouched. After an error, the
+    previous export is as it was.
+
+    Args:
+        cache: The cache's folder.
+        out: The folder to write into, which is created if necessary. For `"belief-pt"` and
+            `"swm-hdf5"`, it may instead be the path of the `.pt` or `.h5` file.
+        format: The layout to write: `"flat-npy"`, `"episode-npy"`, `"belief-pt"`, `"swm-hdf5"`,
+            `"lingbot-va"`, or one that a plugin adds.
+        streams: One or more names that choose what to export. Each is an encoder (`"vae"`), a
+            stream (`"vae/top"`), a key (`"vae/top/mu"`) or a column. By default the layout chooses
+            from all of them, and raises an error if several fit where it needs one.
+        suffix: Text to append to the file names, so that one folder can hold several exports.
+            With `"v1"`, `mu.npy` becomes `mu_v1.npy`. The layouts `"flat-npy"` and `"lingbot-va"`
+            have fixed names, and take no suffix.
+        source: The path of the cache's dataset, if it has moved. By default, it is looked for
+            where it was encoded. If it is not found, the cache is not compared with it. Only
+            `"lingbot-va"` cannot be written without it.
+        skip_bad: Leave out the segments that LingBot-VA cannot train on, with a warning, instead
+            of raising an error.
+        replace: Allow the export to overwrite or remove files that latentcache did not write. A
+            dataset's own files are protected even then.
+        progress: Show progress while working.
+
+    Returns:
+        An `ExportResult`, which lists the files that were written, unchanged or removed.
+
+    Raises:
+        UsageError: The format or suffix is invalid, no key or several keys fit the layout, or a
+            file that may not be overwritten is in the way.
+        NotFoundError: A name in `streams` is unknown, or a chosen key lacks some episodes.
+        MismatchError: The dataset has changed since the cache was encoded.
+        CacheError: The cache is missing, unfinished or damaged, or the layout cannot hold its data.
+        SourceError: The layout needs the dataset, and cannot read it.
+
+    Example:
+        result = lc.export("cache", "exported", format="flat-npy", streams="dino/top")
+        latents = np.load("exported/latents.npy")
+        print(result.episodes, latents.shape)
     """
     write, folder = writer(format), CacheDir(cache)
     if not re.fullmatch(r"[\w.+-]*", suffix):
@@ -45,37 +86,41 @@ def export(
     with explain_disk_errors(out), ExitStack() as stack:
         manifest = folder.published()
         snapshot, path = Snapshot(folder, manifest), source_path(folder, manifest, source)
-        named = _named_keys(snapshot, [streams] if isinstance(streams, str) else streams)
-        latents, columns = _choose(snapshot, named)
-        opened = None
+        named = _named_keys(snapshot, to_builtin(streams))
+        keys = [snapshot.rows(key) for key in snapshot.keys]
+        latents = [stored for stored in keys if snapshot.is_latent(stored.key)]
+        columns = [stored for stored in keys if stored not in latents]
+        dataset = None
         if path.exists():
-            _require_current(snapshot, path, progress=progress)
-            opened = stack.enter_context(closing(reopen(manifest, path).source))
+            _require_up_to_date(snapshot, path, progress=progress)
+            dataset = stack.enter_context(closing(reopen(manifest, path).source))
+        else:
+            _log.info("There is no dataset at %s, so the cache is not compared with it", path)
         whole = whole_cache(snapshot)
-        contents = ExportContext(
+        context = ExportContext(
             format=format,
             snapshot=snapshot,
-            latents=latents,
-            columns=columns,
+            latents=[stored for stored in latents if stored.key in named] or latents,
+            columns=[stored for stored in columns if stored.key in named] or columns,
             named=named,
             suffix=f"_{suffix.removeprefix('_')}" if suffix else "",
             skip_bad=skip_bad,
             replace=replace,
-            source=opened,
+            source=dataset,
             stats=lambda key: (whole.stats(key).mean, whole.stats(key).std),
             progress=progress,
         )
-        write(contents, absolute(out))
-    return contents.outcome
+        write(context, absolute(out))
+    return context.outcome
 
 
-def _require_current(snapshot: Snapshot, source: Path, *, progress: bool) -> None:
+def _require_up_to_date(snapshot: Snapshot, source: Path, *, progress: bool) -> None:
+    """Raise `MismatchError` if the dataset has changed since the cache was encoded."""
     folder, manifest = snapshot.folder, snapshot.manifest
     if source_state.source_unchanged(folder, manifest, source):
         return
-    stale, _ = source_drift(
-        folder, manifest, source, DigestCache(folder.read_note("digests")), progress=progress
-    )
+    digest_cache = DigestCache(folder.read_note("digests"))
+    stale, _ = source_drift(folder, manifest, source, digest_cache, progress=progress)
     if stale:
         raise MismatchError(
             f"{folder.path} is behind its source:{text.bullets(stale)}\n"
@@ -83,20 +128,11 @@ def _require_current(snapshot: Snapshot, source: Path, *, progress: bool) -> Non
         )
 
 
-def _named_keys(snapshot: Snapshot, names: Sequence[str]) -> set[str]:
+def _named_keys(snapshot: Snapshot, streams: str | Sequence[str]) -> set[str]:
+    """Return the keys that these names of encoders, streams or keys stand for."""
+    names = [streams] if isinstance(streams, str) else streams
     groups: dict[str, set[str]] = {}
     for key, (stream, _) in snapshot.keys.items():
         for name in (key, stream, snapshot.manifest.streams[stream].encoder or key):
             groups.setdefault(name, set()).add(key)
     return {key for name in names for key in groups[text.resolve(name, groups, "stream")]}
-
-
-def _choose(snapshot: Snapshot, named: set[str]) -> tuple[list[StoredKey], list[StoredKey]]:
-    """The latents and the columns. Of either, those that are named, or else all."""
-    every = [snapshot.rows(key) for key in snapshot.keys]
-    latents = [rows for rows in every if snapshot.is_latent(rows.key)]
-    columns = [rows for rows in every if rows not in latents]
-    return (
-        [rows for rows in latents if rows.key in named] or latents,
-        [rows for rows in columns if rows.key in named] or columns,
-    )

@@ -1,4 +1,4 @@
-"""`belief-pt`: a split's beliefs, with a head's mean and variance, in one `<split>.pt`."""
+"""The layout `belief-pt`: a file `<split>.pt` with each sample's belief, mean and variance."""
 
 import math
 import zipfile
@@ -15,15 +15,18 @@ from latentcache.layouts.array_files import load_torch, save_torch, write_npy
 from latentcache.layouts.context import ExportContext
 from latentcache.sources.io.array_source import ArraySource
 from latentcache.sources.io.arrays import LazyArray
+from latentcache.store.snapshot import StoredKey
 
 _FIELDS = ("beliefs", "tta_means", "tta_vars")
+"""The tensors in the file. The next three constants are names that a head's outputs may have."""
 _MEANS = ("mean", "mu", "tta_mean", "tta_means")
 _LOG_VARIANCES = ("logvar", "log_var", "tta_logvar")
-_VARIANCES = ("var", "tta_var", "tta_vars")
-_LARGEST_LOG_VARIANCE = 20
+_VARIANCES = ("var", "tta_var", "tta_vars", *_LOG_VARIANCES)
+_LOG_VARIANCE_RANGE = (-20, 20)
 
 
 def read(path: Path) -> Imported:
+    """Open one `.pt` file, or the only one in a folder. Each sample is an episode of one row."""
     import torch
 
     if path.is_dir():
@@ -33,7 +36,9 @@ def read(path: Path) -> Imported:
                 f"{text.listing(file.name for file in found)}."
             )
         path = found[0]
-    opened, saved = stat_signature([path]), load_torch(path, mmap=zipfile.is_zipfile(path))
+    # The signature is taken before loading, so that a change during the import is noticed.
+    signature = stat_signature([path])
+    saved = load_torch(path, mmap=zipfile.is_zipfile(path))
     tensors = {name: saved.get(name) if isinstance(saved, dict) else None for name in _FIELDS}
     shapes = [tuple(t.shape) if isinstance(t, torch.Tensor) else () for t in tensors.values()]
     if len(shapes[0]) != 2 or any(shape[:1] != shapes[0][:1] for shape in shapes):
@@ -44,17 +49,17 @@ def read(path: Path) -> Imported:
     source = ArraySource(
         format="belief-pt",
         path=path,
-        arrays={name: _flat(path, tensor) for name, tensor in tensors.items()},
+        arrays={name: _lazy_array(path, tensor) for name, tensor in tensors.items()},
         starts=range(shapes[0][0]),
         lengths=[1] * shapes[0][0],
         images=False,
         unit="sample",
-        opened=opened,
+        opened=signature,
     )
     return Imported(source, _FIELDS, {})
 
 
-def _flat(path: Path, tensor: Any) -> LazyArray:
+def _lazy_array(path: Path, tensor: Any) -> LazyArray:
     return LazyArray(
         rows=len(tensor),
         shape=tuple(tensor.shape[1:]),
@@ -64,49 +69,56 @@ def _flat(path: Path, tensor: Any) -> LazyArray:
     )
 
 
-def write(contents: ExportContext, out: Path) -> None:
+def write(context: ExportContext, out: Path) -> None:
+    """Write the beliefs and a head's outputs to the file `out`, or into the folder `out`."""
     import torch
 
-    manifest = contents.snapshot.manifest
+    manifest = context.snapshot.manifest
     if manifest.unit != "sample":
         raise UsageError(
             "belief-pt holds labelled samples, and this cache has episodes. Use flat-npy."
         )
-    named = {rows: rows.output or rows.key for rows in contents.latents}
-    of_head = (*_MEANS, *_LOG_VARIANCES, *_VARIANCES)
-    remedy = "Encode a head that returns `mean` and `logvar`, with --parent, and export both"
-    parts = [
-        contents.only(
-            "the beliefs", (r for r in named if named[r] not in of_head and not r.stream.parent)
-        ),
-        contents.only("`mean`", (r for r in named if named[r] in _MEANS), remedy),
-        contents.only("`logvar`", (r for r in named if named[r] in of_head[len(_MEANS) :]), remedy),
-    ]
-    if wide := [rows.key for rows in parts[1:] if math.prod(rows.spec.shape) != 1]:
-        raise UsageError(f"{text.listing(wide)} must be one number a sample. Correct the head.")
+    beliefs, mean, variance = _choose_keys(context)
     if out.suffix != ".pt":
         out /= Path(manifest.source["path"]).stem + ".pt"
-    name, positions = f"{out.stem}{contents.suffix}.pt", contents.aligned()
+    name, positions = f"{out.stem}{context.suffix}.pt", context.aligned()
     is_latent = _holds_beliefs(out.with_name(name))
-    with (
-        contents.stage(out.parent, positions, name) as stage,
-        stage.file(name, is_latent=is_latent) as draft,
-    ):
-        saved = {}
-        for field, rows in zip(_FIELDS, parts, strict=True):
-            # torch saves only whole tensors, so each is mapped from a file.
-            shape = (len(positions), math.prod(rows.spec.shape))[: 2 if field == "beliefs" else 1]
-            file = stage.aside()
-            write_npy(file, shape, "float32", contents.blocks(rows, positions, "float32"))
-            saved[field] = torch.from_numpy(np.load(file, mmap_mode="c"))
-        if named[parts[2]] in _LOG_VARIANCES:
-            limit = _LARGEST_LOG_VARIANCE
-            saved["tta_vars"] = saved["tta_vars"].clamp(-limit, limit).exp()
-        save_torch(draft, saved)
+    staging = context.stage(out.parent, positions, name)
+    with staging as stage, stage.file(name, is_latent=is_latent) as path:
+        tensors = {}
+        for field, stored in zip(_FIELDS, (beliefs, mean, variance), strict=True):
+            width = math.prod(stored.spec.shape)
+            shape = (len(positions), width) if field == "beliefs" else (len(positions),)
+            # torch saves only whole tensors. To limit memory use, each is mapped from a file.
+            file = stage.temporary_path()
+            write_npy(file, shape, "float32", context.blocks(stored, positions, "float32"))
+            tensors[field] = torch.from_numpy(np.load(file, mmap_mode="c"))
+        if _output_name(variance) in _LOG_VARIANCES:
+            tensors["tta_vars"] = tensors["tta_vars"].clamp(*_LOG_VARIANCE_RANGE).exp()
+        save_torch(path, tensors)
+
+
+def _choose_keys(context: ExportContext) -> tuple[StoredKey, StoredKey, StoredKey]:
+    """Return the keys of the beliefs, of the head's mean, and of its variance or log-variance."""
+    means = [each for each in context.latents if _output_name(each) in _MEANS]
+    variances = [each for each in context.latents if _output_name(each) in _VARIANCES]
+    others = [each for each in context.latents if each not in (*means, *variances)]
+    beliefs = context.only("the beliefs", (each for each in others if not each.stream.parent))
+    remedy = "Encode a head that returns `mean` and `logvar`, with --parent, and export both"
+    mean = context.only("`mean`", means, remedy)
+    variance = context.only("`logvar`", variances, remedy)
+    if wide := [each.key for each in (mean, variance) if math.prod(each.spec.shape) != 1]:
+        raise UsageError(f"{text.listing(wide)} must be one number a sample. Correct the head.")
+    return beliefs, mean, variance
+
+
+def _output_name(stored: StoredKey) -> str:
+    """Return the name of an encoder's output, or of an imported column."""
+    return stored.output or stored.key
 
 
 def _holds_beliefs(file: Path) -> bool:
-    """Or nothing, as after a kill during another script's save."""
+    """Return whether a file is in this layout, or is empty, as a killed script may leave it."""
     try:
         return not file.stat().st_size or bool(read(file))
     except (OSError, SourceError):

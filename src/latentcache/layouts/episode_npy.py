@@ -1,4 +1,4 @@
-"""`episode-npy`: a VAE's posteriors as `mu<suffix>.npy` and `logvar<suffix>.npy`."""
+"""The layout `episode-npy`: a VAE's posteriors in `mu<suffix>.npy` and `logvar<suffix>.npy`."""
 
 import math
 import re
@@ -18,11 +18,12 @@ from latentcache.sources.io.arrays import RawFrames
 from latentcache.sources.npy import flat_npy, npy_shape, read_folder
 from latentcache.store.snapshot import StoredKey
 
-_FRAMES = re.compile(r"Made from (\S+) ([0-9a-f]{32})")
+_MADE_FROM = re.compile(r"Made from (?P<camera>\S+) (?P<hash>[0-9a-f]{32})")
 _NOTE = "Draw mu + eps * exp(logvar / 2) afresh for training, and use mu for evaluation."
 
 
 def read(path: Path) -> Imported:
+    """Open every pair of `mu` and `logvar` files in a folder, and the columns beside them."""
     suffixes = [file.stem.removeprefix("mu") for file in sorted(path.glob("mu*.npy"))]
     suffixes = [suffix for suffix in suffixes if (path / f"logvar{suffix}.npy").exists()]
     if not suffixes:
@@ -42,11 +43,8 @@ def read(path: Path) -> Imported:
     arrays = {name: array for name, array in arrays.items() if not RawFrames.fits(array)}
     for name in names:
         arrays[name] = array = flat_npy(path / f"{name}.npy", by_episode=True)
-        if (
-            array.rows
-            and array.fetch(0, 1).any()
-            and not array.fetch(array.rows - 1, array.rows).any()
-        ):
+        last = array.rows - 1
+        if array.rows and array.fetch(0, 1).any() and not array.fetch(last, last + 1).any():
             warn(f"{name}.npy ends in zeros, as if the script that wrote it was killed.")
     source = ArraySource(
         format="episode-npy",
@@ -60,57 +58,61 @@ def read(path: Path) -> Imported:
     return Imported(source, tuple(names), {})
 
 
-def write(contents: ExportContext, out: Path) -> None:
-    mu, logvar = (_moment(contents, name) for name in ("mu", "logvar"))
-    snapshot, positions, suffix = contents.snapshot, contents.aligned(), contents.suffix
+def write(context: ExportContext, out: Path) -> None:
+    """Write one posterior as two `[episodes, frames, z]` arrays, and `latent_meta<suffix>.json`."""
+    mu, logvar = (_choose_key(context, name) for name in ("mu", "logvar"))
+    snapshot, positions, suffix = context.snapshot, context.aligned(), context.suffix
     if mu.key.replace("mu", "logvar") != logvar.key.replace("mu", "logvar"):
         raise UsageError(f"{mu.key} and {logvar.key} are of two posteriors. Name those of one.")
     if len(lengths := np.unique(snapshot.lengths[positions])) > 1:
         groups = (positions[snapshot.lengths[positions] == length] for length in lengths)
-        lines = [f"{snapshot.name(own)}: {snapshot.lengths[own[0]]} frames" for own in groups]
+        lines = [f"{snapshot.name(group)}: {snapshot.lengths[group[0]]} frames" for group in groups]
         raise CacheError(
             f"episode-npy needs episodes of one length, and these differ:{text.bullets(lines[:8])}"
             "\nTrain from the cache itself, or export to swm-hdf5 or flat-npy."
         )
-    with contents.stage(out, positions, suffix) as stage:
-        for name, rows in (("logvar", logvar), ("mu", mu)):
-            shape = (len(positions), int(lengths[0]), math.prod(rows.spec.shape))
-            with stage.file(f"{name}{suffix}.npy", is_latent=True) as draft:
-                write_npy(draft, shape, "float32", contents.blocks(rows, positions, "float32"))
+    with context.stage(out, positions, suffix) as stage:
+        for name, stored in (("logvar", logvar), ("mu", mu)):
+            shape = (len(positions), int(lengths[0]), math.prod(stored.spec.shape))
+            with stage.file(f"{name}{suffix}.npy", is_latent=True) as path:
+                write_npy(path, shape, "float32", context.blocks(stored, positions, "float32"))
         note = f"{_NOTE} {_made_from(mu, positions)}".strip()
-        meta = {"ckpt": _checkpoint(mu), "z_dim": shape[2], "shape": shape, "note": note}
+        meta = {"ckpt": _checkpoint_name(mu), "z_dim": shape[2], "shape": shape, "note": note}
         stage.write_json(f"latent_meta{suffix}.json", meta, is_latent=True)
+    # Exports with other suffixes may come from the same camera, but from before its frames changed.
+    ours = _MADE_FROM.search(note)
     for file in sorted(out.glob("latent_meta*.json")):
-        theirs, ours = (_FRAMES.search(each) for each in (file.read_text(errors="replace"), note))
-        if theirs and ours and theirs[1] == ours[1] and theirs[2] != ours[2]:
+        other = _MADE_FROM.search(file.read_text(errors="replace"))
+        if ours and other and other["camera"] == ours["camera"] and other["hash"] != ours["hash"]:
             warn(f"The posteriors of {file.name} are of other frames. Export those again.")
 
 
-def _made_from(rows: StoredKey, positions: Array) -> str:
-    """Tells a later export whether the posteriors beside its own are out of date."""
-    if not rows.stream.encoder:
+def _made_from(mu: StoredKey, positions: Array) -> str:
+    """Return a sentence with the camera and a digest of its frames, for `_MADE_FROM` to parse."""
+    if not mu.stream.encoder:
         return ""
-    lines = np.searchsorted(rows.index["episode"], rows.snapshot.uids[positions])
-    return f"Made from {rows.stream.input} {Hasher(raw(rows.index['input'][lines])).hexdigest()}."
+    lines = np.searchsorted(mu.index["episode"], mu.snapshot.uids[positions])
+    return f"Made from {mu.stream.input} {Hasher(raw(mu.index['input'][lines])).hexdigest()}."
 
 
-def _moment(contents: ExportContext, name: str) -> StoredKey:
-    """An encoder's output of that name, or an imported column."""
+def _choose_key(context: ExportContext, name: str) -> StoredKey:
+    """Return the encoder's output called `name`, or the imported column that starts with it."""
     found = [
-        rows
-        for rows in contents.latents
-        if rows.stream.kind == "frames"
-        and (rows.output == name if rows.stream.encoder else rows.key.startswith(name))
+        stored
+        for stored in context.latents
+        if stored.stream.kind == "frames"
+        and (stored.output == name if stored.stream.encoder else stored.key.startswith(name))
     ]
-    same = [rows for rows in found if rows.key == name + contents.suffix]
-    return contents.only(f"`{name}`", same or found, "Encode with a VAE first")
+    same_suffix = [stored for stored in found if stored.key == name + context.suffix]
+    return context.only(f"`{name}`", same_suffix or found, "Encode with a VAE first")
 
 
-def _checkpoint(rows: StoredKey) -> str:
-    manifest = rows.snapshot.manifest
-    if rows.stream.encoder is None:
+def _checkpoint_name(stored: StoredKey) -> str:
+    """Return where the encoder was loaded from, or for imported latents, where they were."""
+    manifest = stored.snapshot.manifest
+    if stored.stream.encoder is None:
         return str(manifest.source["path"])
-    hint = manifest.encoders[rows.stream.encoder].hint
-    places = [*hint.get("path_args", {}).values(), hint.get("folder"), hint.get("file")]
-    path = next((place["path"] for place in places if place), None)
+    hint = manifest.encoders[stored.stream.encoder].hint
+    locations = [*hint.get("path_args", {}).values(), hint.get("folder"), hint.get("file")]
+    path = next((location["path"] for location in locations if location), None)
     return str(hint.get("hub_name") or path or hint.get("module") or hint["object"])

@@ -1,4 +1,7 @@
-"""`flat-npy`: the rows of all episodes in `latents.npy` and `actions.npy`."""
+"""The layout `flat-npy`: the rows of all episodes, end to end in `latents.npy` and `actions.npy`.
+
+This is the simplest layout that is both read and written, so start here to write a new one.
+"""
 
 import json
 import math
@@ -20,6 +23,7 @@ _BOUNDS = ("ep_offset.npy", "ep_len.npy")
 
 
 def read(path: Path) -> Imported:
+    """Open a folder in this layout, as the columns `latents` and `action`."""
     if missing := [name for name in (*_COLUMNS.values(), *_BOUNDS) if not (path / name).is_file()]:
         raise SourceError(
             f"{path} lacks {text.listing(missing)}. Name the folder that holds the flat-npy files."
@@ -41,49 +45,51 @@ def read(path: Path) -> Imported:
     )
     for key, reason in source.left_out.items():
         raise SourceError(f"Cannot import {path / _COLUMNS[key]}: {reason}. Write it again.")
-    return Imported(source, ("latents",), _stats(path / "stats.json", arrays["action"]))
+    return Imported(source, ("latents",), _read_stats(path / "stats.json", arrays["action"]))
 
 
-def _stats(file: Path, actions: LazyArray) -> dict[str, dict[str, list[float]]]:
+def _read_stats(file: Path, actions: LazyArray) -> dict[str, dict[str, list[float]]]:
+    """Return the actions' statistics for `Imported.stats`, if the file exists and is usable."""
     if not file.exists():
         return {}
     try:
         given = json.loads(file.read_bytes())
-        stats = {
-            name: np.array(given[f"action_{name}"], float).reshape(actions.shape)
-            for name in ("mean", "std")
-        }
+        mean = np.array(given["action_mean"], float).reshape(actions.shape)
+        std = np.array(given["action_std"], float).reshape(actions.shape)
     except (ValueError, KeyError, TypeError) as error:
         raise SourceError(
             f"{file} must give `action_mean` and `action_std`, each of shape "
             f"{list(actions.shape)} ({error!r}). Correct it, or delete it to have them computed."
         ) from error
-    if not all(np.isfinite(values).all() for values in stats.values()):
+    if not np.isfinite([mean, std]).all():
         warn(f"{file} holds NaN or infinity. Statistics will be computed from the actions.")
         return {}
-    return {"action": {name: values.tolist() for name, values in stats.items()}}
+    return {"action": {"mean": mean.tolist(), "std": std.tolist()}}
 
 
-def write(contents: ExportContext, out: Path) -> None:
-    contents.refuse_suffix()
-    per_frame = (rows for rows in contents.latents if rows.stream.kind in ("frames", "samples"))
-    latents = contents.only("the latents of frames", per_frame)
-    wanted = {"action", "actions", *contents.named}
-    columns = (rows for rows in contents.columns if rows.key in wanted)
-    actions = contents.only("the actions", columns, "Name their column with --stream")
+def write(context: ExportContext, out: Path) -> None:
+    """Write one key of latents and the actions into the folder `out`, with flattened rows."""
+    context.refuse_suffix()
+    per_frame = (each for each in context.latents if each.stream.kind in ("frames", "samples"))
+    latents = context.only("the latents of frames", per_frame)
+    wanted = {"action", "actions", *context.named}
+    columns = (stored for stored in context.columns if stored.key in wanted)
+    actions = context.only("the actions", columns, "Name their column with --stream")
+    # A name such as `actions.npy` could be anyone's. It counts as another script's export, which
+    # may be overwritten, only if `latents.npy` is there too.
     is_layout = (out / _COLUMNS["latents"]).exists()
-    positions, lengths = contents.everything, contents.snapshot.lengths
-    with contents.stage(out, positions) as stage:
+    positions, lengths = context.everything, context.snapshot.lengths
+    with context.stage(out, positions) as stage:
         for name, bounds in zip(_BOUNDS, (np.cumsum(lengths) - lengths, lengths), strict=True):
-            with stage.file(name, is_latent=is_layout) as draft:
-                write_npy(draft, bounds.shape, "int64", [bounds])
-        for name, rows, dtype in (
-            ("action", actions, contents.padded_dtype(actions)),
-            ("latents", latents, "float16"),
-        ):
-            shape = (int(lengths.sum()), math.prod(rows.spec.shape))
-            with stage.file(_COLUMNS[name], is_latent=is_layout) as draft:
-                write_npy(draft, shape, dtype, contents.blocks(rows, positions, dtype, pad=True))
-        mean, std = (values.ravel().tolist() for values in contents.stats(actions.key))
-        stats = {"latent_dim": shape[1], "action_mean": mean, "action_std": std}
+            with stage.file(name, is_latent=is_layout) as path:
+                write_npy(path, bounds.shape, "int64", [bounds])
+        dtypes = {"action": context.padded_dtype(actions), "latents": "float16"}
+        for name, stored in (("action", actions), ("latents", latents)):
+            shape = (int(lengths.sum()), math.prod(stored.spec.shape))
+            blocks = context.blocks(stored, positions, dtypes[name], pad=True)
+            with stage.file(_COLUMNS[name], is_latent=is_layout) as path:
+                write_npy(path, shape, dtypes[name], blocks)
+        mean, std = (values.ravel().tolist() for values in context.stats(actions.key))
+        latent_dim = math.prod(latents.spec.shape)
+        stats = {"latent_dim": latent_dim, "action_mean": mean, "action_std": std}
         stage.write_json("stats.json", stats, is_latent=is_layout)

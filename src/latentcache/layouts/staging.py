@@ -1,4 +1,9 @@
-"""An export's files: all are written aside, and only then take their places."""
+"""Puts an export's files into the output folder without harming what is there.
+
+`Stage` writes all files to a temporary folder first, and then moves them into place together.
+`Ownership` decides which existing files they may overwrite. It relies on the export record, a file
+in the output folder that lists what each export wrote.
+"""
 
 import filecmp
 import itertools
@@ -20,36 +25,56 @@ from latentcache.store import atomic
 
 _STAGING = ".latentcache-staging"
 _LOCK = ".latentcache-exports.lock"
+_Record = dict[str, list[str]]
+"""The files that each export wrote into a folder, by the export's name."""
 
 
 @dataclass
 class ExportResult:
-    """What `export` did."""
+    """What `export` did. The file names in its lists are relative to `folder`.
+
+    Example:
+        result = lc.export("cache", "exported", format="flat-npy", streams="dino/top")
+        print(result.folder, result.written, result.bytes)
+    """
 
     folder: str = ""
+    """The absolute path of the folder that holds the exported files."""
     episodes: int = 0
+    """The number of episodes, or labelled samples, that were exported."""
     written: list[str] = field(default_factory=list)
-    """Relative to the folder, as are the other lists."""
+    """The files that are new, or whose content changed."""
     unchanged: list[str] = field(default_factory=list)
+    """The files that already had the right content, and were left untouched."""
     removed: list[str] = field(default_factory=list)
-    """Files of an earlier export that this one has no successor for."""
+    """The files that were deleted, because an earlier export wrote them and this one did not, or
+    because `replace` allowed the removal of another script's latents."""
     bytes: int = 0
+    """The total size in bytes of the files in `written` and `unchanged`."""
 
 
 class Ownership:
-    def __init__(self, folder: Path, source: Source | None, *, replace: bool) -> None:
-        self._folder, self._source, self.replace = folder, source, replace
-        self._exported = exported_files(folder)
+    """Decides which files in the output folder an export may overwrite.
+
+    File names are relative to that folder. `exported` names those that earlier exports wrote.
+    """
+
+    def __init__(
+        self, folder: Path, exported: set[str], source: Source | None, *, replace: bool
+    ) -> None:
+        self._folder, self._exported, self._source = folder, exported, source
+        self.replace = replace
 
     def is_foreign(self, name: str) -> bool:
-        """Whether a file exists that no export wrote."""
+        """Return whether this file exists, and no export wrote it."""
         return name not in self._exported and (self._folder / name).exists()
 
     def is_source(self, name: str) -> bool:
+        """Return whether this file belongs to the dataset that the cache was made from."""
         return (self._folder / name).resolve() in self._source_files
 
     def require_replaceable(self, name: str, *, is_latent: bool) -> None:
-        """`is_latent` says that a file of this name is the same output of another script."""
+        """Raise `UsageError` if a file must not be overwritten. See `Stage.file` for the rules."""
         target, is_foreign = self._folder / name, self.is_foreign(name)
         if target.exists() and (self.is_source(name) or (is_foreign and self._is_data(target))):
             raise UsageError(
@@ -63,157 +88,206 @@ class Ownership:
             )
 
     def _is_data(self, file: Path) -> bool:
+        """Return whether a file is a dataset itself, or part of one in the output folder."""
         return file.resolve() in self._folder_files or file.resolve() in _dataset_files(file)
 
     @cached_property
     def _source_files(self) -> set[Path]:
-        return {file.resolve() for file in located_files(self._source)} if self._source else set()
+        return source_files(self._source) if self._source else set()
 
     @cached_property
     def _folder_files(self) -> set[Path]:
         return _dataset_files(self._folder)
 
 
-def located_files(source: Source) -> set[Path]:
+def source_files(source: Source) -> set[Path]:
+    """Return the resolved paths of the files that a source reads its episodes from."""
     found: set[Path] = set()
     for episode in source.episodes:
         for camera in (None, *source.cameras):
             with suppress(LatentCacheError):
                 found.update(source.locate(episode, camera).files)
-    return found
+    return {file.resolve() for file in found}
 
 
 def _dataset_files(path: Path) -> set[Path]:
-    """Empty unless `path` is a dataset."""
+    """Return the files of the dataset at `path`, or an empty set if there is no dataset."""
     with suppress(LatentCacheError), closing(open_source(path)) as source:
-        return {file.resolve() for file in located_files(source)}
+        return source_files(source)
     return set()
 
 
 @contextmanager
 def open_stage(
-    folder: Path, name: str, source: Source | None, outcome: ExportResult, *, replace: bool
+    folder: Path, name: str, source: Source | None, result: ExportResult, *, replace: bool
 ) -> Iterator["Stage"]:
-    """Leaving the block without an error puts the files in place."""
+    """Lock the output folder and yield a `Stage`, which is committed unless the block raises."""
     if folder.is_file() or (folder / CACHE_MARKER).exists():
         raise UsageError(f"{folder} is a file or a cache. Name another folder to export to.")
     atomic.make_folder(folder)
     with atomic.lock(folder / _LOCK):
-        stage = Stage(folder, name, Ownership(folder, source, replace=replace), outcome)
+        ownership = Ownership(folder, exported_files(folder), source, replace=replace)
+        stage = Stage(folder, name, read_receipt(folder), ownership, result)
         try:
             yield stage
             stage.commit()
         finally:
-            stage.clear()
+            stage.delete_temporary_files()
 
 
 class Stage:
-    """Write the file that a trainer opens first, last: it is absent while the others change."""
+    """Collects the files of one export, and then moves them into the output folder together.
+
+    File names are relative to `folder`, and use `/`. Write last the file that a trainer opens
+    first, such as the metadata. The last file is absent while the others are being replaced, so a
+    trainer cannot start on half an export.
+    """
 
     def __init__(
-        self, folder: Path, name: str, ownership: Ownership, outcome: ExportResult
+        self, folder: Path, name: str, record: _Record, ownership: Ownership, result: ExportResult
     ) -> None:
         self.folder, self.ownership = folder, ownership
-        self._name, self._outcome = name, outcome
-        self._receipt = read_receipt(folder)
-        self._earlier = set(self._receipt.get(name, ()))
-        self._drafts: dict[str, Path | None] = {}
-        """None for a file that is already right."""
+        self._name, self._record, self._result = name, record, result
+        self._previous = set(record.get(name, ()))
+        """The files to remove unless this export writes them again."""
+        self._staged: dict[str, Path | None] = {}
+        """Each file's temporary path, or None if the existing file has the same content."""
         self._edits: set[str] = set()
-        self._scratch: dict[int, Path] = {}
+        self._temporary_folders: dict[int, Path] = {}
+        """One folder for each file system, by device number."""
         self._numbers = itertools.count()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._drafts
+        """Return whether this export has written the file."""
+        return name in self._staged
 
-    def aside(self, name: str = "") -> Path:
-        """A temporary path on the disk where `name` belongs, which a link may make another."""
+    def temporary_path(self, name: str = "") -> Path:
+        """Return an unused path for a file that is deleted when the export ends.
+
+        The path is on the file system where `name` belongs, so the file can be renamed to it. With
+        symbolic links, that need not be the file system of `folder`.
+        """
         parents = (self.folder / parent for parent in (Path(), *Path(name).parents[::-1]))
-        present = [parent for parent in parents if parent.exists()]
-        disk = present[-1].stat().st_dev
-        if disk not in self._scratch:
-            self._scratch[disk] = next(p for p in present if p.stat().st_dev == disk) / _STAGING
-            shutil.rmtree(self._scratch[disk], ignore_errors=True)  # A killed export's.
-            self._scratch[disk].mkdir()
-        # A bare number, so that nothing that scans the folder takes it for data.
-        return self._scratch[disk] / str(next(self._numbers))
+        existing = [parent for parent in parents if parent.exists()]
+        device = existing[-1].stat().st_dev
+        if device not in self._temporary_folders:
+            staging = next(path for path in existing if path.stat().st_dev == device) / _STAGING
+            self._temporary_folders[device] = staging
+            shutil.rmtree(staging, ignore_errors=True)  # A killed export may have left files.
+            staging.mkdir()
+        # The name has no suffix, so that a program that scans the folder does not take it for data.
+        return self._temporary_folders[device] / str(next(self._numbers))
 
     @contextmanager
     def file(self, name: str, *, is_latent: bool = False, edit: bool = False) -> Iterator[Path]:
-        """Yield where to write. An `edit` is a dataset's own file, which is never removed."""
+        """Add a file to the export. Use this in a `with` statement, and write to the path it gives.
+
+        Args:
+            name: The file's final name.
+            is_latent: Whether an existing file with this name must be the same output from another
+                script. If so, it is overwritten with a warning, even without `--replace`.
+            edit: Whether this deliberately changes one of a dataset's own files. Such a file is
+                always overwritten, and no later export removes it.
+
+        Yields:
+            A temporary path. It has no suffix, so give `np.save` an open file and not this path.
+
+        Raises:
+            UsageError: An existing file with this name belongs to a dataset. Or latentcache did not
+                write it, and neither `is_latent` nor `--replace` is given.
+        """
         if edit:
             self._edits.add(name)
         else:
             self.ownership.require_replaceable(name, is_latent=is_latent)
-        yield (draft := self.aside(name))
-        self._outcome.bytes += draft.stat().st_size
-        if (target := self.folder / name).is_file() and filecmp.cmp(draft, target, shallow=False):
-            draft.unlink()
-            self._drafts[name] = None
+        path, target = self.temporary_path(name), self.folder / name
+        yield path
+        self._result.bytes += path.stat().st_size
+        if target.is_file() and filecmp.cmp(path, target, shallow=False):
+            path.unlink()
+            self._staged[name] = None
         else:
-            with draft.open("rb+") as written:
+            with path.open("rb+") as written:
                 os.fsync(written.fileno())
-            self._drafts[name] = draft
+            self._staged[name] = path
 
     def write_json(self, name: str, *values: object, **options: bool) -> None:
-        """One value, or for `.jsonl`, one on each line."""
+        """Add a JSON file to the export.
+
+        Args:
+            name: The file's final name.
+            *values: One value or, if the name ends in `.jsonl`, one value for each line.
+            **options: `is_latent` and `edit`, as for `file`.
+        """
         indent = None if name.endswith(".jsonl") else 4
-        with self.file(name, **options) as draft:
-            draft.write_text("".join(json.dumps(value, indent=indent) + "\n" for value in values))
+        with self.file(name, **options) as path:
+            path.write_text("".join(json.dumps(value, indent=indent) + "\n" for value in values))
 
     def disown(self, test: Callable[[str], bool]) -> None:
-        """Leave alone, from now on, these files of the earlier export."""
-        self._earlier = {name for name in self._earlier if not test(name)}
+        """Keep the previous export's files whose names pass `test`, and stop recording them."""
+        self._previous = {name for name in self._previous if not test(name)}
 
     def remove(self, names: Iterable[str]) -> None:
-        self._earlier.update(names)
+        """Have these files removed when the export is committed."""
+        self._previous.update(names)
 
     def commit(self) -> None:
-        own, outcome = self._drafts.keys() - self._edits, self._outcome
-        changed = {name: draft for name, draft in self._drafts.items() if draft}
-        stale = sorted(self._earlier - self._drafts.keys())
-        stale = [name for name in stale if not self.ownership.is_source(name)]
-        outcome.folder, outcome.written, outcome.removed = str(self.folder), list(changed), stale
-        outcome.unchanged = [name for name in self._drafts if name not in changed]
-        if others := sorted(filter(self.ownership.is_foreign, own & changed.keys())):
+        """Move the new files into place, remove the obsolete ones, and fill in the result."""
+        owned = self._staged.keys() - self._edits
+        changed = {name: path for name, path in self._staged.items() if path}
+        obsolete = sorted(self._previous - self._staged.keys())
+        obsolete = [name for name in obsolete if not self.ownership.is_source(name)]
+        self._result.folder = str(self.folder)
+        self._result.written, self._result.removed = list(changed), obsolete
+        self._result.unchanged = [name for name in self._staged if name not in changed]
+        if foreign := sorted(filter(self.ownership.is_foreign, owned & changed.keys())):
             warn(
-                f"Replacing {text.count(len(others), 'file')} that latentcache did not write, "
-                f"such as {self.folder / others[0]}."
+                f"Replacing {text.count(len(foreign), 'file')} that latentcache did not write, "
+                f"such as {self.folder / foreign[0]}."
             )
-        self._record(own | self._earlier)
-        moves = [(draft, self.folder / name) for name, draft in changed.items()]
-        # Old files go before new ones come, so a kill never leaves the two side by side.
-        if len(changed) > 1 or stale:
-            last = next(reversed(self._drafts))
-            old = (name for name in (last, *changed, *stale) if name not in self._edits)
-            aside = {self.folder / name: self.aside(name) for name in old}
-            moves[:0] = [(file, place) for file, place in aside.items() if file.exists()]
-            if last not in changed:
-                moves.append((aside[self.folder / last], self.folder / last))
-        self._move_all(moves)
-        for parent in sorted({p for name in stale for p in Path(name).parents[:-1]}, reverse=True):
-            with suppress(OSError):
+        # Record both old and new files first, so that all are recognised as ours after a kill.
+        self._save_record(owned | self._previous)
+        self._move_all(self._plan_moves(changed, obsolete))
+        parents = {parent for name in obsolete for parent in Path(name).parents[:-1]}
+        for parent in sorted(parents, reverse=True):
+            with suppress(OSError):  # Only folders that have become empty are removed.
                 (self.folder / parent).rmdir()
-        self._record(own)
+        self._save_record(owned)
 
-    def clear(self) -> None:
-        for scratch in self._scratch.values():
-            shutil.rmtree(scratch, ignore_errors=True)
+    def delete_temporary_files(self) -> None:
+        for staging in self._temporary_folders.values():
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def _plan_moves(self, changed: dict[str, Path], obsolete: list[str]) -> list[tuple[Path, Path]]:
+        """Return the renames that commit the export, in order, as pairs of origin and target."""
+        moves_in = [(path, self.folder / name) for name, path in changed.items()]
+        if len(changed) <= 1 and not obsolete:
+            return moves_in
+        # All old files move out before any new one moves in, so a kill never leaves a mixture. The
+        # file that was written last is the first to go and the last to arrive, even if unchanged.
+        last = next(reversed(self._staged))
+        old = (name for name in (last, *changed, *obsolete) if name not in self._edits)
+        backups = {self.folder / name: self.temporary_path(name) for name in old}
+        if last not in changed:
+            moves_in.append((backups[self.folder / last], self.folder / last))
+        return [(file, backup) for file, backup in backups.items() if file.exists()] + moves_in
 
     def _move_all(self, moves: list[tuple[Path, Path]]) -> None:
-        """An error or Ctrl-C puts back what has been set aside."""
+        """Do the renames. After an error or Ctrl-C, undo them to restore the previous export."""
         edits = {self.folder / name for name in self._edits}
         with ExitStack() as undo:
             for origin, target in moves:
                 atomic.make_folder(target.parent)
                 origin.replace(target)
+                # A single move or an edit has no backup, so undoing it would lose the file.
                 if len(moves) > 1 and target not in edits:
                     undo.callback(target.replace, origin)
             undo.pop_all()
         for parent in {target.parent for _, target in moves}:
             atomic.sync_folder(parent)
 
-    def _record(self, names: set[str]) -> None:
-        if self._receipt.get(self._name) != sorted(names):
-            self._receipt[self._name] = sorted(names)
-            atomic.write(self.folder / RECEIPT, json.dumps(self._receipt, indent=1).encode())
+    def _save_record(self, names: set[str]) -> None:
+        """List these files as this export's in the export record, unless it says so already."""
+        if self._record.get(self._name) != sorted(names):
+            self._record[self._name] = sorted(names)
+            atomic.write(self.folder / RECEIPT, json.dumps(self._record, indent=1).encode())

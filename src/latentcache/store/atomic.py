@@ -1,10 +1,9 @@
-"""Files that appear whole or not at all, and stay after a power cut."""
+"""Writes files so that they appear complete or not at all, and survive a power failure."""
 
 import errno
 import os
 import shutil
 from pathlib import Path
-from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
 from latentcache._util.hashing import file_digest
@@ -13,12 +12,17 @@ if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 DRAFT_SUFFIX = ".tmp"
+"""The suffix of a temporary file that is still being written."""
 DATA_SUFFIX = ".safetensors"
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
 
 
 class AtomicFile:
-    """A file under a temporary name. Leaving the `with` block removes an unplaced draft."""
+    """An open temporary file, which gets its final name only when it is complete.
+
+    Write to `file`, then call one of the `save_` methods. If you leave the `with` block without
+    doing so, the temporary file is deleted.
+    """
 
     def __init__(self, folder: Path) -> None:
         make_folder(folder)
@@ -28,39 +32,40 @@ class AtomicFile:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, _: BaseException | None, __: TracebackType | None
-    ) -> None:
-        self.discard()
-
-    def discard(self) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.path.unlink(missing_ok=True)
-        # Closing the raw file drops what is buffered, which a full disk would refuse again.
+        # Closing the raw file discards the buffer. Flushing it would fail again on a full disk.
         self.file.raw.close()
 
-    def place(self, target: Path) -> None:
-        """Become `target`, in place of whatever had that name."""
+    def save_as(self, target: Path) -> None:
+        """Rename the file to `target`, replacing any file of that name."""
         self._sync()
         self.path.replace(target)
         sync_folder(target.parent)
 
-    def place_new(self, target: Path) -> None:
-        """Become `target`, or raise `FileExistsError`. Of two racing drafts, one wins."""
+    def save_as_new(self, target: Path) -> None:
+        """Give the file the name `target`, or raise `FileExistsError` if that exists.
+
+        If two processes try this at once, exactly one succeeds.
+        """
         self._sync()
         if not _link(self.path, target):
-            # Without hard links, a lock makes the look and the rename one step.
+            # Without hard links, a lock keeps others out between the check and the rename.
             with lock(target.with_name(".lock")):
                 if target.exists():
                     raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(target))
                 self.path.replace(target)
         sync_folder(target.parent)
 
-    def place_by_digest(self) -> Path:
-        """Take the name of the bytes' digest. An intact file of that name is left as it is."""
+    def save_by_digest(self) -> Path:
+        """Name the file after the digest of its bytes, and return its path.
+
+        If an intact file of that name exists, it is left untouched.
+        """
         self.file.flush()
         target = self.path.with_name(file_digest(self.path) + DATA_SUFFIX)
         if not is_intact(target):
-            self.place(target)
+            self.save_as(target)
         return target
 
     def _sync(self) -> None:
@@ -70,41 +75,44 @@ class AtomicFile:
 
 
 def write(target: Path, content: bytes, *, new: bool = False) -> None:
-    with AtomicFile(target.parent) as draft:
-        draft.file.write(content)
-        (draft.place_new if new else draft.place)(target)
-
-
-def write_by_digest(folder: Path, content: bytes) -> Path:
-    with AtomicFile(folder) as draft:
-        draft.file.write(content)
-        return draft.place_by_digest()
+    """Write a file atomically. With `new`, raise `FileExistsError` if it exists already."""
+    with AtomicFile(target.parent) as temporary:
+        temporary.file.write(content)
+        if new:
+            temporary.save_as_new(target)
+        else:
+            temporary.save_as(target)
 
 
 def is_intact(path: Path) -> bool:
-    """Whether a file that is named by its digest exists and still has it."""
+    """Return whether a file exists, and its bytes still have the digest that it is named after."""
     return path.is_file() and file_digest(path) == path.stem
 
 
-def share(source: Path, folder: Path) -> Path:
-    """Give a file that is named by its digest a second home, without copying where possible."""
+def link_or_copy(source: Path, folder: Path) -> Path:
+    """Put a file that is named after its digest into `folder` too, and return its path there.
+
+    This makes a hard link if the file system allows it, and otherwise a copy.
+    """
     target = folder / source.name
     if target.exists() and (target.samefile(source) or is_intact(target)):
         return target
     make_folder(folder)
     try:
-        # A damaged file is replaced in one step, as its sound rows may be in use.
+        # If the target exists here, it is damaged. Readers may be using its undamaged rows, so it
+        # is replaced in one step, and not deleted first.
         if target.exists() or not _link(source, target):
-            with AtomicFile(folder) as draft, source.open("rb") as original:
-                shutil.copyfileobj(original, draft.file)
-                draft.place(target)
+            with AtomicFile(folder) as temporary, source.open("rb") as original:
+                shutil.copyfileobj(original, temporary.file)
+                temporary.save_as(target)
     except FileExistsError:
-        pass  # Another publisher has just put the same bytes there.
+        pass  # Another job has just published the same bytes.
     sync_folder(folder)
     return target
 
 
 def make_folder(folder: Path) -> None:
+    """Create a folder and its missing parents, and sync each new name to disk."""
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
@@ -112,13 +120,14 @@ def make_folder(folder: Path) -> None:
 
 
 def lock(path: Path) -> "BaseFileLock":
-    """The system releases it however its process ends."""
+    """Return a file lock, which the operating system releases even if the process is killed."""
     from filelock import FileLock
 
     return FileLock(path)
 
 
 def _link(source: Path, target: Path) -> bool:
+    """Make a hard link. Return False if the file system cannot make one here."""
     try:
         os.link(source, target)
     except OSError as error:
@@ -129,10 +138,11 @@ def _link(source: Path, target: Path) -> bool:
 
 
 def sync_folder(folder: Path) -> None:
+    """Write a folder's entries to disk, so that a rename in it survives a power failure."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)
     except PermissionError:
-        return  # A parent that may be entered but not listed, or Windows.
+        return  # This happens on Windows, and for a folder that may be entered but not listed.
     try:
         os.fsync(descriptor)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The cache's folder: what lies where, and how a version is read and published."""
+"""Finds the files in a cache's folder, and reads and publishes its versions."""
 
 import json
 import os
@@ -18,14 +18,15 @@ from latentcache.store.tables import IndexEntry, Table, table_to_index, unpack_j
 from latentcache.store.tensorfile import TensorFile
 
 STATS_NOTE = "stats-"
-"""Begins the names of the notes that hold statistics."""
+"""The prefix of the notes that hold a key's statistics."""
 SHARD_NOTE = "shard-"
-"""And those that the jobs of `--shard` leave for each other."""
-_HARMLESS = ("lost+found", ".DS_Store")
+"""The prefix of the notes in which the partitions of a `--shard` job report to each other."""
+_IGNORED_NAMES = ("lost+found", ".DS_Store")
+"""Operating systems create these, so a folder that holds nothing else counts as empty."""
 
 
 class CacheDir:
-    """Making one touches nothing on disk."""
+    """The folder of a cache, which need not exist yet. The constructor does not touch the disk."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not os.fspath(path):
@@ -38,14 +39,19 @@ class CacheDir:
         self.notes = self.path / "notes"
 
     def exists(self) -> bool:
-        """True for a cache, False for nothing or an empty folder. Anything else is refused."""
+        """Return True for a cache, and False for a missing or empty folder.
+
+        Raises `CacheError` if the path holds anything else, or a cache of a newer format.
+        """
         marker = self.path / CACHE_MARKER
+        # List the folder first. A job that creates the cache meanwhile writes the marker before
+        # any other file, so its files cannot be mistaken for someone else's.
         names = [entry.name for entry in self.path.iterdir()] if self.path.is_dir() else []
         if marker.is_file():
             self._read_json(marker)
             return True
-        names = [n for n in names if not n.endswith(DRAFT_SUFFIX) or not n.startswith(".")]
-        names = sorted(name for name in names if name not in _HARMLESS)
+        names = [n for n in names if not (n.startswith(".") and n.endswith(DRAFT_SUFFIX))]
+        names = sorted(name for name in names if name not in _IGNORED_NAMES)
         if names or self.path.is_file():
             found = f"it holds {text.listing(names[:5])}" if names else "it is a file"
             raise CacheError(
@@ -54,6 +60,7 @@ class CacheDir:
         return False
 
     def require(self) -> None:
+        """Raise `CacheError` unless the folder is a cache."""
         if not self.exists():
             raise CacheError(
                 f"There is no cache at {self.path}. Make one with "
@@ -61,6 +68,7 @@ class CacheDir:
             )
 
     def create(self) -> None:
+        """Make the folder a cache, unless it is one already."""
         if not self.exists():
             atomic.write(self.path / CACHE_MARKER, json.dumps({"format": FORMAT}).encode())
 
@@ -68,15 +76,17 @@ class CacheDir:
         return self.versions / f"{version:08d}.json"
 
     def version_numbers(self) -> list[int]:
+        """Return the numbers of the versions on disk, oldest first."""
         stems = (path.stem for path in self.versions.glob("*.json"))
         return sorted(int(stem) for stem in stems if stem.isdecimal())
 
     def latest(self) -> Manifest | None:
+        """Return the newest version's manifest, or None if no version has been published."""
         numbers = self.version_numbers()
         return self.manifest(numbers[-1]) if numbers else None
 
     def published(self) -> Manifest:
-        """The latest version. An unfinished first build is refused."""
+        """Return the newest version's manifest, or raise `CacheError` if there is none."""
         self.require()
         if manifest := self.latest():
             return manifest
@@ -87,6 +97,7 @@ class CacheDir:
         )
 
     def manifest(self, version: int) -> Manifest:
+        """Read one version's manifest. Raises `CacheError` if it is missing or damaged."""
         path = self.version_path(version)
         self.require_version(version)
         try:
@@ -103,7 +114,10 @@ class CacheDir:
             )
 
     def publish(self, manifest: Manifest, base: Manifest | None) -> Manifest | None:
-        """Make `manifest` the version after `base`. None if someone else has made one first."""
+        """Write `manifest` as the version after `base`, and return it with its number and time.
+
+        Returns None if another job has published that version first.
+        """
         version = base.version + 1 if base else 1
         manifest = replace(manifest, version=version, created=time.time())
         try:
@@ -116,16 +130,21 @@ class CacheDir:
         return self.tables / f"{digest}{DATA_SUFFIX}"
 
     def write_table(self, table: Table) -> str:
-        return atomic.write_by_digest(self.tables, tensorfile.serialize(table)).stem
+        """Save a table, and return its digest."""
+        with atomic.AtomicFile(self.tables) as temporary:
+            temporary.file.write(tensorfile.serialize(table))
+            return temporary.save_by_digest().stem
 
     def read_index(self, stream: Stream) -> dict[int, IndexEntry]:
-        """By episode uid. Empty for a stream that is not published yet."""
+        """Return a stream's index by episode uid. It is empty until the stream is published."""
         return table_to_index(self.read_table(stream.index)) if stream.index else {}
 
     def unselected_names(self, manifest: Manifest) -> list[str]:
+        """Return the names of the source's episodes that no command has asked to encode."""
         return list(unpack_json(self.read_table(manifest.unselected)["names"]))
 
     def read_table(self, digest: str) -> Table:
+        """Read a whole table into memory. Raises `CacheError` if it is missing or damaged."""
         path = self.table_path(digest)
         if not atomic.is_intact(path):
             raise self.damaged(path, "its checksum fails" if path.exists() else "it is missing")
@@ -139,7 +158,10 @@ class CacheDir:
         return [self.shard_path(stream.lineage, shard.digest) for shard in stream.shards]
 
     def open_shard(self, stream: Stream, shard: Shard) -> TensorFile:
-        """Open a shard that has the size and tensors on record. Its bytes are not summed."""
+        """Open a shard, and check its size and tensors against the manifest.
+
+        This does not check any checksum, since that would read the whole file.
+        """
         path = self.shard_path(stream.lineage, shard.digest)
         try:
             if (size := path.stat().st_size) != shard.nbytes:
@@ -149,27 +171,29 @@ class CacheDir:
                 if file.layout.get(name) != (spec.dtype, (shard.rows, *spec.shape)):
                     raise ValueError("its tensors are not those in the manifest")
         except (FileNotFoundError, ValueError) as error:
-            fault = "it is missing" if isinstance(error, OSError) else error
+            problem = "it is missing" if isinstance(error, OSError) else error
             raise CacheError(
-                f"The shard {path} is truncated or damaged: {fault}. Copy it again, or mend "
+                f"The shard {path} is truncated or damaged: {problem}. Copy it again, or mend "
                 "it with `latentcache verify --repair`, or by a rerun of `encode`."
             ) from error
         return file
 
-    def damaged(self, path: Path, fault: str) -> CacheError:
+    def damaged(self, path: Path, problem: str) -> CacheError:
+        """Return the error for a damaged file that `verify --repair` cannot restore."""
         return CacheError(
-            f"{path} is damaged: {fault}. Copy it again from the original cache, or encode "
+            f"{path} is damaged: {problem}. Copy it again from the original cache, or encode "
             "into a new folder."
         )
 
     def read_note(self, name: str) -> Json:
-        """Notes only save time, so one that cannot be read counts as empty."""
+        """Read a JSON file in `notes/`. Notes only save time, so an unreadable one is empty."""
         try:
             return dict(json.loads((self.notes / f"{name}.json").read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
 
     def shard_notes(self, prefix: str = "") -> dict[Path, Json]:
+        """Return the notes of `--shard` partitions whose names continue with `prefix`."""
         paths = sorted(self.notes.glob(f"{SHARD_NOTE}{prefix}*.json"))
         return {path: note for path in paths if (note := self.read_note(path.stem))}
 
@@ -177,6 +201,7 @@ class CacheDir:
         atomic.write(self.notes / f"{name}.json", json.dumps(note).encode())
 
     def _read_json(self, path: Path) -> Json:
+        """Read the cache's marker file or a manifest, and refuse a newer format."""
         try:
             data = dict(json.loads(path.read_bytes()))
             newer = data["format"] > FORMAT

@@ -1,4 +1,4 @@
-"""The pickles of `Cache` and `Samples` that latentcache 0.1 wrote import `Folder` from here."""
+"""Keeps the name `Folder`, which latentcache 0.1's pickles of `Cache` and `Samples` import."""
 
 from latentcache.store.directory import CacheDir
 

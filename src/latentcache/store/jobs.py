@@ -1,34 +1,35 @@
-"""Records of builds that have started and not finished.
+"""Keeps a record in the cache of each job that has started and not finished.
 
-A job's process holds a lock on its record, which the system releases however the process
-ends. So a running job can be told from a dead one, with no heartbeat and no timeout.
+A job's process holds a lock on its record, and the operating system releases that lock however the
+process ends. The lock therefore shows whether the job is running, with no heartbeat or timeout.
 """
 
 import json
 import os
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from latentcache.store import atomic
-
-if TYPE_CHECKING:
-    from filelock import BaseFileLock
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """An unfinished job, which is either still running or was interrupted."""
+
     path: Path
+    """The job's record, a JSON file in `jobs/`."""
     name: str
     """The encoder's name, or empty for an import."""
     command: str
-    """What to run to finish the job."""
+    """The shell command that finishes the job."""
     progress: str
+    """The last line of progress that the job reported, if any."""
 
     def is_running(self) -> bool:
+        """Return whether a process holds the job's lock."""
         from filelock import Timeout
 
         lock = self.path.with_suffix(".lock")
@@ -38,35 +39,32 @@ class Job:
         except Timeout:
             return True
         except OSError:
-            pass  # A cache that we may only read.
+            pass  # The lock of a read-only cache cannot be tested.
         return False
 
     def forget(self) -> None:
+        """Delete the job's record and its lock file."""
         self.path.unlink(missing_ok=True)
         self.path.with_suffix(".lock").unlink(missing_ok=True)
 
 
 def unfinished(cache: Path) -> list[Job]:
+    """Return the jobs that are running or were interrupted."""
     found = []
     for path in sorted((cache / "jobs").glob("*.json")):
         try:
             record = json.loads(path.read_bytes())
             words = [str(cache) if word is None else word for word in record["command"]]
             command = shlex.join(words) + (f"  # {record['remark']}" if record["remark"] else "")
-            found.append(
-                Job(
-                    path=path,
-                    name=record["name"],
-                    command=command,
-                    progress=record.get("progress", ""),
-                )
-            )
+            progress = record.get("progress", "")
+            found.append(Job(path=path, name=record["name"], command=command, progress=progress))
         except (FileNotFoundError, ValueError, KeyError, TypeError):
-            continue  # It finished just now, or is not ours.
+            continue  # The job has just finished, or the file is not a job's record.
     return found
 
 
 def forget_dead(cache: Path, name: str) -> None:
+    """Delete the records of the interrupted jobs that have this name."""
     for job in unfinished(cache):
         if job.name == name and not job.is_running():
             job.forget()
@@ -76,15 +74,23 @@ def forget_dead(cache: Path, name: str) -> None:
 def running(
     cache: Path, name: str, command: list[str | None], remark: str = ""
 ) -> Iterator[Callable[[str], None]]:
-    """Record a job until it ends without an error. None in `command` stands for the cache.
+    """Record a job while the `with` block runs. After an error, the record stays.
 
-    Yields a function that puts a line of progress on that record.
+    Args:
+        cache: The cache's folder.
+        name: The job's name. Its record replaces those of interrupted jobs with the same name.
+        command: The words of the command that finishes the job. None stands for the cache's path,
+            so that the command stays right if the cache is moved.
+        remark: A comment to show after the command.
+
+    Yields:
+        A function that saves a line of progress in the record.
     """
     path = cache / "jobs" / f"{os.urandom(8).hex()}.json"
     lock = atomic.lock(path.with_suffix(".lock"))
     record = {"name": name, "command": command, "remark": remark}
 
-    def tell(progress: str) -> None:
+    def report_progress(progress: str) -> None:
         atomic.write(path, json.dumps(record | {"progress": progress}).encode())
 
     try:
@@ -93,13 +99,16 @@ def running(
             lock.acquire()
             atomic.write(path, json.dumps(record).encode())
             forget_dead(cache, name)
-        yield tell
+        yield report_progress
         path.unlink()
     finally:
         lock.release()
         path.with_suffix(".lock").unlink(missing_ok=True)
 
 
-def no_new_jobs(cache: Path) -> "BaseFileLock":
-    """While this lock is held no job starts, so whoever finds none running may delete."""
+def no_new_jobs(cache: Path) -> AbstractContextManager[object]:
+    """Return a lock that keeps jobs from starting.
+
+    If you hold it and find no job running, it is safe to delete files.
+    """
     return atomic.lock(cache / "latentcache.lock")

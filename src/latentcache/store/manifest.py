@@ -1,4 +1,7 @@
-"""A manifest: one published version of a cache, as JSON."""
+"""The manifest, which describes one published version of a cache.
+
+The fields of these classes are the keys of the manifest's JSON file, so their names are fixed.
+"""
 
 import json
 import re
@@ -11,12 +14,16 @@ from latentcache._util.types import Json
 from latentcache.store.shards import ROWS, RowSpec
 
 FORMAT = 1
+"""The cache format that this release writes, and the newest that it reads."""
 SOURCE_DEFAULTS: Json = {"args": {}, "unit": "episode", "latents": ["latents"], "hub": ""}
+"""The optional entries of `Manifest.source`, each with the value that applies if it is absent."""
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shard:
+    """One file of a stream's published rows. The file is named after its digest."""
+
     digest: str
     nbytes: int
     rows: int
@@ -24,52 +31,56 @@ class Shard:
 
 @dataclass(frozen=True, kw_only=True)
 class Stream:
-    """One encoder's output for one input, or one copied column."""
+    """One encoder's output for one camera or for the texts, or one copied column."""
 
     kind: StreamKind = "frames"
-    """What the rows follow: frames, clips, texts or samples."""
+    """Whether the rows belong to frames, clips, texts or labelled samples."""
     encoder: str | None
     """The encoder's name, or None for a column."""
     input: str
-    """The source's camera or column."""
+    """The name of the camera or column in the source."""
     reads: Reads = field(default_factory=Reads)
-    """What the encoder takes of an episode: how clips are cut, or which labels it sees."""
+    """How the encoder reads an episode, such as how clips are cut or which labels it sees."""
     parent: Parent | None = None
-    """The `stream` and `tensor` that a head was given, and the `lineages` of all its ancestors."""
+    """For a head, the cached rows that it takes as input."""
     lineage: str
-    """Blocks of one lineage and one input digest are interchangeable."""
+    """A digest of how the rows are computed. Blocks with the same lineage and the same input digest
+    are interchangeable."""
     tensors: dict[str, RowSpec]
+    """The type and shape of one row, for each tensor in the stream's shards."""
     frame_size: tuple[int, int] | None = None
-    """Height and width of the camera's frames."""
+    """The height and width of the camera's frames."""
     canary: str | None = None
-    """The table that holds the encoder's first answer to the canary input."""
+    """The digest of the table that holds the canary, as it was when the stream was created."""
     stats: Json | None = None
-    """The mean and deviation that came with an import."""
+    """The mean and standard deviation that came with an imported column."""
     index: str = ""
-    """The table that says where each episode's block lies."""
+    """The digest of the table that locates each episode's block. It is empty until published."""
     shards: tuple[Shard, ...] = ()
 
     @property
     def camera(self) -> str | None:
-        """The one whose frames the rows come from, if any."""
+        """The camera that the rows were made from, or None for a column or for texts."""
         return self.input if self.encoder and self.kind != "texts" else None
 
     @property
     def ancestors(self) -> dict[str, str]:
-        """The lineages, by name, of the streams that a head's rows descend from."""
+        """For a head, the lineage of its parent, its parent's parent and so on, by stream name."""
         return dict(self.parent["lineages"]) if self.parent else {}
 
     def keys(self, name: str) -> dict[str, str]:
-        """Map the public keys of the stream called `name` to its tensors."""
+        """Map each of this stream's keys to the tensor that holds it, given the stream's name."""
         return {name + t.removeprefix(ROWS): t for t in self.tensors if t.startswith(ROWS)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderEntry:
+    """What the manifest records about one encoder."""
+
     recipe: Json
-    """All that shapes the output, besides the input."""
+    """Everything that determines the encoder's output, apart from its input."""
     hint: Json
-    """Where the encoder was. Never part of its identity."""
+    """Where the encoder was loaded from. A change here never makes a latent stale."""
 
 
 Encoder = EncoderEntry
@@ -78,27 +89,29 @@ Encoder = EncoderEntry
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
+    """One version of a cache. Two manifests are equal if they differ only in number and time."""
+
     version: int = field(default=0, compare=False)
     created: float = field(default=0.0, compare=False)
-    """Seconds since the Unix epoch."""
+    """When the version was published, in seconds since the Unix epoch."""
     source: Json
-    """The source's format and frame rate, and hints of where it was."""
+    """The source's format and frame rate, and the paths at which to look for it."""
     episodes: str
-    """The episode table."""
+    """The digest of the episode table."""
     encoders: dict[str, EncoderEntry]
     streams: dict[str, Stream]
     skipped: list[Json]
-    """Episodes that `--skip-bad` left out: number, name, reason and encoder."""
+    """The episodes that `--skip-bad` left out, each with its number, name, reason and encoder."""
     unselected: str
-    """The table of source episodes that no command has asked for."""
+    """The digest of the table that names the source's episodes that no command has asked for."""
 
     @property
     def unit(self) -> str:
-        """What messages call an episode."""
+        """The word that messages use for one episode: "episode" or "sample"."""
         return str(self.about("unit"))
 
     def about(self, name: str) -> Any:
-        """One of the source's optional entries."""
+        """Return an optional entry of `source`, or its default."""
         return self.source.get(name, SOURCE_DEFAULTS[name])
 
     def to_json(self) -> bytes:
@@ -106,7 +119,7 @@ class Manifest:
 
     @classmethod
     def from_json(cls, data: Json) -> "Manifest":
-        """Raises `ValueError`, `KeyError` or `TypeError` on anything but a manifest."""
+        """Parse a manifest. Other JSON raises `ValueError`, `KeyError` or `TypeError`."""
         manifest = cls(
             version=int(data["version"]),
             created=float(data["created"]),
@@ -116,17 +129,18 @@ class Manifest:
                 name: EncoderEntry(recipe=entry["recipe"], hint=entry["hint"])
                 for name, entry in dict(data["encoders"]).items()
             },
-            streams={name: _stream(entry) for name, entry in dict(data["streams"]).items()},
+            streams={name: _parse_stream(entry) for name, entry in dict(data["streams"]).items()},
             skipped=list(data["skipped"]),
             unselected=data["unselected"],
         )
-        # These become file names, and must not lead out of the cache.
+        # These become file names, so a value such as "../x" would lead out of the cache.
         names = [*manifest.tables(), *(name for pair in manifest.shards() for name in pair)]
         if not all(_DIGEST.fullmatch(name) for name in names):
             raise ValueError("a file's name is not a digest")
         return manifest
 
     def tables(self) -> Iterator[str]:
+        """Yield the digest of each table that this version uses."""
         yield from (self.episodes, self.unselected)
         for stream in self.streams.values():
             yield from filter(None, (stream.index, stream.canary))
@@ -137,7 +151,7 @@ class Manifest:
             yield from ((stream.lineage, shard.digest) for shard in stream.shards)
 
 
-def _stream(entry: Json) -> Stream:
+def _parse_stream(entry: Json) -> Stream:
     size = entry["frame_size"]
     return Stream(
         kind=entry["kind"],

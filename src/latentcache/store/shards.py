@@ -1,12 +1,12 @@
-"""Shards: the rows of one stream, in blocks, with a receipt that says where each came from.
+"""Writes and reads shards, the files that hold a stream's rows.
 
-A block is all that one input gave, such as one camera in one episode. Unpublished parts and
-published shards are the same kind of file.
+A shard is a sequence of blocks. A block is all the rows that came from one input, such as one
+camera in one episode. After the rows comes the shard's receipt, which lists its blocks. A part has
+the same format as a shard, so this module handles both.
 """
 
 import shutil
 import tempfile
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -22,9 +22,9 @@ from latentcache.store.atomic import AtomicFile
 from latentcache.store.tensorfile import TensorFile
 
 ROWS = "rows"
-"""The tensor of a stream's only output. A named output is `rows/NAME`."""
+"""The name of the tensor that holds a stream's only output. A named output is in `rows/NAME`."""
 
-_PAGE = 4096
+_PAGE_BYTES = 4096
 _COPY_BYTES = 1 << 20
 _SPOOL_BYTES = 1 << 20
 
@@ -45,34 +45,43 @@ class RowSpec:
 
 
 Specs = Mapping[str, RowSpec]
+"""The type and shape of one row, for each tensor of a stream."""
 
 
 def tensor_name(output: str) -> str:
+    """Return the name of the tensor for an output. The name of an unnamed one is empty."""
     return f"{ROWS}/{output}" if output else ROWS
 
 
 def variants_of(tensor: str) -> str:
-    """The tensor that holds an output's rows for a frame's variants, as `[variants, ...]`."""
+    """Return the name of the tensor that holds the variants of `tensor`.
+
+    Each of its rows has the shape `[variants, ...]`.
+    """
     return "variants" + tensor.removeprefix(ROWS)
 
 
 def row_bytes(specs: Specs) -> int:
+    """Return the size of one row in all of a stream's tensors together."""
     return sum(spec.nbytes for spec in specs.values())
 
 
 class Block(NamedTuple):
-    """One line of a receipt."""
+    """The description of one block, as a shard's receipt and a stream's index list it."""
 
     input: str
-    """Digest of all that went into these rows."""
+    """The digest of the input that the rows were computed from."""
     checksum: str
+    """The digest of the block's bytes in all tensors."""
     start: int
+    """The position of the block's first row in its shard."""
     rows: int
     nonfinite: int
-    """How many of the rows hold NaN or infinity."""
+    """The number of rows that hold NaN or infinity."""
 
 
 def blocks_to_table(blocks: list[Block]) -> dict[str, Array]:
+    """Return an array for each field of `Block`, in the order in which a receipt stores them."""
     table: dict[str, Array] = {}
     for name in ("start", "rows", "nonfinite"):
         table[name] = np.array([getattr(block, name) for block in blocks], np.int64)
@@ -88,30 +97,35 @@ def table_to_blocks(table: Mapping[str, Array]) -> list[Block]:
 
 
 def digests_to_array(digests: list[str]) -> Array:
+    """Convert hexadecimal digests to a uint8 array of shape `[len(digests), 16]`."""
     return np.frombuffer(bytes.fromhex("".join(digests)), np.uint8).reshape(-1, 16)
 
 
 def array_to_digests(array: Array) -> list[str]:
     joined = array.tobytes().hex()
-    return [joined[at : at + 32] for at in range(0, len(joined), 32)]
+    return [joined[start : start + 32] for start in range(0, len(joined), 32)]
 
 
 def read_receipt(shard: TensorFile) -> list[Block]:
+    """Return the blocks that a shard or a part says it holds."""
     return table_to_blocks({name: shard.read(f"receipt/{name}") for name in Block._fields})
 
 
 class ChecksumError(Exception):
-    """A block's bytes are not those that were written."""
+    """A block's bytes differ from those that were written."""
 
 
 def read_block(shard: TensorFile, block: Block, specs: Specs) -> Iterator[tuple[str, bytes]]:
-    """Yield a block's bytes, tensor by tensor. Raises `ChecksumError` at the end if wrong."""
+    """Yield a block's bytes in pieces, each with the name of its tensor.
+
+    If the block is damaged, `ChecksumError` is raised only after the last piece.
+    """
     hashers = {name: Hasher() for name in specs}
     with shard.path.open("rb") as file:
         for name, spec in specs.items():
             file.seek(shard.offsets[name] + block.start * spec.nbytes)
-            for left in range(block.rows * spec.nbytes, 0, -_COPY_BYTES):
-                piece = file.read(min(left, _COPY_BYTES))
+            for remaining in range(block.rows * spec.nbytes, 0, -_COPY_BYTES):
+                piece = file.read(min(remaining, _COPY_BYTES))
                 hashers[name].update(piece)
                 yield name, piece
     if _checksum(hashers) != block.checksum:
@@ -119,8 +133,10 @@ def read_block(shard: TensorFile, block: Block, specs: Specs) -> Iterator[tuple[
 
 
 def is_sound(shard: TensorFile, block: Block, specs: Specs) -> bool:
+    """Read a block, and return whether it matches its checksum."""
     try:
-        deque(read_block(shard, block, specs), maxlen=0)
+        for _ in read_block(shard, block, specs):
+            pass
     except ChecksumError:
         return False
     return True
@@ -131,7 +147,10 @@ def _checksum(hashers: Mapping[str, Hasher]) -> str:
 
 
 class BlockBuffer:
-    """The rows of an unfinished block. Beyond a megabyte they wait on disk, not in memory."""
+    """Collects the rows of an unfinished block, and computes its checksum as they arrive.
+
+    A tensor that grows beyond a megabyte moves from memory to a temporary file in `folder`.
+    """
 
     def __init__(self, folder: Path, specs: Specs, input_digest: str) -> None:
         self.rows = 0
@@ -144,6 +163,7 @@ class BlockBuffer:
         }
 
     def append(self, tensors: Mapping[str, Array], nonfinite: int = 0) -> None:
+        """Add the same number of rows to each tensor. `nonfinite` of them hold NaN or infinity."""
         for name, array in tensors.items():
             data = raw(array)
             self._hashers[name].update(data)
@@ -152,9 +172,11 @@ class BlockBuffer:
         self._nonfinite += nonfinite
 
     def block(self) -> Block:
+        """Describe the rows added so far. `start` is 0 until a `ShardWriter` assigns it."""
         return Block(self._input, _checksum(self._hashers), 0, self.rows, self._nonfinite)
 
     def pieces(self) -> Iterator[tuple[str, bytes]]:
+        """Yield the block's bytes in pieces, as `read_block` does."""
         for name, spool in self._spools.items():
             spool.seek(0)
             while piece := spool.read(_COPY_BYTES):
@@ -166,57 +188,60 @@ class BlockBuffer:
 
 
 class ShardWriter:
-    """Appends whole blocks to a draft. Nothing is visible until `finish`."""
+    """An open file of blocks, which readers cannot see until `finish` is called.
+
+    `folder` must be named after the stream's lineage, which is copied into the file's header.
+    """
 
     def __init__(self, folder: Path, specs: Specs) -> None:
-        # Wide types first, so that every tensor is aligned.
+        # Tensors with wider types come first, so that each starts at a multiple of its item size.
         width = {name: tensorfile.nbytes(spec.dtype, ()) for name, spec in specs.items()}
         self._specs = dict(sorted(specs.items(), key=lambda item: (-width[item[0]], item[0])))
         self._metadata = {"lineage": folder.name}
         self._blocks: list[Block] = []
         self._rows = 0
-        self._open = ExitStack()
-        self._draft = self._open.enter_context(AtomicFile(folder))
-        # The first tensor goes straight to its place, after room for the largest header that
-        # any counts can need. Further tensors follow it, so they wait until its size is known.
-        self._room = len(self._header(10**12, 10**12, _PAGE))
-        self._draft.file.seek(self._room)
+        self._cleanup = ExitStack()
+        self._temporary = self._cleanup.enter_context(AtomicFile(folder))
+        # The header is written last, so leave enough space for any number of rows and blocks. The
+        # first tensor is written directly after that space. The offsets of the other tensors
+        # depend on its final size, so they are kept in side files until `finish`.
+        self._header_bytes = len(self._header(10**12, 10**12, _PAGE_BYTES))
+        self._temporary.file.seek(self._header_bytes)
         first, *others = self._specs
-        self._waiting: dict[str, IO[bytes]] = {
-            name: self._open.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+        self._side_files: dict[str, IO[bytes]] = {
+            name: self._cleanup.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
             for name in others
         }
-        self._files: dict[str, IO[bytes]] = {first: self._draft.file, **self._waiting}
+        self._files: dict[str, IO[bytes]] = {first: self._temporary.file, **self._side_files}
 
     @property
     def nbytes(self) -> int:
+        """The size of the rows added so far."""
         return self._rows * row_bytes(self._specs)
 
     def add(self, block: Block, pieces: Iterator[tuple[str, bytes]]) -> None:
-        """Append a block. If this raises, the writer is closed and its draft is gone."""
+        """Append a block. On any error, the writer is closed and its temporary file is deleted."""
         try:
             for name, piece in pieces:
                 self._files[name].write(piece)
         except BaseException:
-            self.close()
+            self._cleanup.close()
             raise
         self._blocks.append(block._replace(start=self._rows))
         self._rows += block.rows
 
     def finish(self) -> Path:
-        with self._open:
-            file = self._draft.file
-            for waiting in self._waiting.values():
-                waiting.seek(0)
-                shutil.copyfileobj(waiting, file)
+        """Complete the file, name it after its digest, and return its path."""
+        with self._cleanup:
+            file = self._temporary.file
+            for side_file in self._side_files.values():
+                side_file.seek(0)
+                shutil.copyfileobj(side_file, file)
             for column in blocks_to_table(self._blocks).values():
                 file.write(raw(column))
             file.seek(0)
-            file.write(self._header(self._rows, len(self._blocks), self._room))
-            return self._draft.place_by_digest()
-
-    def close(self) -> None:
-        self._open.close()
+            file.write(self._header(self._rows, len(self._blocks), self._header_bytes))
+            return self._temporary.save_by_digest()
 
     def _header(self, rows: int, blocks: int, multiple_of: int) -> bytes:
         layout = {name: (spec.dtype, (rows, *spec.shape)) for name, spec in self._specs.items()}

@@ -1,8 +1,13 @@
-"""Mapped reads from one version of a cache."""
+"""Reads the rows of one version of a cache, through memory maps.
+
+An episode is identified in three ways. Its *number* is the one that users see, its *uid* is its
+permanent id in the streams' indexes, and its *position* is its line in this version's episode
+table. The methods here take positions unless they say otherwise.
+"""
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import get_args
 
@@ -13,28 +18,24 @@ from latentcache._util.hashing import Hasher, digest, raw
 from latentcache._util.kinds import StreamKind
 from latentcache._util.types import Array
 from latentcache.errors import CacheError, NotFoundError, UsageError, explain_disk_errors
+from latentcache.store import shards
 from latentcache.store.clips import RECORD, ClipInfo, read_clips
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Stream
-from latentcache.store.shards import (
-    ROWS,
-    ChecksumError,
-    RowSpec,
-    array_to_digests,
-    read_block,
-    table_to_blocks,
-    variants_of,
-)
 from latentcache.store.tables import Table, label_lines, segment_lists, task_lists
 from latentcache.store.tensorfile import TensorFile, numpy_dtype
 from latentcache.store.texts import SampleLabels, Segments, Tasks, read_sample, text_uid, texts_of
 
-_MEAN = re.compile(r"(?<=/)(mu|mean)$|^mu")
-"""In an encoder's key, or an import's."""
+_MEAN_KEY = re.compile(r"(?<=/)(mu|mean)$|^mu")
+"""Matches the name of a posterior's mean, as in the key `vae/top/mu` or the imported `mu_v1`."""
 
 
 class Snapshot:
-    """One version, whatever is published later. Episodes are addressed by table position."""
+    """One open version of a cache. Versions that are published later do not affect it.
+
+    `table` is the episode table. `uids`, `numbers` and `lengths` are its columns, so they have an
+    element for each position.
+    """
 
     def __init__(self, folder: CacheDir, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
@@ -47,39 +48,45 @@ class Snapshot:
             for name, stream in manifest.streams.items()
             for key, tensor in stream.keys(name).items()
         }
-        self._rows: dict[str, StoredKey] = {}
+        """For each key, the names of its stream and of its tensor."""
+        self._stored_keys: dict[str, StoredKey] = {}
         self._files: dict[tuple[str, str], TensorFile] = {}
 
     def __reduce__(self) -> tuple[type["Snapshot"], tuple[CacheDir, Manifest]]:
-        # A worker process gets the manifest and makes its own maps.
+        # Memory maps cannot be pickled, so the receiving process opens the files itself.
         return Snapshot, (self.folder, self.manifest)
 
     def require_current(self) -> None:
+        """Raise `CacheError` if `gc` has deleted this version, or the cache has moved."""
         self.folder.require_version(self.manifest.version)
 
     def rows(self, key: str) -> "StoredKey":
-        """Look up a key, which may be abbreviated."""
+        """Return the object that reads a key's rows. The key may be abbreviated."""
         self.require_current()
         key = text.resolve(key, self.keys, "key")
-        if key not in self._rows:
+        if key not in self._stored_keys:
             name, tensor = self.keys[key]
-            self._rows[key] = self._locate(key, self.manifest.streams[name], tensor)
-        return self._rows[key]
+            self._stored_keys[key] = self._locate(key, self.manifest.streams[name], tensor)
+        return self._stored_keys[key]
 
     def is_latent(self, key: str) -> bool:
-        """False for a column."""
+        """Return whether a key holds latents, encoded or imported, and not an ordinary column."""
         manifest = self.manifest
         is_imported = manifest.source["imported"] and key in manifest.about("latents")
         return bool(is_imported or manifest.streams[self.keys[key][0]].encoder)
 
     @cached_property
     def posteriors(self) -> dict[str, str]:
-        """The key of each mean that has a log-variance, and that one's."""
-        pairs = {mean: _MEAN.sub("logvar", mean) for mean in self.keys if _MEAN.search(mean)}
+        """A mapping from the key of each posterior's mean to the key of its log-variance."""
+        pairs = {
+            mean: _MEAN_KEY.sub("logvar", mean) for mean in self.keys if _MEAN_KEY.search(mean)
+        }
         return {mean: logvar for mean, logvar in pairs.items() if logvar in self.keys}
 
     def file(self, stream: Stream, shard: int) -> TensorFile:
-        if (key := (stream.lineage, stream.shards[shard].digest)) not in self._files:
+        """Return the shard at this position in `stream.shards`. Each is opened only once."""
+        key = (stream.lineage, stream.shards[shard].digest)
+        if key not in self._files:
             self._files[key] = self.folder.open_shard(stream, stream.shards[shard])
         return self._files[key]
 
@@ -90,10 +97,11 @@ class Snapshot:
         return self._segment_lists[position]
 
     def sample(self, position: int) -> SampleLabels:
+        """Return the labels of a labelled sample."""
         return read_sample(self._label_lines[position])
 
     def name(self, positions: Array) -> str:
-        """Episodes as a message names them."""
+        """Return the words for these episodes in a message, such as "episodes 0-3, 7"."""
         return text.episode_list(self.numbers[positions].tolist(), self.manifest.unit)
 
     @cached_property
@@ -109,6 +117,7 @@ class Snapshot:
         return label_lines(self.table)
 
     def _locate(self, key: str, stream: Stream, tensor: str) -> "StoredKey":
+        """Read a stream's index, and look up the block of every episode in it."""
         if stream.kind not in get_args(StreamKind):
             raise CacheError(
                 f"The rows of {key} follow {stream.kind}, which this latentcache cannot read. "
@@ -118,18 +127,20 @@ class Snapshot:
         if index["shard"].max(initial=-1) >= len(stream.shards):
             raise self.folder.damaged(self.folder.path, f"its manifest lacks a shard of {key}")
         if stream.kind == "texts":
-            # An episode stands for its first text, and is present once all its texts are.
-            texts = [texts_of(self.tasks(at), self.segments(at)) for at in range(len(self.uids))]
-            uids = {each: text_uid(each) for each in set().union(*texts)}
-            held = set(index["episode"].tolist())
-            line, present = _look_up(index, np.array([uids[own[0]] for own in texts], np.uint64))
-            present &= [all(uids[each] in held for each in own) for own in texts]
+            # An episode's rows are those of its first text. It counts as present only if all its
+            # texts have been encoded.
+            episodes = [texts_of(self.tasks(i), self.segments(i)) for i in range(len(self.uids))]
+            uids = {words: text_uid(words) for words in set().union(*episodes)}
+            encoded = set(index["episode"].tolist())
+            first_uids = np.array([uids[texts[0]] for texts in episodes], np.uint64)
+            lines, present = _look_up(index, first_uids)
+            present &= [all(uids[words] in encoded for words in texts) for texts in episodes]
         else:
-            line, present = _look_up(index, self.uids)
+            lines, present = _look_up(index, self.uids)
 
-        def spread(name: str) -> Array:
+        def by_position(name: str) -> Array:
             column = np.zeros(len(present), np.int64)
-            column[present] = index[name][line[present]]
+            column[present] = index[name][lines[present]]
             return column
 
         return StoredKey(
@@ -139,120 +150,145 @@ class Snapshot:
             tensor=tensor,
             index=index,
             present=present,
-            shard=spread("shard"),
-            start=spread("start"),
-            counts=spread("rows"),
-            nonfinite=spread("nonfinite"),
+            shard=by_position("shard"),
+            start=by_position("start"),
+            counts=by_position("rows"),
+            nonfinite=by_position("nonfinite"),
         )
 
 
 def _look_up(index: Table, uids: Array) -> tuple[Array, Array]:
-    """Each uid's line in an index, and whether it has one."""
-    line = np.searchsorted(index["episode"], uids)
-    present = line < len(index["episode"])
-    present[present] = index["episode"][line[present]] == uids[present]
-    return line, present
+    """Return each uid's line in a stream's index, and a mask of the uids that have a line."""
+    lines = np.searchsorted(index["episode"], uids)
+    present = lines < len(index["episode"])
+    present[present] = index["episode"][lines[present]] == uids[present]
+    return lines, present
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StoredKey:
-    """Where one key's rows lie. Each array has an element for every episode of the version."""
+    """Locates and reads the rows of one key.
+
+    The arrays from `present` to `nonfinite` have an element for each episode's position, which is
+    zero if the episode has no rows. Methods with a `tensor` parameter read this key's own tensor by
+    default, and can read another tensor of the same stream.
+    """
 
     key: str
+    """The key's full name."""
     snapshot: Snapshot
     stream: Stream
     tensor: str
+    """The name of the key's tensor in the stream's shards."""
     index: Table
+    """The stream's index, which has a line for each block, in order of uid."""
     present: Array
+    """Whether the episode has rows."""
     shard: Array
+    """The position in `stream.shards` of the shard that holds the episode's rows."""
     start: Array
+    """The episode's first row in that shard."""
     counts: Array
+    """The episode's number of rows."""
     nonfinite: Array
+    """The number of the episode's rows that hold NaN or infinity."""
+    _maps: dict[tuple[int, str], Array] = field(default_factory=dict, init=False, repr=False)
 
     @property
-    def spec(self) -> RowSpec:
+    def spec(self) -> shards.RowSpec:
+        """The type and shape of one row."""
         return self.stream.tensors[self.tensor]
 
     @property
     def output(self) -> str:
-        """Its name among an encoder's outputs. Empty for a bare tensor or a column."""
-        return self.tensor.removeprefix(ROWS).removeprefix("/")
+        """The name of the encoder's output, such as "mu". It is "" if unnamed, or for a column."""
+        return self.tensor.removeprefix(shards.ROWS).removeprefix("/")
 
     @property
     def variants(self) -> int:
-        """How many each frame has, besides its plain row."""
-        spec = self.stream.tensors.get(variants_of(self.tensor))
+        """The number of augmented variants of each frame, not counting the original."""
+        spec = self.stream.tensors.get(shards.variants_of(self.tensor))
         return spec.shape[0] if spec else 0
 
     @property
     def count(self) -> int:
-        """Of all episodes or texts."""
+        """The total number of rows of all episodes, or in a text stream, of all texts."""
         return int((self.index["rows"] if self.stream.kind == "texts" else self.counts).sum())
 
     @property
     def nbytes(self) -> int:
+        """The total size of the rows and their variants."""
         return self.count * self.spec.nbytes * (1 + self.variants)
 
     def input_digest(self, position: int) -> str | None:
         """Return the digest of the input behind an episode's rows, or None if it has no rows."""
         [line], [present] = _look_up(self.index, self.snapshot.uids[position : position + 1])
-        return array_to_digests(self.index["input"][line])[0] if present else None
+        return shards.array_to_digests(self.index["input"][line])[0] if present else None
 
     def identity(self, positions: Array) -> str:
-        """A digest of these episodes' stored rows, or of all texts', wherever they lie."""
+        """Return a digest of these episodes' rows, or in a text stream, of the rows of all texts.
+
+        The digest does not depend on which shards hold the rows.
+        """
         checksums = self.index["checksum"]
         if self.stream.kind != "texts":
-            checksums = checksums[_look_up(self.index, self.snapshot.uids[positions])[0]]
+            lines, _ = _look_up(self.index, self.snapshot.uids[positions])
+            checksums = checksums[lines]
         return digest(self.stream.lineage, Hasher(raw(checksums)).hexdigest())
-
-    @cached_property
-    def _maps(self) -> dict[tuple[int, str], Array]:
-        return {}
 
     def file(self, shard: int) -> TensorFile:
         return self.snapshot.file(self.stream, shard)
 
     def array(self, shard: int, tensor: str = "") -> Array:
-        """All rows of one shard, mapped."""
+        """Return all rows of one shard, as a read-only memory map."""
         if (shard, tensor) not in self._maps:
             with explain_disk_errors(self.snapshot.folder.path):
                 self._maps[shard, tensor] = self.file(shard).map(tensor or self.tensor)
         return self._maps[shard, tensor]
 
-    def verified(self, uid: int) -> Array:
-        """The block of an episode or text that is present, read past the map and checksummed."""
+    def read_verified(self, uid: int) -> Array:
+        """Read the rows of an episode or text into memory, and check their checksum.
+
+        The uid must be in the index. This reads the file directly, without the memory map.
+        """
         line = int(np.searchsorted(self.index["episode"], np.uint64(uid)))
-        [block] = table_to_blocks({name: self.index[name][line : line + 1] for name in self.index})
-        shard, content = int(self.index["shard"][line]), bytearray()
+        entry = {name: column[line : line + 1] for name, column in self.index.items()}
+        [block] = shards.table_to_blocks(entry)
+        shard = int(self.index["shard"][line])
+        content = bytearray()
         try:
-            for tensor, piece in read_block(self.file(shard), block, self.stream.tensors):
-                content += piece if tensor == self.tensor else b""
-        except ChecksumError:
+            for tensor, piece in shards.read_block(self.file(shard), block, self.stream.tensors):
+                if tensor == self.tensor:
+                    content += piece
+        except shards.ChecksumError:
             raise self.damaged(shard, "fails a checksum") from None
         return np.frombuffer(content, numpy_dtype(self.spec.dtype)).reshape(-1, *self.spec.shape)
 
-    def damaged(self, shard: int, fault: str) -> CacheError:
+    def damaged(self, shard: int, problem: str) -> CacheError:
+        """Return the error for damaged rows in one of this key's shards."""
         return CacheError(
-            f"{self.file(shard).path} is damaged: {self.key} {fault}. Copy it again, or mend it "
+            f"{self.file(shard).path} is damaged: {self.key} {problem}. Copy it again, or mend it "
             "with `latentcache verify --repair`."
         )
 
     def episode(self, position: int, tensor: str = "") -> Array:
+        """Return a read-only view of one episode's rows. Raises `NotFoundError` if it has none."""
         self.require(np.array([position]))
         start = self.start[position]
         return self.array(int(self.shard[position]), tensor)[start : start + self.counts[position]]
 
     def line(self, line: int, tensor: str = "") -> Array:
-        """The block at one line of the index."""
+        """Return a read-only view of the block that one line of the index describes."""
         shard, start, rows = (int(self.index[name][line]) for name in ("shard", "start", "rows"))
         return self.array(shard, tensor)[start : start + rows]
 
     def find_texts(self, texts: Iterable[str]) -> tuple[Array, Array]:
-        """Each text's line in the index, and whether it has one."""
+        """Return each text's line in the index, and a mask of the texts that have a line."""
         self._require_kind("texts")
         return _look_up(self.index, np.array([text_uid(words) for words in texts], np.uint64))
 
     def text_line(self, words: str) -> int:
+        """Return a text's line in the index. Raises `NotFoundError` if it was not encoded."""
         [line], [present] = self.find_texts([words])
         if not present:
             raise NotFoundError(
@@ -262,12 +298,15 @@ class StoredKey:
         return int(line)
 
     def text(self, words: str) -> Array:
+        """Return a read-only view of one text's rows."""
         return self.line(self.text_line(words))
 
     def clips(self, position: int) -> list[ClipInfo]:
+        """Return the clips of one episode in a clip stream."""
         self._require_kind("clips")
-        texts = self.snapshot.tasks(position), self.snapshot.segments(position)
-        return read_clips(self.episode(position, RECORD), self.stream.reads["stride"], *texts)
+        record, stride = self.episode(position, RECORD), self.stream.reads["stride"]
+        tasks, segments = self.snapshot.tasks(position), self.snapshot.segments(position)
+        return read_clips(record, stride, tasks, segments)
 
     def _require_kind(self, kind: StreamKind) -> None:
         if self.stream.kind != kind:
@@ -276,10 +315,15 @@ class StoredKey:
             )
 
     def require(self, positions: Array, alternative: str = "") -> None:
-        if len(lacking := positions[~self.present[positions]]):
-            raise NotFoundError(f"{self.describe_lack(lacking)}{alternative}.")
+        """Raise `NotFoundError` unless all these episodes have rows.
+
+        `alternative` is appended to the message, to offer the user a second remedy.
+        """
+        if len(missing := positions[~self.present[positions]]):
+            raise NotFoundError(f"{self.describe_lack(missing)}{alternative}.")
 
     def describe_lack(self, positions: Array) -> str:
+        """Return a message, without a final full stop, that says these episodes have no rows."""
         numbers = self.snapshot.name(positions)
         departed = self.snapshot.table["departed"][positions].any()
         return (

@@ -1,7 +1,8 @@
-"""The safetensors container.
+"""Reads and writes safetensors files.
 
-Its own library can neither write a tensor piece by piece nor give NumPy a mapped view, and
-the store depends on both. The container is simple: a length, a JSON header, then the bytes.
+The store must write a tensor piece by piece, and read it as a memory-mapped NumPy array. The
+`safetensors` library can do neither, and the format is simple: the length of a JSON header, the
+header, and then the tensors' bytes.
 """
 
 import json
@@ -17,8 +18,8 @@ import numpy as np
 from latentcache._util.hashing import raw
 from latentcache._util.types import Array
 
-Layout = Mapping[str, tuple[str, tuple[int, ...]]]
-"""Tensors in file order, each with its dtype's name and its shape."""
+TensorSpecs = Mapping[str, tuple[str, tuple[int, ...]]]
+"""The dtype and shape of each tensor by name, in the order in which the file stores them."""
 
 CODES = {
     "bool": "BOOL",
@@ -27,21 +28,25 @@ CODES = {
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
-_NAMES = {code: name for name, code in CODES.items()}
+"""The safetensors code for each dtype that can be stored."""
+_DTYPES = {code: name for name, code in CODES.items()}
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
+    """Return the NumPy dtype with this name, which may be "bfloat16"."""
     if name == "bfloat16":
-        import ml_dtypes  # noqa: F401  (slow to import; it teaches NumPy the name)
+        # This import registers the name with NumPy. It is slow, so it is done only when needed.
+        import ml_dtypes  # noqa: F401
     return np.dtype(name)
 
 
 def nbytes(dtype: str, shape: tuple[int, ...]) -> int:
+    """Return the size of a tensor, without the slow import that bfloat16 would need."""
     return (2 if dtype == "bfloat16" else np.dtype(dtype).itemsize) * math.prod(shape)
 
 
 def nonfinite_rows(array: Array) -> Array:
-    """The positions of the rows that hold NaN or infinity."""
+    """Return the positions of the rows that hold NaN or infinity, each once and in order."""
     finite = np.isfinite(array)
     if finite.all():
         return np.empty(0, np.int64)
@@ -49,8 +54,8 @@ def nonfinite_rows(array: Array) -> Array:
     return rows[np.diff(rows, prepend=-1) > 0]
 
 
-def header(layout: Layout, metadata: Mapping[str, str], *, multiple_of: int = 8) -> bytes:
-    """Everything before the first tensor, padded with spaces to a multiple of some size."""
+def header(layout: TensorSpecs, metadata: Mapping[str, str], *, multiple_of: int = 8) -> bytes:
+    """Return the bytes before the first tensor, padded with spaces to a multiple of that size."""
     entries: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
     offset = 0
     for name, (dtype, shape) in layout.items():
@@ -63,53 +68,60 @@ def header(layout: Layout, metadata: Mapping[str, str], *, multiple_of: int = 8)
 
 
 def serialize(tensors: Mapping[str, Array]) -> bytes:
+    """Return the bytes of a whole file, without metadata."""
     return b"".join(pieces(tensors, {}))
 
 
 def pieces(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> Iterator[memoryview]:
-    # Wide types first, so that every tensor is aligned.
+    """Yield a file's header and then each tensor's bytes, without copying contiguous arrays."""
+    # Tensors with wider types come first, so that each starts at a multiple of its item size.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
     yield memoryview(header({name: (a.dtype.name, a.shape) for name, a in ordered}, metadata))
     yield from (raw(array) for _, array in ordered)
 
 
 class TensorFile:
-    """A file's header, read and checked against its size. Raises `ValueError` if damaged."""
+    """A safetensors file whose header has been read.
+
+    `layout` gives each tensor's dtype and shape, and `offsets` the position of its first byte in
+    the file. The constructor raises `ValueError` if the header is damaged, or disagrees with the
+    size of the file. Pass `whole=False` to skip the check of the size, and read a truncated file.
+    """
 
     def __init__(self, path: Path, *, whole: bool = True) -> None:
         self.path = path
         size = path.stat().st_size
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
-            if 8 + length > size:
+            data_start = 8 + length
+            if data_start > size:
                 raise ValueError("its header is cut short")
             body = file.read(length)
         try:
             entries = json.loads(body)
             self.metadata: dict[str, str] = entries.pop("__metadata__", {})
-            self.layout = {n: (_NAMES[e["dtype"]], tuple(e["shape"])) for n, e in entries.items()}
-            self.offsets = {n: 8 + length + int(e["data_offsets"][0]) for n, e in entries.items()}
-            ends = (self.offsets[n] + nbytes(*self.layout[n]) for n in entries)
-            needed = max(ends, default=8 + length)
+            self.layout = {n: (_DTYPES[e["dtype"]], tuple(e["shape"])) for n, e in entries.items()}
+            self.offsets = {n: data_start + int(e["data_offsets"][0]) for n, e in entries.items()}
+            ends = (self.offsets[name] + nbytes(*self.layout[name]) for name in entries)
+            needed = max(ends, default=data_start)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError("its header is garbled") from error
         if whole and size != needed:
             raise ValueError(f"it has {size:,} bytes, and should have {needed:,}")
 
     def read(self, name: str) -> Array:
+        """Read a whole tensor into memory."""
         dtype, shape = self.layout[name]
-        offset = self.offsets[name]
-        return np.fromfile(self.path, numpy_dtype(dtype), math.prod(shape), offset=offset).reshape(
-            shape
-        )
+        count, offset = math.prod(shape), self.offsets[name]
+        return np.fromfile(self.path, numpy_dtype(dtype), count, offset=offset).reshape(shape)
 
     def map(self, name: str) -> Array:
-        """A read-only view of a tensor, paged in on use."""
+        """Return a read-only view of a tensor, whose pages are read from disk as they are used."""
         dtype, shape = self.layout[name]
         return np.ndarray(shape, numpy_dtype(dtype), self._memory, self.offsets[name])
 
     @cached_property
     def _memory(self) -> mmap.mmap:
-        """One for all tensors, since each map holds the file open."""
+        """The file's memory map. All tensors use this one, as each map takes a file descriptor."""
         with self.path.open("rb") as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

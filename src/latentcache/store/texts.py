@@ -1,4 +1,4 @@
-"""An episode's texts, and the names under which a text stream keeps their rows."""
+"""Represents an episode's texts and a sample's labels, and gives each text its id in a stream."""
 
 import json
 from collections.abc import Sequence
@@ -9,39 +9,47 @@ from latentcache._util.hashing import digest
 Tasks = tuple[tuple[int, str], ...]
 """Each task text of an episode, with the frame at which it starts."""
 Segments = tuple[tuple[int, int, str], ...]
-"""The first frame, the end and the text of each part that the source marks in an episode."""
+"""Each segment of an episode, as its first frame, its end (exclusive) and its text."""
 
 
 def task_at(tasks: Tasks, frame: int) -> str | None:
+    """Return the task that applies at a frame, or None if no task has started by then."""
     return next((task for start, task in tasks[::-1] if start <= frame), None)
 
 
 def texts_of(tasks: Tasks, segments: Segments) -> list[str]:
-    """The distinct texts, the first task first. An episode without a task has the empty one."""
-    marked = [*(task for _, task in tasks), *(words for _, _, words in segments)]
-    return list(dict.fromkeys([task_at(tasks, 0) or "", *marked]))
+    """Return an episode's distinct texts, starting with the task at frame 0.
+
+    If there is no task at frame 0, the list starts with the empty text.
+    """
+    texts = [*(task for _, task in tasks), *(text for _, _, text in segments)]
+    return list(dict.fromkeys([task_at(tasks, 0) or "", *texts]))
 
 
 def text_digest(text: str) -> str:
+    """Return the input digest of a text's block."""
     return digest("text", text)
 
 
 def text_uid(text: str) -> int:
-    """Stands in a text stream's index where other streams have an episode's uid."""
+    """Return a text's id. A text stream's index uses it where others use an episode's uid."""
     return int(text_digest(text)[:16], 16)
 
 
 class SampleLabels(NamedTuple):
+    """What the episode table stores about one labelled sample."""
+
     labels: dict[str, Any]
     metadata: Sequence[str]
     """The names of the labels that are meant for a model."""
     pictures: object
-    """Its images, as its file names them."""
+    """The sample's images, as the label file lists them."""
 
     def line(self) -> str:
+        """Return the line of JSON that the episode table stores."""
         return json.dumps(self._asdict(), sort_keys=True, separators=(",", ":"))
 
 
 def read_sample(line: str) -> SampleLabels:
-    """An episode has an empty line, and no labels."""
+    """Parse the result of `SampleLabels.line`. An ordinary episode's empty line gives no labels."""
     return SampleLabels(**json.loads(line)) if line else SampleLabels({}, (), None)

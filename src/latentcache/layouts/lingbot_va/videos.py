@@ -1,4 +1,4 @@
-"""One episode's frames as an mp4 of their own, with no loss."""
+"""Writes one episode's frames as a separate mp4 file without loss, and describes that file."""
 
 import itertools
 from fractions import Fraction
@@ -18,12 +18,16 @@ _PIXELS_FOR_STATISTICS = 64
 
 
 def write_video(source: LeRobotSource, episode: Episode, camera: str, target: Path) -> None:
-    """Copy the packets where they stand alone, and otherwise encode the pixels losslessly."""
+    """Write one camera's frames of an episode to the mp4 file `target`.
+
+    If the episode's compressed packets can be decoded on their own, they are copied. Otherwise the
+    frames are encoded as lossless H.264.
+    """
     rate = Fraction(source.meta.fps).limit_denominator(1001)
-    options = {"fflags": "+bitexact"}
-    with av.open(str(target), "w", format="mp4", options=options) as output:
+    # `bitexact` makes the same frames give the same bytes, so that a rerun changes no file.
+    with av.open(str(target), "w", format="mp4", options={"fflags": "+bitexact"}) as output:
         found = source.find_frames(episode, camera) if source.is_video(camera) else None
-        if found and _stands_alone(*found, episode.length):
+        if found and _is_self_contained(*found, episode.length):
             _copy_packets(*found, episode.length, output, rate)
             return
         stream: Any = output.add_stream("libx264rgb", rate, {"qp": "0", "g": "16", "threads": "1"})
@@ -36,28 +40,31 @@ def write_video(source: LeRobotSource, episode: Episode, camera: str, target: Pa
         output.mux(stream.encode())
 
 
-def _stands_alone(video: Video, first: int, count: int) -> bool:
+def _is_self_contained(video: Video, first: int, count: int) -> bool:
+    """Return whether these frames' packets are consecutive, and start with a keyframe."""
     packets = video.shown[first : first + count]
     return bool(packets[0] == video.entry(first) == packets.min() == packets.max() - count + 1)
 
 
 def _copy_packets(video: Video, first: int, count: int, output: Any, rate: Fraction) -> None:
-    """Frame i is stamped i / fps, whatever the source's clock said."""
-    ranks = np.argsort(video.shown[first : first + count])
-    delay, entry = int((np.arange(count) - ranks).max()), video.entry(first)
+    """Copy the packets of `count` frames, and give frame i the timestamp i / fps."""
+    # Packets are stored in decoding order, which may differ from the order of the frames.
+    frames = np.argsort(video.shown[first : first + count])
+    # Decoding times are shifted back by this much, so that none is later than its display time.
+    delay = int((np.arange(count) - frames).max())
     with open_video(video.path) as container:
         original = container.streams.video[0]
         stream = output.add_stream_from_template(original, opaque=True)
         stream.time_base = 1 / rate
-        packets = (packet for packet in video.packets_from(container, entry) if packet.size)
-        for position, (rank, packet) in enumerate(zip(ranks.tolist(), packets, strict=False)):
+        packets = (p for p in video.packets_from(container, video.entry(first)) if p.size)
+        for position, (frame, packet) in enumerate(zip(frames.tolist(), packets, strict=False)):
             packet.stream, packet.time_base = stream, 1 / rate
-            packet.pts, packet.dts, packet.duration = rank, position - delay, 1
+            packet.pts, packet.dts, packet.duration = frame, position - delay, 1
             output.mux(packet)
 
 
 def describe_video(file: Path, fps: float) -> dict[str, Any]:
-    """Its entry among a dataset's features."""
+    """Return a video's entry for the `features` in a LeRobot dataset's `info.json`."""
     with open_video(file) as container:
         codec = container.streams.video[0].codec_context
         info = {
@@ -78,7 +85,7 @@ def describe_video(file: Path, fps: float) -> dict[str, Any]:
 
 
 def sample_frames(source: LeRobotSource, episode: Episode, camera: str) -> Array:
-    """A few frames from all over an episode, thinned out."""
+    """Return a few evenly spaced frames of an episode, downsampled, for computing statistics."""
     wanted = set(np.linspace(0, episode.length - 1, _FRAMES_FOR_STATISTICS).astype(int).tolist())
     if source.is_video(camera):
         video, first = source.find_frames(episode, camera)
