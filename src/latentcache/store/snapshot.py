@@ -78,9 +78,7 @@ class Snapshot:
     @cached_property
     def posteriors(self) -> dict[str, str]:
         """A mapping from the key of each posterior's mean to the key of its log-variance."""
-        pairs = {
-            mean: _MEAN_KEY.sub("logvar", mean) for mean in self.keys if _MEAN_KEY.search(mean)
-        }
+        pairs = {key: _MEAN_KEY.sub("logvar", key) for key in self.keys if _MEAN_KEY.search(key)}
         return {mean: logvar for mean, logvar in pairs.items() if logvar in self.keys}
 
     def file(self, stream: Stream, shard: int) -> TensorFile:
