@@ -1,4 +1,4 @@
-"""`drop` and `gc`: taking streams out of a cache, and freeing their disk space."""
+"""`drop` removes streams from a cache, and `gc` frees the disk space that nothing needs."""
 
 import itertools
 import os
@@ -19,41 +19,63 @@ from latentcache.store.manifest import Manifest
 
 
 def drop(cache: str | os.PathLike[str], name: str) -> list[str]:
-    """Publish a version without an encoder, or without one stream. Returns the keys removed.
+    """Publish a new version of a cache without one encoder, or without one stream.
 
-    An unfinished build of that name is abandoned. Published files stay until `gc`.
+    An unfinished job of that encoder is abandoned, and its unpublished work is deleted. Published
+    files stay on disk until `gc` deletes them, so a cache that is already open remains readable.
+
+    Args:
+        cache: The cache's folder.
+        name: An encoder's name, such as `dino`, to remove all of its streams. Or the name of one
+            stream, such as `dino/top` or `action`, which may be abbreviated as a key may.
+
+    Returns:
+        The full names of the keys that were removed. The list is empty if the encoder had only
+        unfinished work, and then no version is published.
+
+    Raises:
+        NotFoundError: If `name` matches no encoder or stream, or matches several.
+        CacheError: If there is no cache at that path, if it cannot be written, or if a running
+            job is using that encoder.
+
+    Example:
+        removed = lc.drop("cache", "dino/wrist")
+        print(removed, lc.open("cache").keys())
     """
     folder = CacheDir(cache)
     with explain_disk_errors(folder.path):
         folder.require()
         with jobs.no_new_jobs(folder.path):
-            while True:
+            while True:  # Start again if another job publishes a version before this one does.
                 base, unfinished = folder.latest(), jobs.unfinished(folder.path)
                 streams = base.streams if base else {}
-                known = {*streams, *(base.encoders if base else ()), *(j.name for j in unfinished)}
                 notes = folder.shard_notes()
+                known = {*streams, *(base.encoders if base else ()), *(j.name for j in unfinished)}
                 known |= {note.get("name", "") for note in notes.values()}
                 name = text.resolve(name, known - {""}, "encoder or stream")
                 encoder = name.partition("/")[0]
                 if any(job.name == encoder and job.is_running() for job in unfinished):
                     raise CacheError(f"{encoder} is being encoded. Stop that job, then drop it.")
-                gone = {n: s for n, s in streams.items() if s.encoder == name}
-                gone = gone or {n: s for n, s in streams.items() if n == name}
-                if base is None or not gone or folder.publish(_without(base, set(gone)), base):
+                # If an encoder and a column have the same name, the encoder is meant.
+                dropped = {n: stream for n, stream in streams.items() if stream.encoder == name}
+                dropped = dropped or {n: stream for n, stream in streams.items() if n == name}
+                if not (base and dropped) or folder.publish(_without(base, set(dropped)), base):
                     break
+            # Delete the unfinished work: job records, the notes of partitions, and parts.
             jobs.forget_dead(folder.path, name)
             for path, note in notes.items():
                 if note.get("name") == name:
                     path.unlink(missing_ok=True)
-            lineages = {stream.lineage for stream in gone.values() if stream.encoder}
-            for lineage, label in parts.read_labels(folder).items():
-                if label.encoder == name or lineage in lineages:
+            lineages = {stream.lineage for stream in dropped.values() if stream.encoder}
+            for lineage, owner in parts.read_labels(folder).items():
+                if owner.encoder == name or lineage in lineages:
                     shutil.rmtree(folder.parts / lineage)
-    return [key for each, stream in gone.items() for key in stream.keys(each)]
+    return [key for stream_name, stream in dropped.items() for key in stream.keys(stream_name)]
 
 
-def _without(base: Manifest, gone: set[str]) -> Manifest:
-    streams = {name: stream for name, stream in base.streams.items() if name not in gone}
+def _without(base: Manifest, dropped: set[str]) -> Manifest:
+    """Return the manifest without these streams, and without encoders that have no stream left."""
+    streams = {name: stream for name, stream in base.streams.items() if name not in dropped}
     in_use = {stream.encoder for stream in streams.values()}
     encoders = {name: entry for name, entry in base.encoders.items() if name in in_use}
     return replace(base, streams=streams, encoders=encoders)
@@ -61,26 +83,58 @@ def _without(base: Manifest, gone: set[str]) -> Manifest:
 
 @dataclass(frozen=True, kw_only=True)
 class GcResult:
+    """What `gc` deleted, or what it would have deleted in a dry run.
+
+    Example:
+        result = lc.gc("cache", keep=0, dry_run=True)
+        print(f"Deleting versions {result.versions} would free {result.bytes} bytes.")
+    """
+
     versions: list[int]
-    """Those that were removed."""
+    """The numbers of the versions that were deleted."""
     kept: list[int]
+    """The numbers of the versions that remain."""
     files: int
+    """The number of files that were deleted."""
     bytes: int
+    """The total size of those files."""
     running: list[str]
-    """The commands of running builds. While there is one, nothing is removed."""
+    """The commands of the jobs that are running. If there are any, nothing was deleted."""
     dry_run: bool
+    """Whether the files were only counted, and are still there."""
 
 
 def gc(
     cache: str | os.PathLike[str], *, keep: float | timedelta = 7, dry_run: bool = False
 ) -> GcResult:
-    """Delete what no kept version needs.
+    """Free disk space by deleting a cache's superseded versions and abandoned work.
 
-    A version is kept for `keep` days after it was superseded, since a training run may still be
-    reading it. An interrupted build's work is kept for as long after its last write.
+    The latest version is always kept, and so are files of your own in the cache's folder. While a
+    job is running, nothing is deleted.
+
+    Args:
+        cache: The cache's folder.
+        keep: How long a version is kept after the next one was published, since a training run
+            may still be reading it. Give a number of days or a `timedelta`. An interrupted job's
+            work is kept for as long after its last write. With 0, only the latest version stays.
+        dry_run: Whether to report what would be deleted, and delete nothing.
+
+    Returns:
+        The versions that were deleted and kept, and the number and size of the deleted files.
+
+    Raises:
+        UsageError: If `keep` is negative or NaN.
+        CacheError: If there is no cache at that path, if it cannot be written, or if the manifest
+            of a version that is kept is damaged.
+
+    Example:
+        from datetime import timedelta
+
+        result = lc.gc("cache", keep=timedelta(hours=12))
+        print(result.files, result.bytes)
     """
     seconds = keep.total_seconds() if isinstance(keep, timedelta) else keep * 86400
-    if not seconds >= 0:
+    if not seconds >= 0:  # This refuses NaN too.
         raise UsageError(f"keep cannot be {keep!r}. Give a number of days, 0 or more.")
     folder = CacheDir(cache)
     with explain_disk_errors(folder.path):
@@ -88,52 +142,58 @@ def gc(
         with jobs.no_new_jobs(folder.path):
             running = [job.command for job in jobs.unfinished(folder.path) if job.is_running()]
             versions = folder.version_numbers()
-            # With no time to keep anything, another machine's clock must not matter.
+            # `keep=0` must also delete what a machine whose clock is ahead has written.
             cutoff = time.time() - seconds if seconds else float("inf")
             pairs = [] if running else itertools.pairwise(versions)
-            old = [version for version, after in pairs if _created(folder, after) <= cutoff]
-            kept = [folder.manifest(version) for version in versions if version not in old]
-            # Manifests go first, so that a kill leaves no version without its files.
-            doomed = [folder.version_path(version) for version in old]
-            doomed += [] if running else _garbage(folder, kept, cutoff)
-            # A part and its shard may be two names for one file.
-            sizes = {(info := path.stat()).st_ino: info.st_size for path in doomed}
+            expired = [old for old, new in pairs if _publish_time(folder, new) <= cutoff]
+            kept = [folder.manifest(version) for version in versions if version not in expired]
+            # Manifests are deleted first, so that a kill leaves no version without its files.
+            garbage = [folder.version_path(version) for version in expired]
+            garbage += [] if running else _unneeded_files(folder, kept, cutoff)
+            # A part and its shard may be hard links to one file, which must count only once.
+            size_by_inode = {stat.st_ino: stat.st_size for stat in map(Path.stat, garbage)}
             if not (dry_run or running):
-                for path in doomed:
+                for path in garbage:
                     path.unlink()
-                for lineage in [*folder.shards.glob("*"), *folder.parts.glob("*")]:
-                    with suppress(OSError):
-                        lineage.rmdir()
+                for lineage_folder in [*folder.shards.glob("*"), *folder.parts.glob("*")]:
+                    with suppress(OSError):  # Only an empty folder can be removed.
+                        lineage_folder.rmdir()
     return GcResult(
-        versions=old,
+        versions=expired,
         kept=[manifest.version for manifest in kept],
-        files=len(doomed),
-        bytes=sum(sizes.values()),
+        files=len(garbage),
+        bytes=sum(size_by_inode.values()),
         running=running,
         dry_run=dry_run,
     )
 
 
-def _created(folder: CacheDir, version: int) -> float:
+def _publish_time(folder: CacheDir, version: int) -> float:
+    """Return when a version was published, in seconds since the Unix epoch."""
     try:
         return folder.manifest(version).created
-    except CacheError:  # A damaged version must not stand in the way of its own removal.
+    except CacheError:  # A damaged manifest must not prevent its own deletion.
         return folder.version_path(version).stat().st_mtime
 
 
-def _garbage(folder: CacheDir, kept: list[Manifest], cutoff: float) -> Iterator[Path]:
-    """Only files that latentcache names itself: anything else in the folder is the user's."""
+def _unneeded_files(folder: CacheDir, kept: list[Manifest], cutoff: float) -> Iterator[Path]:
+    """Yield the files that neither a kept version nor work written after `cutoff` needs.
+
+    Only files with the names that latentcache gives are considered. Any other is the user's.
+    """
     needed = {folder.table_path(table) for manifest in kept for table in manifest.tables()}
     needed |= {folder.shard_path(*shard) for manifest in kept for shard in manifest.shards()}
-    for lineage, label in parts.read_labels(folder).items():
-        work = list((folder.parts / lineage).glob(f"*{DATA_SUFFIX}"))
-        if any(part.stat().st_mtime > cutoff for part in work):
-            needed |= {folder.table_path(label.canary or "")}
+    for lineage, owner in parts.read_labels(folder).items():
+        part_files = list((folder.parts / lineage).glob(f"*{DATA_SUFFIX}"))
+        if any(part.stat().st_mtime > cutoff for part in part_files):
+            # A job that resumes needs the canary to recognise these parts as its own.
+            needed.add(folder.table_path(owner.canary or ""))
         else:
-            yield from (*work, parts.label_path(folder, lineage))
+            yield from (*part_files, parts.label_path(folder, lineage))
     for pattern in (f"tables/*{DATA_SUFFIX}", f"shards/*/*{DATA_SUFFIX}"):
         yield from (path for path in folder.path.glob(pattern) if path not in needed)
-    noted = (*folder.notes.glob(f"{STATS_NOTE}*.json"), *folder.shard_notes())
-    yield from (note for note in noted if note.stat().st_mtime <= cutoff)
-    for place in ("versions", "tables", "notes", "jobs", "shards/*", "parts/*"):
-        yield from folder.path.glob(f"{place}/.*{DRAFT_SUFFIX}")
+    notes = (*folder.notes.glob(f"{STATS_NOTE}*.json"), *folder.shard_notes())
+    yield from (note for note in notes if note.stat().st_mtime <= cutoff)
+    # No job is running, so every temporary file is left over from one that was killed.
+    for subfolder in ("versions", "tables", "notes", "jobs", "shards/*", "parts/*"):
+        yield from folder.path.glob(f"{subfolder}/.*{DRAFT_SUFFIX}")

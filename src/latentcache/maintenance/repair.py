@@ -1,5 +1,10 @@
-"""`verify --repair`: keep every block whose checksum holds, and make the others again."""
+"""`verify --repair` replaces damaged shards.
 
+The blocks whose checksums are still right are copied out of a damaged shard. The others are
+rebuilt from the source, and all are then packed into a new shard.
+"""
+
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -23,12 +28,16 @@ from latentcache.store.texts import text_digest, texts_of
 if TYPE_CHECKING:
     from latentcache.encoders.loaded import LoadedEncoder
 
-JOB = ".repair"
-"""Its name among the jobs, which no encoder can have."""
+_log = logging.getLogger(__name__)
+
+_LoadEncoder = Callable[[str], "LoadedEncoder"]
+"""Loads one of the cache's encoders, given its name."""
+_JOB_NAME = ".repair"
+"""Other jobs are named after their encoder, and no encoder can have this name."""
 
 
 class _DirWithDamagedShards(CacheDir):
-    """A cache in which some shards count as lost."""
+    """A cache that refuses to open the shards known to be damaged, so that none is reused."""
 
     def __init__(self, path: Path, damaged: set[Path]) -> None:
         super().__init__(path)
@@ -40,123 +49,119 @@ class _DirWithDamagedShards(CacheDir):
         return super().open_shard(stream, shard)
 
 
-def repair(
-    cache: Path,
-    damaged: set[Path],
-    source: Path,
-    load: Callable[[str], "LoadedEncoder"],
-    *,
-    progress: bool,
+def repair_shards(
+    cache: Path, damaged: dict[Path, str], source: Path, load: _LoadEncoder, *, progress: bool
 ) -> dict[str, list[int]]:
-    """Returns the episodes that were made again, by stream. `load` gives an encoder by name."""
+    """Repair the shards in `damaged`, which maps each one's path to the name of its stream.
+
+    Return the numbers of the episodes that were rebuilt, for each of those streams.
+    """
+    folder = _DirWithDamagedShards(cache, set(damaged))
+    rebuilt: dict[str, list[int]] = {name: [] for name in damaged.values()}
     try:
-        return (
-            _repair(_DirWithDamagedShards(cache, damaged), source, load, progress=progress)
-            if damaged
-            else {}
-        )
+        if not damaged:
+            return {}
+        with jobs.running(cache, _JOB_NAME, ["latentcache", "verify", None, "--repair"]):
+            # If another job gets in the way, the stream stays damaged and is tried again.
+            while name := _next_damaged_stream(folder, base := folder.published()):
+                stream = base.streams[name]
+                inputs = {uid: e.block.input for uid, e in folder.read_index(stream).items()}
+                _salvage_blocks(folder, stream)
+                catalog = parts.BlockCatalog(folder, stream)
+                if lost := {uid: digest for uid, digest in inputs.items() if digest not in catalog}:
+                    with diff_against_source(folder, base, source, progress=progress) as diff:
+                        rebuilt[name] = _rebuild_blocks(diff, name, lost, load, progress=progress)
+                    catalog = parts.BlockCatalog(folder, stream)
+                with suppress(FileNotFoundError):  # Another job has packed these parts.
+                    # The same rows give the same file name, so the new shard may simply replace
+                    # the damaged one. The manifest is then still right, and is not published again.
+                    repaired = catalog.publish(inputs)
+                    folder.damaged_shards -= set(folder.shard_paths(repaired))
+                    manifest = replace(base, streams=base.streams | {name: repaired})
+                    if repaired == stream or folder.publish(manifest, base):
+                        catalog.clear(inputs.values())
+        return rebuilt
     finally:
-        jobs.forget_dead(cache, JOB)  # It leaves nothing that has to be finished.
+        # A repair that failed or was killed leaves nothing to finish, so it needs no job record.
+        jobs.forget_dead(cache, _JOB_NAME)
 
 
-def _repair(
-    folder: _DirWithDamagedShards,
-    source: Path,
-    load: Callable[[str], "LoadedEncoder"],
-    *,
-    progress: bool,
-) -> dict[str, list[int]]:
-    damaged, remade = folder.damaged_shards, dict[str, list[int]]()
-    with jobs.running(folder.path, JOB, ["latentcache", "verify", None, "--repair"]):
-        while name := _next_stream(folder, base := folder.published()):
-            stream = base.streams[name]
-            inputs = {uid: entry.block.input for uid, entry in folder.read_index(stream).items()}
-            parts.discard_damaged_parts(folder, stream.encoder)
-            _salvage(folder, stream)
-            stock = parts.BlockCatalog(folder, stream)
-            if lacking := {uid: own for uid, own in inputs.items() if own not in stock}:
-                remade[name] = _remake(folder, base, name, lacking, source, load, progress=progress)
-                stock = parts.BlockCatalog(folder, stream)
-            with suppress(FileNotFoundError):  # Another job has packed these parts.
-                # The same rows give the same file, which then takes the damaged one's place.
-                mended = stock.publish(inputs)
-                damaged -= {*folder.shard_paths(mended)}
-                version = replace(base, streams=base.streams | {name: mended})
-                if mended == stream or folder.publish(version, base):
-                    stock.clear(inputs.values())
-    return remade
-
-
-def _next_stream(folder: _DirWithDamagedShards, base: Manifest) -> str | None:
-    """Parents come before their heads."""
+def _next_damaged_stream(folder: _DirWithDamagedShards, base: Manifest) -> str | None:
+    """Return the name of a stream to repair. A head reads its parent, so parents come first."""
     for name, stream in sorted(base.streams.items(), key=lambda item: len(item[1].ancestors)):
-        if folder.damaged_shards & {*folder.shard_paths(stream)}:
+        if folder.damaged_shards.intersection(folder.shard_paths(stream)):
             return name
     return None
 
 
-def _salvage(folder: _DirWithDamagedShards, stream: Stream) -> None:
-    """Copy the sound blocks of its damaged shards into parts."""
+def _salvage_blocks(folder: _DirWithDamagedShards, stream: Stream) -> None:
+    """Copy the intact blocks of a stream's damaged shards into parts."""
+    parts.discard_damaged_parts(folder, stream.encoder)
     parts.write_label(folder, stream)
     entries = sorted(set(folder.read_index(stream).values()), key=lambda entry: entry.block.start)
     for position, path in enumerate(folder.shard_paths(stream)):
         if path not in folder.damaged_shards:
             continue
-        sound = []
-        with suppress(FileNotFoundError, ValueError, KeyError):  # Without a header, all is lost.
+        intact = []
+        # If the file is missing or its header is damaged, all of its blocks are lost.
+        with suppress(FileNotFoundError, ValueError, KeyError):
             file = TensorFile(path, whole=False)
             blocks = (block for shard, block in entries if shard == position)
-            sound = [block for block in blocks if is_sound(file, block, stream.tensors)]
-        if sound:
+            intact = [block for block in blocks if is_sound(file, block, stream.tensors)]
+        _log.info("Salvaging %d intact blocks from %s", len(intact), path)
+        if intact:
             writer = ShardWriter(folder.parts / stream.lineage, stream.tensors)
-            for block in sound:
+            for block in intact:
                 writer.add(block, read_block(file, block, stream.tensors))
             writer.finish()
 
 
-def _remake(
-    folder: CacheDir,
-    base: Manifest,
-    name: str,
-    lacking: dict[int, str],
-    path: Path,
-    load: Callable[[str], "LoadedEncoder"],
-    *,
-    progress: bool,
+def _rebuild_blocks(
+    diff: SourceDiff, name: str, lost: dict[int, str], load: _LoadEncoder, *, progress: bool
 ) -> list[int]:
-    stream = base.streams[name]
-    with diff_against_source(folder, base, path, progress=progress) as diff:
-        tasks = {task.input: task for task in _tasks(diff, name, set(lacking.values()))}
-        lost = [e.number for e in diff.cached if e.uid in lacking and lacking[e.uid] not in tasks]
-        if len(tasks) == len(set(lacking.values())):
-            sink = RowWriter(folder, diff.source, tasks.values(), finite=(), skip_bad=False)
-            try:
-                with closing(sink):
-                    if stream.encoder:
-                        from latentcache.pipeline.worker.task_loop import run_tasks
+    """Encode or copy a stream's lost blocks again, into parts, and return the episodes' numbers.
 
-                        run_tasks(
-                            load(stream.encoder), diff, [*tasks.values()], sink, progress=progress
-                        )
-                    else:
-                        sink.copy_columns(tasks.values(), progress=progress)
-            except SourceChanged as changed:
-                raise SourceError(f"{changed} changed while it was read. Repair again.") from None
-            if not (lost := [tasks[own].episode.number for _, own in sink.failures]):
-                return sorted({task.episode.number for task in tasks.values()})
-    raise SourceError(
-        f"{name} cannot be mended, as the source no longer gives what it was made from"
-        f"{f', in {text.episode_list(lost, base.unit)}' if lost else ''}. Restore the source, or "
-        "delete the damaged shard and run `encode`. The shard's sound rows are kept."
-    )
+    `lost` has the input digest of each lost block, by the uid of its episode.
+    """
+    digests = set(lost.values())
+    tasks = {task.input: task for task in _tasks_for_inputs(diff, name, digests)}
+    if len(tasks) != len(digests):
+        changed = [e.number for e in diff.cached if e.uid in lost and lost[e.uid] not in tasks]
+        raise _cannot_repair(diff, name, changed)
+    writer = RowWriter(diff.folder, diff.source, tasks.values(), finite=(), skip_bad=False)
+    try:
+        with closing(writer):
+            if encoder := diff.streams[name].encoder:
+                # This imports torch, which the repair of a column does not need.
+                from latentcache.pipeline.worker.task_loop import run_tasks
+
+                run_tasks(load(encoder), diff, list(tasks.values()), writer, progress=progress)
+            else:
+                writer.copy_columns(tasks.values(), progress=progress)
+    except SourceChanged as file:
+        raise SourceError(f"{file} changed while it was read. Repair again.") from None
+    if failed := [tasks[digest].episode.number for _, digest in writer.failures]:
+        raise _cannot_repair(diff, name, failed)
+    return sorted({task.episode.number for task in tasks.values()})
 
 
-def _tasks(diff: SourceDiff, name: str, inputs: set[str]) -> Iterator[Task]:
+def _tasks_for_inputs(diff: SourceDiff, name: str, digests: set[str]) -> Iterator[Task]:
+    """Yield a task for each episode or text in the source that has one of these input digests."""
     stream = diff.streams[name]
-    for found in diff.scanner.found.values():
+    for scan in diff.scanner.found.values():
         if stream.kind == "texts":
-            for words in ("", *texts_of(found.tasks, found.segments)):
-                if text_digest(words) in inputs:
-                    yield Task.for_text(name, stream, found.episode, words)
-        elif (own := found.input_digest(stream)) and own in inputs:
-            yield Task.for_episode(name, stream, found, own)
+            for words in ("", *texts_of(scan.tasks, scan.segments)):
+                if text_digest(words) in digests:
+                    yield Task.for_text(name, stream, scan.episode, words)
+        elif (digest := scan.input_digest(stream)) and digest in digests:
+            yield Task.for_episode(name, stream, scan, digest)
+
+
+def _cannot_repair(diff: SourceDiff, name: str, episodes: list[int]) -> SourceError:
+    assert diff.base
+    where = f", in {text.episode_list(episodes, diff.base.unit)}" if episodes else ""
+    return SourceError(
+        f"{name} cannot be mended, as the source no longer gives what it was made from{where}. "
+        "Restore the source, or delete the damaged shard and run `encode`. The shard's sound rows "
+        "are kept."
+    )

@@ -1,16 +1,19 @@
-"""`verify`: read every byte of a cache, and on request encode some episodes again."""
+"""`verify` checks every byte of a cache, and can also repair it and test its encoders.
+
+The modules that run an encoder are imported only when they are needed, so that checking the
+checksums does not import torch.
+"""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from latentcache._util import text
 from latentcache._util.paths import absolute
 from latentcache._util.progress import track
-from latentcache._util.types import Json
+from latentcache._util.types import Json, to_builtin
 from latentcache.encoders.settings import Fit, Interpolation, Padding, Precision, Settings
 from latentcache.encoders.spec import EncoderLike, EncoderSpec
 from latentcache.errors import (
@@ -20,11 +23,11 @@ from latentcache.errors import (
     explain_disk_errors,
     require_whole,
 )
-from latentcache.maintenance.status import encoder_names
+from latentcache.maintenance.status import select_encoders
 from latentcache.scan.location import source_path
 from latentcache.store import atomic
 from latentcache.store.directory import CacheDir
-from latentcache.store.manifest import Manifest, Stream
+from latentcache.store.manifest import Manifest, Shard, Stream
 from latentcache.store.shards import is_sound
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.tensorfile import TensorFile
@@ -37,20 +40,35 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class Verification:
+    """What `verify` checked and repaired, and the problems that it found.
+
+    Example:
+        result = lc.verify("cache")
+        print(f"Checked {result.files} files of version {result.version}: {result.problems}")
+    """
+
     version: int | None
-    """None without a cache."""
+    """The number of the version that was checked, or None if no cache was given."""
     files: int = 0
+    """The number of tables and shards that were checked."""
     bytes: int = 0
+    """The size of the data in those files."""
     reencoded: list[Json] = field(default_factory=list)
-    """For each comparison: `key`, `episode`, `absolute_error`, `relative_error` and `ok`."""
+    """With `reencode`, an entry for each key and episode that was compared. It has the `key`, the
+    `episode`, the `absolute_error`, the `relative_error`, and whether that is `ok`."""
     against: list[Json] = field(default_factory=list)
-    """For the reference's text and video: `part`, both errors, `ok` and the `cause`, if found."""
+    """With `against`, an entry for each `part` of the reference that was compared, "text" or
+    "video". It has the `absolute_error`, the `relative_error`, whether the part is `ok`, and the
+    `cause` of the error, or None if none was found."""
     repaired: dict[str, list[int]] = field(default_factory=dict)
-    """By mended stream, the episodes that were made again."""
+    """With `repair`, the numbers of the episodes that were encoded or copied again, for each
+    stream that was repaired. The list is empty if the damage touched no episode's rows."""
     problems: list[str] = field(default_factory=list)
+    """A message for each damaged file and each failed comparison. Repaired damage is not listed."""
 
     @property
     def ok(self) -> bool:
+        """Whether there are no `problems`."""
         return not self.problems
 
 
@@ -73,159 +91,238 @@ def verify(
     trust_code: bool = False,
     progress: bool = True,
 ) -> Verification:
-    """Check every file's checksum.
+    """Check the checksum of every file in a cache's latest version, and name the damaged episodes.
 
-    With `repair`, make the damaged episodes' rows again, and no others.
-    With `reencode`, also run each encoder's canary, encode that many episodes again, and compare.
-    With `against`, reproduce that lingbot-va latent file by the cache's recipe, to a relative
-    error of `tolerance`. That needs no cache, given an `encoder`: `fit`, `interpolation`,
-    `text_padding` and `precision` are then as for `encode`, and the reference decides the rest.
-    `source`, `encoder` and `args` say where things are now, and `name` picks one encoder.
+    Three options add further steps, in this order: `repair`, `reencode` and `against`. The last
+    two are skipped while any file is damaged. A failed check is reported in the result, and is
+    not raised.
+
+    Args:
+        cache: The cache's folder. You can leave it out if you give `against` and `encoder`, to
+            check your settings before you encode anything.
+        reencode: How many evenly spaced episodes of each stream to encode again and compare with
+            the cached rows. They may differ only by as much as rounding explains. Each encoder's
+            canary is checked first. The default, 0, skips this step.
+        repair: Whether to replace damaged shards. Only the episodes whose rows are damaged are
+            encoded again, which needs the unchanged dataset. A damaged table cannot be repaired.
+        against: A LingBot-VA latent file, or `empty_emb.pt`, to reproduce with a Wan encoder. If
+            the latents differ, the likely cause is named. The settings are the cache's recipe.
+            Without a cache, the file decides the size, the stride and the text length.
+        name: The name of the encoder in the cache that `encoder` and `args` apply to, and the only
+            one that `reencode` or `against` runs. By default, `reencode` runs every encoder, and
+            `against` runs the cache's only Wan encoder.
+        source: The dataset's path or Hub address, if it has moved. By default, the path that the
+            cache remembers is used. Without a cache, give a path: the default is the dataset that
+            contains the file `against`.
+        encoder: The encoder, in any form that `encode` takes. By default, it is loaded from the
+            location that the cache remembers. Give it if it has moved or was a Python object.
+            Without a cache, this is the Wan folder.
+        args: Arguments for the encoder's factory, which replace the recorded ones of the same
+            names. Use this for a file that has moved.
+        fit: How a frame is fitted to the size, as for `encode`. Give it only without a cache.
+        interpolation: How frames are resized, as for `encode`. The default is Wan's own. Give it
+            only without a cache.
+        text_padding: Whether the rows after a text's tokens are "zero", which is the default, or
+            the output of the "model". Give it only without a cache.
+        precision: The type that the model computes in. Give it only without a cache.
+        tolerance: The largest relative error that `against` accepts. By default, it is 0.02 for
+            video and 0.05 for text. An error above 0.005 fails anyway if its cause is found.
+        device: The device that encoders run on, such as "cpu" or "cuda:1". The default, "auto",
+            takes the fastest one.
+        trust_code: Whether to run the encoder's Python code from the location that the cache
+            records. This is not needed for a pretrained model, or if you give `encoder`.
+        progress: Whether to show progress on stderr.
+
+    Returns:
+        What was checked, compared and repaired, and the problems.
+
+    Raises:
+        UsageError: If the options do not go together, such as `tolerance` without `against`.
+        CacheError: If there is no published cache at that path, or its manifest is damaged.
+        NotFoundError: If the cache has no encoder called `name`.
+        EncoderError: If an encoder cannot be found or loaded, or its code is not trusted.
+        SourceError: If the dataset or the file `against` cannot be read, or if `repair` needs an
+            episode that has changed.
+        MismatchError: If `repair` needs an encoder that has changed.
+
+    Example:
+        result = lc.verify("cache", reencode=1)
+        for entry in result.reencoded:
+            print(entry["key"], entry["episode"], entry["relative_error"])
+        assert result.ok, result.problems
     """
     require_whole(0, reencode=reencode)
-    given = Settings(
+    args = to_builtin(args or {})
+    settings = Settings(
         fit=fit, interpolation=interpolation, text_padding=text_padding, precision=precision
     )
     if not (reencode or against or repair) and (name or source or encoder is not None or args):
         raise UsageError("--as, --source, --encoder and --arg apply to --reencode N or --repair.")
     if tolerance is not None and not (against and tolerance >= 0):
         raise UsageError("--tolerance is a relative error for --against FILE. Give both.")
-    if cache is None:
+
+    if cache is None:  # Only a reference is checked, with the settings that were given.
         if not against or encoder is None or reencode or repair:
             raise UsageError("Name a cache, or give only --against FILE and --encoder WAN_FOLDER.")
-        from latentcache.maintenance.wan_reference import check_settings
+        from latentcache.maintenance.wan_reference import check_for_settings
 
-        spec, path = EncoderSpec.parse(encoder, args), absolute(source) if source else None
-        parts, problems = check_settings(absolute(against), spec, given, path, device, tolerance)
-        return Verification(version=None, against=parts, problems=problems)
-    if given.non_default():
-        raise UsageError(
-            f"A cache has its own {text.listing(given.non_default())}. Leave out either."
-        )
+        spec = EncoderSpec.parse(encoder, args)
+        path = absolute(source) if source else None
+        check = check_for_settings(absolute(against), spec, settings, path, device)
+        comparisons, problems = check.run(tolerance)
+        return Verification(version=None, against=comparisons, problems=problems)
+
+    if changed := settings.non_default():
+        raise UsageError(f"A cache has its own {text.listing(changed)}. Leave out either.")
     folder = CacheDir(cache)
+    verifier = _Verifier(folder, against, name, source, encoder, args, device, trust_code, progress)
     with explain_disk_errors(folder.path):
-        manifest = folder.published()
-        report = Verification(version=manifest.version)
-        damaged = _check_files(report, folder, manifest, progress=progress)
+        result, damaged = verifier.check_files()
+        if repair and (repaired := verifier.repair(damaged)):
+            result, _ = verifier.check_files()
+            result.repaired = repaired
+        if result.ok and (reencode or against):
+            verifier.run_encoders(result, reencode, tolerance)
+    return result
 
-        @lru_cache(1)
-        def load(each: str) -> "LoadedEncoder":
-            from latentcache.pipeline.identity import load_verified_encoder
 
-            is_meant = each in encoder_names(
-                manifest, name, one=encoder is not None and not against
-            )
-            return load_verified_encoder(
-                folder,
-                manifest,
-                each,
-                encoder=encoder if is_meant else None,
-                args=dict(args or {}) if is_meant else None,
-                device=device,
-                trust_code=trust_code,
-            )
+@dataclass
+class _Verifier:
+    """The steps of `verify` on a cache. The public attributes are the arguments of `verify`."""
 
-        if repair:
-            from latentcache.maintenance.repair import repair as mend
+    folder: CacheDir
+    against: str | os.PathLike[str] | None
+    name: str | None
+    source: str | os.PathLike[str] | None
+    encoder: EncoderLike | None
+    args: Json
+    device: "str | torch.device"
+    trust_code: bool
+    progress: bool
+    _manifest: Manifest = field(init=False)
+    """The version that `check_files` checked last, which the other steps work on."""
+    _last_loaded: dict[str, "LoadedEncoder"] = field(default_factory=dict)
+    """At most one encoder, by name, as each may need most of the device's memory."""
 
-            names = [
-                n
-                for n, stream in manifest.streams.items()
-                if damaged & {*folder.shard_paths(stream)}
-            ]
-            where = source_path(folder, manifest, source)
-            remade = mend(folder.path, damaged, where, load, progress=progress)
-            if repaired := {each: remade.get(each, []) for each in names}:
-                manifest = folder.published()
-                report = Verification(version=manifest.version, repaired=repaired)
-                _check_files(report, folder, manifest, progress=progress)
-        if not (reencode or against) or report.problems:
-            return report
-        from latentcache.maintenance.reencode import compare
-        from latentcache.maintenance.wan_reference import check_recipe
+    def check_files(self) -> tuple[Verification, dict[Path, str]]:
+        """Check the checksums of the latest version.
 
-        path = source_path(folder, manifest, source)
-        for each in _names(manifest, name, given=encoder is not None, only_wan=bool(against)):
+        Return the result, and the shards to repair, each with the name of its stream. A repair
+        needs the tables, so there are no shards to repair if a table is damaged.
+        """
+        folder = self.folder
+        manifest = self._manifest = folder.published()
+        tables = dict.fromkeys(manifest.tables())
+        shards = [(n, s, shard) for n, s in manifest.streams.items() for shard in s.shards]
+        result = Verification(version=manifest.version, files=len(tables) + len(shards))
+        for table in tables:
             try:
-                loaded = load(each)
-            except MismatchError as error:
-                report.problems.append(str(error))
-                continue
-            if reencode:
-                snapshot = Snapshot(folder, manifest)
-                compared, problems = compare(
-                    snapshot, each, loaded, path, reencode, progress=progress
-                )
-                report.reencoded += compared
-                report.problems += problems
-            if against:
-                report.against, problems = check_recipe(
-                    absolute(against), manifest, each, loaded, path, tolerance
-                )
-                report.problems += problems
-    return report
-
-
-def _names(manifest: Manifest, name: str | None, *, given: bool, only_wan: bool) -> list[str]:
-    if not manifest.encoders:
-        raise UsageError("This cache has no encoder to run. Leave out --reencode and --against.")
-    names = encoder_names(manifest, name, one=given and not only_wan)
-    if not only_wan:
-        return names
-    wan = {s.encoder for s in manifest.streams.values() if s.reads.get("step")}.intersection(names)
-    if len(wan) != 1:
-        raise UsageError(
-            f"--against takes one Wan encoder, and {text.listing(names)} has {len(wan)}. Encode "
-            "with a Wan folder, or choose one with --as."
-        )
-    return [str(wan.pop())]
-
-
-def _check_files(
-    report: Verification, folder: CacheDir, manifest: Manifest, *, progress: bool
-) -> set[Path]:
-    """Returns the damaged shards, if the tables that mending them needs are whole."""
-    for table in dict.fromkeys(manifest.tables()):
-        report.files += 1
-        try:
-            report.bytes += sum(column.nbytes for column in folder.read_table(table).values())
-        except CacheError as error:
-            report.problems.append(str(error))
-    tables_whole, damaged = report.ok, set[Path]()
-    shards = [(n, s, at) for n, s in manifest.streams.items() for at in range(len(s.shards))]
-    with track("Verifying", len(shards), "shards", progress=progress) as advance:
-        for name, stream, position in shards:
-            before = len(report.problems)
-            report.files += 1
-            report.bytes += stream.shards[position].nbytes
-            try:
-                file = folder.open_shard(stream, stream.shards[position])
+                result.bytes += sum(column.nbytes for column in folder.read_table(table).values())
             except CacheError as error:
-                report.problems.append(f"{name}: {error}")
-            else:
-                if not atomic.is_intact(file.path):
-                    where = (
-                        _locate(folder, manifest, stream, position, file) if tables_whole else ""
-                    )
-                    report.problems.append(
-                        f"{name}: the checksum of {file.path} fails{where}. Copy it again, or "
-                        "mend it with --repair."
-                    )
-            if tables_whole and len(report.problems) > before:
-                damaged.add(folder.shard_path(stream.lineage, stream.shards[position].digest))
-            advance(1)
-    return damaged
+                result.problems.append(str(error))
+        tables_ok = result.ok
+        damaged = {}
+        with track("Verifying", len(shards), "shards", progress=self.progress) as advance:
+            for name, stream, shard in shards:
+                result.bytes += shard.nbytes
+                if problem := self._shard_problem(stream, shard, name_episodes=tables_ok):
+                    result.problems.append(f"{name}: {problem}")
+                    damaged[folder.shard_path(stream.lineage, shard.digest)] = name
+                advance(1)
+        return result, damaged if tables_ok else {}
 
+    def repair(self, damaged: dict[Path, str]) -> dict[str, list[int]]:
+        """Repair these shards, and return the value for `Verification.repaired`."""
+        from latentcache.maintenance.repair import repair_shards
 
-def _locate(
-    folder: CacheDir, manifest: Manifest, stream: Stream, position: int, file: TensorFile
-) -> str:
-    """Name the episodes whose rows are damaged."""
-    snapshot = Snapshot(folder, manifest)
-    numbers = dict(zip(snapshot.uids.tolist(), snapshot.numbers.tolist(), strict=True))
-    damaged = [
-        numbers[uid]
-        for uid, (shard, block) in folder.read_index(stream).items()
-        if shard == position and uid in numbers and not is_sound(file, block, stream.tensors)
-    ]
-    return f", in {text.episode_list(damaged, manifest.unit)}" if damaged else ""
+        path = source_path(self.folder, self._manifest, self.source)
+        return repair_shards(self.folder.path, damaged, path, self._load, progress=self.progress)
+
+    def run_encoders(self, result: Verification, count: int, tolerance: float | None) -> None:
+        """Encode `count` episodes again and reproduce the reference, and add both to `result`."""
+        from latentcache.maintenance.reencode import compare_episodes
+        from latentcache.maintenance.wan_reference import check_for_cache
+
+        snapshot = Snapshot(self.folder, self._manifest)
+        path = source_path(self.folder, self._manifest, self.source)
+        for name in self._encoders_to_run():
+            try:
+                loaded = self._load(name)
+            except MismatchError as error:
+                result.problems.append(str(error))
+                continue
+            if count:
+                comparisons, problems = compare_episodes(
+                    snapshot, name, loaded, path, count, progress=self.progress
+                )
+                result.reencoded += comparisons
+                result.problems += problems
+            if self.against:
+                check = check_for_cache(absolute(self.against), self._manifest, name, loaded, path)
+                result.against, problems = check.run(tolerance)
+                result.problems += problems
+
+    def _shard_problem(self, stream: Stream, shard: Shard, *, name_episodes: bool) -> str | None:
+        """Return what is wrong with a shard, or None if it is intact."""
+        try:
+            file = self.folder.open_shard(stream, shard)
+        except CacheError as error:
+            return str(error)
+        if atomic.is_intact(file.path):
+            return None
+        episodes = self._damaged_episodes(stream, shard, file) if name_episodes else []
+        where = f", in {text.episode_list(episodes, self._manifest.unit)}" if episodes else ""
+        return f"the checksum of {file.path} fails{where}. Copy it again, or mend it with --repair."
+
+    def _damaged_episodes(self, stream: Stream, shard: Shard, file: TensorFile) -> list[int]:
+        """Return the numbers of the episodes whose blocks in a shard fail their own checksums."""
+        snapshot = Snapshot(self.folder, self._manifest)
+        numbers = dict(zip(snapshot.uids.tolist(), snapshot.numbers.tolist(), strict=True))
+        position = stream.shards.index(shard)
+        return [
+            numbers[uid]
+            for uid, (at, block) in self.folder.read_index(stream).items()
+            if at == position and uid in numbers and not is_sound(file, block, stream.tensors)
+        ]
+
+    def _selected_encoders(self) -> list[str]:
+        """Return the names of the encoders that `encoder` and `args` apply to."""
+        # With `against`, `encoder` stands for the cache's Wan encoder, so it needs no `name`.
+        exactly_one = self.encoder is not None and not self.against
+        return select_encoders(self._manifest, self.name, exactly_one=exactly_one)
+
+    def _encoders_to_run(self) -> list[str]:
+        """Return the selected encoders, or with `against`, the one of them that is a Wan."""
+        if not self._manifest.encoders:
+            raise UsageError(
+                "This cache has no encoder to run. Leave out --reencode and --against."
+            )
+        names = self._selected_encoders()
+        if not self.against:
+            return names
+        # Only the streams of a causal video encoder, such as Wan, have a `step`.
+        causal = {s.encoder for s in self._manifest.streams.values() if s.reads.get("step")}
+        if len(wan := [name for name in names if name in causal]) != 1:
+            raise UsageError(
+                f"--against takes one Wan encoder, and {text.listing(names)} has {len(wan)}. "
+                "Encode with a Wan folder, or choose one with --as."
+            )
+        return wan
+
+    def _load(self, name: str) -> "LoadedEncoder":
+        """Load an encoder, and raise `MismatchError` unless it is the one that made the cache."""
+        from latentcache.pipeline.identity import load_verified_encoder
+
+        if name not in self._last_loaded:
+            is_selected = name in self._selected_encoders()
+            loaded = load_verified_encoder(
+                self.folder,
+                self._manifest,
+                name,
+                encoder=self.encoder if is_selected else None,
+                args=self.args if is_selected else None,
+                device=self.device,
+                trust_code=self.trust_code,
+            )
+            self._last_loaded = {name: loaded}
+        return self._last_loaded[name]

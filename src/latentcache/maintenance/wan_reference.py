@@ -1,12 +1,15 @@
-"""Reproducing a reference latent file from its dataset."""
+"""`verify --against` reproduces a reference: a LingBot-VA latent file that someone else made.
+
+The reference's own text and frames are encoded with Wan, and compared with its latents.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 
 from latentcache._util import text
 from latentcache._util.hashing import DigestCache
@@ -18,181 +21,146 @@ from latentcache.encoders.settings import Settings
 from latentcache.encoders.spec import EncoderSpec
 from latentcache.errors import NotFoundError, SourceError, UsageError
 from latentcache.layouts.lingbot_va.latent_files import Reference, read_reference
-from latentcache.maintenance import wan_diagnosis
+from latentcache.maintenance.wan_diagnosis import ClipAttempt, diagnose_text, diagnose_video
 from latentcache.scan.location import reopen
 from latentcache.scan.scanner import EpisodeScan, SourceScanner
 from latentcache.sources import Source, open_source
 from latentcache.store.manifest import Manifest, Stream
 from latentcache.store.texts import task_at
 
-if TYPE_CHECKING:
-    import torch
+_DEFAULT_TOLERANCE = {"video": 0.02, "text": 0.05}
+"""These relative errors leave room for a reference that was computed in bfloat16."""
+_ROUNDING_ERROR = 0.005
+"""Storage in bfloat16 explains a relative error up to this, so no other cause is looked for."""
+_OTHER_CAUSE = {
+    "video": "other weights, frames or preprocessing",
+    "text": "another text model, or another text",
+}
+"""What a message suggests if none of the common mismatches explains the error."""
 
-Verdict = tuple[list[Json], list[str]]
-"""The comparisons, and the problems."""
-
-_TOLERANCE = {"video": 0.02, "text": 0.05}
-"""These leave room for a reference that was computed in bfloat16."""
-_ROUNDING = 0.005
-"""Up to this error, storage in bfloat16 explains everything."""
-
-
-def check_settings(
-    file: Path,
-    spec: EncoderSpec,
-    given: Settings,
-    source: Path | None,
-    device: "str | torch.device",
-    tolerance: float | None,
-) -> Verdict:
-    """Run Wan as `encode` would, at the size, stride and text length of the reference."""
-    reference = read_reference(file)
-    if not spec.geometry.frames:
-        raise UsageError(f"{spec.label} is no Wan folder. Name one with --encoder.")
-    given = replace(given, kind="clips", stride=reference.frames.step)
-    if reference.video is not None:
-        height, width = (side * spec.geometry.pixels for side in reference.video.shape[2:])
-        given = replace(given, size=(height, width))
-    if reference.embedding is not None and spec.text_encoder:
-        given = replace(given, max_tokens=max(2, len(reference.embedding)))
-    loaded = LoadedEncoder(spec, fill_defaults(given, spec, resized=True), device, DigestCache())
-    return _check(
-        reference, loaded, lambda: open_source(source or _dataset_around(file)), [], tolerance
-    )
-
-
-def check_recipe(
-    file: Path,
-    manifest: Manifest,
-    name: str,
-    loaded: LoadedEncoder,
-    source: Path,
-    tolerance: float | None,
-) -> Verdict:
-    streams = [s for s in manifest.streams.values() if s.encoder == name and s.camera]
-    return _check(
-        read_reference(file), loaded, lambda: reopen(manifest, source).source, streams, tolerance
-    )
-
-
-def _check(
-    reference: Reference,
-    loaded: LoadedEncoder,
-    open_dataset: Callable[[], Source],
-    streams: list[Stream],
-    tolerance: float | None,
-) -> Verdict:
-    with nullcontext() if reference.video is None else closing(open_dataset()) as source:
-        results = list(_ReferenceCheck(reference, loaded, source, streams, tolerance).run())
-    return [part for part, _ in results if part], [problem for _, problem in results if problem]
+_Result = tuple[RowError, str | None] | str
+"""The error with its cause, if one was found, or a message that says why none was measured."""
 
 
 @dataclass
-class _ReferenceCheck:
+class ReferenceCheck:
+    """Compares a reference's text embedding and video latents with what an encoder computes."""
+
     reference: Reference
     loaded: LoadedEncoder
-    source: Source | None
-    """None for a reference that has only a text."""
+    open_dataset: Callable[[], Source]
+    """Opens the dataset that has the reference's frames. It is not called for a text alone."""
     streams: list[Stream]
-    """Those of the cameras, if the settings are a cache's."""
-    tolerance: float | None
+    """The encoder's camera streams in the cache. There are none without a cache."""
 
-    def run(self) -> Iterator[tuple[Json | None, str | None]]:
-        """Yield a comparison for text and for video, each with what is wrong, if anything."""
-        scanner, found, words = None, None, self.reference.text
-        if self.source:
-            scanner = SourceScanner(
-                self.source, [self._camera()], DigestCache(), threads=1, progress=False
-            )
-            found = self._examine(scanner)
-            marked = (w for start, _, w in found.segments if start == self.reference.start)
-            own = next(marked, task_at(found.tasks, self.reference.start) or "")
-            words = own if words is None else words
-        if self.reference.embedding is not None:
-            yield self._check_text(self.reference.embedding, words or "")
-        if scanner and found and self.reference.video is not None:
-            yield self._check_video(self.reference.video, scanner, found)
+    def run(self, tolerance: float | None) -> tuple[list[Json], list[str]]:
+        """Return the entries for `Verification.against`, and the problems."""
+        comparisons, problems = [], []
+        for part, result in self._compare_parts():
+            if isinstance(result, str):
+                problems.append(result)
+                continue
+            error, cause = result
+            limit = _DEFAULT_TOLERANCE[part] if tolerance is None else tolerance
+            # An error within the tolerance still fails if another recipe removes most of it.
+            ok = error.relative <= limit and cause is None
+            comparisons.append({"part": part, "ok": ok, "cause": cause} | error.errors())
+            if not ok:
+                problems.append(
+                    f"The {part} differs from the reference: absolute error {error.absolute:.2g}, "
+                    f"relative {error.relative:.2g}. Likely cause: {cause or _OTHER_CAUSE[part]}."
+                )
+        return comparisons, problems
 
-    def _check_text(self, expected: Array, words: str) -> tuple[Json | None, str | None]:
-        if not (limit := self.loaded.settings.max_tokens):
-            return None, "The text cannot be checked: the Wan folder has no `text_encoder`."
+    def _compare_parts(self) -> Iterator[tuple[str, _Result]]:
+        """Yield the results for "text" and "video", as far as the reference has them."""
+        reference = self.reference
+        if reference.video is None:
+            yield "text", self._compare_text(reference.text or "")
+            return
+        with closing(self.open_dataset()) as source:
+            cameras = [self._find_camera(source)]
+            scanner = SourceScanner(source, cameras, DigestCache(), threads=1, progress=False)
+            scan = self._scan_episode(scanner)
+            if reference.embedding is not None:
+                yield "text", self._compare_text(self._find_text(scan))
+            yield "video", self._compare_video(reference.video, scanner, scan)
+
+    def _compare_text(self, words: str) -> _Result:
+        expected = self.reference.embedding
+        assert expected is not None
+        if not (max_tokens := self.loaded.settings.max_tokens):
+            return "The text cannot be checked: the Wan folder has no `text_encoder`."
         encoder = self.loaded.text_encoder()
         rows = encoder.encode([words])[""].float().cpu().numpy()
-        tokens = min(limit, encoder.count_tokens(words))
-        if rows.shape[1] != expected.shape[1] or len(expected) not in (limit, tokens):
-            return None, (
+        tokens = min(max_tokens, encoder.count_tokens(words))
+        if rows.shape[1] != expected.shape[1] or len(expected) not in (max_tokens, tokens):
+            return (
                 f"The text has shape {list(expected.shape)} in the reference, and "
-                f"{[limit, rows.shape[1]]} here. Likely cause: text padding to another length "
+                f"{[max_tokens, rows.shape[1]]} here. Likely cause: text padding to another length "
                 "(--max-tokens), or another text model."
             )
-        ours = np.pad(rows, ((0, limit - len(rows)), (0, 0)))[: len(expected)]
-        # Rows that are zero on both sides would shrink the usual norm.
-        used = ours.any(1) | expected.any(1)
-        gap = RowError(expected[used]).add(ours[used])
-        cause = wan_diagnosis.of_text(ours, expected, tokens) if gap.relative > _ROUNDING else None
-        return self._verdict("text", gap, cause, "another text model, or another text")
+        ours = np.pad(rows, ((0, max_tokens - len(rows)), (0, 0)))[: len(expected)]
+        # Rows that are zero in both would lower the average norm, and so inflate the error.
+        nonzero = ours.any(1) | expected.any(1)
+        error = RowError(expected[nonzero]).add(ours[nonzero])
+        cause = diagnose_text(ours, expected, tokens) if error.relative > _ROUNDING_ERROR else None
+        return error, cause
 
-    def _check_video(
-        self, expected: Array, scanner: SourceScanner, found: EpisodeScan
-    ) -> tuple[Json | None, str | None]:
-        camera, frames, settings = scanner.cameras[0], self.reference.frames, self.loaded.settings
-        stream = next((s for s in self.streams if s.camera == camera), None)
+    def _compare_video(self, expected: Array, scanner: SourceScanner, scan: EpisodeScan) -> _Result:
+        frames, settings = self.reference.frames, self.loaded.settings
         if frames.step != settings.stride and len(frames) > 1:
-            return None, (
+            return (
                 f"The reference has a stride of {frames.step}, and the cache {settings.stride}. "
                 f"Encode with --stride {frames.step}."
             )
         if frames[0] < self.reference.start:
-            return None, (
+            return (
                 f"The reference's `frame_ids` start at {frames[0]}, before its segment at "
                 f"{self.reference.start}. Likely cause: a frame shift, from ids that do not count "
                 "from the episode's start."
             )
-        if frames[-1] >= found.episode.length:
+        if frames[-1] >= scan.episode.length:
             raise SourceError(
-                f"The reference takes frame {frames[-1]} of episode {found.episode.number}, which "
-                f"has {found.episode.length} frames here. Give its own dataset with --source."
+                f"The reference takes frame {frames[-1]} of episode {scan.episode.number}, which "
+                f"has {scan.episode.length} frames here. Give its own dataset with --source."
             )
-        size = settings.size_for(stream.reads if stream else {})
-        clip = wan_diagnosis.ClipAttempt(
-            self.loaded, scanner, found.episode, frames, replace(settings, size=size)
-        )
+        # In a cache, this camera may have a size of its own.
+        stream = next((s for s in self.streams if s.camera == scanner.cameras[0]), None)
+        settings = replace(settings, size=settings.size_for(stream.reads if stream else {}))
+        clip = ClipAttempt(self.loaded, scanner, scan.episode, frames, settings)
         if (ours := clip.encode()).shape != expected.shape:
-            cause = ("the number of frames", "another VAE", "the resize: pass another --size")
-            axis = next(a for a in range(4) if ours.shape[a] != expected.shape[a])
-            return None, (
+            # The axes are time, channels, height and width. The first that differs tells why.
+            causes = ("the number of frames", "another VAE", "the resize: pass another --size")
+            axis = next(axis for axis in range(4) if ours.shape[axis] != expected.shape[axis])
+            return (
                 f"The video's latents have shape {list(expected.shape)} in the reference, and "
-                f"{list(ours.shape)} here. Likely cause: {cause[min(axis, 2)]}."
+                f"{list(ours.shape)} here. Likely cause: {causes[min(axis, 2)]}."
             )
-        gap, cause_found = RowError(expected).add(ours), None
-        if gap.relative > _ROUNDING:
-            cause_found = wan_diagnosis.of_video(clip, ours, expected)
-        return self._verdict("video", gap, cause_found, "other weights, frames or preprocessing")
+        error = RowError(expected).add(ours)
+        cause = diagnose_video(clip, ours, expected) if error.relative > _ROUNDING_ERROR else None
+        return error, cause
 
-    def _verdict(
-        self, part: str, gap: RowError, cause: str | None, otherwise: str
-    ) -> tuple[Json, str | None]:
-        """An error within the tolerance still fails if some other recipe removes most of it."""
-        limit = _TOLERANCE[part] if self.tolerance is None else self.tolerance
-        ok = gap.relative <= limit and cause is None
-        problem = (
-            f"The {part} differs from the reference: absolute error {gap.absolute:.2g}, relative "
-            f"{gap.relative:.2g}. Likely cause: {cause or otherwise}."
-        )
-        return {"part": part, "ok": ok, "cause": cause} | gap.errors(), None if ok else problem
-
-    def _camera(self) -> str:
-        assert self.source
-        known = [s.input for s in self.streams] or self.source.cameras
-        folder = self.reference.path.parent.name
-        if len(known) == 1 and folder not in self.source.cameras:
-            return known[0]
+    def _find_camera(self, source: Source) -> str:
+        """Return the camera that the reference's folder is named after, or else the only camera."""
+        candidates = [stream.input for stream in self.streams] or source.cameras
+        folder_name = self.reference.path.parent.name
+        if len(candidates) == 1 and folder_name not in source.cameras:
+            return candidates[0]
         try:
-            return text.resolve(folder, self.source.cameras, "camera")
+            return text.resolve(folder_name, source.cameras, "camera")
         except NotFoundError as error:
             raise UsageError(f"A reference's folder is named for its camera. {error}") from None
 
-    def _examine(self, scanner: SourceScanner) -> EpisodeScan:
+    def _find_text(self, scan: EpisodeScan) -> str:
+        """Return the reference's text, or else the dataset's text for its segment or its frames."""
+        if self.reference.text is not None:
+            return self.reference.text
+        segment_texts = (words for at, _, words in scan.segments if at == self.reference.start)
+        return next(segment_texts, task_at(scan.tasks, self.reference.start) or "")
+
+    def _scan_episode(self, scanner: SourceScanner) -> EpisodeScan:
+        """Scan the reference's episode, and raise if its frames cannot be read."""
         number = self.reference.episode
         if number is None:
             raise UsageError(
@@ -200,17 +168,44 @@ class _ReferenceCheck:
                 "episode_NUMBER_START_END.pth."
             )
         scanner.scan(episode for episode in scanner.source.episodes if episode.number == number)
-        found = scanner.found.get(number)
-        if found is None or scanner.cameras[0] in found.problems:
-            fault = found.problems[scanner.cameras[0]] if found else "there is no such episode"
+        scan = scanner.found.get(number)
+        if scan is None or scanner.cameras[0] in scan.problems:
+            problem = scan.problems[scanner.cameras[0]] if scan else "there is no such episode"
             raise SourceError(
-                f"Cannot read episode {number} of {scanner.source.path}: {fault}. Give the "
+                f"Cannot read episode {number} of {scanner.source.path}: {problem}. Give the "
                 "reference's own dataset with --source."
             )
-        return found
+        return scan
 
 
-def _dataset_around(file: Path) -> Path:
+def check_for_cache(
+    file: Path, manifest: Manifest, name: str, loaded: LoadedEncoder, source: Path
+) -> ReferenceCheck:
+    """Prepare to reproduce a reference with the recipe of a cache's encoder called `name`."""
+    reference = read_reference(file)
+    streams = [s for s in manifest.streams.values() if s.encoder == name and s.camera]
+    return ReferenceCheck(reference, loaded, lambda: reopen(manifest, source).source, streams)
+
+
+def check_for_settings(
+    file: Path, spec: EncoderSpec, given: Settings, source: Path | None, device: str | torch.device
+) -> ReferenceCheck:
+    """Prepare to run Wan as `encode` would, at the reference's size, stride and text length."""
+    reference = read_reference(file)
+    if not spec.geometry.frames:
+        raise UsageError(f"{spec.label} is no Wan folder. Name one with --encoder.")
+    settings = replace(given, kind="clips", stride=reference.frames.step)
+    if reference.video is not None:
+        height, width = (length * spec.geometry.pixels for length in reference.video.shape[2:])
+        settings = replace(settings, size=(height, width))
+    if reference.embedding is not None and spec.text_encoder:
+        settings = replace(settings, max_tokens=max(2, len(reference.embedding)))
+    loaded = LoadedEncoder(spec, fill_defaults(settings, spec, resized=True), device, DigestCache())
+    return ReferenceCheck(reference, loaded, lambda: open_source(source or _dataset_of(file)), [])
+
+
+def _dataset_of(file: Path) -> Path:
+    """Return the LeRobot dataset whose folder contains `file`."""
     for folder in file.parents[:4]:
         if (folder / "meta" / "info.json").is_file():
             return folder
