@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from omegaconf import OmegaConf
 
 import builders
 import latentcache as lc
@@ -105,6 +106,16 @@ def test_the_advice_keeps_options_and_turns_libero_upright(tmp_path, cli, factor
     cache = lc.open("cache")
     assert builders.read_stamps(cache.read("blocks/agentview_rgb", 1)) == made[1].stamps
     assert (cache.episodes, cache.task(1)) == ([1], "lift; ls")
+
+
+def test_hydra_configs_give_the_same_result_as_dicts_and_lists(tmp_path):
+    source = write_robomimic(tmp_path / "a.hdf5", episodes(2, 2, 2))
+    options = {"source_args": {"fps": 5}, "cameras": ["agentview_rgb"], "episodes": [0, 2]}
+
+    found = lc.inspect(source, **OmegaConf.create(options), progress=False)
+
+    assert found == lc.inspect(source, **options, progress=False)
+    assert found.command.endswith("--source-arg fps=5 --cameras agentview_rgb --episodes 0,2")
 
 
 def test_a_label_file_gets_a_prompt_and_a_dataset_without_frames_no_command(tmp_path, dataset, cli):

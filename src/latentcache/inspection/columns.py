@@ -1,4 +1,7 @@
-"""What is odd about the columns: NaN, constants, and timestamps that skip."""
+"""Checks a dataset's columns for NaN, for constant values, and for irregular time steps.
+
+A clock is a column that should rise evenly from row to row, such as `timestamp` or `frame_index`.
+"""
 
 import math
 from collections import defaultdict
@@ -14,74 +17,80 @@ from latentcache._util.types import Array, Json
 from latentcache.scan.scanner import CLOCKS, NUMBERING
 from latentcache.sources import Source
 
-_GAP = 1.5
-"""A step that is this many times the usual one has room for a lost frame."""
-_SAME_RATE = 0.02
-_LIKELY_FPS = 20
-_SECONDS = (1, 1e3, 1e6, 1e9)
+_GAP_FACTOR = 1.5
+"""A time step over this many times the median one is a gap, in which a frame may have been lost."""
+_FPS_TOLERANCE = 0.02
+"""The fraction by which the measured frame rate may differ from the stated one."""
+_TYPICAL_FPS = 20
+"""The frame rate that is assumed to guess the unit of timestamps, if the dataset states none."""
+_TIME_UNITS = (1, 1e3, 1e6, 1e9)
+"""One second in each unit that timestamps may have: s, ms, µs and ns."""
 
 
-class Nonfinite(NamedTuple):
+class NonfiniteRows(NamedTuple):
+    """The rows that hold NaN or infinity, in one column of one episode."""
+
     rows: int
-    is_at_an_end: bool
-    """Whether those are only the first or the last."""
+    only_at_ends: bool
+    """Whether only the first or the last row does."""
 
 
-class ValueSummary(NamedTuple):
-    """One column in one episode."""
+class ClockSummary(NamedTuple):
+    """The time steps of one clock in one episode, in the clock's own unit."""
+
+    step: float
+    """The mean of the steps that are positive and are not gaps, or 0 if there are none."""
+    longest_gap: float
+    """The length of the longest gap, or 0 if there is none."""
+    backwards: bool
+    """Whether any step is zero or negative."""
+
+
+class ColumnSummary(NamedTuple):
+    """The values of one column in one episode."""
 
     dtype: str
     low: Array
+    """The smallest finite value of each element of a row."""
     high: Array
-    """Of each element's finite values."""
-    nonfinite: Nonfinite
+    """The largest finite value of each element of a row."""
+    nonfinite: NonfiniteRows
+    clock: ClockSummary | None
+    """None unless the column is a clock with several rows, each of one value."""
 
 
-class Ticks(NamedTuple):
-    """One clock in one episode."""
-
-    step: float
-    """The mean of those that are no gap."""
-    longest_gap: float
-    backwards: bool
+ByColumn = dict[str, ColumnSummary]
+"""The summaries of one episode's columns, by name."""
 
 
-class EpisodeColumns(NamedTuple):
-    values: dict[str, ValueSummary]
-    clocks: dict[str, Ticks]
-
-
-def examine(columns: Mapping[str, Array]) -> EpisodeColumns:
-    clocks = (name for name in columns.keys() & CLOCKS if columns[name].size == len(columns[name]))
-    return EpisodeColumns(
-        {name: _values(rows) for name, rows in columns.items()},
-        {name: _ticks(columns[name].ravel()) for name in clocks if len(columns[name]) > 1},
-    )
-
-
-def _values(column: Array) -> ValueSummary:
+def summarise_column(name: str, column: Array) -> ColumnSummary:
+    """Summarise one episode's rows of a column. Its name tells whether it is a clock."""
     rows = column.astype(np.float64)
     finite = np.isfinite(rows)
-    spoilt = np.asarray(~finite.all(tuple(range(1, rows.ndim))))
-    return ValueSummary(
-        dtype=column.dtype.name,
-        low=rows.min(0, where=finite, initial=math.inf),
-        high=rows.max(0, where=finite, initial=-math.inf),
-        nonfinite=Nonfinite(int(spoilt.sum()), len(rows) > 2 and not spoilt[1:-1].any()),
-    )
+    is_bad_row = np.asarray(~finite.all(tuple(range(1, rows.ndim))))
+    only_at_ends = len(rows) > 2 and not is_bad_row[1:-1].any()
+    low = rows.min(0, where=finite, initial=math.inf)
+    high = rows.max(0, where=finite, initial=-math.inf)
+    nonfinite = NonfiniteRows(int(is_bad_row.sum()), only_at_ends)
+    clock = _summarise_clock(rows) if name in CLOCKS and rows.size == len(rows) > 1 else None
+    return ColumnSummary(column.dtype.name, low, high, nonfinite, clock)
 
 
-def _ticks(times: Array) -> Ticks:
-    steps = np.diff(times[np.isfinite(times)].astype(np.float64))
-    if not len(forwards := steps[steps > 0]):
-        return Ticks(0, 0, backwards=bool(len(steps)))
-    is_gap = forwards > _GAP * np.quantile(forwards, 0.5, method="lower")
-    longest = forwards[is_gap].max(initial=0)
-    return Ticks(float(forwards[~is_gap].mean()), float(longest), len(forwards) < len(steps))
+def _summarise_clock(times: Array) -> ClockSummary:
+    steps = np.diff(times[np.isfinite(times)])
+    forwards = steps[steps > 0]
+    backwards = len(forwards) < len(steps)
+    if not len(forwards):
+        return ClockSummary(0, 0, backwards)
+    is_gap = forwards > _GAP_FACTOR * np.quantile(forwards, 0.5, method="lower")
+    longest_gap = float(forwards[is_gap].max(initial=0))
+    return ClockSummary(float(forwards[~is_gap].mean()), longest_gap, backwards)
 
 
 @dataclass
-class _Range:
+class _ColumnRange:
+    """The range of a column's values over all the episodes in which its rows have one shape."""
+
     dtypes: set[str]
     low: Array
     high: Array
@@ -89,123 +98,128 @@ class _Range:
 
 
 class ColumnChecks:
-    """Sums up the episodes' entries, which may come in any order."""
+    """Collects the summaries of the episodes' columns, in any order, and warns about them."""
 
     def __init__(self, source: Source) -> None:
         self._fps, self._unit = source.fps, source.unit
-        self._numbers: set[int] = set()
-        self._ranges: dict[str, dict[tuple[int, ...], _Range]] = defaultdict(dict)
-        self._nonfinite: dict[str, dict[int, Nonfinite]] = defaultdict(dict)
-        self._clocks: dict[str, dict[int, Ticks]] = defaultdict(dict)
+        self._episodes: set[int] = set()
+        # These are keyed by column name, and then by the shape of a row or by episode number.
+        self._ranges: dict[str, dict[tuple[int, ...], _ColumnRange]] = defaultdict(dict)
+        self._nonfinite: dict[str, dict[int, NonfiniteRows]] = defaultdict(dict)
+        self._clocks: dict[str, dict[int, ClockSummary]] = defaultdict(dict)
 
-    def add(self, number: int, entry: EpisodeColumns | None) -> None:
-        if entry is None:
-            return
-        self._numbers.add(number)
-        for name, own in entry.values.items():
-            known = self._ranges[name].setdefault(
-                own.low.shape, _Range(set(), own.low, own.high, [])
-            )
-            known.low, known.high = np.minimum(known.low, own.low), np.maximum(known.high, own.high)
-            known.dtypes.add(own.dtype)
-            known.episodes.append(number)
-            if own.nonfinite.rows:
-                self._nonfinite[name][number] = own.nonfinite
-        for name, ticks in entry.clocks.items():
-            self._clocks[name][number] = ticks
+    def add(self, number: int, columns: ByColumn) -> None:
+        """Add the episode with this number."""
+        self._episodes.add(number)
+        for name, (dtype, low, high, nonfinite, clock) in columns.items():
+            total = self._ranges[name].setdefault(low.shape, _ColumnRange(set(), low, high, []))
+            total.low, total.high = np.minimum(total.low, low), np.maximum(total.high, high)
+            total.dtypes.add(dtype)
+            total.episodes.append(number)
+            if nonfinite.rows:
+                self._nonfinite[name][number] = nonfinite
+            if clock:
+                self._clocks[name][number] = clock
 
     def describe(self) -> dict[str, Json]:
+        """Return the value for `Inspection.columns`."""
         described = {}
-        for name, usual in self._usual().items():
-            low, high = float(usual.low.min()), float(usual.high.max())
+        for name, column in self._copied_columns().items():
+            low, high = float(column.low.min()), float(column.high.max())
             described[name] = {
-                "dtype": np.result_type(*usual.dtypes).name,
-                "shape": list(usual.low.shape),
+                "dtype": np.result_type(*column.dtypes).name,
+                "shape": list(column.low.shape),
+                # Without any finite value, `low` is infinity and `high` is minus infinity.
                 "min": low if low <= high else None,
                 "max": high if low <= high else None,
             }
         return described
 
     def measured_fps(self) -> float | None:
-        step = self._usual_step()
-        return float(f"{self._second() / step:.4g}") if step else None
-
-    def _usual_step(self) -> float:
-        return median([t.step for t in self._clocks["timestamp"].values() if t.step] or [0])
-
-    def _second(self) -> float:
-        """In the timestamps' unit, which is taken to be the one that gives the likeliest rate."""
-        likely = (self._fps or _LIKELY_FPS) * self._usual_step() or 1
-        return min(_SECONDS, key=lambda second: abs(math.log(second / likely)))
+        """Return the frame rate of the timestamps, to four digits, or None if there are none."""
+        step = self._median_step()
+        return float(f"{self._one_second() / step:.4g}") if step else None
 
     def warnings(self) -> Iterator[str]:
-        yield from self._of_clocks()
-        usual = self._usual()
+        """Yield the warnings about clocks, about incomplete or NaN columns, and about constants."""
+        yield from self._clock_warnings()
+        copied = self._copied_columns()
         for name in sorted(self._ranges):
-            if name not in usual:
+            if name not in copied:
                 yield f"{name} is left out: its rows differ in length, or are empty. Pad them."
                 continue
-            if odd := self._numbers - set(usual[name].episodes):
+            if absent := self._episodes - set(copied[name].episodes):
                 yield (
-                    f"{name} is absent, or has another shape, in {self._name(odd)}. To train on "
+                    f"{name} is absent, or has another shape, in {self._list(absent)}. To train on "
                     'it, leave those out with missing="drop".'
                 )
             if name in self._nonfinite:
-                yield self._of_nan(name, self._nonfinite[name])
-        yield from self._of_constants(usual)
+                yield self._nan_warning(name, self._nonfinite[name])
+        yield from self._constant_warnings(copied)
 
-    def _of_constants(self, usual: Mapping[str, _Range]) -> Iterator[str]:
-        found = []
-        for name in sorted(usual.keys() - NUMBERING - CLOCKS):
-            same = np.flatnonzero(usual[name].low == usual[name].high).tolist()
-            part = "" if len(same) == usual[name].low.size else text.some_episodes(same, "element")
-            found += [f"{name} ({part})" if part else name] * bool(same)
-        if found and (self._unit == "episode" or len(self._numbers) > 1):
-            yield (
-                f"Constant: {'; '.join(found)}. Check the sensors, or leave these out of training, "
-                "as normalising would magnify any change on the robot."
-            )
+    def _copied_columns(self) -> dict[str, _ColumnRange]:
+        """Return the columns as `encode` copies them: in the shape that most episodes have."""
+        copied: dict[str, _ColumnRange] = {}
+        for name, by_shape in sorted(self._ranges.items()):
+            if nonempty := [column for shape, column in by_shape.items() if all(shape)]:
+                copied[name] = max(nonempty, key=lambda column: len(column.episodes))
+        return copied
 
-    def _usual(self) -> dict[str, _Range]:
-        """Each column in the shape that most episodes give it, as `encode` copies it."""
-        usual: dict[str, _Range] = {}
-        for name, shapes in sorted(self._ranges.items()):
-            if filled := [own for shape, own in shapes.items() if all(shape)]:
-                usual[name] = max(filled, key=lambda own: len(own.episodes))
-        return usual
+    def _median_step(self) -> float:
+        """Return the median of the episodes' timestamp steps, or 0 if there are none."""
+        return median([c.step for c in self._clocks["timestamp"].values() if c.step] or [0])
 
-    def _of_nan(self, name: str, found: Mapping[int, Nonfinite]) -> str:
-        rows = text.count(sum(each.rows for each in found.values()), "row")
-        is_habit = all(each.is_at_an_end for each in found.values())
-        where = "only the first or last row of" if is_habit else f"{rows} of"
-        return (
-            f"{name} has NaN or infinity in {where} {self._name(found)}. Samples that would hold "
-            "any are dropped, unless the field's nan= fills them in."
-        )
+    def _one_second(self) -> float:
+        """Return a second in the timestamps' unit. The unit that best fits the fps is assumed."""
+        estimate = (self._fps or _TYPICAL_FPS) * self._median_step() or 1
+        return min(_TIME_UNITS, key=lambda second: abs(math.log(second / estimate)))
 
-    def _of_clocks(self) -> Iterator[str]:
+    def _clock_warnings(self) -> Iterator[str]:
         measured = self.measured_fps()
-        if measured and self._fps and not math.isclose(measured, self._fps, rel_tol=_SAME_RATE):
+        if measured and self._fps and not math.isclose(measured, self._fps, rel_tol=_FPS_TOLERANCE):
             yield (
                 f"Its timestamps run at {measured:g} fps, and it states {self._fps:g}. Row i still "
                 "goes with frame i. Find out which rate is true before a robot runs at it."
             )
         for name, clocks in sorted(self._clocks.items()):
-            if gaps := {n: ticks.longest_gap for n, ticks in clocks.items() if ticks.longest_gap}:
-                longest = max(gaps.values())
-                size = (
-                    f"{longest / self._second():.3g} s" if name == "timestamp" else f"{longest:g}"
-                )
+            if gaps := {n: clock.longest_gap for n, clock in clocks.items() if clock.longest_gap}:
+                gap = max(gaps.values())
+                size = f"{gap / self._one_second():.3g} s" if name == "timestamp" else f"{gap:g}"
                 yield (
-                    f"{name} has gaps in {self._name(gaps)}, of up to {size}. A window across one "
+                    f"{name} has gaps in {self._list(gaps)}, of up to {size}. A window across one "
                     "spans more time than it seems to: split those episodes there, or leave them "
                     "out with --episodes."
                 )
-            if backwards := [number for number, ticks in clocks.items() if ticks.backwards]:
+            if backwards := [number for number, clock in clocks.items() if clock.backwards]:
                 yield (
-                    f"{name} stands still or runs backwards in {self._name(backwards)}. Check that "
+                    f"{name} stands still or runs backwards in {self._list(backwards)}. Check that "
                     "their rows are in order, or leave them out with --episodes."
                 )
 
-    def _name(self, numbers: Iterable[int]) -> str:
-        return text.some_episodes(numbers, self._unit)
+    def _nan_warning(self, name: str, by_episode: Mapping[int, NonfiniteRows]) -> str:
+        rows = text.count(sum(each.rows for each in by_episode.values()), "row")
+        only_at_ends = all(each.only_at_ends for each in by_episode.values())
+        where = "only the first or last row" if only_at_ends else rows
+        return (
+            f"{name} has NaN or infinity in {where} of {self._list(by_episode)}. Samples that "
+            "would hold any are dropped, unless the field's nan= fills them in."
+        )
+
+    def _constant_warnings(self, columns: Mapping[str, _ColumnRange]) -> Iterator[str]:
+        constants = []
+        for name in sorted(columns.keys() - NUMBERING - CLOCKS):
+            elements = np.flatnonzero(columns[name].low == columns[name].high).tolist()
+            if len(elements) == columns[name].low.size:
+                constants.append(name)
+            elif elements:
+                constants.append(f"{name} ({text.some_episodes(elements, 'element')})")
+        # A single labelled sample has one row, so all of its columns would seem constant.
+        if constants and (self._unit == "episode" or len(self._episodes) > 1):
+            yield (
+                f"Constant: {'; '.join(constants)}. Check the sensors, or leave these out of "
+                "training, as normalising would magnify any change on the robot."
+            )
+
+    def _list(self, episodes: Iterable[int]) -> str:
+        """Name these episodes in a message."""
+        return text.some_episodes(episodes, self._unit)

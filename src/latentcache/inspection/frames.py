@@ -1,4 +1,4 @@
-"""What only decoding shows: damage, black and frozen cameras, and duplicate episodes."""
+"""Finds what only decoding shows: damage, black and frozen cameras, and duplicate episodes."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,79 +15,95 @@ from latentcache.scan.scanner import EpisodeScan, Problem
 from latentcache.sources import Source
 from latentcache.sources.base import explain_read_errors
 
-_CELLS = (32, 32)
-"""Frames are judged by the means of these, in which noise and compression average out."""
-_BLACK = 12
-_STILL = 3
-"""Both in levels of 255."""
-_LEAST_FRAMES, _LEAST_SECONDS = 8, 5
+_GRID = (32, 32)
+"""A frame is first averaged down to this many cells, which evens out noise and compression."""
+_BLACK_LEVEL = 12
+"""A frame is black if no cell is brighter than this, out of 255."""
+_STILL_LEVEL = 3
+"""Two frames look the same if no cell differs by more than this, out of 255."""
+_FROZEN_FRAMES, _FROZEN_SECONDS = 8, 5
+"""A camera is frozen if its frames look the same for this many seconds or for half the episode,
+whichever is shorter, and for at least this many frames."""
 
 
-class Seen(NamedTuple):
+class VideoSummary(NamedTuple):
+    """What the frames of one camera in one episode look like."""
+
     digest: str
-    black: int
-    """Frames."""
+    """The digest of the decoded pixels."""
+    black_frames: int
     still: range
-    """The longest run of frames that all look like its first, and are not black."""
+    """The longest run of frames that are not black, and all look like the first of the run."""
 
 
-Entry = dict[str, Seen | Problem]
-"""By camera."""
+ByCamera = dict[str, VideoSummary | Problem]
+"""For each camera of an episode, the summary of its frames, or why they cannot be decoded."""
 
 
-def examine(source: Source, found: EpisodeScan) -> Entry:
-    entry: Entry = {}
-    for camera in found.cameras:
+def summarise_frames(source: Source, scan: EpisodeScan) -> ByCamera:
+    """Decode every frame of the cameras in which the scan of an episode found no problem."""
+    summaries: ByCamera = {}
+    for camera in scan.cameras:
         try:
             with explain_read_errors():
-                entry[camera] = _watch(source.frames(found.episode, camera))
+                summaries[camera] = _summarise_video(source.frames(scan.episode, camera))
         except SourceError as error:
-            entry[camera] = Problem(camera, str(error))
-    return entry
+            summaries[camera] = Problem(camera, str(error))
+    return summaries
 
 
-def _watch(pieces: Iterable[Array]) -> Seen:
-    hasher, black, longest = Hasher(), 0, range(0)
-    start, held = 0, None
-    for at, frame in enumerate(frame for piece in pieces for frame in piece):
+def _summarise_video(chunks: Iterable[Array]) -> VideoSummary:
+    hasher = Hasher()
+    black_frames = 0
+    longest_run = range(0)
+    run_start, run_cells = 0, None  # The first frame of the current run of similar frames.
+    for at, frame in enumerate(frame for chunk in chunks for frame in chunk):
         hasher.update(raw(frame))
-        cells = np.asarray(Image.fromarray(frame).resize(_CELLS, Image.Resampling.BOX), np.int16)
-        if cells.max() <= _BLACK:
-            black, held = black + 1, None
-        elif held is None or np.abs(cells - held).max() > _STILL:
-            start, held = at, cells
-        elif at + 1 - start > len(longest):
-            longest = range(start, at + 1)
-    return Seen(hasher.hexdigest(), black, longest)
+        cells = np.asarray(Image.fromarray(frame).resize(_GRID, Image.Resampling.BOX), np.int16)
+        if cells.max() <= _BLACK_LEVEL:
+            black_frames += 1
+            run_cells = None
+        elif run_cells is None or np.abs(cells - run_cells).max() > _STILL_LEVEL:
+            run_start, run_cells = at, cells
+        elif at + 1 - run_start > len(longest_run):
+            longest_run = range(run_start, at + 1)
+    return VideoSummary(hasher.hexdigest(), black_frames, longest_run)
 
 
 class FrameChecks:
+    """Collects the summaries of the episodes' frames, in any order, and warns about them."""
+
     def __init__(self, source: Source) -> None:
         self._fps, self._unit = source.fps, source.unit
+        # These two are keyed by camera, and then by episode number.
         self._black: dict[str, dict[int, int]] = defaultdict(dict)
         self._frozen: dict[str, dict[int, range]] = defaultdict(dict)
-        self._same_frames: dict[object, list[int]] = defaultdict(list)
-        self._same_rows: dict[object, list[int]] = defaultdict(list)
+        # These two group the episodes' numbers by the digests of their content.
+        self._by_frames: dict[object, list[int]] = defaultdict(list)
+        self._by_columns: dict[object, list[int]] = defaultdict(list)
 
-    def add(self, found: EpisodeScan, entry: Entry) -> None:
-        number, digests = found.episode.number, []
-        least = min(found.episode.length / 2, _LEAST_SECONDS * (self._fps or np.inf))
-        for camera, seen in sorted(entry.items()):
-            if isinstance(seen, Problem):
-                found.problems[camera] = seen
+    def add(self, scan: EpisodeScan, summaries: ByCamera) -> None:
+        """Add one episode. A camera that could not be decoded is added to `scan.problems`."""
+        number = scan.episode.number
+        frozen_length = min(scan.episode.length / 2, _FROZEN_SECONDS * (self._fps or np.inf))
+        digests = []
+        for camera, summary in sorted(summaries.items()):
+            if isinstance(summary, Problem):
+                scan.problems[camera] = summary
                 continue
-            digests.append((camera, seen.digest))
-            if seen.black:
-                self._black[camera][number] = seen.black
-            if len(seen.still) >= max(least, _LEAST_FRAMES):
-                self._frozen[camera][number] = seen.still
-        if digests and None not in found.problems:
-            # Samples often ask several questions of one picture.
-            self._same_frames[*digests, found.labels].append(number)
-        if found.distinctive:
-            self._same_rows[found.content].append(number)
+            digests.append((camera, summary.digest))
+            if summary.black_frames:
+                self._black[camera][number] = summary.black_frames
+            if len(summary.still) >= max(frozen_length, _FROZEN_FRAMES):
+                self._frozen[camera][number] = summary.still
+        if digests and None not in scan.problems:
+            # Labelled samples often ask several questions about one image, and are no duplicates.
+            self._by_frames[*digests, scan.labels].append(number)
+        if scan.distinctive:
+            self._by_columns[scan.content].append(number)
 
     def warnings(self) -> Iterator[str]:
+        """Yield the warnings about black cameras, frozen cameras and duplicate episodes."""
         remedy = "Leave it out with --cameras, or those with --episodes."
         for camera, counts in sorted(self._black.items()):
             frames = text.count(sum(counts.values()), "frame")
@@ -99,9 +115,9 @@ class FrameChecks:
                 f"{camera} is frozen, or nothing moves, in {text.some_episodes(runs)}: longest in "
                 f"frames {text.spans(runs[worst])} of episode {worst}. {remedy}"
             )
-        twins = {tuple(sorted(numbers)) for numbers in self._same_frames.values()}
-        alike = {tuple(sorted(numbers)) for numbers in self._same_rows.values()} - twins
-        for groups, what in ((twins, "frames"), (alike, "columns")):
+        same_frames = {tuple(sorted(numbers)) for numbers in self._by_frames.values()}
+        same_columns = {tuple(sorted(numbers)) for numbers in self._by_columns.values()}
+        for groups, what in ((same_frames, "frames"), (same_columns - same_frames, "columns")):
             for numbers in sorted(group for group in groups if len(group) > 1):
                 yield (
                     f"The same {what} are in {text.some_episodes(numbers, self._unit)}. Keep one, "
