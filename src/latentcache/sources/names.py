@@ -9,9 +9,14 @@ from pathlib import Path, PurePath
 
 from latentcache._util import text
 from latentcache.errors import SourceError
-from latentcache.sources.folders.shots import is_video
 
+VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
+IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 NAMED_AS_DEPTH = "it is named as a depth map; if it is RGB, put `rgb` in its name"
+
+
+def is_video(file: str) -> bool:
+    return file.lower().endswith(VIDEOS)
 
 
 def words(name: str) -> set[str]:

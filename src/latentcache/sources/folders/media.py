@@ -8,10 +8,10 @@ from latentcache._util import text
 from latentcache.errors import SourceError
 from latentcache.sources import names
 from latentcache.sources.base import Camera
-from latentcache.sources.folders.patterns import FolderLayout
-from latentcache.sources.folders.shots import MediaFile, is_video
+from latentcache.sources.folders.patterns import FolderLayout, MediaFile
 from latentcache.sources.io.cameras import ImageSequenceCamera, VideoCamera
 from latentcache.sources.io.video import VideoReader
+from latentcache.sources.names import is_video
 
 
 class MediaIndex:

@@ -20,10 +20,10 @@ from latentcache.sources.base import (
 from latentcache.sources.folders import sidecars
 from latentcache.sources.folders.media import MediaIndex
 from latentcache.sources.folders.patterns import FolderLayout
-from latentcache.sources.folders.shots import is_video
 from latentcache.sources.io.array_source import one_episode
 from latentcache.sources.io.arrays import LazyArray
 from latentcache.sources.io.video import measure_video
+from latentcache.sources.names import is_video
 
 
 class FolderSource:

@@ -32,7 +32,7 @@ def detect_export(path: Path) -> Source | None:
 def _open_swm(path: Path, found: list[Path]) -> Source | None:
     if not _first_has(found, "ep_len", "ep_offset"):
         return None
-    from latentcache.sources.hdf5.swm import open_swm
+    from latentcache.sources.hdf5.formats import open_swm
 
     return open_swm(names.only(found, path, "HDF5 files") or path)
 
@@ -42,7 +42,7 @@ def detect_robomimic(
 ) -> Source | None:
     if not _first_has(found := hdf5_files(path), "data/"):
         return None
-    from latentcache.sources.hdf5.robomimic import open_robomimic
+    from latentcache.sources.hdf5.formats import open_robomimic
 
     return open_robomimic(path, found, read_task(task), fps)
 
@@ -52,14 +52,14 @@ def detect_aloha(
 ) -> Source | None:
     if not _first_has(found := hdf5_files(path), "observations/"):
         return None
-    from latentcache.sources.hdf5.aloha import open_aloha
+    from latentcache.sources.hdf5.formats import open_aloha
 
     return open_aloha(path, found, read_task(task), fps, bgr)
 
 
 def root_names(files: list[Path]) -> list[str]:
     """Of the first file that opens. A group's ends with a slash."""
-    from latentcache.sources.hdf5.nodes import is_group, open_file
+    from latentcache.sources.hdf5.reader import is_group, open_file
 
     for at, file in enumerate(files, start=1):
         try:

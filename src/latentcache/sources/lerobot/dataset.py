@@ -22,11 +22,9 @@ from latentcache.sources.base import (
 from latentcache.sources.io.arrays import LazyArray, RawFrames
 from latentcache.sources.io.images import decode_image, probe_images
 from latentcache.sources.io.video import Video, VideoReader
-from latentcache.sources.lerobot.features import sort_features
-from latentcache.sources.lerobot.locations import FileLocator
-from latentcache.sources.lerobot.meta import Meta
+from latentcache.sources.lerobot.locations import FileLocator, first_frame
+from latentcache.sources.lerobot.meta import Meta, sort_features
 from latentcache.sources.lerobot.parquet import DataFile
-from latentcache.sources.lerobot.spans import first_frame
 from latentcache.sources.names import resolve_camera
 
 

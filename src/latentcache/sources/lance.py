@@ -1,4 +1,4 @@
-"""A table with a row for each step. Its frames are JPEGs, or lie in a table of videos beside it."""
+"""stable-worldmodel's Lance tables."""
 
 import io
 import itertools
@@ -17,10 +17,22 @@ from latentcache.sources import names
 from latentcache.sources.base import Episode, Location, Source
 from latentcache.sources.io.array_source import TASK_NAMES, ArraySource
 from latentcache.sources.io.arrays import LazyArray
-from latentcache.sources.io.arrow import is_numeric, to_numpy
 from latentcache.sources.io.cameras import VideoCamera
 from latentcache.sources.io.video import Content, VideoReader
-from latentcache.sources.lance import is_table
+
+
+def detect(path: Path) -> Source | None:
+    tables = filter(is_table, names.visible(path.glob("*.lance")))
+    found = [table for table in tables if not table.stem.endswith(("_videos", "_episodes"))]
+    if not (table := path if is_table(path) else names.only(found, path, "Lance tables")):
+        return None
+
+    return open_lance(table)
+
+
+def is_table(path: Path) -> bool:
+    return (path / "_versions").is_dir()
+
 
 _ROWS_PER_READ = 64
 
@@ -53,6 +65,8 @@ class _LanceTable:
 
     def flat(self, column: str, order: Array) -> LazyArray:
         """The column's rows, in this order."""
+        from latentcache.sources.io.arrow import is_numeric, to_numpy
+
         numeric = is_numeric(self.data.schema.field(column).type)
 
         def fetch(start: int, stop: int) -> Array:
@@ -103,6 +117,8 @@ class _Blobs(VideoCamera):
 
 
 def open_lance(path: Path) -> Source:
+    from latentcache.sources.io.arrow import to_numpy
+
     table = _LanceTable(path, "episode_idx", "step_idx")
     episodes, steps = (to_numpy(table.whole(name)).ravel() for name in ("episode_idx", "step_idx"))
     # An update or a compaction may move rows, so their order is the one that they state.

@@ -1,17 +1,44 @@
-"""robomimic's layout, which LIBERO and Isaac Lab share: `data/demo_<i>`, and `mask/<split>`."""
+"""The HDF5 formats of stable-worldmodel, robomimic and ALOHA."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from latentcache._util import limits, text
-from latentcache.errors import SourceError
+from latentcache._util.hashing import stat_signature
+from latentcache.errors import SourceError, require_flag
 from latentcache.sources import names
-from latentcache.sources.base import Source, SourceTraits, explain_read_errors
-from latentcache.sources.hdf5.groups import EpisodeGroup, GroupSource, count_steps
-from latentcache.sources.hdf5.nodes import is_group, open_file, read_listing
-from latentcache.sources.io.array_source import as_text
+from latentcache.sources.base import Source, SourceTraits, explain_read_errors, note_damage
+from latentcache.sources.hdf5.reader import (
+    EpisodeGroup,
+    GroupSource,
+    arrays_in,
+    count_steps,
+    is_group,
+    open_file,
+    read_listing,
+)
+from latentcache.sources.io.array_source import ArraySource, as_text
 from latentcache.sources.io.json_files import parse_json, parsing
+
+
+def open_swm(path: Path) -> Source:
+    opened = stat_signature([path])
+    with ExitStack() as on_error:
+        file = on_error.enter_context(open_file(path))
+        source = ArraySource(
+            format="swm-hdf5",
+            path=path,
+            arrays=arrays_in(file, path, skip=("ep_offset", "ep_len")),
+            starts=list(map(int, read_listing(file["ep_offset"]))),
+            lengths=list(map(int, read_listing(file["ep_len"]))),
+            opened=opened,
+            close=file.close,
+        )
+        on_error.pop_all()
+    return source
+
 
 _SKIPPED = ("next_obs", "initial_state")
 """The observations again, a row later; and a simulator's state before the first row."""
@@ -87,3 +114,32 @@ def _json(node: Any, attribute: str) -> dict[str, Any]:
     except ValueError as error:
         raise ValueError(f"the `{attribute}` of {node.name} is not JSON ({error})") from None
     return value if isinstance(value, dict) else {}
+
+
+_NOTES = (
+    "Its files state no rate, and ALOHA records at 50 fps. --source-arg fps=N gives another.",
+    "ALOHA's recorder swaps red and blue in its JPEGs, so they are swapped back. If yours did "
+    "not, give --source-arg bgr=false. Raw frames are taken as they are.",
+)
+
+
+def open_aloha(
+    path: Path, files: Sequence[Path], task: str | None, fps: float, bgr: bool
+) -> Source:
+    require_flag(bgr=bgr)
+    return GroupSource(
+        format="aloha",
+        path=path,
+        takes=[_take(file, task) for file in files],
+        fps=fps,
+        # A JPEG marks its own end, and these lengths are not in the cameras' order.
+        skip=("compress_len",),
+        traits=SourceTraits(notes=_NOTES),
+        bgr=bgr,
+    )
+
+
+def _take(file: Path, task: str | None) -> EpisodeGroup:
+    with note_damage(file) as faults, open_file(file) as root:
+        return EpisodeGroup(file.stem, (file,), "/", count_steps(root, file, "action"), task)
+    return EpisodeGroup(file.stem, (file,), "/", 0, fault=faults[0])
