@@ -24,7 +24,7 @@ from latentcache.encoders.spec import read_value, write_value
 from latentcache.pipeline.partitions import Partition
 from latentcache.scan.selection import Selection
 from latentcache.sources import Episode, names, open_source
-from latentcache.sources.folders.patterns import arrange, compile_pattern
+from latentcache.sources.folders.patterns import compile_pattern, find_layout
 from latentcache.sources.hub import Address
 from latentcache.sources.io.json_files import read_lines
 from latentcache.sources.lerobot import templates
@@ -155,10 +155,10 @@ def test_numbered_files_are_ordered_and_numbered_by_value(tmp_path_factory, numb
 
     ordered = names.in_natural_order(listed)
 
-    assert [listed[name] for name in ordered] == names.numbers(ordered) == sorted(numbers)
+    assert [listed[name] for name in ordered] == names.episode_numbers(ordered) == sorted(numbers)
     for pattern in (None, "{episode}/{camera}/*_{frame}.png"):
-        shots = arrange(tmp_path_factory.getbasetemp(), files, pattern).shots
-        assert [shot[:3] for shot in shots] == [(name, "cam1", n) for name, n in listed.items()]
+        found = find_layout(tmp_path_factory.getbasetemp(), files, pattern).files
+        assert [file[:3] for file in found] == [(name, "cam1", n) for name, n in listed.items()]
 
 
 @given(NAMES, NAMES, st.none() | NAMES, st.lists(NAMES, max_size=2))

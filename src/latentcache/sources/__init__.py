@@ -1,22 +1,29 @@
-"""Datasets, read in place as episodes of frames, columns and text."""
+"""Read a dataset in place, in any format, as episodes of frames, columns and text.
+
+`open_source` opens a dataset, and returns a `Source`. The other names here are all that you need
+to add a format of your own:
+
+1. Write a class with the attributes and methods that `Source` describes.
+2. Write a function `detect(path)`, which returns an instance of that class if the `Path` is a
+   dataset in your format, and `None` otherwise. It is called for datasets in other formats too,
+   so it should decide quickly. Any further parameters need defaults, and become the format's
+   `--source-arg` keys.
+3. Register that function as an entry point in the group `latentcache.sources`. For a format that
+   is part of latentcache, add one line to `_BUILT_IN` in this file instead.
+"""
 
 import inspect
-from collections.abc import Mapping
+import logging
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from latentcache._util import text
 from latentcache._util.plugins import plugins
+from latentcache._util.types import to_builtin
 from latentcache.errors import SourceError, UsageError
-from latentcache.sources.base import (
-    Episode,
-    EpisodeData,
-    FramesInfo,
-    Location,
-    Source,
-    explain_read_errors,
-)
-from latentcache.sources.hdf5 import hdf5_files, root_names
+from latentcache.sources import base
+from latentcache.sources.base import Episode, EpisodeData, FramesInfo, Location, Source
 
 __all__ = [
     "Episode",
@@ -29,8 +36,12 @@ __all__ = [
     "open_source",
 ]
 
-Rows, Footage = EpisodeData, FramesInfo
-"""The names that plugins written for latentcache 0.1 import."""
+Rows = EpisodeData
+"""Another name for `EpisodeData`, which plugins written for latentcache 0.1 import."""
+Footage = FramesInfo
+"""Another name for `FramesInfo`, which plugins written for latentcache 0.1 import."""
+
+_log = logging.getLogger(__name__)
 
 _BUILT_IN = {
     "labels": "latentcache.sources.labels:detect",
@@ -38,52 +49,89 @@ _BUILT_IN = {
     "frames-npy": "latentcache.sources.npy:detect",
     "zarr": "latentcache.sources.zarr_buffer:detect",
     "swm-lance": "latentcache.sources.lance:detect",
-    "swm-hdf5": "latentcache.sources.hdf5:detect_swm",
-    "robomimic": "latentcache.sources.hdf5:detect_robomimic",
-    "aloha": "latentcache.sources.hdf5:detect_aloha",
-    "swm-folder": "latentcache.sources.folders:detect_swm",
+    "swm-hdf5": "latentcache.sources.hdf5.formats:detect_swm",
+    "robomimic": "latentcache.sources.hdf5.formats:detect_robomimic",
+    "aloha": "latentcache.sources.hdf5.formats:detect_aloha",
+    "swm-folder": "latentcache.sources.folders.swm:detect",
 }
+"""The `detect` function of each format, in the order in which they are tried. "swm" stands for
+stable-worldmodel."""
 _LAST_RESORT = {
-    "folder": "latentcache.sources.folders:detect",
-    "export": "latentcache.sources.hdf5:detect_export",
+    "folder": "latentcache.sources.folders.source:detect",
+    "export": "latentcache.sources.hdf5.formats:detect_export",
 }
-"""These come after the plugins too. The first would take any other format's pictures, and the
-second may lie beside the dataset that it was made from."""
+"""The formats that are tried last, even after the plugins. "folder" would accept the videos and
+images of any other format, and an exported HDF5 file may be inside the dataset that it came from.
+"""
 
 
 def open_source(path: Path, args: Mapping[str, Any] | None = None) -> Source:
-    """Open the dataset at `path`, in whichever format it has. `args` are that format's options."""
+    """Detect the format of a dataset, and open it.
+
+    The built-in formats are tried first, and then those of installed plugins. If none of them
+    recognises the path, it is read as a plain folder of videos or images.
+
+    Args:
+        path: The dataset's folder or file on this machine, as a `pathlib.Path`.
+        args: The options of the format, which `--source-arg KEY=VALUE` gives on the command
+            line, such as `{"fps": 30}`. By default, every option has its default value.
+
+    Returns:
+        The open dataset. Call its `close` method when you have finished with it.
+
+    Raises:
+        SourceError: The path does not exist, is in no known format, or cannot be read.
+        UsageError: `args` has a key that the format does not know, or an invalid value.
+
+    Example:
+        from contextlib import closing
+        from pathlib import Path
+
+        from latentcache.sources import open_source
+
+        with closing(open_source(Path("data"))) as source:
+            episode = source.episodes[0]
+            actions = source.rows(episode).columns["action"]  # [episode.length, 2]
+            frames = np.concatenate(list(source.frames(episode, source.cameras[0])))
+    """
     if not path.exists():
         raise SourceError(f"There is no dataset at {path}. Check the path.")
-    formats, args = plugins("latentcache.sources", _BUILT_IN), args or {}
-    with explain_read_errors(path):
-        for point in (*formats.values(), *plugins(None, _LAST_RESORT).values()):
-            detect = point.load()
+    given = to_builtin(args or {})
+    formats = plugins("latentcache.sources", _BUILT_IN)
+    with base.explain_read_errors(path):
+        for entry_point in (*formats.values(), *plugins(None, _LAST_RESORT).values()):
+            detect = entry_point.load()
             options = list(inspect.signature(detect).parameters)[1:]
-            source: Source | None = detect(path, **{k: args[k] for k in options if k in args})
+            source: Source | None = detect(path, **{k: given[k] for k in options if k in given})
             if source is None:
                 continue
-            if unknown := args.keys() - options:
+            if unknown := given.keys() - options:
                 source.close()
-                flags = text.listing(f"--{name}" for name in unknown & {"flip", "rotate"})
-                raise UsageError(
-                    f"A {source.format} source has no option {text.listing(unknown)}. Its "
-                    f"--source-arg keys are: {text.listing(options)}."
-                    + f" To turn frames, give encode {flags}."
-                    * flags.startswith("--")
-                )
+                raise UsageError(_describe_unknown_options(source, unknown, options))
+            _log.info("Opened %s in the format %s", path, source.format)
             return source
-        raise SourceError(_describe_unknown(path))
+        raise SourceError(_describe_unknown_format(path))
 
 
-def _describe_unknown(path: Path) -> str:
-    if found := hdf5_files(path):
+def _describe_unknown_options(source: Source, unknown: set[str], options: Collection[str]) -> str:
+    message = (
+        f"A {source.format} source has no option {text.listing(unknown)}. Its "
+        f"--source-arg keys are: {text.listing(options)}."
+    )
+    flags = [f"--{name}" for name in unknown & {"flip", "rotate"}]
+    return f"{message} To turn frames, give encode {text.listing(flags)}." if flags else message
+
+
+def _describe_unknown_format(path: Path) -> str:
+    from latentcache.sources.hdf5.reader import hdf5_files, root_names
+
+    if files := hdf5_files(path):
         return (
-            f"{found[0]} is in no layout that latentcache reads: it needs `ep_len` and `ep_offset` "
+            f"{files[0]} is in no layout that latentcache reads: it needs `ep_len` and `ep_offset` "
             "(stable-worldmodel), `data/` (robomimic) or `observations/` (ALOHA) at its root, and "
-            f"has {text.listing(root_names(found)[:10])}. Convert it, or name another dataset."
+            f"has {text.listing(root_names(files)[:10])}. Convert it, or name another dataset."
         )
-    if any(next(path.glob(f"{up}*.tfrecord*"), None) for up in ("", "*/", "*/*/")):
+    if any(next(path.glob(f"{folders}*.tfrecord*"), None) for folders in ("", "*/", "*/*/")):
         return f"{path} is an RLDS dataset, which has no index to read by. Convert it to LeRobot."
     return (
         f"{path} is in no format that latentcache reads. Name a LeRobot dataset, a folder of HDF5 "

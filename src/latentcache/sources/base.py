@@ -1,129 +1,289 @@
-"""What the pipeline asks of a dataset."""
+"""The interface that every dataset format implements, and the errors that reading one raises."""
 
-import errno
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from errno import EACCES, EAGAIN, EIO, EMFILE, ENFILE, EPERM, ESTALE
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 from latentcache._util.limits import TooLarge
 from latentcache._util.types import Array
-from latentcache.errors import LatentCacheError, SourceError, UsageError
+from latentcache.errors import LatentCacheError, SourceError
 
 PIECE_BYTES = 1 << 20
 """About how many bytes of pixels a source yields at a time."""
-
 UPSIDE_DOWN = (
     "The frames are stored upside down. --flip vertical makes them upright, and some trainers "
     "take --rotate 180."
 )
+"""The warning for a source that has `SourceTraits.upside_down` set."""
 NO_FILES = "it is declared in meta/info.json, but has no video files"
+"""The reason in `Source.left_out` for a LeRobot camera that has no video at all."""
 
-_MOST_LOOKS = 32
-_NOT_THE_FILES_FAULT = (
-    errno.EACCES,
-    errno.EAGAIN,
-    errno.EPERM,
-    errno.EIO,
-    errno.EMFILE,
-    errno.ENFILE,
-    errno.ESTALE,
-)
+_ACCESS_ERRNOS = (EACCES, EAGAIN, EPERM, EIO, EMFILE, ENFILE, ESTALE)
+"""The errors that come from permissions, locks or the system, and not from a file's content."""
 
 
 @dataclass(frozen=True, slots=True)
 class Episode:
+    """One entry of `Source.episodes`, which is passed back to the source's methods.
+
+    Example:
+        from latentcache.sources import Episode
+
+        episode = Episode(number=7, name="demo_7", length=120, splits=("train",))
+    """
+
     number: int
+    """The number by which users select the episode, in the dataset and in its cache. Numbers
+    must be unique and not negative, and may have gaps."""
     name: str
+    """The dataset's own name for the episode, such as `demo_7`. It helps to recognise the
+    episode after the dataset has been edited."""
     length: int
-    """In frames."""
+    """The number of frames. An episode of length 0 is reported as a bad episode."""
     splits: tuple[str, ...] = ()
-    """The names of the dataset's own subsets that hold it."""
+    """The names of the dataset's own subsets that contain the episode, such as `("train",)`."""
     fault: str = ""
-    """Why not even its length could be read."""
+    """If even the length could not be read, the reason, such as "its file is truncated". Set
+    `length` to 0 with it."""
 
 
 class Location(NamedTuple):
-    """Where an input lies. While files and selector stay the same, it is not read again."""
+    """Where one camera's frames or one episode's columns are stored, as `Source.locate` says.
+
+    latentcache remembers what `Source.probe` and `Source.rows` found at a location. It checks
+    that input again only if one of the files has been modified, or if the selector has changed.
+
+    Example:
+        from pathlib import Path
+
+        from latentcache.sources import Location
+
+        location = Location(files=(Path("demos.h5"),), selector=["demo_7", "top"])
+    """
 
     files: tuple[Path, ...]
+    """Every file that the values are read from. If one is missing, the episode is bad."""
     selector: object
-    """JSON-like: all else that decides which values are read from the files."""
+    """Everything else that decides which values are read from the files, as a value that
+    `json.dumps` accepts: for example the camera, a range of rows, or an option of the format.
+    Two cameras or episodes that are stored in the same files must have different selectors."""
 
 
 class FramesInfo(NamedTuple):
-    """One camera in one episode."""
+    """The digest and the size of one camera's frames in one episode, as `Source.probe` finds them.
+
+    Example:
+        import hashlib
+
+        from latentcache.sources import FramesInfo
+
+        frames = np.zeros((10, 48, 64, 3), np.uint8)
+        digest = hashlib.blake2b(frames.tobytes(), digest_size=16).hexdigest()
+        info = FramesInfo(digest, height=48, width=64)
+    """
 
     digest: str
-    """Of all that decides the pixels, and of nothing else."""
+    """A hash of the frames. It must be 32 hexadecimal digits, as
+    `hashlib.blake2b(data, digest_size=16).hexdigest()` gives.
+
+    Hash everything that decides the pixels, so that changed frames are encoded again. Hash
+    nothing else, such as a path or an episode number, so that unchanged frames are not. You may
+    hash compressed bytes instead of pixels."""
     height: int
+    """The height of a frame, in pixels."""
     width: int
+    """The width of a frame, in pixels."""
 
 
 class EpisodeData(NamedTuple):
-    """All of an episode but its frames."""
+    """Everything in an episode except its frames, as `Source.rows` returns it.
+
+    Example:
+        from latentcache.sources import EpisodeData
+
+        actions = np.zeros((120, 7), np.float32)
+        data = EpisodeData({"action": actions}, tasks=[(0, "pick up the cube")])
+    """
 
     columns: Mapping[str, Array]
-    """Numeric arrays with a row for each frame, or one row fewer."""
+    """The numeric arrays, by name, which are copied into the cache. Each has the shape
+    `[rows, ...]`, with one row for each frame of the episode, or one row fewer. In a name, write
+    `.` in place of `/`."""
     tasks: Sequence[tuple[int, str]] = ()
-    """Each task text, with the frame at which it starts."""
+    """The task texts in order, each as `(frame, text)`. A text holds from its frame until the
+    next text starts, so an episode with one task has `[(0, text)]`."""
     segments: Sequence[tuple[int, int, str]] = ()
-    """The first frame, the end and the text of each marked part."""
+    """The ranges of frames that have a text of their own, each as `(start, stop, text)`. The
+    range excludes `stop`. By default, a video encoder encodes each segment as one clip."""
     labels: Mapping[str, Any] | None = None
-    """A labelled sample's fields, as JSON."""
+    """The labels of a labelled sample, by name, as JSON values. It is `None` for an episode."""
     metadata: Sequence[str] = ()
-    """The names of the labels that are meant for a model."""
+    """The names of those `labels` that are meant as input for a model."""
     pictures: object = None
-    """JSON-like: a sample's images, as its file names them."""
+    """A JSON value that names a labelled sample's images, as its label file does. It helps to
+    recognise the sample after its labels have been edited."""
 
 
 class Source(Protocol):
-    """A dataset. Methods are called from several threads, and raise for a bad episode."""
+    """An open dataset. Implement this interface to add a format.
+
+    Your class may derive from `Source`, but does not have to. Its methods are called from several
+    threads at once, and in no fixed order. Each worker process opens the dataset for itself.
+
+    If an episode cannot be read, raise `latentcache.SourceError` from the method that finds out.
+    Write the message as a clause, such as "it has 19 frames for 20 rows". The episode is then
+    reported as bad, and the other episodes can still be encoded. An exception from a decoder or
+    a file library is reported in the same way, so you do not need to catch it.
+
+    Example:
+        import hashlib
+
+        from latentcache.sources import Episode, EpisodeData, FramesInfo, Location
+
+        class NpzSource:  # One .npz file for each episode, with the arrays "top" and "action".
+            format, unit, fps = "npz", "episode", 30.0
+            cameras, left_out, doubts = ("top",), {}, ()
+
+            def __init__(self, path):
+                self.path = path
+                self.episodes = [
+                    Episode(number, file.name, len(np.load(file)["action"]))
+                    for number, file in enumerate(sorted(path.glob("*.npz")))
+                ]
+
+            def locate(self, episode, camera):
+                return Location((self.path / episode.name,), camera)
+
+            def rows(self, episode):
+                return EpisodeData({"action": np.load(self.path / episode.name)["action"]})
+
+            def probe(self, episode, camera):
+                [frames] = self.frames(episode, camera)
+                if len(frames) != episode.length:
+                    raise lc.SourceError(f"it has {len(frames)} frames for {episode.length} rows")
+                digest = hashlib.blake2b(frames.tobytes(), digest_size=16).hexdigest()
+                return FramesInfo(digest, *frames.shape[1:3])
+
+            def frames(self, episode, camera):
+                yield np.load(self.path / episode.name)[camera]
+
+            def close(self):
+                pass
+
+        def detect(path):
+            return NpzSource(path) if any(path.glob("*.npz")) else None
+    """
 
     format: str
+    """The name of the format, such as `lerobot`. `inspect` shows it, and the cache records it."""
     path: Path
+    """The dataset's folder or file."""
     fps: float | None
+    """The frame rate in frames per second, or `None` if it is unknown."""
     unit: str
-    """Either "episode", or "sample" where each has one row, and a camera holds its images."""
+    """Either `"episode"`, or `"sample"` for a dataset of labelled samples. A labelled sample is
+    an `Episode` of length 1, and its camera gives all of its images, however many there are."""
     episodes: Sequence[Episode]
+    """All episodes of the dataset, including those that cannot be read."""
     cameras: Sequence[str]
-    """The RGB cameras that have data."""
+    """The names of the RGB cameras that have data. In a name, write `.` in place of `/`."""
     left_out: Mapping[str, str]
-    """Cameras and columns that are declared but not offered, each with the reason."""
+    """The cameras and columns that the dataset has or declares but the source does not offer.
+    Each name maps to the reason that users are shown, such as "it is a depth map"."""
     doubts: Sequence[str]
-    """What is allowed, but may not be what the user meant."""
+    """Warnings, in whole sentences, about things that are allowed but may not be what the user
+    meant. `encode` and `inspect` show them."""
 
     def locate(self, episode: Episode, camera: str | None) -> Location:
-        """Say where a camera's frames lie, or with None, the episode's rows. Reads nothing."""
+        """Return where an input is stored, without reading it.
 
-    def rows(self, episode: Episode) -> EpisodeData: ...
+        This is called for every episode whenever a cache is checked against its dataset, so it
+        should be fast.
+
+        Args:
+            episode: One of `episodes`.
+            camera: One of `cameras` to locate its frames, or `None` to locate what `rows` reads.
+
+        Returns:
+            The files that hold the input, and what selects it within them.
+
+        Raises:
+            SourceError: The input cannot be located, which makes the episode bad.
+        """
+
+    def rows(self, episode: Episode) -> EpisodeData:
+        """Read everything in an episode except its frames.
+
+        Args:
+            episode: One of `episodes`.
+
+        Returns:
+            The episode's columns, task texts and segments, or a labelled sample's labels.
+
+        Raises:
+            SourceError: The data cannot be read, or has the wrong number of rows.
+        """
 
     def probe(self, episode: Episode, camera: str) -> FramesInfo:
-        """Digest the frames and check their count, decoding as little as possible."""
+        """Compute the digest of a camera's frames, and check that their number is right.
+
+        This is called before the encoder is loaded, for every input whose location is new or
+        modified. Decode as little as possible.
+
+        Args:
+            episode: One of `episodes`.
+            camera: One of `cameras`.
+
+        Returns:
+            The digest of the frames, and their height and width.
+
+        Raises:
+            SourceError: The frames cannot be read, or there are not `episode.length` of them.
+        """
 
     def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
-        """Yield all frames in order, a few at a time, as uint8 RGB `[n, H, W, 3]`."""
+        """Decode all of a camera's frames in an episode, in order, a few at a time.
 
-    def close(self) -> None: ...
+        Args:
+            episode: One of `episodes`.
+            camera: One of `cameras`.
+
+        Returns:
+            An iterator of uint8 RGB arrays of shape `[n, height, width, 3]`. `n` may differ from
+            one array to the next. About a megabyte for each array keeps memory use low.
+
+        Raises:
+            SourceError: A frame cannot be decoded. Never skip such a frame, or replace it.
+        """
+
+    def close(self) -> None:
+        """Release any open files and decoders."""
 
 
 class SourceTraits(NamedTuple):
-    """What a source may also say of itself, in an attribute `traits`."""
+    """Optional facts about a dataset, which a source may keep in an attribute named `traits`."""
 
     version: str = ""
+    """The version of the format, such as `v2.1`."""
     upside_down: bool = False
+    """Whether the frames are known to be stored upside down."""
     notes: Sequence[str] = ()
-    """What `inspect` mentions, and is not worth a warning."""
+    """Remarks that `inspect` shows, and that are not worth a warning."""
 
 
 def traits_of(source: Source) -> SourceTraits:
+    """Return a source's `traits`, or the defaults if it has none."""
     return getattr(source, "traits", SourceTraits())
 
 
 class Camera(Protocol):
-    """One camera whose frames lie apart from the rows. It answers as a `Source` does."""
+    """One camera whose frames are stored apart from the dataset's columns.
+
+    Each method does for this camera what the method of the same name in `Source` does.
+    """
 
     def locate(self, episode: Episode) -> Location: ...
 
@@ -133,74 +293,40 @@ class Camera(Protocol):
 
 
 class Unverifiable(SourceError):
-    """An input cannot be judged now, which says nothing against rows already made from it."""
+    """An input cannot be checked at present, for example because its file is missing or locked.
+
+    Unlike other source errors, this does not imply that the latents cached from it are stale.
+    """
 
 
 def count_mismatch(frames: int, rows: int) -> SourceError:
+    """Return the error for a camera whose number of frames is not the episode's length."""
     return SourceError(f"it has {frames} frames for {rows} rows")
-
-
-def read_fps(fps: object) -> float | None:
-    if fps is not None and not (type(fps) in (int, float) and 0 < cast(float, fps) < math.inf):
-        raise UsageError(f"fps cannot be {fps!r}. Give the frames in a second, such as 30.")
-    return None if fps is None else float(cast(float, fps))
-
-
-def read_task(task: object) -> str | None:
-    if not (task is None or isinstance(task, str)):
-        raise UsageError(f"task cannot be {task!r}. Give a text, as in 'task=\"{task}\"'.")
-    return task
-
-
-def some_of(episodes: Sequence[Episode]) -> Sequence[Episode]:
-    """A few that are not empty, from which to learn what cameras and columns there are."""
-    whole = [episode for episode in episodes if episode.length]
-    return whole[:: 1 + len(whole) // _MOST_LOOKS]
-
-
-def is_image(shape: Sequence[int]) -> bool:
-    """Depth maps and masks are as bulky as frames, so they are not copied as columns."""
-    return sum(side >= 32 for side in shape) >= 2
-
-
-def changes(texts: Sequence[str]) -> list[tuple[int, str]]:
-    """Reduce a text for every frame to the frames at which it changes."""
-    return [(at, task) for at, task in enumerate(texts) if at == 0 or task != texts[at - 1]]
 
 
 @contextmanager
 def explain_read_errors(path: Path | None = None) -> Iterator[None]:
-    """Decoders and file libraries raise every kind of error on a damaged file."""
+    """Turn whatever a decoder or a file library raises for a damaged file into a `SourceError`.
+
+    With `path`, the message is made of whole sentences that name the path and a remedy. Without
+    it, the message is a clause about one episode, for the list of bad episodes.
+    """
     try:
         yield
     except (LatentCacheError, MemoryError):
         raise
     except TooLarge as error:
-        whole = f"Cannot read {path}: {error}. If it is not damaged, store it in smaller parts."
-        raise SourceError(whole if path else str(error)) from error
+        message = f"Cannot read {path}: {error}. If it is not damaged, store it in smaller parts."
+        raise SourceError(message if path else str(error)) from error
     except Exception as error:
+        reason, file = getattr(error, "strerror", None), getattr(error, "filename", None)
         cause = f"{type(error).__name__}: {error}"
-        reason, file = (getattr(error, name, None) for name in ("strerror", "filename"))
         if reason and file:
             cause = f"{str(file).removeprefix('file:')}: {reason}"
         if path is None:
-            passing = isinstance(error, OSError) and error.errno in _NOT_THE_FILES_FAULT
-            raise (Unverifiable if passing else SourceError)(
-                f"it cannot be read ({cause})"
-            ) from error
+            is_inaccessible = isinstance(error, OSError) and error.errno in _ACCESS_ERRNOS
+            error_type = Unverifiable if is_inaccessible else SourceError
+            raise error_type(f"it cannot be read ({cause})") from error
         raise SourceError(
             f"Cannot read {path} ({cause}). If it is damaged or half copied, fetch it again."
         ) from error
-
-
-@contextmanager
-def note_damage(file: Path) -> Iterator[list[str]]:
-    """While episodes are listed, a damaged file spoils only its own, and its fault is noted."""
-    faults: list[str] = []
-    try:
-        with explain_read_errors():
-            yield faults
-    except Unverifiable as error:  # As a bad episode, it would lose rows that are still right.
-        raise SourceError(f"In {file}, {error}. Make it readable, or move it away.") from error
-    except SourceError as error:
-        faults.append(str(error))

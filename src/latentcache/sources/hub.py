@@ -1,6 +1,7 @@
-"""Datasets on the Hugging Face Hub. Their files are fetched into its cache, and read there."""
+"""Download datasets from the Hugging Face Hub into its cache, where they are read as usual."""
 
 import glob
+import logging
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from latentcache._util import text
@@ -16,24 +18,33 @@ from latentcache.errors import SourceError, UsageError
 from latentcache.sources.base import Episode, explain_read_errors
 from latentcache.sources.names import companions, is_label_file
 
-Pick = Callable[[Sequence[Episode]], Iterable[Episode]]
+EpisodePicker = Callable[[Sequence[Episode]], Iterable[Episode]]
+"""A function that takes all episodes of a dataset, and returns those to download."""
+
+_log = logging.getLogger(__name__)
 
 _ADDRESS = re.compile(r"(?:datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:@([^/@]+))?((?:/[^/]+)*)/*", re.ASCII)
-_IN_THE_CACHE = re.compile(r"(.*)/datasets--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})/(.*)")
-_DOWNLOADS_AT_ONCE = 8
+_CACHED_PATH = re.compile(r"(.*)/datasets--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})/(.*)")
+_PARALLEL_DOWNLOADS = 8
 
 
 @dataclass(frozen=True)
 class Address:
+    """A dataset's address on the Hub, written as `hf://OWNER/NAME@REVISION/FOLDER`."""
+
     repository: str
+    """`OWNER/NAME`."""
     revision: str | None
-    inside: str
-    """The file or folder within it, or empty."""
+    """A branch, a tag or a commit, or None for the default branch."""
+    subpath: str
+    """The file or folder within the repository. It is empty for the whole repository."""
 
     @classmethod
     def parse(cls, source: str | os.PathLike[str]) -> "Address | None":
-        """None for a path. One slash after `hf:` will do, as `Path` drops the other."""
-        if not (scheme := re.match(r"hf:/+", written := os.fspath(source))):
+        """Parse an address, or return None if `source` is a local path."""
+        written = os.fspath(source)
+        # One slash after `hf:` is accepted, because `Path` removes the second.
+        if not (scheme := re.match(r"hf:/+", written)):
             return None
         match = _ADDRESS.fullmatch(written[scheme.end() :])
         if not match or {".", ".."} & set(match[3].split("/")):
@@ -45,45 +56,55 @@ class Address:
 
     def __str__(self) -> str:
         revision = f"@{self.revision}" if self.revision else ""
-        return f"hf://{self.repository}{revision}/{self.inside}".rstrip("/")
+        return f"hf://{self.repository}{revision}/{self.subpath}".rstrip("/")
 
 
 class Checkout:
-    """One commit of a dataset. `path` holds its metadata, and whatever was fetched."""
+    """One commit of a dataset on the Hub, opened for downloading.
+
+    Opening it resolves the revision to `commit`, and lists the files. `path` is the dataset's
+    path in the Hub's cache, which holds only the files that have been downloaded.
+    """
 
     def __init__(self, address: Address, *, progress: bool) -> None:
         from huggingface_hub import get_cached_repo_tree, snapshot_download
 
         self.address, self._progress = address, progress
-        self._prefix = prefix = f"{address.inside}/" if address.inside else ""
-        with self._explain():
+        self._prefix = f"{address.subpath}/" if address.subpath else ""
+        with self._explain_errors():
             folder = snapshot_download(
                 address.repository,
                 repo_type="dataset",
                 revision=address.revision,
-                # Every repository has the second, so the library never warns that none matched.
-                allow_patterns=[f"{glob.escape(prefix)}meta/info.json", ".gitattributes"],
+                # Every repository has .gitattributes, so the library never warns of no match.
+                allow_patterns=[f"{glob.escape(self._prefix)}meta/info.json", ".gitattributes"],
                 tqdm_class=slow_downloads(),
             )
             self._root = Path(folder)
-            self.commit, self.path = self._root.name, self._root / address.inside
-            tree = get_cached_repo_tree(
-                address.repository, repo_type="dataset", revision=self.commit
-            )
-        self._sizes = {file.path: file.size for file in tree if _is_part(file.path, address.inside)}
+            self.commit = commit = self._root.name
+            self.path = self._root / address.subpath
+            tree = get_cached_repo_tree(address.repository, repo_type="dataset", revision=commit)
+        self._sizes = {f.path: f.size for f in tree if _may_be_read(f.path, address.subpath)}
+        """The size in bytes of each of the dataset's files, by its path in the repository."""
 
-    def fetch(self, pick: Pick, cameras: Collection[str] | None) -> Path:
-        """LeRobot and ALOHA datasets are fetched in part, and any other whole."""
+    def fetch(self, pick: EpisodePicker, cameras: Collection[str] | None) -> Path:
+        """Download the picked episodes of `cameras`, or of all if that is None. Return `path`.
+
+        Only LeRobot and ALOHA datasets can be downloaded in part. Any other is downloaded whole.
+        """
         if f"{self._prefix}meta/info.json" in self._sizes:
             self._download(name for name in self._sizes if name.startswith(f"{self._prefix}meta/"))
-            self._download(self._of_lerobot(pick, cameras))
+            self._download(self._lerobot_files(pick, cameras))
+        elif files := _aloha_files(self._sizes, self._prefix):
+            self._download(files[episode] for episode in pick(list(files)))
         else:
-            self._download(self._of_others(pick))
+            self._download(self._sizes)
         if not self.path.exists():
             raise SourceError(f"There is nothing at {self.address}. Check the address.")
         return self.path
 
-    def _of_lerobot(self, pick: Pick, cameras: Collection[str] | None) -> Iterable[str]:
+    def _lerobot_files(self, pick: EpisodePicker, cameras: Collection[str] | None) -> Iterable[str]:
+        """Return the files to download. The `meta/` folder must have been downloaded already."""
         from latentcache.sources.lerobot.dataset import LeRobotSource
 
         with explain_read_errors(self.path), closing(LeRobotSource(self.path)) as source:
@@ -92,34 +113,27 @@ class Checkout:
             return self._sizes
         return {file.relative_to(self._root).as_posix() for file in files} & self._sizes.keys()
 
-    def _of_others(self, pick: Pick) -> Iterable[str]:
-        if not (found := _episode_files(self._sizes, self._prefix)):
-            return self._sizes
-        return [found[episode] for episode in pick(list(found))]
-
     def _download(self, files: Iterable[str]) -> None:
         from huggingface_hub import hf_hub_download
 
+        repository, commit = self.address.repository, self.commit
         bars = slow_downloads()
-
-        def download(name: str) -> str:
-            repository, commit = self.address.repository, self.commit
-            return hf_hub_download(
-                repository, name, repo_type="dataset", revision=commit, tqdm_class=bars
-            )
-
-        absent = sorted(name for name in files if not (self._root / name).exists())
-        label = f"Fetching {text.size(sum(self._sizes[name] for name in absent))}"
+        download = partial(
+            hf_hub_download, repository, repo_type="dataset", revision=commit, tqdm_class=bars
+        )
+        missing = sorted(name for name in files if not (self._root / name).exists())
+        _log.info("%d files to download from %s at commit %s", len(missing), repository, commit)
+        label = f"Fetching {text.size(sum(self._sizes[name] for name in missing))}"
         with (
-            self._explain(),
-            track(label, len(absent), "files", progress=self._progress) as advance,
-            ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool,
+            self._explain_errors(),
+            track(label, len(missing), "files", progress=self._progress) as advance,
+            ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool,
         ):
-            for _ in pool.map(download, absent):
+            for _ in pool.map(download, missing):
                 advance(1)
 
     @contextmanager
-    def _explain(self) -> Iterator[None]:
+    def _explain_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -131,8 +145,12 @@ class Checkout:
 
 
 def unfetched(path: Path) -> list[Episode]:
-    """The episodes that a folder in the Hub's cache has upstream, and nothing here tells of."""
-    if not (match := _IN_THE_CACHE.fullmatch(f"{path.as_posix()}/")):
+    """Return the episodes of a partly downloaded ALOHA dataset that exist only on the Hub.
+
+    ALOHA has no metadata that lists its episodes, so the source itself does not know of them.
+    The list is empty for any other dataset, and for a path outside the Hub's cache.
+    """
+    if not (match := _CACHED_PATH.fullmatch(f"{path.as_posix()}/")):
         return []
     from huggingface_hub import get_cached_repo_tree
     from huggingface_hub.errors import CachedRepoTreeNotFoundError
@@ -144,21 +162,28 @@ def unfetched(path: Path) -> list[Episode]:
         )
     except CachedRepoTreeNotFoundError:
         return []
-    found = _episode_files((file.path for file in tree), prefix)
-    return [e for e, file in found.items() if not (path / file.removeprefix(prefix)).exists()]
+    files = _aloha_files((file.path for file in tree), prefix)
+    return [e for e, file in files.items() if not (path / file.removeprefix(prefix)).exists()]
 
 
-def _episode_files(files: Iterable[str], prefix: str) -> dict[Episode, str]:
-    """ALOHA's, in order. Only the file itself says how long an episode is."""
+def _aloha_files(files: Iterable[str], prefix: str) -> dict[Episode, str]:
+    """Return the `episode_N.hdf5` files in the folder `prefix`, in order, by their episode.
+
+    Each episode has the length 0, because only the file itself says how long it is.
+    """
     numbered = re.compile(re.escape(prefix) + r"(episode_([0-9]{1,9}))\.hdf5")
     matches = sorted(filter(None, map(numbered.fullmatch, files)), key=lambda m: int(m[2]))
     return {Episode(int(match[2]), match[1], 0): match[0] for match in matches}
 
 
-def _is_part(file: str, inside: str) -> bool:
-    """Whether the source at `inside` may read `file`. A label file may name any beside it."""
-    *folders, name = inside.split("/")
-    parts, beside = file.split("/"), ["*"] if is_label_file(name) else companions(name)
-    if not inside or parts[: len(folders)] != folders or len(parts) == len(folders):
-        return not inside
-    return any(fnmatchcase(parts[len(folders)], each) for each in (glob.escape(name), *beside))
+def _may_be_read(file: str, subpath: str) -> bool:
+    """Return whether the dataset at `subpath` in a repository may need the repository's `file`."""
+    if not subpath:
+        return True
+    *folders, name = subpath.split("/")
+    parts = file.split("/")
+    if parts[: len(folders)] != folders or len(parts) == len(folders):
+        return False
+    # A label file may name any file in its folder.
+    patterns = ["*"] if is_label_file(name) else [glob.escape(name), *companions(name)]
+    return any(fnmatchcase(parts[len(folders)], pattern) for pattern in patterns)

@@ -1,4 +1,4 @@
-"""A label file: a list of samples, each with its images and its metadata."""
+"""Read a JSON label file: a list of labelled samples, each with a few images."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,17 +12,15 @@ from latentcache._util import limits, text
 from latentcache._util.hashing import Hasher, digest, stat_signature
 from latentcache._util.types import Array, Json
 from latentcache.errors import SourceError
-from latentcache.sources.base import Episode, EpisodeData, FramesInfo, Location, Source
+from latentcache.sources import Episode, EpisodeData, FramesInfo, Location, Source
 from latentcache.sources.io.images import decode_image, open_image, read_image
 from latentcache.sources.io.json_files import parse_json, parsing, read_lines, read_text
 from latentcache.sources.io.video import Video
 from latentcache.sources.names import is_label_file
 
-_CAMERA = "images"
 
-
-class Names(NamedTuple):
-    """What a lab calls the fields of a sample."""
+class _FieldNames(NamedTuple):
+    """The names that a label file uses for the fields of a sample."""
 
     images: str
     video: str
@@ -40,107 +38,122 @@ def detect(
     metadata: str = "metadata",
     root: str = ".",
 ) -> Source | None:
+    """Open `path` if it is a JSON or JSON Lines file.
+
+    Args:
+        path: The label file.
+        samples: The field that lists the samples, if the file is an object. By default, it is
+            the one field that looks like a list of samples.
+        images: The field of a sample that lists its image files.
+        video: The field that names a video, for a sample without image files.
+        frames: The field that lists the sample's frame numbers in that video.
+        metadata: The field with the labels that are meant as input for a model.
+        root: The folder that relative paths start from, itself relative to the file's folder.
+    """
     if not (is_label_file(path.name) and path.is_file()):
         return None
-    names = Names(*map(str, (images, video, frames, metadata)))
-    return LabelSource(path, samples, names, path.parent / Path(str(root)).expanduser())
+    fields = _FieldNames(*map(str, (images, video, frames, metadata)))
+    return LabelSource(path, samples, fields, path.parent / Path(str(root)).expanduser())
 
 
 class LabelSource:
-    """A sample is an episode of one row, numbered by its place in the file."""
+    """An open label file. Each sample is an episode of one row, numbered by its position."""
 
     format = "labels"
     unit = "sample"
     fps: float | None = None
-    cameras: Sequence[str] = (_CAMERA,)
+    cameras: Sequence[str] = ("images",)
     left_out: Mapping[str, str] = {}
     doubts: Sequence[str] = ()
 
-    def __init__(self, path: Path, key: str | None, names: Names, root: Path) -> None:
-        self.path, self._names, self._root = path, names, root
-        self._opened = stat_signature([path])
+    def __init__(self, path: Path, list_name: str | None, fields: _FieldNames, root: Path) -> None:
+        self.path, self._fields, self._root = path, fields, root
+        self._signature = stat_signature([path])
         with parsing(path):
-            self._samples = _read_samples(path, key, names)
+            self._samples = _read_samples(path, list_name, fields)
             limits.require_count(len(self._samples), limits.EPISODES, "samples")
         self.episodes: Sequence[Episode] = [
             Episode(number, f"sample_{number:06d}", 1) for number in range(len(self._samples))
         ]
-        # The windows of neighbouring samples overlap.
-        self._video = lru_cache(64)(Video.scan)
-        self._image_footage = lru_cache(4096)(_image_footage)
+        # Neighbouring samples usually share a video, or some of their images.
+        self._scan_video = lru_cache(64)(Video.scan)
+        self._probe_image = lru_cache(4096)(_probe_image)
 
     def locate(self, episode: Episode, camera: str | None) -> Location:
         if camera is None:
-            return Location((self.path,), (episode.number, self._names, self._opened))
-        return Location(*self._pictures(episode))
+            return Location((self.path,), (episode.number, self._fields, self._signature))
+        return Location(*self._files_and_frames(episode))
 
     def rows(self, episode: Episode) -> EpisodeData:
-        sample = self._sample(episode)
-        metadata = sample.get(self._names.metadata)
+        sample, fields = self._sample(episode), self._fields
+        metadata = sample.get(fields.metadata)
         if not isinstance(metadata, dict | None):
-            raise SourceError(f"its `{self._names.metadata}` is not an object")
-        names = self._names
-        pictures = (names.images,) if sample.get(names.images) else (names.video, names.frames)
-        others = {n: value for n, value in sample.items() if n not in (*pictures, names.metadata)}
+            raise SourceError(f"its `{fields.metadata}` is not an object")
+        media = (fields.images,) if sample.get(fields.images) else (fields.video, fields.frames)
+        others = {n: value for n, value in sample.items() if n not in (*media, fields.metadata)}
         labels = others | (metadata or {})
-        meant = labels if metadata is None else metadata
-        written = [sample.get(name) for name in pictures]
         return EpisodeData(
-            dict(_columns(labels)), labels=labels, metadata=sorted(meant), pictures=written
+            columns=dict(_numeric_columns(labels)),
+            labels=labels,
+            metadata=sorted(labels if metadata is None else metadata),
+            pictures=[sample.get(name) for name in media],
         )
 
     def probe(self, episode: Episode, camera: str) -> FramesInfo:
-        files, ranks = self._pictures(episode)
-        if ranks is None:
-            pictures = [self._image_footage(file) for file in files]
+        files, frames = self._files_and_frames(episode)
+        if frames is None:
+            infos = [self._probe_image(file) for file in files]
         else:
-            video = self._video(files[0])
-            if max(ranks) >= len(video.shown):
+            video = self._scan_video(files[0])
+            if max(frames) >= len(video.shown):
                 raise SourceError(f"{files[0].name} has frames 0 to {len(video.shown) - 1} only")
-            pictures = [video.probe(rank, 1) for rank in ranks]
-        return pictures[0]._replace(digest=digest([picture.digest for picture in pictures]))
+            infos = [video.probe(frame, 1) for frame in frames]
+        return infos[0]._replace(digest=digest([info.digest for info in infos]))
 
     def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
-        files, ranks = self._pictures(episode)
-        if ranks is None:
+        files, frames = self._files_and_frames(episode)
+        if frames is None:
             yield from (decode_image(read_image(file)) for file in files)
         else:
-            picked = self._video(files[0]).pick(ranks)
-            yield from (picked[rank][None] for rank in ranks)
+            decoded = self._scan_video(files[0]).pick(frames)
+            yield from (decoded[frame][None] for frame in frames)
 
     def close(self) -> None:
-        self._video.cache_clear()
+        self._scan_video.cache_clear()
 
     def _sample(self, episode: Episode) -> Json:
         if not isinstance(sample := self._samples[episode.number], dict):
             raise SourceError("it is not an object")
         return sample
 
-    def _pictures(self, episode: Episode) -> tuple[tuple[Path, ...], list[int] | None]:
-        """A sample's image files, or its video and the frames in it."""
-        sample, names = self._sample(episode), self._names
-        if sample.get(names.images):
-            return tuple(self._file(p, names.images) for p in _listed(sample[names.images])), None
-        if not sample.get(names.video):
+    def _files_and_frames(self, episode: Episode) -> tuple[tuple[Path, ...], list[int] | None]:
+        """Return a sample's image files and None, or its video file and its frame numbers."""
+        sample, fields = self._sample(episode), self._fields
+        if images := sample.get(fields.images):
+            return tuple(self._file(image, fields.images) for image in _as_list(images)), None
+        if not sample.get(fields.video):
             raise SourceError(
-                f"it has neither `{names.images}` nor `{names.video}`; if the field has another "
+                f"it has neither `{fields.images}` nor `{fields.video}`; if the field has another "
                 "name, give --source-arg images=NAME"
             )
-        ranks = _listed(sample.get(names.frames))
-        if not ranks or not all(type(r) in (int, float) and r >= 0 and r % 1 == 0 for r in ranks):
-            raise SourceError(f"its `{names.frames}` must list frame numbers, counted from 0")
-        return (self._file(sample[names.video], names.video),), [int(rank) for rank in ranks]
+        frames = _as_list(sample.get(fields.frames))
+        if not frames or not all(type(n) in (int, float) and n >= 0 and n % 1 == 0 for n in frames):
+            raise SourceError(f"its `{fields.frames}` must list frame numbers, counted from 0")
+        return (self._file(sample[fields.video], fields.video),), [int(n) for n in frames]
 
-    def _file(self, written: object, field: str) -> Path:
-        if not isinstance(written, str) or "\0" in written:
+    def _file(self, value: object, field: str) -> Path:
+        """Return the path that a sample gives as `value` in its `field`."""
+        if not isinstance(value, str) or "\0" in value:
             raise SourceError(f"its `{field}` holds something other than a path")
-        return self._root / written.replace("\\", "/")
+        return self._root / value.replace("\\", "/")
 
 
-def _read_samples(path: Path, key: str | None, names: Names) -> list[Any]:
+def _read_samples(path: Path, list_name: str | None, fields: _FieldNames) -> list[Any]:
+    """Read the samples from a JSON array, from JSON Lines, or from a list inside an object."""
     try:
         content = parse_json(read_text(path, limits.LISTING_BYTES))
     except json.JSONDecodeError as error:
+        # "Extra data" means that a second value follows the first, as in JSON Lines.
         if path.suffix.lower() == ".json" and error.msg != "Extra data":
             raise
         return [sample for _, sample in read_lines(path)]
@@ -149,43 +162,42 @@ def _read_samples(path: Path, key: str | None, names: Names) -> list[Any]:
     if not isinstance(content, dict):
         raise ValueError("it holds no list of samples")
     lists = [name for name, value in content.items() if isinstance(value, list)]
-    found = [n for n in lists if n == key or (key is None and _holds_objects(content[n]))]
-    own = {names.images, names.video, names.frames}
-    if key is None and (likely := [name for name in found if own & content[name][0].keys()]):
-        found = likely
-    elif key is None and own & content.keys():
-        return [content]  # JSON Lines with one line.
-    if len(found) != 1:
+    if list_name is not None:
+        candidates = [name for name in lists if name == list_name]
+    else:
+        candidates = [n for n in lists if content[n] and isinstance(content[n][0], dict)]
+        media = {fields.images, fields.video, fields.frames}
+        if with_media := [name for name in candidates if media & content[name][0].keys()]:
+            candidates = with_media
+        elif media & content.keys():
+            return [content]  # The object is itself a sample: JSON Lines with only one line.
+    if len(candidates) != 1:
         raise SourceError(
             f"Cannot tell which field of {path} lists the samples. Give --source-arg "
             f"samples=NAME, with one of: {text.listing(lists)}."
         )
-    return list(content[found[0]])
+    return list(content[candidates[0]])
 
 
-def _holds_objects(values: list[Any]) -> bool:
-    return bool(values) and isinstance(values[0], dict)
-
-
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _image_footage(file: Path) -> FramesInfo:
+def _probe_image(file: Path) -> FramesInfo:
     encoded = read_image(file)
     width, height = open_image(encoded, file.name).size
     return FramesInfo(Hasher(encoded).hexdigest(), height, width)
 
 
-def _columns(labels: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Array]]:
-    """The numeric labels, each as a column of one row."""
+def _numeric_columns(labels: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Array]]:
+    """Yield each numeric label as a column of one row. A nested label is named `outer.inner`."""
     for name, value in labels.items():
         if isinstance(value, dict):
-            yield from _columns(value, f"{prefix}{name}.")
+            yield from _numeric_columns(value, f"{prefix}{name}.")
             continue
         try:
             values = np.array([value])
-        except ValueError:  # Ragged.
+        except ValueError:  # The label's lists differ in length.
             continue
         if name and values.size and values.dtype.kind in "biuf":
             yield (prefix + name).replace("/", "."), values

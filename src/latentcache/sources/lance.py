@@ -1,4 +1,10 @@
-"""stable-worldmodel's Lance tables."""
+"""Read a stable-worldmodel dataset in Lance tables.
+
+The table `NAME.lance` has one row for each frame. A camera is either a column of JPEGs in it, or
+one video for each episode in `NAME_videos.lance`. Task texts may be in `NAME_episodes.lance`.
+
+pyarrow is imported inside the functions, so that `detect` does not load it for other formats.
+"""
 
 import io
 import itertools
@@ -13,64 +19,65 @@ from latentcache._util.hashing import stat_signature
 from latentcache._util.plugins import import_extra
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.sources import names
-from latentcache.sources.base import Episode, Location, Source
+from latentcache.sources import Episode, Location, Source, names
 from latentcache.sources.io.array_source import TASK_NAMES, ArraySource
 from latentcache.sources.io.arrays import LazyArray
 from latentcache.sources.io.cameras import VideoCamera
-from latentcache.sources.io.video import Content, VideoReader
-
-
-def detect(path: Path) -> Source | None:
-    tables = filter(is_table, names.visible(path.glob("*.lance")))
-    found = [table for table in tables if not table.stem.endswith(("_videos", "_episodes"))]
-    if not (table := path if is_table(path) else names.only(found, path, "Lance tables")):
-        return None
-
-    return open_lance(table)
-
-
-def is_table(path: Path) -> bool:
-    return (path / "_versions").is_dir()
-
+from latentcache.sources.io.video import VideoOpener, VideoReader
 
 _ROWS_PER_READ = 64
 
 
-class _LanceTable:
-    """One version, whatever is written later."""
+def detect(path: Path) -> Source | None:
+    """Open `path` if it is a Lance table, or a folder that contains one."""
+    tables = filter(_is_table, names.visible_files(path.glob("*.lance")))
+    main_tables = [table for table in tables if not table.stem.endswith(("_videos", "_episodes"))]
+    table = path if _is_table(path) else names.at_most_one(main_tables, path, "Lance tables")
+    return _open_dataset(table) if table else None
 
-    def __init__(self, path: Path, *needed: str) -> None:
+
+def _is_table(path: Path) -> bool:
+    return (path / "_versions").is_dir()
+
+
+class _LanceTable:
+    """An open table that has the `required` columns. Later writes to the table are not seen."""
+
+    def __init__(self, path: Path, *required: str) -> None:
         lance = import_extra("lance", "lance", f"Reading {path}", SourceError)
-        self.path, self.opened = path, stat_signature(sorted((path / "_versions").iterdir()))
-        self.data = lance.dataset(str(path))
-        self.names: list[str] = self.data.schema.names
-        if lacking := set(needed) - set(self.names):
+        self.path = path
+        self.signature = stat_signature(sorted((path / "_versions").iterdir()))
+        self.dataset = lance.dataset(str(path))
+        self.columns: list[str] = self.dataset.schema.names
+        if missing := set(required) - set(self.columns):
             raise SourceError(
-                f"{path} is not in stable-worldmodel's layout: it lacks {text.listing(lacking)}. "
+                f"{path} is not in stable-worldmodel's layout: it lacks {text.listing(missing)}. "
                 "Convert it, or name another dataset."
             )
-        fragments = self.data.get_fragments()
+        # Lance stores a table as fragments, each with a range of rows in its own files.
+        fragments = self.dataset.get_fragments()
         self._files = [[path / "data" / file.path for file in f.data_files()] for f in fragments]
         self._ends = np.cumsum([fragment.count_rows() for fragment in fragments], dtype=np.int64)
         self.rows = int(self._ends[-1]) if fragments else 0
         limits.require_count(self.rows, limits.ROWS, "rows")
 
-    def whole(self, column: str) -> Any:
-        return self.data.to_table([column])[column]
+    def read(self, column: str) -> Any:
+        """Read a whole column, as an Arrow array."""
+        return self.dataset.to_table([column])[column]
 
     def files(self, rows: Array) -> tuple[Path, ...]:
+        """Return the files that hold the rows with these indices."""
         fragments = np.unique(np.searchsorted(self._ends, rows, side="right"))
         return tuple(file for fragment in fragments for file in self._files[fragment])
 
-    def flat(self, column: str, order: Array) -> LazyArray:
-        """The column's rows, in this order."""
+    def lazy_array(self, column: str, order: Array) -> LazyArray:
+        """Return a column as an array whose row `i` is the table's row `order[i]`."""
         from latentcache.sources.io.arrow import is_numeric, to_numpy
 
-        numeric = is_numeric(self.data.schema.field(column).type)
+        numeric = is_numeric(self.dataset.schema.field(column).type)
 
         def fetch(start: int, stop: int) -> Array:
-            values = self.data.take(order[start:stop], [column])[column]
+            values = self.dataset.take(order[start:stop], [column])[column]
             if numeric:
                 return to_numpy(values)
             return np.fromiter(values.to_pylist(), object, len(values))
@@ -82,12 +89,12 @@ class _LanceTable:
             dtype=first.dtype,
             fetch=fetch,
             files=lambda start, stop: self.files(order[start:stop]),
-            chunk=_ROWS_PER_READ,
+            chunk_rows=_ROWS_PER_READ,
         )
 
 
-class _Blobs(VideoCamera):
-    """A camera whose videos are cells of a table."""
+class _TableCamera(VideoCamera):
+    """A camera whose videos are stored in a table. `rows` has the row of each episode number."""
 
     def __init__(self, camera: str, reader: VideoReader, table: _LanceTable, rows: dict[int, int]):
         super().__init__(camera, reader, {})
@@ -95,20 +102,20 @@ class _Blobs(VideoCamera):
 
     def locate(self, episode: Episode) -> Location:
         row = self._row(episode)
-        return Location(
-            self._table.files(np.array([row])), (row, episode.length, self._table.opened)
-        )
+        files = self._table.files(np.array([row]))
+        return Location(files, (row, episode.length, self._table.signature))
 
-    def _find(self, episode: Episode) -> tuple[Path, Content]:
+    def _find_video(self, episode: Episode) -> tuple[Path, VideoOpener]:
         row = self._row(episode)
 
-        def content() -> io.BytesIO:
-            [blob] = self._table.data.take_blobs("video_bytes", indices=[row])
+        def open_blob() -> io.BytesIO:
+            [blob] = self._table.dataset.take_blobs("video_bytes", indices=[row])
             limits.require_bytes(blob.size(), limits.READ_BYTES, "its video")
             with blob:
                 return io.BytesIO(blob.read())
 
-        return self._table.path / f"the video in row {row}", content
+        # No such file exists. The path only identifies the video, and names it in messages.
+        return self._table.path / f"the video in row {row}", open_blob
 
     def _row(self, episode: Episode) -> int:
         if episode.number not in self._rows:
@@ -116,17 +123,17 @@ class _Blobs(VideoCamera):
         return self._rows[episode.number]
 
 
-def open_lance(path: Path) -> Source:
+def _open_dataset(path: Path) -> Source:
     from latentcache.sources.io.arrow import to_numpy
 
     table = _LanceTable(path, "episode_idx", "step_idx")
-    episodes, steps = (to_numpy(table.whole(name)).ravel() for name in ("episode_idx", "step_idx"))
-    # An update or a compaction may move rows, so their order is the one that they state.
+    episodes, steps = (to_numpy(table.read(name)).ravel() for name in ("episode_idx", "step_idx"))
+    # An update or a compaction may move rows, so the stored order means nothing.
     order = np.lexsort((steps, episodes))
     episodes, steps = episodes[order], steps[order]
-    if len(twice := episodes[1:][(np.diff(episodes) == 0) & (np.diff(steps) == 0)]):
+    if repeated := episodes[1:][(np.diff(episodes) == 0) & (np.diff(steps) == 0)].tolist():
         raise SourceError(
-            f"In {path}, the rows of {text.some_episodes(twice.tolist())} repeat a `step_idx`, and "
+            f"In {path}, the rows of {text.some_episodes(repeated)} repeat a `step_idx`, and "
             "have no order. If two tables were joined, give each episode its own `episode_idx`."
         )
     if not ((episodes >= 0) & (episodes % 1 == 0) & (steps >= 0)).all():
@@ -134,42 +141,47 @@ def open_lance(path: Path) -> Source:
     numbers, starts, lengths = np.unique(episodes, return_index=True, return_counts=True)
     limits.require_count(len(numbers), limits.EPISODES, "episodes")
     reader = VideoReader()
-    reels = dict(_reels(path, reader))
-    depth = dict.fromkeys(filter(names.is_depth, reels), names.NAMED_AS_DEPTH)
-    tasks, opened = _tasks(path)
+    cameras = dict(_video_cameras(path, reader))
+    left_out = dict.fromkeys(filter(names.is_depth, cameras), names.NAMED_AS_DEPTH)
+    tasks, tasks_signature = _read_tasks(path)
     return ArraySource(
         format="swm-lance",
         path=path,
-        arrays={name: table.flat(name, order) for name in table.names if table.rows},
+        arrays={name: table.lazy_array(name, order) for name in table.columns if table.rows},
         starts=starts.tolist(),
         lengths=lengths.tolist(),
         numbers=numbers.astype(int).tolist(),
-        reels={name: reel for name, reel in reels.items() if name not in depth},
+        other_cameras={name: camera for name, camera in cameras.items() if name not in left_out},
         tasks=tasks,
-        opened=table.opened + opened,
-        left_out=depth,
+        opened=table.signature + tasks_signature,
+        left_out=left_out,
         close=reader.close,
     )
 
 
-def _companion(path: Path, suffix: str, *needed: str) -> _LanceTable | None:
-    beside = path.with_name(f"{path.stem}{suffix}.lance")
-    return _LanceTable(beside, "episode_idx", *needed) if is_table(beside) else None
+def _open_companion(path: Path, suffix: str, *required: str) -> _LanceTable | None:
+    """Open the table that has the main table's name plus `suffix`, if there is one."""
+    companion = path.with_name(f"{path.stem}{suffix}.lance")
+    return _LanceTable(companion, "episode_idx", *required) if _is_table(companion) else None
 
 
-def _reels(path: Path, reader: VideoReader) -> Iterator[tuple[str, _Blobs]]:
-    if table := _companion(path, "_videos", "video_key", "video_bytes"):
-        keys, episodes = (table.whole(name).to_pylist() for name in ("video_key", "episode_idx"))
-        entries = sorted(zip(keys, episodes, itertools.count()))
+def _video_cameras(path: Path, reader: VideoReader) -> Iterator[tuple[str, _TableCamera]]:
+    """Yield each camera in `NAME_videos.lance`, with its name."""
+    if table := _open_companion(path, "_videos", "video_key", "video_bytes"):
+        cameras, episodes = (table.read(name).to_pylist() for name in ("video_key", "episode_idx"))
+        entries = sorted(zip(cameras, episodes, itertools.count()))
         if len({entry[:2] for entry in entries}) < len(entries):
             raise SourceError(f"{table.path} has two videos of one episode and camera. Drop one.")
-        for camera, own in itertools.groupby(entries, lambda entry: entry[0]):
-            yield camera, _Blobs(camera, reader, table, {episode: row for _, episode, row in own})
+        for camera, videos in itertools.groupby(entries, lambda entry: entry[0]):
+            rows = {episode: row for _, episode, row in videos}
+            yield camera, _TableCamera(camera, reader, table, rows)
 
 
-def _tasks(path: Path) -> tuple[dict[int, str], str]:
-    table = _companion(path, "_episodes")
-    if not (table and (name := next((name for name in TASK_NAMES if name in table.names), None))):
+def _read_tasks(path: Path) -> tuple[dict[int, str], str]:
+    """Return the task texts in `NAME_episodes.lance` by episode, and that table's signature."""
+    table = _open_companion(path, "_episodes")
+    column = next((name for name in TASK_NAMES if table and name in table.columns), None)
+    if not (table and column):
         return {}, ""
-    pairs = zip(table.whole("episode_idx").to_pylist(), table.whole(name).to_pylist(), strict=True)
-    return {episode: task for episode, task in pairs if isinstance(task, str)}, table.opened
+    pairs = zip(table.read("episode_idx").to_pylist(), table.read(column).to_pylist(), strict=True)
+    return {episode: task for episode, task in pairs if isinstance(task, str)}, table.signature

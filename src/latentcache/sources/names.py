@@ -1,4 +1,4 @@
-"""What the names of files, episodes and cameras tell."""
+"""Interpret the names of files, episodes and cameras."""
 
 import glob
 import itertools
@@ -10,65 +10,85 @@ from pathlib import Path, PurePath
 from latentcache._util import text
 from latentcache.errors import SourceError
 
-VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
-IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 NAMED_AS_DEPTH = "it is named as a depth map; if it is RGB, put `rgb` in its name"
+"""The reason in `Source.left_out` for a camera that `is_depth` rejects."""
 
 
 def is_video(file: str) -> bool:
-    return file.lower().endswith(VIDEOS)
+    return file.lower().endswith(VIDEO_SUFFIXES)
+
+
+def is_video_or_image(file: str) -> bool:
+    return file.lower().endswith(VIDEO_SUFFIXES + IMAGE_SUFFIXES)
+
+
+def is_label_file(file: str) -> bool:
+    return file.lower().endswith((".json", ".jsonl", ".ndjson"))
 
 
 def words(name: str) -> set[str]:
+    """Return the words of a name in lower case: `leftRGB_cam2` has "left", "rgb" and "cam"."""
     return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
 
 
 def is_depth(name: str) -> bool:
-    """Depth is often stored in three channels, and then only its name gives it away."""
+    """Return whether a name is that of a depth map.
+
+    Depth is often stored in three channels, and then only its name distinguishes it from RGB.
+    """
     found = words(name)
-    is_named = any(word.endswith(("depth", "depths", "depthmap", "disparity")) for word in found)
-    return is_named and not found & {"rgb", "color", "colour"}
+    says_depth = any(word.endswith(("depth", "depths", "depthmap", "disparity")) for word in found)
+    return says_depth and not found & {"rgb", "color", "colour"}
 
 
 def resolve_camera(name: str, cameras: Collection[str]) -> str:
+    """Return the camera that a user means by `name`, which may be abbreviated or contain `/`."""
     return text.resolve(name.replace("/", "."), cameras, "camera")
 
 
 def in_natural_order(names: Iterable[str]) -> list[str]:
-    """With `demo_2` before `demo_10`."""
+    """Sort names with their numbers compared by value, so `demo_2` comes before `demo_10`."""
 
     def key(name: str) -> tuple[list[tuple[int, str]], str]:
-        pieces = enumerate(re.split(r"([0-9]+)", name))
-        return [(len(p.lstrip("0")), p.lstrip("0")) if at % 2 else (0, p) for at, p in pieces], name
+        # The parts at odd indices are numbers. Comparing their length and then their digits
+        # orders them by value, even if they are too long for `int` to parse.
+        parts = enumerate(re.split(r"([0-9]+)", name))
+        return [(len(p.lstrip("0")), p.lstrip("0")) if i % 2 else (0, p) for i, p in parts], name
 
     return sorted(names, key=key)
 
 
-def numbers(names: Sequence[str]) -> list[int]:
-    """The numbers in names that differ only by one, as `demo_7` and `demo_9` do. Else places.
+def episode_numbers(names: Sequence[str]) -> list[int]:
+    """Return a number for each episode name.
 
-    A few strays that start alike, such as `demo_7 copy`, come last and renumber no other.
+    If most names differ only by a number, as `demo_7` and `demo_9` do, those numbers are used. A
+    few other names with the same beginning, such as `demo_7 copy`, are numbered after them, so
+    that they renumber no other episode. In any other case, the names are numbered by position.
     """
     matches = (re.fullmatch(r"(.*?)([0-9]+)([^0-9]*)", name, re.DOTALL) for name in names)
-    series: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
+    # Group the names by the text before and after their last number.
+    groups: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
     for match in matches:
         if match and len(match[2]) <= 9:
-            series[match[1], match[3]][match[0]] = int(match[2])
-    for (prefix, _), own in series.items():
-        is_main = len(set(own.values())) == len(own) > len(names) / 2
-        if is_main and all(re.match(f"{re.escape(prefix)}[0-9]", name) for name in names):
-            spare = itertools.count(max(own.values()) + 1)
-            return [own[name] if name in own else next(spare) for name in names]
+            groups[match[1], match[3]][match[0]] = int(match[2])
+    for (prefix, _), numbers in groups.items():
+        is_majority = len(set(numbers.values())) == len(numbers) > len(names) / 2
+        if is_majority and all(re.match(f"{re.escape(prefix)}[0-9]", name) for name in names):
+            unused = itertools.count(max(numbers.values()) + 1)
+            return [numbers[name] if name in numbers else next(unused) for name in names]
     return list(range(len(names)))
 
 
-def visible(files: Iterable[Path]) -> list[Path]:
-    """Less hidden files, such as the `._` twins that macOS leaves on other disks."""
-    named = {file.name: file for file in files if not file.name.startswith(".")}
-    return [named[name] for name in in_natural_order(named)]
+def visible_files(files: Iterable[Path]) -> list[Path]:
+    """Sort files in natural order, and drop hidden ones such as the `._` files of macOS."""
+    by_name = {file.name: file for file in files if not file.name.startswith(".")}
+    return [by_name[name] for name in in_natural_order(by_name)]
 
 
-def only(found: Collection[Path], folder: Path, what: str) -> Path | None:
+def at_most_one(found: Collection[Path], folder: Path, what: str) -> Path | None:
+    """Return the one dataset that was found in `folder`, or None. Several are an error."""
     if len(found) > 1:
         names = text.listing(sorted(file.name for file in found)[:5])
         raise SourceError(f"{folder} holds several {what} ({names}). Name one of them.")
@@ -76,15 +96,13 @@ def only(found: Collection[Path], folder: Path, what: str) -> Path | None:
 
 
 def companions(name: str) -> list[str]:
-    """Glob patterns for the files and folders beside `name`, whether or not they exist yet."""
+    """Return glob patterns for the neighbouring files and folders that are read with `name`.
+
+    They need not exist yet. A label file is not covered, because it may name any file.
+    """
     stem = glob.escape(PurePath(name).stem)
     if name == "frames.npy":
         return ["*.npy", "latent_meta*.json"]
     if is_video(name):
         return [stem, f"{stem}.np[yz]", f"{stem}.txt"]
     return [f"{stem}_videos.lance", f"{stem}_episodes.lance"]
-
-
-def is_label_file(name: str) -> bool:
-    """Its companions are whatever it names."""
-    return name.lower().endswith((".json", ".jsonl", ".ndjson"))

@@ -1,4 +1,8 @@
-"""A folder with `frames.npy`, `[episodes, frames, H, W, 3]`, and columns beside it."""
+"""Read NumPy files, and the format that consists of them.
+
+That format is a folder with a `frames.npy` of shape `[episodes, frames, height, width, 3]`, and
+one more `.npy` file for each column.
+"""
 
 import math
 import re
@@ -14,19 +18,19 @@ from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources.base import Source, explain_read_errors
 from latentcache.sources.io.array_source import ArraySource
-from latentcache.sources.io.arrays import LazyArray, RawFrames
-
-_FRAMES = "frames.npy"
+from latentcache.sources.io.arrays import LazyArray, LazyArrays, RawFrames
 
 
 def detect(path: Path) -> Source | None:
-    folder = path.parent if path.name == _FRAMES else path
-    if not (folder / _FRAMES).is_file():
+    """Open `path` if it is a `frames.npy`, or a folder that has one."""
+    folder = path.parent if path.name == "frames.npy" else path
+    frames_file = folder / "frames.npy"
+    if not frames_file.is_file():
         return None
-    shape = npy_shape(folder / _FRAMES)
-    if len(shape) != 5 or not RawFrames.fits(flat_npy(folder / _FRAMES, by_episode=True)):
+    shape = npy_shape(frames_file)
+    if len(shape) != 5 or not RawFrames.fits(flat_npy(frames_file, by_episode=True)):
         raise SourceError(
-            f"{folder / _FRAMES} has shape {list(shape)}. Store it as [episodes, frames, height, "
+            f"{frames_file} has shape {list(shape)}. Store it as [episodes, frames, height, "
             "width, 3], in uint8."
         )
     episodes, length = shape[:2]
@@ -42,43 +46,99 @@ def detect(path: Path) -> Source | None:
     )
 
 
-def read_folder(
-    folder: Path, episodes: int, length: int
-) -> tuple[dict[str, LazyArray], dict[str, str]]:
-    """The arrays that have rows for such episodes, and why each other file is left out."""
+def read_folder(folder: Path, episodes: int, length: int) -> tuple[LazyArrays, dict[str, str]]:
+    """Open the `.npy` files whose shape starts with `[episodes, length]`, or one row fewer.
+
+    Return those arrays by name, and for each other file the reason why it is left out. Hidden
+    files, latents, and files that `export` wrote are ignored.
+    """
     arrays, left_out = {}, {}
     exported = exported_files(folder)
     for file in sorted(folder.glob("*.npy")):
-        if file.name.startswith(".") or file.name in exported or _is_latent(file):
+        if file.name.startswith(".") or file.name in exported or _is_posterior(file):
             continue
         try:
-            found = npy_shape(file)
+            shape = npy_shape(file)
         except SourceError:
             left_out[file.stem] = "it is truncated, or holds pickled objects"
             continue
-        if found[:2] in ((episodes, length), (episodes, length - 1)) and found[1]:
+        if shape[:2] in ((episodes, length), (episodes, length - 1)) and shape[1]:
             arrays[file.stem] = flat_npy(file, by_episode=True)
         else:
             left_out[file.stem] = (
-                f"its shape, {list(found)}, starts with neither [{episodes}, {length}] "
+                f"its shape, {list(shape)}, starts with neither [{episodes}, {length}] "
                 f"nor [{episodes}, {length - 1}]"
             )
     return arrays, left_out
 
 
-def _is_latent(file: Path) -> bool:
-    """Posteriors that a trainer keeps beside its frames are an output, not a column."""
-    match = re.fullmatch(r"(mu|logvar)(.*)", file.stem)
-    if match is None:
-        return False
-    partners = (
-        f"{'logvar' if match[1] == 'mu' else 'mu'}{match[2]}.npy",
-        f"latent_meta{match[2]}.json",
+def flat_npy(file: Path, *, by_episode: bool) -> LazyArray:
+    """Open a `.npy` file of shape `[rows, ...]`, or with `by_episode`, `[episodes, rows, ...]`.
+
+    Either way, the result has a single axis of rows, in which the episodes follow one another.
+    """
+    mapped = _memory_map(file)
+    row_axes = 2 if by_episode else 1
+    outer_shape, row_shape = mapped.shape[:row_axes], mapped.shape[row_axes:]
+
+    def fetch(start: int, stop: int) -> Array:
+        if not mapped.flags.c_contiguous:
+            return np.asarray(mapped[np.unravel_index(np.arange(start, stop), outer_shape)])
+        # Read from the file, because pages read through the map would stay in this process's RAM.
+        row_size = math.prod(row_shape)
+        offset = mapped.offset + start * row_size * mapped.itemsize
+        values = np.fromfile(file, mapped.dtype, (stop - start) * row_size, offset=offset)
+        return values.reshape(stop - start, *row_shape)
+
+    return LazyArray(
+        rows=math.prod(outer_shape),
+        shape=row_shape,
+        dtype=mapped.dtype,
+        fetch=fetch,
+        files=lambda start, stop: (file,),
+        episode_rows=outer_shape[1] if by_episode else None,
     )
+
+
+def read_npz(file: Path) -> LazyArrays:
+    """Read the arrays of an `.npz` file into memory, except scalars and pickled objects.
+
+    An array that was saved without a name is named after the file.
+    """
+    arrays = {}
+    with explain_read_errors(file), zipfile.ZipFile(file) as archive:
+        limits.require_bytes(sum(e.file_size for e in archive.infolist()), limits.READ_BYTES)
+        for member in archive.namelist():
+            with archive.open(member) as opened:
+                shape, is_fortran, dtype = _read_header(opened)
+                if shape and not dtype.hasobject:
+                    values = np.frombuffer(opened.read(), dtype)
+                    values = values.reshape(shape, order="F" if is_fortran else "C")
+                    name = file.stem if member == "arr_0.npy" else member.removesuffix(".npy")
+                    arrays[name] = LazyArray.in_memory(values, file)
+    return arrays
+
+
+def npy_shape(file: Path) -> tuple[int, ...]:
+    return _memory_map(file).shape
+
+
+def is_pickled(file: Path) -> bool:
+    """Return whether a `.npy` file holds Python objects, which would have to be unpickled."""
+    with file.open("rb") as opened:
+        return _read_header(opened)[2].hasobject
+
+
+def _is_posterior(file: Path) -> bool:
+    """Return whether a file holds the `mu` or `logvar` latents that some trainers keep here."""
+    if not (match := re.fullmatch(r"(mu|logvar)(.*)", file.stem)):
+        return False
+    other_half = "logvar" if match[1] == "mu" else "mu"
+    partners = (f"{other_half}{match[2]}.npy", f"latent_meta{match[2]}.json")
     return any(file.with_name(partner).exists() for partner in partners)
 
 
-def _map(file: Path) -> "np.memmap[tuple[int, ...], np.dtype[np.generic]]":
+def _memory_map(file: Path) -> "np.memmap[tuple[int, ...], np.dtype[np.generic]]":
     try:
         return np.lib.format.open_memmap(file, mode="r")
     except (OSError, ValueError, EOFError) as error:
@@ -88,58 +148,8 @@ def _map(file: Path) -> "np.memmap[tuple[int, ...], np.dtype[np.generic]]":
         ) from error
 
 
-def is_pickled(file: Path) -> bool:
-    with file.open("rb") as opened:
-        return _read_header(opened)[2].hasobject
-
-
-def read_npz(file: Path) -> dict[str, LazyArray]:
-    """An array that was saved without a name takes the file's. Pickled ones are left out."""
-    arrays = {}
-    with explain_read_errors(file), zipfile.ZipFile(file) as archive:
-        limits.require_bytes(sum(e.file_size for e in archive.infolist()), limits.READ_BYTES)
-        for member in archive.namelist():
-            with archive.open(member) as opened:
-                shape, is_fortran, dtype = _read_header(opened)
-                if shape and not dtype.hasobject:
-                    values = np.frombuffer(opened.read(), dtype)
-                    name = file.stem if member == "arr_0.npy" else member.removesuffix(".npy")
-                    arrays[name] = LazyArray.of(
-                        values.reshape(shape, order="F" if is_fortran else "C"), file
-                    )
-    return arrays
-
-
 def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
-    npy = np.lib.format
-    is_short = npy.read_magic(file) == (1, 0)
-    return npy.read_array_header_1_0(file) if is_short else npy.read_array_header_2_0(file)
-
-
-def npy_shape(file: Path) -> tuple[int, ...]:
-    return _map(file).shape
-
-
-def flat_npy(file: Path, *, by_episode: bool) -> LazyArray:
-    """Read rows from a file of `[rows, ...]`, or with `by_episode`, `[episodes, rows, ...]`."""
-    mapped = _map(file)
-    leading = 2 if by_episode else 1
-    outer, shape, dtype = mapped.shape[:leading], mapped.shape[leading:], mapped.dtype
-
-    def fetch(start: int, stop: int) -> Array:
-        if not mapped.flags.c_contiguous:
-            return np.asarray(mapped[np.unravel_index(np.arange(start, stop), outer)])
-        # Plain reads, as pages read through the map would stay resident in this process.
-        width = math.prod(shape)
-        offset = mapped.offset + start * width * dtype.itemsize
-        values = np.fromfile(file, dtype, (stop - start) * width, offset=offset)
-        return values.reshape(stop - start, *shape)
-
-    return LazyArray(
-        rows=math.prod(outer),
-        shape=shape,
-        dtype=dtype,
-        fetch=fetch,
-        files=lambda start, stop: (file,),
-        period=outer[1] if by_episode else None,
-    )
+    """Return an array's shape, whether it is in Fortran order, and its type."""
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)

@@ -1,4 +1,4 @@
-"""A folder's files by camera and episode number."""
+"""Group a folder's videos and images by camera and episode, and make a `Camera` of each group."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,65 +11,79 @@ from latentcache.sources.base import Camera
 from latentcache.sources.folders.patterns import FolderLayout, MediaFile
 from latentcache.sources.io.cameras import ImageSequenceCamera, VideoCamera
 from latentcache.sources.io.video import VideoReader
-from latentcache.sources.names import is_video
 
 
 class MediaIndex:
-    """If `counted`, images' numbers count frames, from `start` where the format has one."""
+    """The episodes and cameras that the files in a folder make up.
+
+    If `timestamps` is true, the numbers in the images' names may have gaps. Otherwise they must
+    be evenly spaced. They must then start at `first_frame`, or by default, where most episodes do.
+    """
 
     def __init__(
-        self, root: Path, arranged: FolderLayout, *, counted: bool, start: int | None = None
+        self, root: Path, layout: FolderLayout, *, timestamps: bool, first_frame: int | None = None
     ) -> None:
-        listed = names.in_natural_order({shot.episode for shot in arranged.shots})
-        self.numbers = dict(zip(listed, names.numbers(listed), strict=True))
-        self.shots: dict[str, dict[int, list[MediaFile]]] = {}
-        for shot in sorted(arranged.shots):
-            own = self.shots.setdefault(shot.camera, {})
-            own.setdefault(self.numbers[shot.episode], []).append(shot)
-        self.left_out = dict.fromkeys(filter(names.is_depth, self.shots), names.NAMED_AS_DEPTH)
-        self.shots = {c: own for c, own in sorted(self.shots.items()) if c not in self.left_out}
-        self.reader, self._others = VideoReader(), arranged.others
-        firsts = self._firsts() if start is None else dict.fromkeys(self.numbers.values(), start)
-        self.reels: dict[str, Camera] = {}
-        for camera, own in self.shots.items():
-            if any(is_video(shots[0].file) for shots in own.values()):
-                files = {number: root / _only(root, shots) for number, shots in own.items()}
-                self.reels[camera] = VideoCamera(camera, self.reader, files)
+        episodes = names.in_natural_order({file.episode for file in layout.files})
+        self.numbers = dict(zip(episodes, names.episode_numbers(episodes), strict=True))
+        """The number of each episode, by its name."""
+        by_camera: dict[str, dict[int, list[MediaFile]]] = {}
+        for file in sorted(layout.files):
+            by_episode = by_camera.setdefault(file.camera, {})
+            by_episode.setdefault(self.numbers[file.episode], []).append(file)
+        self.left_out = dict.fromkeys(filter(names.is_depth, by_camera), names.NAMED_AS_DEPTH)
+        self._files = {c: by_camera[c] for c in sorted(by_camera) if c not in self.left_out}
+        self._unmatched = sorted(set(layout.all_paths) - {file.path for file in layout.files})
+        self.reader = VideoReader()
+        starts = None if timestamps else self._first_frames(first_frame)
+        self.cameras: dict[str, Camera] = {}
+        for camera, by_episode in self._files.items():
+            if any(names.is_video(files[0].path) for files in by_episode.values()):
+                videos = {n: _only_video(root, files) for n, files in by_episode.items()}
+                self.cameras[camera] = VideoCamera(camera, self.reader, videos)
             else:
-                series = {n: [(s.frame, s.file) for s in shots] for n, shots in own.items()}
-                self.reels[camera] = ImageSequenceCamera(root, series, firsts if counted else None)
+                images = {n: [(f.frame, f.path) for f in files] for n, files in by_episode.items()}
+                self.cameras[camera] = ImageSequenceCamera(root, images, starts)
 
-    def of(self, number: int) -> list[list[MediaFile]]:
-        """An episode's files, for each camera that has some."""
-        return [own[number] for own in self.shots.values() if number in own]
+    def episode_files(self, number: int) -> list[list[MediaFile]]:
+        """Return an episode's files in frame order, as one list for each camera that has any."""
+        return [by_episode[number] for by_episode in self._files.values() if number in by_episode]
 
     def doubts(self, remedy: str) -> list[str]:
-        count = text.count(len(self._others), "file")
-        return [f"{count}, such as {file}, fit no episode. {remedy}" for file in self._others[:1]]
+        """Return one warning, ending with `remedy`, if some files belong to no episode."""
+        if not self._unmatched:
+            return []
+        count = text.count(len(self._unmatched), "file")
+        return [f"{count}, such as {self._unmatched[0]}, fit no episode. {remedy}"]
 
-    def _firsts(self) -> dict[int, int]:
-        """The number that each episode's first frame should have.
+    def _first_frames(self, fixed: int | None) -> dict[int, int]:
+        """Return the number that each episode's first image should have, which may be `fixed`.
 
-        Where most start at 0 or 1, so should the rest, unless they count on from the one before.
+        Otherwise, if most episodes start at 0, or most at 1, the others should too. An exception
+        is an episode whose numbers continue from those of the episode before it.
         """
-        spans = {
-            number: (min(own[0].frame for own in found), max(own[-1].frame for own in found))
+        if fixed is not None:
+            return dict.fromkeys(self.numbers.values(), fixed)
+        ranges = {
+            number: (min(f[0].frame for f in files), max(f[-1].frame for f in files))
             for number in sorted(self.numbers.values())
-            if (found := self.of(number))
+            if (files := self.episode_files(number))
         }
-        starts = Counter(first for first, _ in spans.values())
+        starts = Counter(first for first, _ in ranges.values())
         usual = max((0, 1), key=starts.__getitem__)
-        firsts, before = {}, None
-        for number, (first, last) in spans.items():
-            is_own = starts[usual] < len(spans) / 2 or (before is not None and first > before)
-            firsts[number], before = first if is_own else min(first, usual), last
-        return firsts
+        most_agree = starts[usual] >= len(ranges) / 2
+        expected, previous_last = {}, None
+        for number, (first, last) in ranges.items():
+            continues = previous_last is not None and first > previous_last
+            expected[number] = min(first, usual) if most_agree and not continues else first
+            previous_last = last
+        return expected
 
 
-def _only(root: Path, shots: Sequence[MediaFile]) -> str:
-    if len(shots) > 1:
+def _only_video(root: Path, files: Sequence[MediaFile]) -> Path:
+    """Return the path of one camera's video of one episode. Several files are an error."""
+    if len(files) > 1:
         raise SourceError(
-            f"In {root}, {shots[0].file} and {shots[1].file} are of one episode and camera. Remove "
+            f"In {root}, {files[0].path} and {files[1].path} are of one episode and camera. Remove "
             "one, or give a --source-arg pattern=... that tells them apart."
         )
-    return shots[0].file
+    return root / files[0].path

@@ -1,33 +1,38 @@
-"""The arrays and texts that lie beside an episode's videos or images."""
+"""Read an episode's sidecar files: the arrays and the task text next to its videos or images.
+
+They are found from the episode's "base paths". For the base path `ep0`, they are `ep0.npz`,
+`ep0.npy` and `ep0.txt`, and the arrays and task files inside the folder `ep0`.
+"""
 
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from latentcache.sources import names
-from latentcache.sources.io.arrays import LazyArray
+from latentcache.sources.io.arrays import LazyArray, LazyArrays
 from latentcache.sources.io.json_files import parsing, read_text
+from latentcache.sources.names import visible_files
 from latentcache.sources.npy import flat_npy, is_pickled, read_npz
 
 _SUFFIXES = (".npz", ".npy", ".txt")
 _TASK_FILES = ("task.txt", "instruction.txt")
 
 
-def find(root: Path, homes: Collection[Path], length: int) -> tuple[Path, ...]:
-    """The files that bear the name of one of `homes`, or lie in a folder of that name."""
+def find(root: Path, bases: Collection[Path], length: int) -> tuple[Path, ...]:
+    """Return the sidecar files of an episode of `length` frames, in the dataset at `root`."""
     found: list[Path] = []
-    for home in sorted(homes):
-        named = [Path(f"{home}{suffix}") for suffix in _SUFFIXES] * (home != root)
-        found += filter(Path.exists, [*named, *(home / name for name in _TASK_FILES)])
-        arrays = {file: re.sub("[0-9]+", "", file.name) for file in home.glob("*.np[yz]")}
-        series = Counter(arrays.values())
-        # A series with about a file for each frame is no column.
-        found += names.visible(f for f in arrays if series[arrays[f]] < max(3, length / 2))
+    for base in sorted(bases):
+        same_name = [] if base == root else [Path(f"{base}{suffix}") for suffix in _SUFFIXES]
+        found += filter(Path.exists, [*same_name, *(base / name for name in _TASK_FILES)])
+        # A numbered series with about one file for each frame, such as depth maps, is no column.
+        series = {file: re.sub("[0-9]+", "", file.name) for file in base.glob("*.np[yz]")}
+        sizes = Counter(series.values())
+        found += visible_files(file for file in series if sizes[series[file]] < max(3, length / 2))
     return tuple(found)
 
 
 def read_task(files: Iterable[Path]) -> str:
+    """Return the text of the first `.txt` file that has any, or "" if there is none."""
     for file in files:
         with parsing(file):
             if file.suffix == ".txt" and (task := read_text(file).strip()):
@@ -35,17 +40,20 @@ def read_task(files: Iterable[Path]) -> str:
     return ""
 
 
-def read_arrays(files: Iterable[Path], homes: Collection[Path]) -> dict[str, LazyArray]:
-    """A name that several files use is told apart by theirs, as `left.action`."""
+def read_arrays(files: Iterable[Path], bases: Collection[Path]) -> LazyArrays:
+    """Return the arrays in `files`, by column name.
+
+    If several files use one name, each gets its file's name as a prefix, as in `left.action`.
+    """
     found: list[tuple[str, str, LazyArray]] = []
     for file in files:
         arrays = read_npz(file) if file.suffix == ".npz" else {}
         if file.suffix == ".npy" and not is_pickled(file):
             arrays = {file.stem: flat_npy(file, by_episode=False)}
-        # A column's name must not change from one episode to the next.
-        is_own = any(file.stem == home.name for home in homes)
+        # A column must have the same name in every episode, so it cannot be named after one.
+        is_episode_name = any(file.stem == base.name for base in bases)
         for name, array in arrays.items():
-            name = "array" if is_own and name == file.stem else name
-            found.append((file.parent.name if is_own else file.stem, name, array))
+            name = "array" if is_episode_name and name == file.stem else name
+            found.append((file.parent.name if is_episode_name else file.stem, name, array))
     uses = Counter(name for _, name, _ in found)
-    return {f"{owner}.{name}" if uses[name] > 1 else name: array for owner, name, array in found}
+    return {f"{prefix}.{name}" if uses[name] > 1 else name: array for prefix, name, array in found}

@@ -1,4 +1,4 @@
-"""A folder's videos or images as a source, with the arrays and texts that lie beside them."""
+"""Read a plain folder of videos or numbered images, with the arrays and texts next to them."""
 
 import math
 from collections import Counter, defaultdict
@@ -7,121 +7,152 @@ from contextlib import suppress
 from pathlib import Path
 
 from latentcache._util.types import Array
-from latentcache.errors import SourceError
-from latentcache.sources.base import (
-    Episode,
-    EpisodeData,
-    FramesInfo,
-    Location,
-    explain_read_errors,
-    note_damage,
-    some_of,
-)
-from latentcache.sources.folders import sidecars
+from latentcache.errors import SourceError, require_flag
+from latentcache.sources import Episode, EpisodeData, FramesInfo, Location, Source, names
+from latentcache.sources.base import explain_read_errors
+from latentcache.sources.common import check_fps, check_task, collect_faults, sample_episodes
+from latentcache.sources.folders import listing, sidecars
 from latentcache.sources.folders.media import MediaIndex
-from latentcache.sources.folders.patterns import FolderLayout
-from latentcache.sources.io.array_source import one_episode
-from latentcache.sources.io.arrays import LazyArray
+from latentcache.sources.folders.patterns import FolderLayout, find_layout
+from latentcache.sources.io.array_source import episode_source
+from latentcache.sources.io.arrays import LazyArrays
 from latentcache.sources.io.video import measure_video
-from latentcache.sources.names import is_video
+
+
+def detect(
+    path: Path,
+    *,
+    pattern: str | None = None,
+    fps: float | None = None,
+    task: str | None = None,
+    timestamps: bool = False,
+) -> Source | None:
+    """Open `path` if it is a video, or a folder with videos or numbered images.
+
+    Args:
+        path: The folder, or one video.
+        pattern: Says which part of a file's path is the episode, the camera and the frame, as in
+            `{episode}/{camera}/{frame}.png`. By default, that is guessed.
+        fps: The frame rate. By default, it is the most common rate of the videos.
+        task: The task text of every episode. By default, each episode's text file is read.
+        timestamps: Whether the numbers in the images' names are times, and so may have gaps.
+    """
+    root, files = (path, listing.list_media(path)) if path.is_dir() else (path.parent, [path.name])
+    if not (layout := find_layout(root, files, None if pattern is None else str(pattern))):
+        return None
+    require_flag(timestamps=timestamps)
+    return FolderSource(path, layout, check_fps(fps), check_task(task) or "", timestamps=timestamps)
 
 
 class FolderSource:
+    """An open folder of videos or images. See `detect` for the options."""
+
     unit = "episode"
 
     def __init__(
-        self,
-        path: Path,
-        arranged: FolderLayout,
-        fps: float | None,
-        task: str | None,
-        *,
-        counted: bool,
+        self, path: Path, layout: FolderLayout, fps: float | None, task: str, *, timestamps: bool
     ) -> None:
-        self.format, self.path = "videos" if is_video(arranged.shots[0].file) else "images", path
+        self.format = "videos" if names.is_video(layout.files[0].path) else "images"
+        self.path, self._task = path, task
         self._root = path if path.is_dir() else path.parent
-        self._shelf = shelf = MediaIndex(self._root, arranged, counted=counted)
-        self._task = task or ""
+        self._media = media = MediaIndex(self._root, layout, timestamps=timestamps)
         self._rates: Counter[float] = Counter()
+        """The number of videos that have each frame rate."""
         self.episodes: Sequence[Episode] = [
-            self._measure(name, number) for name, number in shelf.numbers.items()
+            self._measure_episode(name, number) for name, number in media.numbers.items()
         ]
-        self.cameras: Sequence[str] = list(shelf.reels)
+        self.cameras: Sequence[str] = list(media.cameras)
         self.fps = fps or next((rate for rate, _ in self._rates.most_common(1)), None)
-        self.doubts: Sequence[str] = shelf.doubts("--source-arg pattern=... says which to read.")
+        doubts = media.doubts("--source-arg pattern=... says which to read.")
         if not fps and any(not math.isclose(r, self.fps or 0, rel_tol=0.02) for r in self._rates):
-            span = f"{min(self._rates):g} to {max(self._rates):g}"
-            doubt = f"The videos run at {span} fps, so a window spans more time in some."
-            self.doubts = [*self.doubts, f"{doubt} Encode them again at one rate."]
-        self._lags, left_out = self._learn_columns()
-        self.left_out: Mapping[str, str] = {**left_out, **shelf.left_out}
+            doubts.append(
+                f"The videos run at {min(self._rates):g} to {max(self._rates):g} fps, so a window "
+                "spans more time in some. Encode them again at one rate."
+            )
+        self.doubts: Sequence[str] = doubts
+        self._shortfalls, left_out = self._find_columns()
+        self.left_out: Mapping[str, str] = {**left_out, **media.left_out}
 
     def locate(self, episode: Episode, camera: str | None) -> Location:
         if camera is not None:
-            return self._shelf.reels[camera].locate(episode)
-        files = self._beside(episode)
-        return Location(files, ([f.name for f in files], episode.length, self._task, self._lags))
+            return self._media.cameras[camera].locate(episode)
+        files = self._sidecar_files(episode)
+        selector = ([file.name for file in files], episode.length, self._task, self._shortfalls)
+        return Location(files, selector)
 
     def rows(self, episode: Episode) -> EpisodeData:
         arrays = self._arrays(episode)
-        for name in sorted(arrays.keys() & self._lags.keys()):
-            if (expected := episode.length - self._lags[name]) != arrays[name].rows:
+        for name in sorted(arrays.keys() & self._shortfalls.keys()):
+            if arrays[name].rows != (expected := episode.length - self._shortfalls[name]):
                 raise SourceError(
                     f"it has {episode.length} frames, so its {name} should have {expected} rows, "
                     f"and has {arrays[name].rows}"
                 )
-        own = one_episode(self._root, arrays, episode.length, bgr=False)
-        rows = own.rows(own.episodes[0])
-        task = self._task or sidecars.read_task(self._beside(episode))
-        return rows._replace(tasks=[(0, task)]) if task else rows
+        source = episode_source(self._root, arrays, episode.length)
+        data = source.rows(source.episodes[0])
+        task = self._task or sidecars.read_task(self._sidecar_files(episode))
+        return data._replace(tasks=[(0, task)]) if task else data
 
     def probe(self, episode: Episode, camera: str) -> FramesInfo:
-        return self._shelf.reels[camera].probe(episode)
+        return self._media.cameras[camera].probe(episode)
 
     def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
-        return self._shelf.reels[camera].frames(episode)
+        return self._media.cameras[camera].frames(episode)
 
     def close(self) -> None:
-        self._shelf.reader.close()
+        self._media.reader.close()
 
-    def _measure(self, name: str, number: int) -> Episode:
-        """It is as long as its longest camera, so that one which lost frames stands out."""
-        lengths, fault = [0], ""
-        for shots in self._shelf.of(number):
-            file = self._root / shots[0].file
-            with note_damage(file) as faults:
-                length, rate = measure_video(file) if is_video(file.name) else (len(shots), None)
-                lengths.append(length)
-                self._rates.update([rate] if rate else [])
-            fault = f"{shots[0].file}: {faults[0]}" if faults else fault
-        return Episode(number, name, max(lengths), fault="" if max(lengths) else fault)
+    def _measure_episode(self, name: str, number: int) -> Episode:
+        """Count an episode's frames, and add the frame rates of its videos to `_rates`.
 
-    def _learn_columns(self) -> tuple[dict[str, int], dict[str, str]]:
-        """How many rows each column usually lags the frames by, and why other arrays are none."""
-        lags: dict[str, Counter[int]] = defaultdict(Counter)
+        The episode is as long as its longest camera, so that a camera that lost frames is the
+        one to be reported.
+        """
+        longest, fault = 0, ""
+        for files in self._media.episode_files(number):
+            file = self._root / files[0].path
+            with collect_faults(file) as faults:
+                is_video = names.is_video(file.name)
+                length, rate = measure_video(file) if is_video else (len(files), None)
+                longest = max(longest, length)
+                if rate:
+                    self._rates[rate] += 1
+            fault = f"{files[0].path}: {faults[0]}" if faults else fault
+        return Episode(number, name, longest, fault="" if longest else fault)
+
+    def _find_columns(self) -> tuple[dict[str, int], dict[str, str]]:
+        """Decide from a few episodes which sidecar arrays are columns.
+
+        Return each column's usual shortfall, which is the episode's frames minus the column's
+        rows. Also return, for each other array, the reason why it is left out.
+        """
+        seen: dict[str, Counter[int]] = defaultdict(Counter)
         reasons: dict[tuple[str, int], str | None] = {}
-        for episode in some_of(self.episodes):
+        for episode in sample_episodes(self.episodes):
             with suppress(SourceError), explain_read_errors():
                 arrays = self._arrays(episode)
-                own = one_episode(self._root, arrays, episode.length, bgr=False)
+                source = episode_source(self._root, arrays, episode.length)
                 for name, array in arrays.items():
-                    lags[name][lag := episode.length - array.rows] += 1
-                    reasons[name, lag] = own.left_out.get(name)
-        usual, left_out = {}, {}
-        for name, counts in sorted(lags.items()):
-            lag = max(counts, key=lambda lag: (counts[lag], lag in (0, 1), lag))
-            if reason := reasons[name, lag]:
+                    shortfall = episode.length - array.rows
+                    seen[name][shortfall] += 1
+                    reasons[name, shortfall] = source.left_out.get(name)
+        shortfalls, left_out = {}, {}
+        for name, counts in sorted(seen.items()):
+            # In a tie, prefer a shortfall that a column is allowed to have.
+            usual = max(counts, key=lambda rows: (counts[rows], rows in (0, 1), rows))
+            if reason := reasons[name, usual]:
                 left_out[name] = reason
             else:
-                usual[name] = lag
-        return usual, left_out
+                shortfalls[name] = usual
+        return shortfalls, left_out
 
-    def _homes(self, episode: Episode) -> set[Path]:
-        own = (shots[0].home for shots in self._shelf.of(episode.number))
-        return {self._root / home for home in (episode.name, *own)}
+    def _base_paths(self, episode: Episode) -> set[Path]:
+        """Return the paths by which an episode's sidecar files are found."""
+        paths = (files[0].episode_path for files in self._media.episode_files(episode.number))
+        return {self._root / path for path in (episode.name, *paths)}
 
-    def _beside(self, episode: Episode) -> tuple[Path, ...]:
-        return sidecars.find(self._root, self._homes(episode), episode.length)
+    def _sidecar_files(self, episode: Episode) -> tuple[Path, ...]:
+        return sidecars.find(self._root, self._base_paths(episode), episode.length)
 
-    def _arrays(self, episode: Episode) -> dict[str, LazyArray]:
-        return sidecars.read_arrays(self._beside(episode), self._homes(episode))
+    def _arrays(self, episode: Episode) -> LazyArrays:
+        return sidecars.read_arrays(self._sidecar_files(episode), self._base_paths(episode))

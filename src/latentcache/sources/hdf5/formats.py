@@ -1,6 +1,6 @@
-"""The HDF5 formats of stable-worldmodel, robomimic and ALOHA."""
+"""Detect and open the three HDF5 formats: stable-worldmodel's, robomimic's and ALOHA's."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,137 +9,163 @@ from latentcache._util import limits, text
 from latentcache._util.hashing import stat_signature
 from latentcache.errors import SourceError, require_flag
 from latentcache.sources import names
-from latentcache.sources.base import Source, SourceTraits, explain_read_errors, note_damage
-from latentcache.sources.hdf5.reader import (
-    EpisodeGroup,
-    GroupSource,
-    arrays_in,
-    count_steps,
-    is_group,
-    open_file,
-    read_listing,
-)
+from latentcache.sources.base import Source, SourceTraits, explain_read_errors
+from latentcache.sources.common import check_task, collect_faults
+from latentcache.sources.hdf5 import reader
+from latentcache.sources.hdf5.reader import EpisodeGroup, GroupSource, hdf5_files, open_file
 from latentcache.sources.io.array_source import ArraySource, as_text
 from latentcache.sources.io.json_files import parse_json, parsing
 
-
-def open_swm(path: Path) -> Source:
-    opened = stat_signature([path])
-    with ExitStack() as on_error:
-        file = on_error.enter_context(open_file(path))
-        source = ArraySource(
-            format="swm-hdf5",
-            path=path,
-            arrays=arrays_in(file, path, skip=("ep_offset", "ep_len")),
-            starts=list(map(int, read_listing(file["ep_offset"]))),
-            lengths=list(map(int, read_listing(file["ep_len"]))),
-            opened=opened,
-            close=file.close,
-        )
-        on_error.pop_all()
-    return source
-
-
-_SKIPPED = ("next_obs", "initial_state")
-"""The observations again, a row later; and a simulator's state before the first row."""
-_LATE_FRAMES = (
+_LIBERO_NOTE = (
     "LIBERO records a row's frame after its action, so the action to predict from frame t is in "
     "row t + 1. Its own trainers pair row t with row t."
 )
-
-
-def open_robomimic(
-    path: Path, files: Sequence[Path], task: str | None, fps: float | None
-) -> Source:
-    takes: list[EpisodeGroup] = []
-    rates, is_libero, is_upside_down = set(), False, False
-    for file in files:
-        with explain_read_errors(file), open_file(file) as root, parsing(file):
-            if not is_group(data := root.get("data")):
-                raise SourceError(f"{file} has no `data` group, unlike the rest. Move it away.")
-            settings = _json(data, "env_args")
-            words = _instruction(data) or settings.get("lang") if task is None else task
-            prefix = "" if file == path else f"{file.stem}/"
-            takes += _demos(root, file, prefix, as_text(words), is_given=task is not None)
-            rates.add(text.nested(settings, "env_kwargs.control_freq"))
-            is_libero |= "problem_info" in data.attrs
-            is_upside_down |= as_text(data.attrs.get("macros_image_convention")) == "opengl"
-    notes = [_LATE_FRAMES] * is_libero
-    if fps is None and len(rates) > 1:
-        notes.append("Its files state different rates, so it has none. Give --source-arg fps=N.")
-    elif fps is None and isinstance(stated := rates.pop(), int | float) and stated > 0:
-        fps = stated
-    return GroupSource(
-        format="robomimic",
-        path=path,
-        takes=takes,
-        fps=fps,
-        skip=_SKIPPED,
-        traits=SourceTraits(upside_down=is_upside_down, notes=notes),
-    )
-
-
-def _demos(
-    root: Any, file: Path, prefix: str, task: str, *, is_given: bool
-) -> Iterator[EpisodeGroup]:
-    limits.require_count(len(root["data"]), limits.EPISODES, "episodes")
-    splits: dict[str, list[str]] = {}
-    for split, members in sorted(root["mask"].items()) if "mask" in root else ():
-        for name in set(map(as_text, read_listing(members))):
-            splits.setdefault(name, []).append(split)
-    for name in names.in_natural_order(root["data"]):
-        demo = root["data"].get(name)
-        take = EpisodeGroup(
-            prefix + name, (file,), f"data/{name}", 0, task, tuple(splits.get(name, ()))
-        )
-        if demo is None:
-            yield take._replace(fault="it is a link to a file that is missing")
-        elif is_group(demo):
-            yield take._replace(
-                files=tuple(dict.fromkeys([file, Path(demo.file.filename)])),
-                length=count_steps(demo, file, "actions"),
-                task=task if is_given else as_text(_json(demo, "ep_meta").get("lang")) or task,
-            )
-
-
-def _instruction(data: Any) -> str:
-    written = _json(data, "problem_info").get("language_instruction")
-    pieces = written if isinstance(written, list) else [written]
-    return " ".join(map(as_text, pieces)).strip('"')
-
-
-def _json(node: Any, attribute: str) -> dict[str, Any]:
-    try:
-        value = parse_json(as_text(node.attrs.get(attribute)) or "{}")
-    except ValueError as error:
-        raise ValueError(f"the `{attribute}` of {node.name} is not JSON ({error})") from None
-    return value if isinstance(value, dict) else {}
-
-
-_NOTES = (
+_ALOHA_NOTES = (
     "Its files state no rate, and ALOHA records at 50 fps. --source-arg fps=N gives another.",
     "ALOHA's recorder swaps red and blue in its JPEGs, so they are swapped back. If yours did "
     "not, give --source-arg bgr=false. Raw frames are taken as they are.",
 )
 
 
-def open_aloha(
-    path: Path, files: Sequence[Path], task: str | None, fps: float, bgr: bool
-) -> Source:
+def detect_swm(path: Path) -> Source | None:
+    """Open `path` if it is a stable-worldmodel file, or a folder that contains one.
+
+    Each array in such a file has the rows of all episodes. `ep_offset` has the first row of each
+    episode, and `ep_len` has its length.
+    """
+    return _open_swm(path, hdf5_files(path))
+
+
+def detect_export(path: Path) -> Source | None:
+    """Open the stable-worldmodel file that `latentcache export` wrote into the folder `path`."""
+    return _open_swm(path, hdf5_files(path, exported=True))
+
+
+def detect_robomimic(
+    path: Path, *, task: str | None = None, fps: float | None = None
+) -> Source | None:
+    """Open `path` if it is a robomimic, LIBERO or Isaac Lab file, or a folder of them.
+
+    Each episode is a group `data/demo_N`, and `mask/NAME` lists the demos of a split. `task` and
+    `fps` replace the task texts and the frame rate that the files state.
+    """
+    files = hdf5_files(path)
+    if not _root_has(files, "data/"):
+        return None
+    check_task(task)
+    groups: list[EpisodeGroup] = []
+    rates = set()
+    is_libero = is_upside_down = False
+    for file in files:
+        with explain_read_errors(file), open_file(file) as root, parsing(file):
+            if not reader.is_group(data := root.get("data")):
+                raise SourceError(f"{file} has no `data` group, unlike the rest. Move it away.")
+            env_args = _json_attribute(data, "env_args")
+            file_task = (_libero_task(data) or env_args.get("lang")) if task is None else task
+            prefix = "" if file == path else f"{file.stem}/"
+            groups += _demos(root, file, prefix, as_text(file_task), forced=task is not None)
+            rates.add(text.nested(env_args, "env_kwargs.control_freq"))
+            is_libero |= "problem_info" in data.attrs
+            is_upside_down |= as_text(data.attrs.get("macros_image_convention")) == "opengl"
+    notes = [_LIBERO_NOTE] if is_libero else []
+    if fps is None and len(rates) > 1:
+        notes.append("Its files state different rates, so it has none. Give --source-arg fps=N.")
+    elif fps is None and isinstance(stated := rates.pop(), int | float) and stated > 0:
+        fps = stated
+    traits = SourceTraits(upside_down=is_upside_down, notes=notes)
+    # `next_obs` repeats the observations one row later. `initial_state` is the simulator's state
+    # before the first row.
+    return GroupSource("robomimic", path, groups, fps, traits, skip=("next_obs", "initial_state"))
+
+
+def detect_aloha(
+    path: Path, *, task: str | None = None, fps: float = 50, bgr: bool = True
+) -> Source | None:
+    """Open `path` if it is an ALOHA or ACT file, or a folder of them.
+
+    Each episode is a file with `action` and a group `observations`. The files state neither a
+    task text nor a frame rate, so `task` and `fps` give them. `bgr` says whether red and blue
+    are swapped in the JPEGs.
+    """
+    files = hdf5_files(path)
+    if not _root_has(files, "observations/"):
+        return None
+    check_task(task)
     require_flag(bgr=bgr)
-    return GroupSource(
-        format="aloha",
-        path=path,
-        takes=[_take(file, task) for file in files],
-        fps=fps,
-        # A JPEG marks its own end, and these lengths are not in the cameras' order.
-        skip=("compress_len",),
-        traits=SourceTraits(notes=_NOTES),
-        bgr=bgr,
-    )
+    groups = [_aloha_episode(file, task) for file in files]
+    traits = SourceTraits(notes=_ALOHA_NOTES)
+    # `compress_len` has the length of each JPEG. It is not needed, because a JPEG marks its own
+    # end, and it is not in the order of the cameras.
+    return GroupSource("aloha", path, groups, fps, traits, skip=("compress_len",), bgr=bgr)
 
 
-def _take(file: Path, task: str | None) -> EpisodeGroup:
-    with note_damage(file) as faults, open_file(file) as root:
-        return EpisodeGroup(file.stem, (file,), "/", count_steps(root, file, "action"), task)
+def _root_has(files: list[Path], *required: str) -> bool:
+    """Return whether the first readable file has all of these names at its root."""
+    return set(required) <= set(reader.root_names(files))
+
+
+def _open_swm(path: Path, files: list[Path]) -> Source | None:
+    if not _root_has(files, "ep_len", "ep_offset"):
+        return None
+    file = names.at_most_one(files, path, "HDF5 files") or path
+    signature = stat_signature([file])
+    with ExitStack() as on_error:
+        root = on_error.enter_context(open_file(file))
+        source = ArraySource(
+            format="swm-hdf5",
+            path=file,
+            arrays=reader.arrays_in(root, file, skip=("ep_offset", "ep_len")),
+            starts=list(map(int, reader.read_list(root["ep_offset"]))),
+            lengths=list(map(int, reader.read_list(root["ep_len"]))),
+            opened=signature,
+            close=root.close,
+        )
+        on_error.pop_all()
+    return source
+
+
+def _demos(root: Any, file: Path, prefix: str, task: str, forced: bool) -> Iterator[EpisodeGroup]:
+    """Yield the episodes of a robomimic file, with `prefix` before their names.
+
+    A demo gets the text `task` if it states none of its own, or if `forced` is true.
+    """
+    limits.require_count(len(root["data"]), limits.EPISODES, "episodes")
+    splits_of: dict[str, list[str]] = {}
+    for split, members in sorted(root["mask"].items()) if "mask" in root else ():
+        for name in set(map(as_text, reader.read_list(members))):
+            splits_of.setdefault(name, []).append(split)
+    for name in names.in_natural_order(root["data"]):
+        demo = root["data"].get(name)
+        splits = tuple(splits_of.get(name, ()))
+        group = EpisodeGroup(prefix + name, (file,), f"data/{name}", 0, task, splits)
+        if demo is None:
+            yield group._replace(fault="it is a link to a file that is missing")
+        elif reader.is_group(demo):
+            length = reader.episode_length(demo, file, "actions")
+            own_task = "" if forced else as_text(_json_attribute(demo, "ep_meta").get("lang"))
+            files = tuple(dict.fromkeys([file, Path(demo.file.filename)]))
+            yield group._replace(files=files, length=length, task=own_task or task)
+
+
+def _libero_task(data: Any) -> str:
+    """Return the task text in a `data` group's `problem_info`, or "" if there is none."""
+    instruction = _json_attribute(data, "problem_info").get("language_instruction")
+    parts = instruction if isinstance(instruction, list) else [instruction]
+    return " ".join(map(as_text, parts)).strip('"')
+
+
+def _json_attribute(group: Any, name: str) -> dict[str, Any]:
+    """Parse an attribute that holds a JSON object. Return `{}` if it is missing or no object."""
+    try:
+        value = parse_json(as_text(group.attrs.get(name)) or "{}")
+    except ValueError as error:
+        raise ValueError(f"the `{name}` of {group.name} is not JSON ({error})") from None
+    return value if isinstance(value, dict) else {}
+
+
+def _aloha_episode(file: Path, task: str | None) -> EpisodeGroup:
+    """Return the episode in an ALOHA file. If the file is damaged, the episode has a fault."""
+    with collect_faults(file) as faults, open_file(file) as root:
+        length = reader.episode_length(root, file, "action")
+        return EpisodeGroup(file.stem, (file,), "/", length, task)
     return EpisodeGroup(file.stem, (file,), "/", 0, fault=faults[0])

@@ -1,4 +1,4 @@
-"""Sources whose episodes lie back to back in big arrays: HDF5, zarr, Lance and `.npy` files."""
+"""A source whose episodes follow one another in large arrays, as in HDF5, zarr, Lance and NumPy."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -6,29 +6,37 @@ from pathlib import Path
 from latentcache._util import limits
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.sources import names
-from latentcache.sources.base import (
-    Camera,
-    Episode,
-    EpisodeData,
-    FramesInfo,
-    Location,
-    Unverifiable,
-    changes,
-    count_mismatch,
-    is_image,
-)
-from latentcache.sources.io.arrays import EncodedFrames, LazyArray, RawFrames
+from latentcache.sources import Episode, EpisodeData, FramesInfo, Location, names
+from latentcache.sources.base import Camera, Unverifiable, count_mismatch
+from latentcache.sources.common import is_image, task_changes
+from latentcache.sources.io.arrays import EncodedFrames, LazyArray, LazyArrays, RawFrames
 
 TASK_NAMES = ("task", "language_instruction", "instruction")
+"""The names by which a column of text is recognised as the task text."""
 
 
 class ArraySource:
-    """Sorts named arrays into cameras, columns and task text.
+    """A source made of named arrays, which it sorts into cameras, columns and the task text.
 
-    Without `images`, every numeric array is a column, whatever its shape. `reels` are cameras that
-    lie elsewhere. A source that keeps a file open gives its stamp from before it was `opened`, as
-    the path may since lead elsewhere.
+    Args:
+        format: The name of the format.
+        path: The dataset's folder or file.
+        arrays: The arrays by name, each with the rows of all episodes.
+        starts: The first row of each episode.
+        lengths: The number of frames in each episode.
+        numbers: The number of each episode. By default, they count from 0.
+        fps: The frame rate, if it is known.
+        images: Whether to look for cameras among the arrays. If it is false, every numeric array
+            is a column, whatever its shape.
+        bgr: Whether red and blue are swapped in arrays of JPEGs or PNGs.
+        other_cameras: The cameras that are not stored in `arrays`, by name.
+        tasks: The task text of each episode by its number, for use if no array has the texts.
+        unit: Either "episode" or "sample", as in `Source`.
+        opened: The `stat_signature` of any files that are kept open or in memory, taken before
+            they were opened. It identifies what is being read even if they are replaced later.
+        left_out: What the caller has already left out, each with the reason.
+        doubts: Warnings about the dataset, as in `Source`.
+        close: The function that releases the caller's open files.
     """
 
     def __init__(
@@ -40,9 +48,10 @@ class ArraySource:
         starts: Sequence[int],
         lengths: Sequence[int],
         numbers: Sequence[int] | None = None,
+        fps: float | None = None,
         images: bool = True,
         bgr: bool = False,
-        reels: Mapping[str, Camera] | None = None,
+        other_cameras: Mapping[str, Camera] | None = None,
         tasks: Mapping[int, str] | None = None,
         unit: str = "episode",
         opened: str = "",
@@ -50,48 +59,80 @@ class ArraySource:
         doubts: Sequence[str] = (),
         close: Callable[[], None] = lambda: None,
     ) -> None:
-        self.format, self.path, self.doubts, self._close = format, path, doubts, close
-        self.fps: float | None = None
-        self.unit = unit
+        self.format, self.path, self.fps, self.unit, self.doubts = format, path, fps, unit, doubts
+        self._signature, self.close = opened, close
+        self._other_cameras, self._tasks = other_cameras or {}, tasks or {}
         numbers = range(len(lengths)) if numbers is None else numbers
         limits.require_count(max(lengths, default=0), limits.FRAMES, "frames in an episode")
         self.episodes: Sequence[Episode] = [
             Episode(number, f"episode_{number:06d}", length)
             for number, length in zip(numbers, lengths, strict=True)
         ]
-        self._starts, self._opened = dict(zip(numbers, starts, strict=True)), opened
-        self._reels, self._tasks = reels or {}, tasks or {}
-        self._cameras: dict[str, RawFrames | EncodedFrames] = {}
-        self._columns: dict[str, LazyArray] = {}
-        self._task: LazyArray | None = None
-        reasons = dict(left_out or {})
+        self._starts = dict(zip(numbers, starts, strict=True))
         ends = [start + length for start, length in zip(starts, lengths, strict=True)]
         _require_disjoint(path, starts, ends)
-        self._total = max(ends, default=0)
+        self._total_rows = max(ends, default=0)
+        self._cameras: dict[str, RawFrames | EncodedFrames] = {}
+        self._columns: dict[str, LazyArray] = {}
+        self._task_array: LazyArray | None = None
+        reasons = dict(left_out or {})
         for name, array in sorted(arrays.items()):
             name = name.replace("/", ".")
-            is_raw = images and RawFrames.fits(array)
-            if is_raw or (images and name not in TASK_NAMES and EncodedFrames.fits(array)):
-                if names.is_depth(name):
-                    reasons[name] = names.NAMED_AS_DEPTH
-                else:
-                    self._cameras[name] = (
-                        RawFrames(array) if is_raw else EncodedFrames(array, bgr=bgr)
-                    )
+            frames = _as_frames(name, array, bgr=bgr) if images else None
+            if frames and names.is_depth(name):
+                reasons[name] = names.NAMED_AS_DEPTH
+            elif frames:
+                self._cameras[name] = frames
             elif images and is_image(array.shape):
                 reasons[name] = f"its rows, of shape {list(array.shape)}, are images but not RGB"
             elif reason := self._add_column(name, array):
                 reasons[name] = reason
-        self.cameras: Sequence[str] = sorted([*self._cameras, *self._reels])
+        self.cameras: Sequence[str] = sorted([*self._cameras, *self._other_cameras])
         self.left_out: Mapping[str, str] = reasons
 
+    def locate(self, episode: Episode, camera: str | None) -> Location:
+        if camera is None:
+            arrays = [*self._columns.values(), *filter(None, [self._task_array])]
+            content: object = [*self._columns, *filter(None, [self._tasks.get(episode.number)])]
+        elif camera in self._other_cameras:
+            return self._other_cameras[camera].locate(episode)
+        else:
+            arrays = [self._cameras[camera].array]
+            content = (camera, self._cameras[camera].pixel_format)
+        files = (file for array in arrays for file in array.files(*self._range(episode, array)))
+        shapes = [(array.rows, array.shape, str(array.dtype)) for array in arrays]
+        position = (self._starts[episode.number], episode.length, self._total_rows)
+        return Location(tuple(dict.fromkeys(files)), (content, shapes, position, self._signature))
+
+    def rows(self, episode: Episode) -> EpisodeData:
+        columns = {name: a.read(*self._range(episode, a)) for name, a in self._columns.items()}
+        if self._task_array is None:
+            task = self._tasks.get(episode.number)
+            return EpisodeData(columns, [(0, task)] if task else ())
+        texts = self._task_array.read(*self._range(episode, self._task_array))
+        first_of_each_row = texts.reshape(len(texts), -1)[:, 0]
+        return EpisodeData(columns, task_changes(list(map(as_text, first_of_each_row))))
+
+    def probe(self, episode: Episode, camera: str) -> FramesInfo:
+        if camera in self._other_cameras:
+            return self._other_cameras[camera].probe(episode)
+        return self._cameras[camera].probe(*self._frame_range(episode, camera))
+
+    def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
+        if camera in self._other_cameras:
+            return self._other_cameras[camera].frames(episode)
+        return self._cameras[camera].frames(*self._frame_range(episode, camera))
+
     def _add_column(self, name: str, array: LazyArray) -> str | None:
-        """Take an array as a column or as the task text, or say why not."""
-        if array.period is None and array.rows != self._total:
-            return f"it has {array.rows:,} rows, and the episodes have {self._total:,}"
-        if array.dtype.kind in "SUOT":
-            if self._task is None and name in TASK_NAMES:
-                self._task = array
+        """Use an array as a column or as the task text, or return the reason to leave it out.
+
+        An array of any other text is ignored, without a reason.
+        """
+        if array.episode_rows is None and array.rows != self._total_rows:
+            return f"it has {array.rows:,} rows, and the episodes have {self._total_rows:,}"
+        if array.dtype.kind in "SUOT":  # These are bytes, strings and Python objects.
+            if self._task_array is None and name in TASK_NAMES:
+                self._task_array = array
             return None
         if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
             return f"its type, {array.dtype}, is not a plain number"
@@ -100,82 +141,53 @@ class ArraySource:
         self._columns[name] = array
         return None
 
-    def _span(self, episode: Episode, array: LazyArray) -> tuple[int, int]:
-        if array.period is not None:
-            return episode.number * array.period, (episode.number + 1) * array.period
+    def _range(self, episode: Episode, array: LazyArray) -> tuple[int, int]:
+        """Return the `start` and `stop` of an episode's rows in an array."""
+        if array.episode_rows is not None:
+            return episode.number * array.episode_rows, (episode.number + 1) * array.episode_rows
         start = self._starts[episode.number]
         return start, start + episode.length
 
-    def locate(self, episode: Episode, camera: str | None) -> Location:
-        if camera is None:
-            arrays = [*self._columns.values(), *filter(None, [self._task])]
-            what: object = [*self._columns, *filter(None, [self._tasks.get(episode.number)])]
-        elif camera in self._reels:
-            return self._reels[camera].locate(episode)
-        else:
-            arrays, what = [self._cameras[camera].array], (camera, self._cameras[camera].reading)
-        files = (file for array in arrays for file in array.files(*self._span(episode, array)))
-        layout = [(array.rows, array.shape, str(array.dtype)) for array in arrays]
-        span = self._starts[episode.number], episode.length, self._total
-        selector = (what, layout, span, self._opened)
-        return Location(tuple(dict.fromkeys(files)), selector)
-
-    def rows(self, episode: Episode) -> EpisodeData:
-        columns = {
-            name: array.read(*self._span(episode, array)) for name, array in self._columns.items()
-        }
-        if self._task is None:
-            task = self._tasks.get(episode.number)
-            return EpisodeData(columns, [(0, task)] if task else ())
-        texts = self._task.read(*self._span(episode, self._task))
-        first = texts.reshape(len(texts), -1)[:, 0]
-        return EpisodeData(columns, changes(list(map(as_text, first))))
-
-    def probe(self, episode: Episode, camera: str) -> FramesInfo:
-        if camera in self._reels:
-            return self._reels[camera].probe(episode)
-        return self._cameras[camera].probe(*self._frame_span(episode, camera))
-
-    def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
-        if camera in self._reels:
-            return self._reels[camera].frames(episode)
-        return self._cameras[camera].frames(*self._frame_span(episode, camera))
-
-    def close(self) -> None:
-        self._close()
-
-    def _frame_span(self, episode: Episode, camera: str) -> tuple[int, int]:
-        array = self._cameras[camera].array
-        if array.rows != self._total:
+    def _frame_range(self, episode: Episode, camera: str) -> tuple[int, int]:
+        """Return the `start` and `stop` of an episode's frames, if the camera has all frames."""
+        array, total = self._cameras[camera].array, self._total_rows
+        if array.rows != total:
             if len(self.episodes) == 1:
-                raise count_mismatch(array.rows, self._total)
-            # No one can tell where a frame was lost or added, so every episode may be shifted.
-            raise Unverifiable(f"the whole dataset has {array.rows} frames for {self._total} rows")
-        return self._span(episode, array)
+                raise count_mismatch(array.rows, total)
+            # Nothing shows where a frame was lost or added, so any episode may be shifted.
+            raise Unverifiable(f"the whole dataset has {array.rows} frames for {total} rows")
+        return self._range(episode, array)
 
 
-def one_episode(
-    path: Path, arrays: Mapping[str, LazyArray], length: int, *, bgr: bool
-) -> ArraySource:
-    """Sort one episode's own arrays. A column may be a row short."""
+def episode_source(path: Path, arrays: LazyArrays, length: int, bgr: bool = False) -> ArraySource:
+    """Return a source for the arrays of one episode. A column may have `length - 1` rows."""
     for array in arrays.values():
         if array.rows == length - 1 > 0:
-            array.period = array.rows
+            array.episode_rows = array.rows
     return ArraySource(format="", path=path, arrays=arrays, starts=[0], lengths=[length], bgr=bgr)
 
 
 def as_text(value: object) -> str:
+    """Convert a stored text, which may be bytes or None, to a string."""
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return "" if value is None else str(value)
 
 
+def _as_frames(name: str, array: LazyArray, *, bgr: bool) -> RawFrames | EncodedFrames | None:
+    """Return the reader for an array's frames, or None if the array does not hold frames."""
+    if RawFrames.fits(array):
+        return RawFrames(array)
+    is_encoded = name not in TASK_NAMES and EncodedFrames.fits(array)
+    return EncodedFrames(array, bgr=bgr) if is_encoded else None
+
+
 def _require_disjoint(path: Path, starts: Sequence[int], ends: Sequence[int]) -> None:
-    reached = 0
+    previous_end = 0
     for start, end, number in sorted(zip(starts, ends, range(len(starts)), strict=True)):
-        if start < reached or end < start:
+        if start < previous_end or end < start:
             raise SourceError(
                 f"In {path}, episode {number} spans rows {start} to {end}, which is backwards or "
                 "overlaps another episode. Correct the episode boundaries."
             )
-        reached = end
+        previous_end = end

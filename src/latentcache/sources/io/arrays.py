@@ -1,4 +1,4 @@
-"""An array on disk, read a few rows at a time, and the frames that one may hold."""
+"""Read an array from disk a few rows at a time, and read frames out of such an array."""
 
 import math
 import threading
@@ -18,31 +18,39 @@ from latentcache.sources.base import PIECE_BYTES, FramesInfo, explain_read_error
 from latentcache.sources.io.images import decode_image, is_encoded_image, probe_images
 
 _SCALE_SAMPLES = 4
+"""How many frames are read to decide whether floating-point pixels span 0..1 or 0..255."""
 _OBJECT_BYTES = 1 << 14
-"""A guess at the size of a text or an encoded image."""
+"""The assumed size of a row that is a Python object, such as a text or an encoded image."""
 
 
 @dataclass(kw_only=True)
 class LazyArray:
-    """An array with the rows of all episodes."""
+    """An array that is read on demand. It may have the rows of many episodes, one after another.
+
+    Each format supplies `fetch` and `files`. Everything else reads through the methods, which
+    enforce the size limits.
+    """
 
     rows: int
+    """The number of rows."""
     shape: tuple[int, ...]
-    """Of one row."""
+    """The shape of one row."""
     dtype: np.dtype[np.generic]
     fetch: Callable[[int, int], Array]
-    """Read rows `start` to `stop`."""
+    """`fetch(start, stop)` reads the rows from `start` up to `stop`."""
     files: Callable[[int, int], tuple[Path, ...]]
-    """The files that hold rows `start` to `stop`."""
-    chunk: int = 1
+    """`files(start, stop)` returns the files that hold those rows."""
+    chunk_rows: int = 1
     """How many rows are compressed together."""
-    period: int | None = None
-    """Rows per episode, where all have as many and the array has its own count."""
+    episode_rows: int | None = None
+    """The number of rows in every episode, if the array fixes that itself. It may be one fewer
+    than the frames. If it is None, the source's episode boundaries apply."""
     _last: threading.local = field(default_factory=threading.local, repr=False)
+    """The `rows` that each thread fetched last, and the index of the `first` of them."""
 
     @classmethod
-    def of(cls, values: Array, file: Path) -> "LazyArray":
-        """Of an array that was read whole."""
+    def in_memory(cls, values: Array, file: Path) -> "LazyArray":
+        """Wrap `values`, which have already been read from `file`."""
         return cls(
             rows=len(values),
             shape=values.shape[1:],
@@ -56,40 +64,50 @@ class LazyArray:
         return self.dtype.itemsize * math.prod(self.shape)
 
     def pieces(self, start: int, stop: int) -> Iterator[Array]:
-        """Read whole chunks, keeping the last so that the next episode finds its start there."""
-        few = max(
-            1, PIECE_BYTES // max(1, _OBJECT_BYTES if self.dtype == object else self.row_bytes)
-        )
-        step = self.chunk * max(1, few // self.chunk)
-        if step * self.row_bytes > limits.READ_BYTES:
-            step = few
+        """Yield the rows from `start` up to `stop`, in pieces of about `PIECE_BYTES`.
+
+        Whole chunks are fetched. The last fetch is kept, because the next episode usually starts
+        in the same chunk, which would otherwise be decompressed twice.
+        """
+        row_bytes = _OBJECT_BYTES if self.dtype == object else self.row_bytes
+        piece_rows = max(1, PIECE_BYTES // max(1, row_bytes))
+        fetch_rows = self.chunk_rows * max(1, piece_rows // self.chunk_rows)
+        if fetch_rows * self.row_bytes > limits.READ_BYTES:
+            fetch_rows = piece_rows
         while start < stop:
-            first = start - start % step
+            first = start - start % fetch_rows
             if getattr(self._last, "first", None) != first:
-                self._last.first = self._last.rows = None
-                self._last.rows = self._fetch(first, min(first + step, self.rows))
+                self._last.first = self._last.rows = None  # Free them before fetching more.
+                self._last.rows = self._fetch(first, min(first + fetch_rows, self.rows))
                 self._last.first = first
-            end = min(stop, first + step, start + few)
+            end = min(stop, first + fetch_rows, start + piece_rows)
             yield self._last.rows[start - first : end - first].copy()
             start = end
 
     def read(self, start: int, stop: int) -> Array:
+        """Return the rows from `start` up to `stop` as one array."""
         limits.require_bytes((stop - start) * self.row_bytes, limits.READ_BYTES, "a column")
         pieces = list(self.pieces(start, stop))
         if any(piece.shape[1:] != self.shape for piece in pieces):
-            return self._fetch(start, stop)  # The rows that are ragged may be another episode's.
+            # A chunk has rows of unequal length, but those may belong to another episode.
+            return self._fetch(start, stop)
         return np.concatenate(pieces)
 
-    def row(self, row: int) -> Array:
-        return self._fetch(row, row + 1)
+    def row(self, index: int) -> Array:
+        """Return one row, as an array of shape `[1, ...]`."""
+        return self._fetch(index, index + 1)
 
     def _fetch(self, start: int, stop: int) -> Array:
         limits.require_bytes(self.row_bytes, limits.READ_BYTES, "a row")
         return self.fetch(start, stop)
 
 
+LazyArrays = dict[str, LazyArray]
+"""Arrays by name."""
+
+
 class RawFrames:
-    """An array of images, converted to uint8 `[n, H, W, 3]` as it is read."""
+    """The frames in an array of pixels, which are read as uint8 `[n, height, width, 3]`."""
 
     def __init__(self, array: LazyArray) -> None:
         self.array = array
@@ -98,6 +116,7 @@ class RawFrames:
 
     @staticmethod
     def fits(array: LazyArray) -> bool:
+        """Return whether each row is an RGB image, with its channels first or last."""
         shape = array.shape
         if len(shape) != 3 or 3 not in (shape[0], shape[2]):
             return False
@@ -105,8 +124,11 @@ class RawFrames:
         return array.dtype == np.uint8 or (array.dtype.kind in "fiu" and min(sides) >= 8)
 
     @cached_property
-    def reading(self) -> int:
-        """White. Floats hold 0..1 or 0..255, which is a trait of the array, not of one frame."""
+    def pixel_format(self) -> int:
+        """The value that stands for full intensity: 1 or 255.
+
+        For floats, it is decided once for the whole array, because one dark frame could be either.
+        """
         array = self.array
         limits.require_frame(*self._size)
         if array.dtype.kind != "f":
@@ -116,63 +138,69 @@ class RawFrames:
         return 1 if peak < 1.5 else 255
 
     def probe(self, start: int, stop: int) -> FramesInfo:
-        # Compressed chunks straddle episodes, so only the pixels are the episode's own.
-        hasher, (height, width) = Hasher(), self._size
+        # A compressed chunk may span several episodes, so hash the pixels and not the chunks.
+        hasher = Hasher()
         for piece in self.frames(start, stop):
             hasher.update(raw(piece))
-        return FramesInfo(digest("pixels", height, width, hasher.hexdigest()), height, width)
+        return FramesInfo(digest("pixels", *self._size, hasher.hexdigest()), *self._size)
 
     def frames(self, start: int, stop: int) -> Iterator[Array]:
-        white = self.reading
+        full_scale = self.pixel_format
         for piece in self.array.pieces(start, stop):
             piece = piece.transpose(0, 2, 3, 1) if self._channels_first else piece
-            yield np.ascontiguousarray(
-                piece if piece.dtype == np.uint8 else _quantize(piece, white)
-            )
+            yield np.ascontiguousarray(_to_uint8(piece, full_scale))
 
 
 class EncodedFrames:
-    """An array with a JPEG or PNG in each row, which may be padded with zeros."""
+    """The frames in an array that has a JPEG or a PNG in each row, possibly padded with zeros."""
 
     def __init__(self, array: LazyArray, *, bgr: bool) -> None:
-        self.array, self.reading = array, "bgr" if bgr else "rgb"
+        self.array = array
+        self.pixel_format = "bgr" if bgr else "rgb"
+        """The order of the channels in the stored images."""
 
     @staticmethod
     def fits(array: LazyArray) -> bool:
+        """Return whether the rows are images. Three are tried, because any one may be damaged."""
         is_padded = array.dtype == np.uint8 and len(array.shape) == 1
         if array.rows and (is_padded or (array.dtype.kind in "SO" and not array.shape)):
-            for row in sorted({0, array.rows // 2, array.rows - 1}):  # Any one may be damaged.
+            for row in sorted({0, array.rows // 2, array.rows - 1}):
                 with suppress(SourceError), explain_read_errors():
                     if is_encoded_image(_unpad(array.row(row)[0])):
                         return True
         return False
 
     def probe(self, start: int, stop: int) -> FramesInfo:
-        frames_info = probe_images(self._images(start, stop))
-        return frames_info._replace(digest=digest(frames_info.digest, self.reading))
+        info = probe_images(self._images(start, stop))
+        return info._replace(digest=digest(info.digest, self.pixel_format))
 
     def frames(self, start: int, stop: int) -> Iterator[Array]:
         for frame in map(decode_image, self._images(start, stop)):
-            yield frame if self.reading == "rgb" else np.ascontiguousarray(frame[..., ::-1])
+            yield frame if self.pixel_format == "rgb" else np.ascontiguousarray(frame[..., ::-1])
 
     def _images(self, start: int, stop: int) -> Iterator[bytes]:
         return (_unpad(row) for piece in self.array.pieces(start, stop) for row in piece)
 
 
 def _unpad(row: object) -> bytes:
-    """Neither format ends in a zero."""
+    """Return a row's bytes without trailing zeros. Neither a JPEG nor a PNG ends in a zero."""
     content = row.tobytes() if isinstance(row, np.ndarray) else row
     return bytes(content).rstrip(b"\0") if isinstance(content, bytes) else b""
 
 
-def _quantize(piece: Array, white: int) -> Array:
-    low, high, slack = float(piece.min()), float(piece.max()), white / 510
-    dim = white == 255 and 0 < high <= 1 and bool((piece % 1).any())
-    if dim or not -slack <= low <= high < white + slack:
+def _to_uint8(piece: Array, full_scale: int) -> Array:
+    """Round pixels that range from 0 to `full_scale` to uint8. Any other range is an error."""
+    if piece.dtype == np.uint8:
+        return piece
+    low, high = float(piece.min()), float(piece.max())
+    slack = full_scale / 510  # This is half of one uint8 step.
+    # Fractions that never exceed 1, in an array of 0..255, are frames that were stored as 0..1.
+    is_other_scale = full_scale == 255 and 0 < high <= 1 and bool((piece % 1).any())
+    if is_other_scale or not -slack <= low <= high < full_scale + slack:
         raise SourceError(
-            f"its pixels span {low:g} to {high:g}, in an array that holds 0 to {white}; "
+            f"its pixels span {low:g} to {high:g}, in an array that holds 0 to {full_scale}; "
             "store frames as uint8, or all as floats in 0..1 or in 0..255"
         )
-    scaled = piece.astype(np.float32, copy=False) * np.float32(255 / white)
+    scaled = piece.astype(np.float32, copy=False) * np.float32(255 / full_scale)
     np.rint(scaled, out=scaled).clip(0, 255, out=scaled)
     return scaled.astype(np.uint8)

@@ -1,4 +1,4 @@
-"""Cameras with a video, or a series of images, for each episode."""
+"""Cameras that have one video, or one sequence of image files, for each episode."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,64 +8,73 @@ from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources.base import Episode, FramesInfo, Location, Unverifiable, count_mismatch
 from latentcache.sources.io.images import decode_image, probe_images, read_image
-from latentcache.sources.io.video import Content, Video, VideoReader
+from latentcache.sources.io.video import Video, VideoOpener, VideoReader
 
-Series = Sequence[tuple[int, str]]
-"""Each image's frame number and path, by rising number."""
+ImageFiles = Sequence[tuple[int, str]]
+"""The frame number and the relative path of each image in an episode, sorted by number."""
 
 
 class VideoCamera:
-    def __init__(self, camera: str, reader: VideoReader, files: Mapping[int, Path]) -> None:
-        self._camera, self._reader, self._files = camera, reader, files
+    """A camera with one video for each episode. `files` has the videos by episode number."""
+
+    def __init__(self, name: str, reader: VideoReader, files: Mapping[int, Path]) -> None:
+        self._name, self._reader, self._files = name, reader, files
 
     def locate(self, episode: Episode) -> Location:
-        return Location((self._find(episode)[0],), episode.length)
+        return Location((self._find_video(episode)[0],), episode.length)
 
     def probe(self, episode: Episode) -> FramesInfo:
         return self._video(episode).probe(0, episode.length)
 
     def frames(self, episode: Episode) -> Iterator[Array]:
-        yield from self._reader.frames(self._camera, self._video(episode), 0, episode.length)
+        yield from self._reader.frames(self._name, self._video(episode), 0, episode.length)
 
-    def _find(self, episode: Episode) -> tuple[Path, Content | None]:
+    def _find_video(self, episode: Episode) -> tuple[Path, VideoOpener | None]:
+        """Return the video's path. A subclass whose videos are not files adds an opener."""
         if episode.number not in self._files:
             raise Unverifiable("its video is missing")
         return self._files[episode.number], None
 
     def _video(self, episode: Episode) -> Video:
-        video = self._reader.video(self._camera, *self._find(episode))
+        """Scan an episode's video, and check its number of frames."""
+        video = self._reader.video(self._name, *self._find_video(episode))
         if len(video.shown) != episode.length:
             raise count_mismatch(len(video.shown), episode.length)
         return video
 
 
 class ImageSequenceCamera:
-    """`firsts` has each episode's least frame number, over all cameras, if numbers count frames."""
+    """A camera with one image file under `root` for each frame.
+
+    `images` has the files by episode number. `first_frames` has the number that each episode's
+    first image must have. It is None if the numbers are timestamps, which may have gaps.
+    """
 
     def __init__(
-        self, root: Path, series: Mapping[int, Series], firsts: Mapping[int, int] | None
+        self, root: Path, images: Mapping[int, ImageFiles], first_frames: Mapping[int, int] | None
     ) -> None:
-        self._root, self._series, self._firsts = root, series, firsts
+        self._root, self._images, self._first_frames = root, images, first_frames
 
     def locate(self, episode: Episode) -> Location:
-        if not (series := self._series.get(episode.number)):
+        """Return an episode's files, after checking that no frame is missing or repeated."""
+        if not (images := self._images.get(episode.number)):
             raise Unverifiable("its images are missing")
-        numbers = [number for number, _ in series]
+        numbers = [number for number, _ in images]
         steps = [later - earlier for earlier, later in itertools.pairwise(numbers)]
         if 0 in steps:
-            one, other = series[steps.index(0) :][:2]
-            raise SourceError(f"{one[1]} and {other[1]} are the same frame; remove one")
-        if self._firsts is not None:
+            (_, one), (_, other) = images[steps.index(0) :][:2]
+            raise SourceError(f"{one} and {other} are the same frame; remove one")
+        if self._first_frames is not None:
             step = min(steps, default=1)
-            for at, number in enumerate(numbers):
-                if number != (expected := self._firsts[episode.number] + at * step):
+            for i, (number, path) in enumerate(images):
+                if number != (expected := self._first_frames[episode.number] + i * step):
                     raise SourceError(
-                        f"frame {expected} is missing before {series[at][1]}; if the numbers are "
+                        f"frame {expected} is missing before {path}; if the numbers are "
                         "timestamps, give --source-arg timestamps=true"
                     )
-        if len(series) != episode.length:
-            raise count_mismatch(len(series), episode.length)
-        return Location(tuple(self._root / name for _, name in series), None)
+        if len(images) != episode.length:
+            raise count_mismatch(len(images), episode.length)
+        return Location(tuple(self._root / path for _, path in images), None)
 
     def probe(self, episode: Episode) -> FramesInfo:
         return probe_images(map(read_image, self.locate(episode).files))

@@ -1,4 +1,4 @@
-"""Encoded still images."""
+"""Read, hash and decode still images that are stored as JPEG, PNG or the like."""
 
 import io
 from collections.abc import Iterable
@@ -13,19 +13,21 @@ from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources.base import FramesInfo
 
-_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
+_MAGIC_BYTES = (b"\xff\xd8\xff", b"\x89PNG")
 
 
 def is_encoded_image(content: object) -> bool:
-    return isinstance(content, bytes) and content.startswith(_SIGNATURES)
+    """Return whether `content` is the bytes of a JPEG or a PNG."""
+    return isinstance(content, bytes) and content.startswith(_MAGIC_BYTES)
 
 
 def read_image(file: Path) -> bytes:
+    """Return the bytes of an image file, without decoding them."""
     return limits.read_bytes(file, limits.READ_BYTES)
 
 
 def open_image(encoded: bytes, name: str = "a frame") -> Image.Image:
-    """Reads only the header."""
+    """Parse and check an image's header, without decoding it. `name` is used in messages."""
     try:
         image = Image.open(io.BytesIO(encoded))
     except Image.DecompressionBombError:
@@ -39,11 +41,12 @@ def open_image(encoded: bytes, name: str = "a frame") -> Image.Image:
 
 
 def decode_image(encoded: bytes) -> Array:
-    """As uint8 RGB `[1, H, W, 3]`."""
+    """Decode an image as uint8 RGB of shape `[1, height, width, 3]`."""
     return np.array(open_image(encoded).convert("RGB"))[None]
 
 
 def probe_images(images: Iterable[bytes]) -> FramesInfo:
+    """Hash a sequence of images without decoding them, and check that they have one size."""
     hasher, sizes = Hasher(), set()
     for frame, encoded in enumerate(images):
         hasher.update(Hasher(encoded).digest())

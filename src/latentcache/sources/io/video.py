@@ -1,7 +1,11 @@
-"""Video files: which packets make an episode, their digest, and their decoding.
+"""Find an episode's frames in a video file, hash them without decoding, and decode them.
 
-Frames are found by their rank in display order, and every decoded frame's timestamp is checked
-against that order. So a dropped or repeated frame is an error, never a shift.
+A video stores one compressed packet for each frame. Packets are stored in decoding order, which
+may differ from the order in which the frames are displayed. In this module, a "position" counts
+packets in decoding order, and a "frame number" counts frames in display order.
+
+The timestamp of every decoded frame is checked against the list of packets. So a dropped or
+repeated frame is an error, and never shifts the frames after it.
 """
 
 import threading
@@ -24,117 +28,127 @@ from latentcache.errors import SourceError
 from latentcache.sources.base import PIECE_BYTES, FramesInfo
 
 _NO_PTS = np.iinfo(np.int64).min
-_BOUNDED = {"max_pixels": str(2 * limits.PIXELS)}
-"""Keeps a decoder from allocating a frame before its size can be checked here."""
+"""The value that stands for a missing timestamp."""
+_SIZE_LIMIT = {"max_pixels": str(2 * limits.PIXELS)}
+"""The FFmpeg option that stops a decoder from allocating a huge frame before it is checked."""
 
-Content = Callable[[], IO[bytes]]
-"""Opens a video that is no file of its own."""
+VideoOpener = Callable[[], IO[bytes]]
+"""A function that opens a video which is not a file of its own, such as one in a table."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Video:
-    """A file's packets, listed without decoding any."""
+    """The list of a video's packets, which `scan` reads without decoding any of them."""
 
     path: Path
-    content: Content | None
-    setup: str
-    """Digest of the codec, its configuration and the colour tags."""
+    opener: VideoOpener | None
+    """If this is set, the video is read through it, and `path` is only a name."""
+    codec_digest: str
+    """The digest of the codec, its configuration, the colour tags and the frame size."""
     height: int
     width: int
     time_base: float
+    """The seconds in one unit of `pts`."""
     pts: Array
-    """Of each packet, in decoding order."""
+    """The presentation timestamp of each packet, by position."""
     keyframes: Array
     """The positions of the packets at which decoding can start."""
     digests: Array
-    """Of each packet."""
+    """The digest of each packet, by position, as uint8 `[packets, 16]`."""
     shown: Array
-    """The position of each frame's packet, in display order."""
+    """The position of each frame's packet, by frame number. Its length is the number of frames,
+    because packets that the container marks as discarded are left out."""
 
     @classmethod
-    def scan(cls, path: Path, content: Content | None = None) -> "Video":
-        pts, keyframes, hidden, digests = [], [], [], bytearray()
-        with open_video(path, content) as container:
+    def scan(cls, path: Path, opener: VideoOpener | None = None) -> "Video":
+        """Read and hash all packets of a video."""
+        pts, keyframes, discarded, digests = [], [], [], bytearray()
+        with open_video(path, opener) as container:
             stream = container.streams.video[0]
-            _require_colour(path, stream.codec_context)
+            _require_usable_frames(path, stream.codec_context)
             for position, packet in enumerate(p for p in container.demux(stream) if p.size):
                 if packet.is_corrupt:
-                    break  # The file is cut short, which the count of frames will show.
+                    break  # The file is truncated. The caller will notice that frames are missing.
                 pts.append(_NO_PTS if packet.pts is None else packet.pts)
                 digests += Hasher(memoryview(packet)).digest()
                 if packet.is_keyframe:
                     keyframes.append(position)
                 if packet.is_discard:
-                    hidden.append(position)
+                    discarded.append(position)
             codec = stream.codec_context
             tags = codec.color_range, codec.colorspace, codec.color_primaries, codec.color_trc
-            setup = codec.codec.canonical_name, (codec.extradata or b"").hex(), codec.pix_fmt, tags
+            config = codec.codec.canonical_name, (codec.extradata or b"").hex(), codec.pix_fmt, tags
             height, width, time_base = codec.height, codec.width, float(stream.time_base or 1)
         if _NO_PTS in pts or len(set(pts)) < len(pts):
             raise SourceError(f"{path.name} has missing or repeated timestamps; re-encode it")
         order = np.argsort(pts)
         return cls(
             path=path,
-            content=content,
-            setup=digest(setup, height, width),
+            opener=opener,
+            codec_digest=digest(config, height, width),
             height=height,
             width=width,
             time_base=time_base,
             pts=np.array(pts, np.int64),
             keyframes=np.array(keyframes or [0]),
             digests=np.frombuffer(digests, np.uint8).reshape(-1, 16),
-            shown=order[~np.isin(order, hidden)],
+            shown=order[~np.isin(order, discarded)],
         )
 
     @cached_property
     def times(self) -> Array:
-        """Of each frame, in seconds."""
+        """The time of each frame in seconds, by frame number."""
         return self.pts[self.shown] * self.time_base
 
-    def pick(self, ranks: Iterable[int]) -> dict[int, Array]:
-        """Decode scattered frames as RGB, seeking only where that saves decoding."""
-        picked, place = {}, _DecodeCursor(self)
-        with closing(place):
-            for rank in sorted(set(ranks)):
-                if place.next is None or self.entry(rank) > self.shown[place.next]:
-                    place.close()
-                    place.frames, place.next = self.decode(rank), rank
-                assert place.frames
-                picked[rank] = place.to_rgb(next(islice(place.frames, rank - place.next, None)))
-                place.next = rank + 1
+    def pick(self, frames: Iterable[int]) -> dict[int, Array]:
+        """Decode the frames with these numbers. Return each as uint8 RGB `[height, width, 3]`."""
+        picked = {}
+        with closing(_DecodeCursor(self)) as cursor:
+            for frame in sorted(set(frames)):
+                # Seek only if there is a keyframe ahead, so that seeking saves some decoding.
+                if cursor.next_frame is None or self.entry(frame) > self.shown[cursor.next_frame]:
+                    cursor.seek(frame)
+                picked[frame] = cursor.read(frame)
         return picked
 
     def entry(self, frame: int) -> int:
-        """The position of the keyframe from which `frame` can be decoded."""
+        """Return the position of the keyframe at which decoding must start to reach `frame`."""
         packet = self.shown[frame]
         earlier = self.keyframes[: np.searchsorted(self.keyframes, packet, side="right")]
-        # In an open group of pictures, frames shown before a keyframe lean on the previous one.
+        # In an open group of pictures, a frame may be stored after a keyframe but displayed before
+        # it. Such a frame also depends on the previous keyframe.
         return next((int(key) for key in earlier[::-1] if self.pts[key] <= self.pts[packet]), 0)
 
     def probe(self, first: int, count: int) -> FramesInfo:
-        """Digest the packets that these frames need, wherever in the file they lie."""
+        """Hash the packets that are needed to decode `count` frames, from frame `first` on.
+
+        The digest does not depend on where in the file those packets are.
+        """
         packets, entry = self.shown[first : first + count], self.entry(first)
         hasher = Hasher(raw(self.digests[entry : packets.max() + 1]))
         hasher.update(raw((packets - entry).astype("<i8")))
-        return FramesInfo(digest(self.setup, hasher.hexdigest()), self.height, self.width)
+        return FramesInfo(digest(self.codec_digest, hasher.hexdigest()), self.height, self.width)
 
     def decode(self, first: int) -> Generator[av.VideoFrame, None, None]:
-        """Yield frames from rank `first` to the end of the file."""
+        """Yield the frames from number `first` on. Asking for one past the last is an error."""
         expected = self.pts[self.shown[first:]]
-        position = 0
+        count = 0
         for frame in self._decode_from(self.entry(first)):
-            if position == 0 and frame.pts is not None and frame.pts < expected[0]:
+            if count == 0 and frame.pts is not None and frame.pts < expected[0]:
                 continue
-            if frame.pts != expected[position] or frame.is_corrupt:
+            if frame.pts != expected[count] or frame.is_corrupt:
                 break
             if (frame.height, frame.width) != (self.height, self.width):
                 raise SourceError(f"the frame size changes within {self.path.name}; re-encode it")
             yield frame
-            position += 1
-        raise SourceError(f"frame {first + position} of {self.path.name} does not decode")
+            count += 1
+        raise SourceError(f"frame {first + count} of {self.path.name} does not decode")
 
     def packets_from(self, container: av.container.InputContainer, entry: int) -> Iterator[Any]:
-        """The packets of this file, open as `container`, from a keyframe's position."""
+        """Return the packets from the keyframe at position `entry` on.
+
+        `container` is this video, as `open_video` opens it.
+        """
         stream = container.streams.video[0]
         if not entry:
             return container.demux(stream)
@@ -142,76 +156,94 @@ class Video:
         return dropwhile(lambda packet: packet.pts != self.pts[entry], container.demux(stream))
 
     def _decode_from(self, entry: int) -> Iterator[av.VideoFrame]:
-        with open_video(self.path, self.content) as container:
+        with open_video(self.path, self.opener) as container:
             stream = container.streams.video[0]
-            # Whole episodes run in parallel, which wastes less than threads within a decoder.
+            # Episodes are decoded in parallel, which is more efficient than threads in a decoder.
             stream.codec_context.thread_count = 1
-            # Fail on damage. The default is to paint over it.
-            stream.codec_context.options = {"err_detect": "explode"} | _BOUNDED
+            # Fail on damaged data, which FFmpeg would conceal by default.
+            stream.codec_context.options = {"err_detect": "explode"} | _SIZE_LIMIT
             for packet in self.packets_from(container, entry):
                 try:
                     yield from packet.decode()
                 except av.FFmpegError:
-                    # The damage may lie in the next episode, so hand over what is whole.
+                    # The damage may be in the next episode, so flush the frames that are intact.
                     yield from stream.codec_context.decode(None)
                     return
 
 
 class VideoReader:
-    """Reads episodes from video files. Each thread keeps its place in each camera's file."""
+    """Reads episodes from video files, for several threads at once.
+
+    For each thread and camera, it keeps the last video and its decoder. If the next episode
+    follows in the same file, that file is not scanned again, and decoding simply continues.
+    """
 
     def __init__(self) -> None:
-        self._places: dict[tuple[int, str], _DecodeCursor] = {}
+        self._cursors: dict[tuple[int, str], _DecodeCursor] = {}
 
-    def video(self, camera: str, path: Path, content: Content | None = None) -> Video:
+    def video(self, camera: str, path: Path, opener: VideoOpener | None = None) -> Video:
+        """Make the video at `path` this thread's current one for `camera`, and return it."""
         key = threading.get_ident(), camera
-        place = self._places.get(key)
-        if place is None or place.video.path != path:
-            if place:
-                place.close()
-            place = self._places[key] = _DecodeCursor(Video.scan(path, content))
-        return place.video
+        cursor = self._cursors.get(key)
+        if cursor is None or cursor.video.path != path:
+            if cursor:
+                cursor.close()
+            cursor = self._cursors[key] = _DecodeCursor(Video.scan(path, opener))
+        return cursor.video
 
     def frames(self, camera: str, video: Video, first: int, count: int) -> Iterator[Array]:
-        """`video` is the last that this thread asked for, of this camera."""
-        place = self._places[threading.get_ident(), camera]
-        # Reading on is cheaper than seeking when the last episode ended where this one starts.
-        if place.frames is None or place.next != first:
-            place.close()
-            place.frames = video.decode(first)
-        place.next = None
-        few = max(1, PIECE_BYTES // (video.height * video.width * 3))
-        for left in range(count, 0, -few):
-            piece = [place.to_rgb(next(place.frames)) for _ in range(min(left, few))]
+        """Yield `count` frames from number `first` on, as uint8 RGB `[n, height, width, 3]`.
+
+        `video` must be this thread's current video for `camera`.
+        """
+        cursor = self._cursors[threading.get_ident(), camera]
+        if cursor.next_frame != first:
+            cursor.seek(first)
+        piece_frames = max(1, PIECE_BYTES // (video.height * video.width * 3))
+        stop = first + count
+        for start in range(first, stop, piece_frames):
+            piece = [cursor.read(frame) for frame in range(start, min(start + piece_frames, stop))]
             yield np.stack(piece) if len(piece) > 1 else piece[0][None]
-        place.next = first + count
 
     def close(self) -> None:
-        while self._places:
-            self._places.popitem()[1].close()
+        while self._cursors:
+            self._cursors.popitem()[1].close()
 
 
 class _DecodeCursor:
+    """A decoder that moves forward through one video."""
+
     def __init__(self, video: Video) -> None:
         self.video = video
+        self.next_frame: int | None = None
+        """The number of the frame that is decoded next, or None if `seek` must be called first."""
+        self._frames: Generator[av.VideoFrame, None, None] | None = None
         self._converter = VideoReformatter()
-        self.frames: Generator[av.VideoFrame, None, None] | None = None
-        self.next: int | None = None
 
-    def to_rgb(self, frame: av.VideoFrame) -> Array:
-        """Convert by the frame's own colour range and matrix."""
-        return self._converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+    def seek(self, frame: int) -> None:
+        self.close()
+        self._frames, self.next_frame = self.video.decode(frame), frame
+
+    def read(self, frame: int) -> Array:
+        """Decode up to a frame, and convert it to RGB by its own colour range and matrix."""
+        assert self._frames and self.next_frame is not None
+        skipped = frame - self.next_frame
+        self.next_frame = None  # If decoding fails, the decoder cannot be used again.
+        decoded = next(islice(self._frames, skipped, None))
+        self.next_frame = frame + 1
+        return self._converter.reformat(decoded, format="rgb24", threads=1).to_ndarray()
 
     def close(self) -> None:
-        if self.frames is not None:
-            self.frames.close()
-        self.frames = None
+        if self._frames is not None:
+            self._frames.close()
+        self._frames = self.next_frame = None
 
 
-def open_video(path: Path, content: Content | None = None) -> av.container.InputContainer:
-    # Only this file: a playlist under a video's name must not reach for others.
-    options = {"protocol_whitelist": "file"} | _BOUNDED
-    container = av.open(content() if content else f"file:{path}", "r", options=options)
+def open_video(path: Path, opener: VideoOpener | None = None) -> av.container.InputContainer:
+    """Open a video with PyAV, from `path` or through `opener`."""
+    # A playlist that is named like a video must not make FFmpeg read from anywhere else.
+    options = {"protocol_whitelist": "file"} | _SIZE_LIMIT
+    container = av.open(opener() if opener else f"file:{path}", "r", options=options)
     if not container.streams.video:
         container.close()
         raise SourceError(f"{path.name} holds no video")
@@ -219,7 +251,10 @@ def open_video(path: Path, content: Content | None = None) -> av.container.Input
 
 
 def measure_video(path: Path) -> tuple[int, float | None]:
-    """The count of frames and their rate, from the header where that lists every frame."""
+    """Return a video's number of frames, and its frame rate if it states one.
+
+    The packets are read only if the header does not list every frame.
+    """
     with open_video(path) as container:
         stream = container.streams.video[0]
         rate = stream.guessed_rate or stream.average_rate
@@ -231,9 +266,10 @@ def measure_video(path: Path) -> tuple[int, float | None]:
     return count, float(rate) if rate else None
 
 
-def _require_colour(path: Path, codec: Any) -> None:
+def _require_usable_frames(path: Path, codec: Any) -> None:
+    """Refuse a video whose frames are too large, unreadable, or depth maps."""
     limits.require_frame(codec.height, codec.width)
     if codec.format is None or not codec.height:
         raise SourceError(f"{path.name} is damaged, or its frames are past the size limit")
-    if len(parts := codec.format.components) == 1 and parts[0].bits > 8:
+    if len(channels := codec.format.components) == 1 and channels[0].bits > 8:
         raise SourceError(f"its video is {codec.pix_fmt}, as depth maps are, and is not RGB")

@@ -1,4 +1,8 @@
-"""LeRobot datasets, v2.0, v2.1 and v3.0."""
+"""LeRobot datasets of the versions 2.0, 2.1 and 3.0.
+
+`dataset` has the source. It uses `meta` to read the metadata, `locations` and `templates` to find
+an episode's files, and `parquet` to read its rows.
+"""
 
 from pathlib import Path
 
@@ -7,6 +11,7 @@ from latentcache.sources.base import Source
 
 
 def detect(path: Path) -> Source | None:
+    """Open `path` if it is a folder with a `meta/info.json`."""
     if not (path / "meta" / "info.json").is_file():
         return None
     if next(path.glob("*.lance"), None) and not (path / "data").exists():
@@ -14,6 +19,7 @@ def detect(path: Path) -> Source | None:
             f"{path} is a LeRobot dataset that was converted to Lance. Name the one that it was "
             "made from, with its Parquet files."
         )
+    # Imported here, so that pyarrow is not loaded for other formats.
     from latentcache.sources.lerobot.dataset import LeRobotSource
 
     return LeRobotSource(path)

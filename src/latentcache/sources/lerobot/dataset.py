@@ -1,4 +1,4 @@
-"""A LeRobot dataset as a source. Row i of an episode goes with its frame i."""
+"""Read a LeRobot dataset. Row `i` of an episode belongs to its frame `i`, whatever its time."""
 
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,169 +9,171 @@ from typing import Any
 from latentcache._util.hashing import digest
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.sources.base import (
-    NO_FILES,
-    Episode,
-    EpisodeData,
-    FramesInfo,
-    Location,
-    SourceTraits,
-    changes,
-    count_mismatch,
-)
+from latentcache.sources import Episode, EpisodeData, FramesInfo, Location, names
+from latentcache.sources.base import NO_FILES, SourceTraits, count_mismatch
+from latentcache.sources.common import task_changes
 from latentcache.sources.io.arrays import LazyArray, RawFrames
 from latentcache.sources.io.images import decode_image, probe_images
 from latentcache.sources.io.video import Video, VideoReader
 from latentcache.sources.lerobot.locations import FileLocator, first_frame
-from latentcache.sources.lerobot.meta import Meta, sort_features
-from latentcache.sources.lerobot.parquet import DataFile
-from latentcache.sources.names import resolve_camera
+from latentcache.sources.lerobot.meta import LeRobotMeta, find_cameras
+from latentcache.sources.lerobot.parquet import ParquetDataFile
 
 
 class LeRobotSource:
+    """An open LeRobot dataset. A camera's frames are either in videos or in the data files."""
+
     format = "lerobot"
     unit = "episode"
+    doubts: Sequence[str] = ()
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.meta = meta = Meta(path)
+        self.meta = meta = LeRobotMeta(path)
         self.fps: float | None = meta.fps
         self.episodes: Sequence[Episode] = [
             Episode(number, f"episode_{number:06d}", record.length)
             for number, record in sorted(meta.records.items())
         ]
-        self._features, left_out = sort_features(meta.features)
-        self._visual = {
-            *self._features.values(),
-            *(n for n in meta.features if n.replace("/", ".") in left_out),
-        }
-        videos = (c for c, f in self._features.items() if meta.features[f]["dtype"] == "video")
-        self._places = {camera: FileLocator(meta, self._features[camera]) for camera in videos}
-        self._data_places = FileLocator(meta, None)
-        left_out |= {camera: NO_FILES for camera in self._places if not self._has_files(camera)}
-        self.cameras: Sequence[str] = [name for name in self._features if name not in left_out]
+        self._feature_of, left_out = find_cameras(meta.features)
+        self._image_features = set(self._feature_of.values())
+        """All features that hold images, RGB or not. They are never read as columns."""
+        self._image_features |= {f for f in meta.features if f.replace("/", ".") in left_out}
+        videos = {c: f for c, f in self._feature_of.items() if meta.features[f]["dtype"] == "video"}
+        self._video_locators = {camera: FileLocator(meta, f) for camera, f in videos.items()}
+        self._data_locator = FileLocator(meta, None)
+        left_out |= {camera: NO_FILES for camera in videos if not self._has_videos(camera)}
+        self.cameras: Sequence[str] = [name for name in self._feature_of if name not in left_out]
         self.left_out: Mapping[str, str] = left_out
-        self.doubts: Sequence[str] = ()
-        self.traits = SourceTraits(version=meta.version, notes=list(_stale_totals(meta)))
-        self._videos = VideoReader()
-        self._data: dict[int, DataFile] = {}
+        self.traits = SourceTraits(version=meta.version, notes=list(_wrong_totals(meta)))
+        self._reader = VideoReader()
+        self._data_files: dict[int, ParquetDataFile] = {}
+        """The data file that each thread used last."""
 
     def locate(self, episode: Episode, camera: str | None) -> Location:
         meta, record = self.meta, self.meta.records[episode.number]
-        which = (camera, episode.number, episode.length)
-        if camera is None:
-            tasks = [meta.tasks_file] if meta.tasks_file.exists() else []
-            selector = (which, record.tasks, record.segments, sorted(self._visual))
-            return Location((self._data_places.file(record), *tasks), selector)
-        if not self.is_video(camera):
-            return Location((self._data_places.file(record),), which)
-        places = self._places[camera]
-        return Location((places.file(record),), (episode.length, places.span(record), meta.fps))
+        if camera is not None and self.is_video(camera):
+            locator = self._video_locators[camera]
+            file = locator.file(record)
+            return Location((file,), (episode.length, locator.time_range(record), meta.fps))
+        file = self._data_locator.file(record)
+        rows = (camera, episode.number, episode.length)
+        if camera is not None:
+            return Location((file,), rows)
+        files = (file, meta.tasks_file) if meta.tasks_file.exists() else (file,)
+        return Location(files, (rows, record.tasks, record.segments, sorted(self._image_features)))
 
     def rows(self, episode: Episode) -> EpisodeData:
         data = self._data_file(episode)
-        columns = data.columns(data.span(episode.number, episode.length))
-        # LeRobot's own reader takes each frame's text from its task index.
+        columns = data.columns(data.episode_rows(episode.number, episode.length))
+        # LeRobot's own reader takes each frame's text from its task index, so that is preferred.
         indices = columns["task_index"].ravel().tolist() if "task_index" in columns else []
         record = self.meta.records[episode.number]
         if len(indices) == episode.length and set(indices) <= self.meta.tasks.keys():
-            tasks = changes([self.meta.tasks[index] for index in indices])
+            tasks = task_changes([self.meta.tasks[index] for index in indices])
         else:
-            tasks = changes(record.tasks[:1])
-        first = tasks[0][1] if tasks else ""
-        segments = [(a, b, first if words is None else words) for a, b, words in record.segments]
-        # A whole episode under its own task says nothing new.
-        return EpisodeData(
-            columns, tasks, () if segments == [(0, episode.length, first)] else segments
-        )
+            tasks = task_changes(record.tasks[:1])
+        task = tasks[0][1] if tasks else ""
+        segments = [(a, b, task if text is None else text) for a, b, text in record.segments]
+        # One segment that covers the whole episode with the episode's own task adds nothing.
+        is_trivial = segments == [(0, episode.length, task)]
+        return EpisodeData(columns, tasks, () if is_trivial else segments)
 
     def probe(self, episode: Episode, camera: str) -> FramesInfo:
         if self.is_video(camera):
             video, first = self.find_frames(episode, camera)
             return video.probe(first, episode.length)
-        cells = self._images(episode, camera)
-        if isinstance(first_cell := next(cells), bytes):
-            return probe_images(chain([first_cell], cells))
-        found = [self._pixels(cell).probe(0, 1) for cell in chain([first_cell], cells)]
-        if len({frames_info[1:] for frames_info in found}) > 1:
+        images = self._embedded_images(episode, camera)
+        if isinstance(first_image := next(images), bytes):
+            return probe_images(chain([first_image], images))
+        infos = [self._raw_frame(image).probe(0, 1) for image in chain([first_image], images)]
+        if len({(info.height, info.width) for info in infos}) > 1:
             raise SourceError("its images differ in size")
-        return found[0]._replace(digest=digest(found))
+        return infos[0]._replace(digest=digest(infos))
 
     def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
         if self.is_video(camera):
-            yield from self._videos.frames(
-                camera, *self.find_frames(episode, camera), episode.length
-            )
+            video, first = self.find_frames(episode, camera)
+            yield from self._reader.frames(camera, video, first, episode.length)
             return
-        for cell in self._images(episode, camera):
-            is_encoded = isinstance(cell, bytes)
-            yield from [decode_image(cell)] if is_encoded else self._pixels(cell).frames(0, 1)
+        for image in self._embedded_images(episode, camera):
+            is_encoded = isinstance(image, bytes)
+            yield from [decode_image(image)] if is_encoded else self._raw_frame(image).frames(0, 1)
 
     def close(self) -> None:
-        self._videos.close()
-        self._data.clear()
+        self._reader.close()
+        self._data_files.clear()
 
     def is_video(self, camera: str) -> bool:
-        return camera in self._places
+        """Return whether a camera's frames are in videos, and not in the data files."""
+        return camera in self._video_locators
 
     def files_for(
         self, episodes: Sequence[Episode], cameras: Collection[str] | None
     ) -> set[Path] | None:
-        """What must be fetched to read these. None if only the files themselves could tell."""
-        declared = [*self._features, *(n for n in self.left_out if n not in self._features)]
-        chosen = (
-            self._features if cameras is None else [resolve_camera(n, declared) for n in cameras]
-        )
-        filmed = [
-            c for c in chosen if self.is_video(c) and self.meta.lists_video(self._features[c])
-        ]
-        wanted = [
-            (places, self.meta.records[episode.number])
-            for places in (self._data_places, *(self._places[camera] for camera in filmed))
-            for episode in episodes
-        ]
-        if not all(places.is_listed(record) for places, record in wanted):
+        """Return the files that hold these episodes of `cameras`, or of all if that is None.
+
+        The files need not exist yet, as this is used to decide what to download. Return None if
+        the metadata does not say which files they are.
+        """
+        known = {*self._feature_of, *self.left_out}
+        chosen = known if cameras is None else {names.resolve_camera(c, known) for c in cameras}
+        locators = [self._data_locator]
+        for camera, locator in self._video_locators.items():
+            if camera in chosen and self.meta.lists_video(self._feature_of[camera]):
+                locators.append(locator)
+        records = [self.meta.records[episode.number] for episode in episodes]
+        if not all(locator.is_listed(record) for locator in locators for record in records):
             return None
-        return {places.file(record) for places, record in wanted}
+        return {locator.file(record) for locator in locators for record in records}
 
     def find_frames(self, episode: Episode, camera: str) -> tuple[Video, int]:
-        """An episode's video and the rank of its first frame there, if the count is right."""
-        places, record = self._places[camera], self.meta.records[episode.number]
-        video = self._videos.video(camera, places.file(record))
-        if span := places.span(record):
+        """Return an episode's video, and the number of the episode's first frame in it.
+
+        It is an error unless the video has exactly one frame for each of the episode's rows.
+        """
+        locator, record = self._video_locators[camera], self.meta.records[episode.number]
+        video = self._reader.video(camera, locator.file(record))
+        if span := locator.time_range(record):
             return video, first_frame(video, span, episode.length, self.meta.fps)
         if len(video.shown) != episode.length:
             raise count_mismatch(len(video.shown), episode.length)
         return video, 0
 
-    def _images(self, episode: Episode, camera: str) -> Iterator[Any]:
+    def _embedded_images(self, episode: Episode, camera: str) -> Iterator[Any]:
+        """Return the frames in an episode's data file, as encoded bytes or arrays of pixels."""
         data = self._data_file(episode)
-        return data.images(self._features[camera], data.span(episode.number, episode.length))
+        rows = data.episode_rows(episode.number, episode.length)
+        return data.images(self._feature_of[camera], rows)
 
-    def _data_file(self, episode: Episode) -> DataFile:
-        """Each thread keeps the last file that it used."""
-        path = self._data_places.file(self.meta.records[episode.number])
+    def _data_file(self, episode: Episode) -> ParquetDataFile:
+        """Open an episode's data file, unless it is the one that this thread used last."""
+        path = self._data_locator.file(self.meta.records[episode.number])
         thread = threading.get_ident()
-        if thread not in self._data or self._data[thread].path != path:
-            self._data[thread] = DataFile(path, self._visual)
-        return self._data[thread]
+        if thread not in self._data_files or self._data_files[thread].path != path:
+            self._data_files[thread] = ParquetDataFile(path, self._image_features)
+        return self._data_files[thread]
 
-    def _pixels(self, frame: Array) -> RawFrames:
-        array = LazyArray.of(frame[None], self.path)
-        if frame.dtype.kind == "f" or not RawFrames.fits(array):
-            raise SourceError(f"its frames are {frame.dtype} {list(frame.shape)}, not uint8 RGB")
+    def _raw_frame(self, pixels: Array) -> RawFrames:
+        """Wrap one embedded array of pixels as a sequence of one frame."""
+        array = LazyArray.in_memory(pixels[None], self.path)
+        if pixels.dtype.kind == "f" or not RawFrames.fits(array):
+            raise SourceError(f"its frames are {pixels.dtype} {list(pixels.shape)}, not uint8 RGB")
         return RawFrames(array)
 
-    def _has_files(self, camera: str) -> bool:
-        places, records = self._places[camera], self.meta.records.values()
-        if not self.meta.lists_video(self._features[camera]):
+    def _has_videos(self, camera: str) -> bool:
+        """Return whether at least one of a camera's videos exists."""
+        locator, records = self._video_locators[camera], self.meta.records.values()
+        if not self.meta.lists_video(self._feature_of[camera]):
             return False
-        if not all(map(places.is_listed, islice(records, 1))):
-            return bool(places.all_files())
-        return any(places.file(record).exists() for record in records)
+        # The first episode shows whether the metadata names the files.
+        if not all(map(locator.is_listed, islice(records, 1))):
+            return bool(locator.all_files())
+        return any(locator.file(record).exists() for record in records)
 
 
-def _stale_totals(meta: Meta) -> Iterator[str]:
+def _wrong_totals(meta: LeRobotMeta) -> Iterator[str]:
+    """Yield a note for each total in `meta/info.json` that disagrees with the list of episodes."""
     lengths = [record.length for record in meta.records.values()]
     for name, found in (("total_episodes", len(lengths)), ("total_frames", sum(lengths))):
         if isinstance(stated := meta.info.get(name), int) and stated != found:

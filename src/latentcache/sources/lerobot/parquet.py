@@ -1,4 +1,4 @@
-"""The data files: an episode's numeric columns, and images embedded beside them."""
+"""Read a LeRobot data file: the numeric columns of its episodes, and any embedded images."""
 
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -10,35 +10,40 @@ import pyarrow.parquet as pq
 from latentcache._util import limits
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.sources.base import is_image
+from latentcache.sources.common import is_image
 from latentcache.sources.io.arrow import is_numeric, to_numpy
 
 _IMAGES_PER_READ = 16
 
 
-class DataFile:
-    """One Parquet file. Its numeric columns are read once, for all its episodes."""
+class ParquetDataFile:
+    """An open Parquet file, whose numeric columns are read once for all of its episodes.
 
-    def __init__(self, path: Path, not_columns: set[str]) -> None:
+    The columns in `image_columns` are not read until `images` asks for them.
+    """
+
+    def __init__(self, path: Path, image_columns: set[str]) -> None:
         self.path = path
         with pq.ParquetFile(path) as file:
-            self.names = set(file.schema_arrow.names)
-            fields = [field for field in file.schema_arrow if field.name not in not_columns]
+            self._column_names = set(file.schema_arrow.names)
+            fields = [field for field in file.schema_arrow if field.name not in image_columns]
             numeric = [field.name for field in fields if is_numeric(field.type)]
-            require_readable(file, numeric)
+            require_within_limits(file, numeric)
             self._table = file.read(numeric, use_threads=False)
-            self._count = file.metadata.num_rows
+            self._row_count = file.metadata.num_rows
         self._episodes = None
+        """The sorted `episode_index` column, if there is one. `_order` has the row of each."""
         if "episode_index" in numeric:
             episodes = to_numpy(self._table["episode_index"]).ravel()
             self._order = np.argsort(episodes, kind="stable")
             self._episodes = episodes[self._order]
         self._cursors: dict[str, tuple[int, Iterator[Any]]] = {}
+        """For each image column, the row at which reading stopped, and the cells from there on."""
 
-    def span(self, episode: int, length: int) -> range:
-        """The rows of an episode, which must be together, in order and as many as declared."""
+    def episode_rows(self, episode: int, length: int) -> range:
+        """Return an episode's rows. They must be adjacent, in frame order, and `length` in all."""
         if self._episodes is None:
-            rows = np.arange(self._count)
+            rows = np.arange(self._row_count)
         else:
             rows = self._order[slice(*np.searchsorted(self._episodes, [episode, episode + 1]))]
         if len(rows) != length:
@@ -54,6 +59,7 @@ class DataFile:
         return range(rows[0], rows[-1] + 1)
 
     def columns(self, rows: range) -> dict[str, Array]:
+        """Return these rows of every numeric column, except columns that hold images."""
         columns = {}
         for name in self._table.column_names:
             values = to_numpy(self._table[name].slice(rows.start, len(rows)))
@@ -62,8 +68,11 @@ class DataFile:
         return columns
 
     def images(self, column: str, rows: range) -> Iterator[Any]:
-        """Yield encoded images, or arrays of pixels. The next episode reads on from there."""
-        if column not in self.names:
+        """Yield the image in each row, as encoded bytes or as an array of pixels.
+
+        If the next call starts at the following row, it continues without reopening the file.
+        """
+        if column not in self._column_names:
             raise SourceError(f"{self.path.name} has no such column")
         position, cells = self._cursors.pop(column, (None, iter(())))
         if position != rows.start:
@@ -77,7 +86,8 @@ class DataFile:
         self._cursors[column] = rows.stop, cells
 
     def _cells(self, column: str, start: int) -> Iterator[Any]:
-        # Buffered reads keep a page in memory, where the default keeps a whole row group.
+        """Yield the values of a column, from row `start` to the end of the file."""
+        # A buffered read keeps one page in memory, whereas the default keeps a whole row group.
         with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
             for group in range(file.num_row_groups):
                 if start >= (size := file.metadata.row_group(group).num_rows):
@@ -89,14 +99,19 @@ class DataFile:
                     start = max(0, start - len(batch))
 
 
-def require_readable(file: Any, columns: Collection[str]) -> None:
-    """Runs of one value take no room on disk, so a small file can declare any amount."""
-    metadata, values, nbytes = file.metadata, 0, 0
+def require_within_limits(file: Any, columns: Collection[str]) -> None:
+    """Refuse a Parquet file if reading these columns would exceed the size limits.
+
+    Repeated values take almost no room on disk, so even a small file can be too large to read.
+    """
+    metadata = file.metadata
     limits.require_count(metadata.num_rows, limits.ROWS, "rows")
-    paths = (metadata.schema.column(at).path for at in range(metadata.num_columns))
+    # A nested column is stored as leaf columns, with paths such as `action.list.element`.
+    paths = (metadata.schema.column(i).path for i in range(metadata.num_columns))
     prefixes = tuple(f"{name}." for name in columns)
-    leaves = [at for at, path in enumerate(paths) if f"{path}.".startswith(prefixes)]
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        for chunk in map(group.column, leaves):
-            values, nbytes = values + chunk.num_values, nbytes + chunk.total_uncompressed_size
+    leaves = [i for i, path in enumerate(paths) if f"{path}.".startswith(prefixes)]
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = [group.column(leaf) for group in groups for leaf in leaves]
+    values = sum(chunk.num_values for chunk in chunks)
+    nbytes = sum(chunk.total_uncompressed_size for chunk in chunks)
     limits.require_bytes(max(4 * values, nbytes), limits.READ_BYTES, "its table")
