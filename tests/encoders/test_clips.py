@@ -113,10 +113,11 @@ def test_an_episode_is_decoded_once_for_all_its_segments(tmp_path, cache, wan, m
 
 
 def test_the_text_model_and_the_vae_are_never_in_memory_together(dataset, cache, wan, monkeypatch):
-    from latentcache.encoders import autoencoders, text_models
+    from latentcache.encoders import autoencoders
+    from latentcache.encoders.families import language_models
 
     alive, counts = weakref.WeakSet(), []
-    for module in (autoencoders, text_models):
+    for module in (autoencoders, language_models):
 
         def load(*args, original=module.load_weights, **options):
             counts.append(len(alive))

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from latentcache._util.plugins import import_extra
-from latentcache.encoders.checkpoint import Checkpoint
+from latentcache.encoders.checkpoint import Checkpoint, load_weights
 from latentcache.encoders.devices import fast_conv3d
-from latentcache.encoders.pretrained import load_weights
 from latentcache.errors import EncoderError
 
 

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from latentcache.encoders.checkpoint import Checkpoint
+from latentcache.encoders.checkpoint import Checkpoint, load_weights
 from latentcache.encoders.families.vision import normalization
-from latentcache.encoders.pretrained import load_weights
 from latentcache.encoders.settings import Size, parse_grid
 from latentcache.errors import UsageError
 

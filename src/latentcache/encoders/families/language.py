@@ -37,7 +37,7 @@ class TextFamily(Family):
     def load(self, checkpoint: Checkpoint, settings: Settings) -> Any:
         if self._backbone and settings.kind == "frames":
             return self._backbone.load(checkpoint, settings)
-        from latentcache.encoders.text_models import TextModel
+        from latentcache.encoders.families.language_models import TextModel
 
         return TextModel(checkpoint, self._model_class, settings, masked=self._masked)
 
@@ -72,7 +72,7 @@ class VlmFamily(Family):
     kinds = ("samples",)
 
     def load(self, checkpoint: Checkpoint, settings: Settings) -> Any:
-        from latentcache.encoders.vlm import VlmPooler
+        from latentcache.encoders.families.language_models import VlmPooler
 
         return VlmPooler(checkpoint, settings)
 
