@@ -174,3 +174,11 @@ def test_another_kind_of_model_is_pointed_to_a_factory(source, cache, tmp_path):
 
     with pytest.raises(lc.EncoderError, match="'bert'.*file.py:factory"):
         encode(source, cache, tmp_path / "model")
+
+
+def test_a_given_size_serves_a_processor_that_states_no_usable_size(dataset, cache, tmp_path):
+    hf.Dinov2Model(hf.Dinov2Config(**VISION)).save_pretrained(tmp_path / "model")
+    processor = {"size": {"longest_edge": 32}}
+    (tmp_path / "model/preprocessor_config.json").write_text(json.dumps(processor))
+
+    assert encode(dataset, cache, tmp_path / "model", size=32).encoded == 4

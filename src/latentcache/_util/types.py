@@ -15,7 +15,12 @@ def to_builtin(value: Any) -> Any:
 
     Hydra's configs are such containers. Text, bytes, ranges and tuples keep their type. Call this
     once on a public function's argument, so that the code behind it sees only built-in types.
+
+    A subclass of dict from outside the standard library, such as `EasyDict`, is left as it is. It
+    already works as a dict, and a user's factory may read it by attribute.
     """
+    if isinstance(value, dict) and type(value).__module__ not in ("builtins", "collections"):
+        return value
     if isinstance(value, Mapping):
         return {key: to_builtin(item) for key, item in value.items()}
     if type(value) is tuple:

@@ -144,7 +144,7 @@ class BundleImporter(PrivateImporter):
 
 
 def public_name(module: str) -> str:
-    """Return a module's name without the private prefix."""
+    """Remove the private prefix from a module's name, or from the names in a message."""
     return _PRIVATE.sub("", module)
 
 
@@ -165,5 +165,5 @@ def explain_failure(
         frame = next((f for f in frames[::-1] if not f.filename.startswith(libraries)), frames[-1])
         raise kind(
             f"{doing} failed at {frame.filename}:{frame.lineno} with {type(error).__name__}: "
-            f"{error}\n{remedy}"
+            f"{public_name(str(error))}\n{remedy}"
         ) from error

@@ -33,7 +33,9 @@ def fill_defaults(settings: Settings, spec: EncoderSpec, *, resized: bool) -> Se
                 "Name another encoder, or leave out --kind and --parent."
             )
         settings = family.defaults(checkpoint, settings)
-        allowed |= family.defaults(checkpoint, Settings(kind=kind)).non_default().keys()
+        # The size is passed along because a checkpoint may not state a size of its own.
+        usual = family.defaults(checkpoint, Settings(kind=kind, size=settings.size))
+        allowed |= usual.non_default().keys() - {"size"}
     for name in sorted(given - allowed):
         who = f"a {checkpoint.model_type} checkpoint" if checkpoint else "your own encoder"
         other = not checkpoint and name in _OPTIONS["clips"]

@@ -1,4 +1,4 @@
-"""Where an encoder comes from, and what can be known of it without loading it."""
+"""Says where an encoder comes from, and what can be known about it without loading it."""
 
 import itertools
 import json
@@ -6,37 +6,50 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from latentcache._util.hashing import DigestCache, digest, files_under
 from latentcache._util.kinds import Kind
 from latentcache._util.paths import absolute, find_location, location_of
-from latentcache._util.types import Json
+from latentcache._util.types import Json, to_builtin
 from latentcache._util.user_code import parse_reference
 from latentcache.encoders import Family, Geometry, families
 from latentcache.encoders.checkpoint import Checkpoint
-from latentcache.encoders.hub import download, is_hub_name
+from latentcache.encoders.hub import download
 from latentcache.errors import EncoderError, UsageError
 
 EncoderLike = str | os.PathLike[str] | Callable[..., Any]
+"""What a user may pass as `encoder`: a name, a folder, `file.py:factory`, or the model itself."""
 
-_MOST_FILES_IN_AN_ARGUMENT = 10_000
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_MOST_FILES_PER_ARG = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderSpec:
-    """A checkpoint, a factory in a file or module, or an object that the caller holds."""
+    """An encoder that has not been loaded yet.
+
+    It is one of three things: a pretrained `checkpoint`, a `factory` in a `module` with its `args`,
+    or a `model` that the user passed as an object.
+    """
 
     checkpoint: Checkpoint | None = None
     hub_name: str | None = None
+    """The checkpoint's name on the Hugging Face Hub, if it came from there."""
     module: Path | str | None = None
+    """The file that defines the factory, or the dotted name of its module."""
     factory: str | None = None
     args: Mapping[str, Any] = field(default_factory=dict)
     model: Callable[..., Any] | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "args", to_builtin(self.args))
+
     @classmethod
     def parse(cls, encoder: EncoderLike, args: Mapping[str, Any] | None = None) -> "EncoderSpec":
+        """Interpret the user's `encoder` and `args`. A name on the Hub is downloaded here."""
         if callable(encoder):
             spec = cls(model=encoder)
         elif isinstance(encoder, str | os.PathLike):
@@ -60,7 +73,7 @@ class EncoderSpec:
             return cls(checkpoint=Checkpoint(path))
         if reference := parse_reference(written, EncoderError, "before the colon"):
             return cls(module=reference[0], factory=reference[1])
-        if is_hub_name(written) and not os.path.exists(path) and path.suffix != ".py":
+        if _HUB_NAME.fullmatch(written) and not os.path.exists(path) and path.suffix != ".py":
             return cls(checkpoint=download(written), hub_name=written)
         raise EncoderError(
             f"Cannot use {written!r} as an encoder. Give a Hugging Face name or folder, "
@@ -68,79 +81,83 @@ class EncoderSpec:
         )
 
     @classmethod
-    def from_location(cls, hint: Json, cache: Path, *, fetch: bool) -> "EncoderSpec | None":
-        """Find an encoder again. None if it was an object, or is no longer where it was."""
-        if "folder" in hint:
-            checkpoint = Checkpoint(find_location(hint["folder"], cache))
+    def from_location(cls, location: Json, cache: Path, *, fetch: bool) -> "EncoderSpec | None":
+        """Find an encoder again from what its `location` method returned.
+
+        Returns None if it was an object, or is no longer where it was. With `fetch`, a missing
+        model from the Hub is downloaded again.
+        """
+        if "folder" in location:
+            checkpoint = Checkpoint(find_location(location["folder"], cache))
             if not checkpoint.weight_files():
-                if not (fetch and hint["hub_name"]):
+                if not (fetch and location["hub_name"]):
                     return None
-                checkpoint = download(hint["hub_name"], revision=checkpoint.folder.name)
-            return cls(checkpoint=checkpoint, hub_name=hint["hub_name"])
-        if "factory" not in hint:
+                checkpoint = download(location["hub_name"], revision=checkpoint.folder.name)
+            return cls(checkpoint=checkpoint, hub_name=location["hub_name"])
+        if "factory" not in location:
             return None
-        module = find_location(hint["file"], cache) if "file" in hint else hint["module"]
+        file = location.get("file")
+        module = find_location(file, cache) if file else location["module"]
         if isinstance(module, Path) and not module.is_file():
             return None
-        return cls(module=module, factory=hint["factory"], args=_hinted_args(hint, cache))
+        return cls(module=module, factory=location["factory"], args=_stored_args(location, cache))
 
     @classmethod
-    def like(cls, hint: Json, cache: Path, encoder: EncoderLike) -> "EncoderSpec":
-        """The encoder that the user names in place of a hint, with the hint's arguments."""
+    def like(cls, location: Json, cache: Path, encoder: EncoderLike) -> "EncoderSpec":
+        """Parse an encoder that replaces a stored one. A factory gets the stored arguments."""
         spec = cls.parse(encoder)
-        return replace(spec, args=_hinted_args(hint, cache)) if spec.factory else spec
+        return replace(spec, args=_stored_args(location, cache)) if spec.factory else spec
 
-    def location(self, cache: Path, digest_cache: DigestCache) -> Json:
+    def location(self, cache: Path, digests: DigestCache) -> Json:
+        """Return what a cache stores, as the manifest's `hint`, to find this encoder again.
+
+        `code` is the digest of a factory's file, by which `status` notices that it was edited.
+        """
         if self.checkpoint:
             return {"folder": location_of(self.checkpoint.folder, cache), "hub_name": self.hub_name}
         if self.module is None:
             return {"object": self.label}
         paths = {key: path for key, value in self.args.items() if (path := as_path(value))}
-        hint = {
+        call = {
             "factory": self.factory,
             "args": self.portable_args(),
             "path_args": {key: location_of(path, cache) for key, path in paths.items()},
         }
-        if isinstance(self.module, Path):
-            return {
-                **hint,
-                "file": location_of(self.module, cache),
-                "code": digest_cache.file(self.module),
-            }
-        return {**hint, "module": self.module}
+        if not isinstance(self.module, Path):
+            return {**call, "module": self.module}
+        return {**call, "file": location_of(self.module, cache), "code": digests.file(self.module)}
 
-    def lacks_files(self, hint: Json) -> bool:
-        """Whether an argument that named a file no longer does."""
-        return any(not as_path(self.args.get(key)) for key in hint.get("path_args", ()))
+    def lacks_files(self, location: Json) -> bool:
+        """Return whether a file or folder that an argument named at `location` is now missing."""
+        return any(not as_path(self.args.get(key)) for key in location.get("path_args", ()))
 
     def portable_args(self) -> Json:
-        """The arguments as JSON, with paths that hold from any working folder."""
+        """Return the arguments as JSON, with absolute paths that work from any folder."""
         return {
             key: str(path) if (path := as_path(value)) else as_json(key, value)
             for key, value in self.args.items()
         }
 
-    def identity(self, kind: Kind, digest_cache: DigestCache) -> Json:
-        """The entries of the recipe that files and arguments decide."""
-        if self.checkpoint and self.checkpoint.model_type not in families.registered():
-            return self.checkpoint.identity(digest_cache)  # `status` works without the plugin.
-        if self.checkpoint:
-            return self.family.identity(self.checkpoint, kind, digest_cache)
-        args = {
-            key: _argument_identity(key, value, digest_cache) for key, value in self.args.items()
-        }
-        return {"args": args}
+    def identity(self, kind: Kind, digests: DigestCache) -> Json:
+        """Return the entries of the recipe that come from files and from a factory's arguments."""
+        if self.checkpoint is None:
+            return {"args": {key: _arg_identity(key, v, digests) for key, v in self.args.items()}}
+        if self.checkpoint.model_type not in families.registered():
+            return self.checkpoint.identity(digests)  # `status` must work without the plugin.
+        return self.family.identity(self.checkpoint, kind, digests)
 
     @property
     def family(self) -> Family:
-        """The family of a pretrained checkpoint."""
+        """The family of a pretrained checkpoint. Raises `EncoderError` if none can run it."""
         assert self.checkpoint
         return families.family_of(self.checkpoint)
 
-    @property
+    @cached_property
     def geometry(self) -> Geometry:
         """The pixels and frames for each latent, as far as they are known without the model."""
-        return self.family.geometry(self.checkpoint) if self.checkpoint else Geometry()
+        if self.checkpoint and self.checkpoint.model_type in families.registered():
+            return self.family.geometry(self.checkpoint)
+        return Geometry()
 
     @property
     def text_encoder(self) -> Checkpoint | None:
@@ -149,7 +166,7 @@ class EncoderSpec:
 
     @property
     def label(self) -> str:
-        """What to pass to `--encoder`, or an object's name."""
+        """The text that selects this encoder as `--encoder`, or the name of a Python object."""
         if self.checkpoint:
             return self.hub_name or str(self.checkpoint.folder)
         if self.factory:
@@ -158,32 +175,33 @@ class EncoderSpec:
 
     @property
     def default_name(self) -> str:
+        """The encoder's name in a cache if the user gives none."""
         return self.factory or Path(self.label).name
 
 
 def read_value(written: str) -> Any:
-    """An `--arg` value is JSON or a Python constant where it can be, and otherwise text."""
+    """Parse an `--arg` value as JSON, `True`, `False` or `None`, or else keep it as text."""
     try:
         value = json.loads({"True": "true", "False": "false", "None": "null"}.get(written, written))
-        json.dumps(value, allow_nan=False)
+        json.dumps(value, allow_nan=False)  # This raises for "NaN" and "Infinity", which stay text.
     except ValueError:
         return written
     return value
 
 
 def write_value(value: object) -> str:
+    """Write a value for `--arg`, so that `read_value` gives it back."""
     return value if isinstance(value, str) and read_value(value) == value else json.dumps(value)
 
 
-def _hinted_args(hint: Json, cache: Path) -> Json:
-    paths = {
-        key: str(find_location(place, cache)) for key, place in hint.get("path_args", {}).items()
-    }
-    return {**hint.get("args", {}), **paths}
+def _stored_args(location: Json, cache: Path) -> Json:
+    """Return a factory's stored arguments, with each path updated to where its file is now."""
+    stored, paths = location.get("args", {}), location.get("path_args", {})
+    return {**stored, **{key: str(find_location(path, cache)) for key, path in paths.items()}}
 
 
 def as_path(value: object) -> Path | None:
-    """The file or folder that an argument names, if it does."""
+    """Return the existing file or folder that an argument names, or None if it names none."""
     if not isinstance(value, str | os.PathLike):
         return None
     path = absolute(value)
@@ -193,6 +211,7 @@ def as_path(value: object) -> Path | None:
 
 
 def as_json(key: str, value: object) -> Any:
+    """Convert the argument `key` to JSON values, or raise `UsageError` if that is impossible."""
     try:
         return json.loads(json.dumps(value, default=os.fspath, allow_nan=False))
     except (TypeError, ValueError) as error:
@@ -202,22 +221,19 @@ def as_json(key: str, value: object) -> Any:
         ) from error
 
 
-def _argument_identity(key: str, value: object, digest_cache: DigestCache) -> Any:
+def _arg_identity(key: str, value: object, digests: DigestCache) -> Any:
+    """Return an argument as a recipe stores it, with a digest of the content for each path."""
     if isinstance(value, list | tuple):
-        return [_argument_identity(key, item, digest_cache) for item in value]
+        return [_arg_identity(key, item, digests) for item in value]
     if isinstance(value, dict):
-        return {
-            str(name): _argument_identity(key, item, digest_cache) for name, item in value.items()
-        }
+        return {str(name): _arg_identity(key, item, digests) for name, item in value.items()}
     if (path := as_path(value)) is None:
         return as_json(key, value)
-    files = list(itertools.islice(files_under(path), _MOST_FILES_IN_AN_ARGUMENT + 1))
-    if len(files) > _MOST_FILES_IN_AN_ARGUMENT:
+    files = list(itertools.islice(files_under(path), _MOST_FILES_PER_ARG + 1))
+    if len(files) > _MOST_FILES_PER_ARG:
         raise UsageError(
-            f"The argument {key} names {path}, with over {_MOST_FILES_IN_AN_ARGUMENT:,} files. "
+            f"The argument {key} names {path}, with over {_MOST_FILES_PER_ARG:,} files. "
             "Paths join the recipe by content, so name only what the encoder reads."
         )
-    contents = {
-        str(file.relative_to(path)): digest_cache.file(file) for file in files if file.is_file()
-    }
+    contents = {str(file.relative_to(path)): digests.file(file) for file in files if file.is_file()}
     return f"<content {digest(contents)}>"

@@ -46,7 +46,7 @@ def family_of(checkpoint: Checkpoint) -> Family:
             f"{checkpoint.folder} holds a model of type {checkpoint.model_type!r}. latentcache "
             f"runs {text.listing(points)}. Wrap any other in a factory: --encoder file.py:factory."
         )
-    with explain_failure(f"Loading {point.value}"):
+    with explain_failure(f"Loading {checkpoint.folder}"):
         found = point.load()
         if hasattr(found, "kinds"):
             return cast(Family, found() if isinstance(found, type) else found)
