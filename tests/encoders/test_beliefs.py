@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from omegaconf import OmegaConf
 from PIL import Image
 
 import builders
@@ -223,6 +224,14 @@ def test_the_live_encoder_gives_a_sample_its_cached_belief(labels, cache, vlm):
     live = opened.encoder("vlm")(builders.stamped([2, 3]), opened.labels(2))
 
     np.testing.assert_allclose(live, opened.read("vlm/images", 2)[0], atol=1e-5)
+
+
+def test_the_live_encoder_takes_labels_from_hydra(labels, cache, vlm):
+    believe(labels, cache, vlm, prompt="{goal}")
+    live, images = lc.open(cache).encoder("vlm"), builders.stamped([2, 3])
+    plain = {"goal": ["lift", {"cube": "red"}]}
+
+    assert torch.equal(live(images, OmegaConf.create(plain)), live(images, plain))
 
 
 def test_a_sample_pointed_at_absent_images_loses_its_belief(labels, cache):

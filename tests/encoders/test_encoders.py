@@ -209,3 +209,12 @@ def test_identical_bad_episodes_are_all_skipped(tmp_path, cache):
         result = encode(source, cache, overflowing, skip_bad=True)
 
     assert (result.encoded, result.frames) == (1, 6)
+
+
+def test_loading_and_each_phase_are_logged(noise, cache, caplog):
+    with caplog.at_level("INFO", "latentcache"):
+        encode(noise, cache, device="cpu")
+
+    assert "Loading blocks on cpu, to encode frames" in caplog.messages
+    assert "Encoding blocks on cpu: starting on 3 frames" in caplog.messages
+    assert "Encoding blocks on cpu: took " in caplog.text

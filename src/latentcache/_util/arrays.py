@@ -1,4 +1,4 @@
-"""Between NumPy and torch, bfloat16 included."""
+"""Converts between NumPy arrays and torch tensors, including those of type bfloat16."""
 
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 
 def to_tensor(array: Array) -> "torch.Tensor":
-    """With a storage of its own, since a view would be saved with all that it is cut from."""
+    """Copy an array into a new tensor.
+
+    A view would not do, because `torch.save` writes the whole buffer that a view belongs to.
+    """
     import torch
 
     if array.dtype.name == "bfloat16":
@@ -20,7 +23,7 @@ def to_tensor(array: Array) -> "torch.Tensor":
 
 
 def to_array(tensor: "torch.Tensor") -> Array:
-    """It shares the memory of a tensor on the CPU."""
+    """Return an array that shares the memory of a tensor on the CPU."""
     import torch
 
     if tensor.dtype == torch.bfloat16:

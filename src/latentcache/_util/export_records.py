@@ -1,15 +1,25 @@
-"""The list that exports keep of their files, so that no one takes those for a dataset's own."""
+"""The records that `export` leaves in a folder about what it wrote there.
+
+Sources read them so that they do not mistake exported files for part of the dataset.
+"""
 
 import json
 from pathlib import Path
 
 RECEIPT = ".latentcache-exports.json"
+"""The name of the file that lists the paths that each export wrote."""
 FILLED_SEGMENTS = ".latentcache-segments.json"
-"""By episode, the `action_config` that an export `wrote` into a dataset, and what there `was`."""
+"""The name of the file that records the `action_config` that exports added to a dataset.
+
+For each episode, `wrote` holds the new value and `was` holds the value that it replaced.
+"""
 
 
 def read_receipt(folder: Path) -> dict[str, list[str]]:
-    """By export, the paths that it wrote, relative to the folder and inside it."""
+    """Return the paths that each export wrote, relative to the folder.
+
+    Paths that lead out of the folder are dropped. A missing or damaged record counts as empty.
+    """
     try:
         exports = json.loads((folder / RECEIPT).read_bytes())
         return {export: list(filter(_is_inside, names)) for export, names in exports.items()}
@@ -18,6 +28,7 @@ def read_receipt(folder: Path) -> dict[str, list[str]]:
 
 
 def exported_files(folder: Path) -> set[str]:
+    """Return the relative paths of all files that exports wrote into the folder."""
     return {name for names in read_receipt(folder).values() for name in names}
 
 

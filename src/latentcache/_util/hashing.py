@@ -1,6 +1,6 @@
-"""Digests of values and files, and a memory of them so that unchanged files are read once.
+"""Digests of values and files, and a cache of digests so that unchanged files are read once.
 
-All digests are XXH3-128. They guard against accidents, not against an adversary.
+All digests are XXH3-128. They detect accidents, but not forgery.
 """
 
 import json
@@ -16,25 +16,27 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 CACHE_MARKER = "latentcache.json"
+"""The name of the file that marks a folder as a cache."""
 Hasher = xxhash.xxh3_128
 T = TypeVar("T")
 
 
 def digest(*values: object) -> str:
-    """Digest JSON-like values. The order of a dict's keys does not count."""
+    """Return the digest of JSON-like values. The order of a dict's keys does not matter."""
     return Hasher(json.dumps(values, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 ABSENT = digest([()])
-"""The stamp of one file that does not exist."""
+"""The `stat_signature` of one file that does not exist."""
 
 
 def raw(array: "NDArray[Any]") -> memoryview:
-    """An array's bytes in C order, without a copy where it is contiguous."""
+    """Return an array's bytes in C order, without a copy if the array is contiguous."""
     return array.ravel().view("u1").data
 
 
 def file_digest(path: Path) -> str:
+    """Return the digest of a file's content, which is read one MiB at a time."""
     hasher = Hasher()
     with path.open("rb", buffering=0) as file:
         while block := file.read(1 << 20):
@@ -43,7 +45,11 @@ def file_digest(path: Path) -> str:
 
 
 def files_under(path: Path) -> Iterator[Path]:
-    """Yield `path` if it is a file, else the files below it, less hidden ones and caches."""
+    """Yield `path` if it is not a folder, and otherwise all files below it, in a fixed order.
+
+    Hidden folders, `__pycache__` and caches are skipped. Symbolic links are followed, and each
+    folder is visited only once.
+    """
     if not path.is_dir():
         yield path
     seen = set()
@@ -58,7 +64,7 @@ def files_under(path: Path) -> Iterator[Path]:
 
 
 def stat_signature(files: Iterable[Path]) -> str:
-    """Summarise files by size, inode and both timestamps: any later write changes the result."""
+    """Return a digest of the files' sizes, inodes and timestamps. Any later write changes it."""
     states: list[tuple[int, ...]] = []
     newest = 0
     for file in files:
@@ -70,7 +76,8 @@ def stat_signature(files: Iterable[Path]) -> str:
         states.append((info.st_size, info.st_ino, info.st_mtime_ns, info.st_ctime_ns))
         newest = max(newest, info.st_ctime_ns)
     # A second write within one tick of the file system's clock would leave the timestamps as
-    # they are. Callers read after stamping, so letting that tick pass closes the gap.
+    # they are. Callers read the files after this returns, so it is enough to wait for that tick to
+    # pass. A timestamp of whole seconds suggests a file system with a coarse clock.
     tick = 0.02 if newest % 10**9 else 2.0
     age = (time.time_ns() - newest) / 1e9
     if 0 <= age < tick:
@@ -79,17 +86,27 @@ def stat_signature(files: Iterable[Path]) -> str:
 
 
 class DigestCache:
-    """JSON-like results, remembered for as long as the files behind them keep their stamp."""
+    """Remembers JSON-like results that were computed from files, until those files change.
+
+    `known` holds the results of earlier runs. `used` collects the results that this run has asked
+    for, which are the ones to save for the next run.
+    """
 
     def __init__(self, known: dict[str, Any] | None = None) -> None:
         self.known = known or {}
         self.used: dict[str, Any] = {}
 
-    def recall(self, files_stamp: str, what: object, compute: Callable[[], T]) -> T:
-        key = digest(files_stamp, what)
+    def recall(self, signature: str, what: object, compute: Callable[[], T]) -> T:
+        """Return the remembered result, or call `compute` and remember what it returns.
+
+        `signature` is the `stat_signature` of the files that `compute` reads. `what` is a JSON-like
+        value that distinguishes the different results that come from the same files.
+        """
+        key = digest(signature, what)
         if key not in self.used:
             self.used[key] = self.known[key] if key in self.known else compute()
         return cast(T, self.used[key])
 
     def file(self, path: Path) -> str:
+        """Return the digest of a file's content, reading the file only if it has changed."""
         return self.recall(stat_signature([path]), "file", lambda: file_digest(path))

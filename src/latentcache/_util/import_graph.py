@@ -1,4 +1,7 @@
-"""The user's source files that a module needs, found by reading its imports."""
+"""Collects the user's source files that a module needs, by reading its import statements.
+
+Bundles and Ray workers use this to take the user's code to another machine.
+"""
 
 import ast
 import importlib.util
@@ -15,17 +18,18 @@ from latentcache.errors import UsageError
 
 
 class SourceFiles:
-    """Installed libraries are named, and not taken."""
+    """A set of the user's files, with the names of the installed libraries that they import."""
 
     def __init__(self) -> None:
         self.files: dict[Path, bytes] = {}
-        """Laid out by the modules' names."""
+        """The content of each file, by its path relative to the folder that it is imported from."""
         self.libraries: set[str] = set()
+        """The top-level names of the imported libraries, whose files are not collected."""
         self._roots = [Path.cwd()]
-        """Where modules are looked for first."""
+        """The folders in which modules are looked for before `sys.path`."""
 
     def add(self, module: Path | str) -> str:
-        """Take a file, or a module by its name, and all that it imports. Returns its name."""
+        """Add a file or a named module, and all that it imports. Returns its module name."""
         if isinstance(module, str):
             if not self._add_module(module):
                 raise UsageError(
@@ -37,11 +41,11 @@ class SourceFiles:
         self._roots[:0] = root, file.parent
         parts = file.relative_to(root).with_suffix("").parts
         if len(parts) == 1 or not is_library(root, parts[0]):
-            self._take_package(root, parts)
+            self._add_with_packages(root, parts)
         return ".".join(parts).removesuffix(".__init__")
 
     def add_files(self, paths: Iterable[str | Path], *, but: Path) -> None:
-        """Take files and folders that no import statement names, less what lies under `but`."""
+        """Add files and folders that no import statement names, except those under `but`."""
         for path in map(absolute, paths):
             path = path.parent.resolve() / path.name
             root = next((root for root in self._roots if path.is_relative_to(root)), None)
@@ -52,18 +56,18 @@ class SourceFiles:
                 )
             for file in files_under(path):
                 if not file.is_relative_to(but):
-                    self._take(file, root)
+                    self._add_file(file, root)
 
     def home(self) -> Path | None:
-        """A folder of this machine that holds them all as they are."""
+        """Return a folder on this machine that has all the files unchanged, if there is one."""
         for root in self._roots if self.files else ():
-            places = {root / name: content for name, content in self.files.items()}
-            if all(file.is_file() and file.read_bytes() == places[file] for file in places):
+            expected = {root / name: content for name, content in self.files.items()}
+            if all(file.is_file() and file.read_bytes() == expected[file] for file in expected):
                 return root
         return None
 
     def write(self, folder: Path) -> None:
-        """The folder may already hold some of them."""
+        """Write the files into a folder. Any that it already holds must have the same content."""
         for name, content in self.files.items():
             if (target := folder / name).exists():
                 _require_same(name, content, target.read_bytes())
@@ -71,6 +75,7 @@ class SourceFiles:
             target.write_bytes(content)
 
     def _add_module(self, name: str) -> bool:
+        """Add a module, or note its library. Returns False if the module does not exist."""
         parts = name.split(".")
         if parts[0] in sys.stdlib_module_names:
             return True
@@ -79,42 +84,48 @@ class SourceFiles:
         if is_library(root, parts[0]):
             self.libraries.add(parts[0])
         else:
-            self._take_package(root, parts)
+            self._add_with_packages(root, parts)
         return True
 
     def _root_of(self, parts: list[str]) -> Path | None:
-        """As in Python, a folder without `__init__.py` comes after every other kind of module."""
+        """Return the folder from which the module with these dotted parts would be imported.
+
+        As in Python, a folder without `__init__.py` counts only if no other module has its name.
+        """
         for root in self._roots:
-            if not is_library(root, parts[0]) and _file(root / parts[0]):
+            if not is_library(root, parts[0]) and _module_file(root / parts[0]):
                 return root
         spec = None
         with suppress(ValueError, ImportError):
             spec = importlib.util.find_spec(parts[0])
         if spec and spec.origin:
             return Path(spec.origin).parents[1 if spec.submodule_search_locations else 0]
-        elsewhere = (Path(each).parent for each in (spec and spec.submodule_search_locations) or ())
-        places = ((root, root.joinpath(*parts)) for root in (*self._roots, *elsewhere))
-        return next((root for root, place in places if _file(place) or place.is_dir()), None)
+        locations = (spec and spec.submodule_search_locations) or ()
+        roots = [*self._roots, *(Path(location).parent for location in locations)]
+        paths = {root: root.joinpath(*parts) for root in roots}
+        return next((r for r, path in paths.items() if _module_file(path) or path.is_dir()), None)
 
-    def _take_package(self, root: Path, parts: Iterable[str]) -> None:
-        """The module, and the packages above it."""
-        place = root
+    def _add_with_packages(self, root: Path, parts: Iterable[str]) -> None:
+        """Add a module's file, and the `__init__.py` of each package above it."""
+        path = root
         for part in parts:
-            if file := _file(place := place / part):
-                self._take(file, root)
+            path = path / part
+            if file := _module_file(path):
+                self._add_file(file, root)
 
-    def _take(self, file: Path, root: Path) -> None:
+    def _add_file(self, file: Path, root: Path) -> None:
+        """Add one file, and then everything that it imports."""
         name = file.relative_to(root)
         content = file.read_bytes()
         if name in self.files:
-            return _require_same(name, content, self.files[name])
+            _require_same(name, content, self.files[name])
+            return
         self.files[name] = content
         for level, parts in _imports(content, file) if file.suffix == ".py" else ():
             if not level:
                 self._add_module(".".join(parts))
             elif level <= len(name.parts):
-                self._take_package(root, [*name.parts[:-level], *parts])
-        return None
+                self._add_with_packages(root, [*name.parts[:-level], *parts])
 
 
 def _require_same(name: Path, content: bytes, other: bytes) -> None:
@@ -123,29 +134,35 @@ def _require_same(name: Path, content: bytes, other: bytes) -> None:
 
 
 def is_library(root: Path, top: str) -> bool:
-    """Whether another machine is expected to install the package `top`, which lies in `root`."""
+    """Return whether the package `top` in `root` is one that another machine must install."""
     return top == "latentcache" or top in sys.stdlib_module_names or _has_installs(root)
 
 
 def is_installed(module: ModuleType | None) -> bool:
+    """Return whether an imported module is built in or a library's, and so not the user's code."""
     if (file := getattr(module, "__file__", None)) is None:
         return module is not None
     parts = str(getattr(module, "__name__", "")).split(".")
-    depth = len(parts) - (Path(file).stem != "__init__")
+    depth = len(parts) if Path(file).stem == "__init__" else len(parts) - 1
     return is_library(Path(file).absolute().parents[depth], parts[0])
 
 
 @cache
 def _has_installs(root: Path) -> bool:
+    """Return whether pip has installed packages in this folder, as it has in site-packages."""
     return any(root.glob("*.dist-info"))
 
 
-def _file(place: Path) -> Path | None:
-    return next(filter(Path.is_file, (place / "__init__.py", Path(f"{place}.py"))), None)
+def _module_file(path: Path) -> Path | None:
+    """Return `path/__init__.py` or else `path.py`, or None if neither exists."""
+    return next(filter(Path.is_file, (path / "__init__.py", Path(f"{path}.py"))), None)
 
 
 def _imports(content: bytes, file: Path) -> Iterator[tuple[int, list[str]]]:
-    """Yield the leading dots and the parts of every name that may be a module."""
+    """Yield each imported name that may be a module, as its number of leading dots and its parts.
+
+    In `from a import b`, both `a` and `a.b` may be modules.
+    """
     try:
         tree = ast.parse(content, file)
     except (SyntaxError, ValueError) as error:

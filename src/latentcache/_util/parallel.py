@@ -1,4 +1,4 @@
-"""Reading in several threads, ahead of one consumer and in bounded memory."""
+"""Reads in several threads, ahead of one consumer and within a memory limit."""
 
 import os
 import threading
@@ -10,26 +10,33 @@ Item = TypeVar("Item")
 Piece = TypeVar("Piece")
 
 _LONGEST_RUN = 2048
+"""A run of items ends once it has this many frames."""
 _MOST_THREADS = 32
 
 
 def count_cores() -> int:
+    """Return the number of CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def default_threads(*, shared: bool = False) -> int:
-    """`shared` leaves their part to the other processes that torchrun started here."""
-    local = os.environ.get("LOCAL_WORLD_SIZE", "") if shared else ""
-    processes = max(1, int(local)) if local.isdecimal() else 1
+    """Return the number of reading threads to use if the user has not chosen one.
+
+    With `shared`, the cores are divided among the processes that torchrun started on this machine.
+    """
+    world_size = os.environ.get("LOCAL_WORLD_SIZE", "") if shared else ""
+    processes = max(1, int(world_size)) if world_size.isdecimal() else 1
     return min(max(1, count_cores() // processes), _MOST_THREADS)
 
 
 class ParallelReader(Generic[Item, Piece]):
-    """Yields the pieces that `read` makes of each item, in order within an item.
+    """Calls `read` on each item in background threads, and yields the pieces that it produces.
 
-    A thread takes a run of neighbouring items, which tend to share a file or a chunk. Of the
-    pieces that are ready, the consumer gets the earliest. So behind a slow consumer items finish
-    one after another, and before a fast one no thread waits for another.
+    The pieces of one item stay in order, but those of different items may be interleaved. Each
+    thread takes a run of consecutive items, because those tend to share a file or a chunk.
+
+    Among the pieces that are ready, the consumer gets the one from the earliest item. So if the
+    consumer is slow, items finish one after another. If it is fast, no thread waits for another.
     """
 
     def __init__(
@@ -42,23 +49,29 @@ class ParallelReader(Generic[Item, Piece]):
         ahead: int = 64,
         weigh: Callable[[Piece], int] = lambda _: 1,
     ) -> None:
-        """Each thread pauses once its waiting pieces together `weigh` more than `ahead`."""
+        """`frames(item)` is an item's length, which is used to divide the work evenly.
+
+        `weigh(piece)` is a piece's size, such as its bytes. A thread pauses while the pieces that
+        wait in its queue have a total size of `ahead` or more.
+        """
         self._items, self._read, self._ahead, self._weigh = items, read, ahead, weigh
-        self._runs = _cut([frames(item) for item in items], threads)
-        self._lanes: list[deque[tuple[int, Piece]]] = [deque() for _ in range(threads)]
-        self._weights = [0] * threads
+        self._runs = _split_into_runs([frames(item) for item in items], threads)
+        self._queues: list[deque[tuple[int, Piece]]] = [deque() for _ in range(threads)]
+        self._sizes = [0] * threads
+        """The total size of the pieces in each queue."""
         self._active = threads
         self._error: BaseException | None = None
         self._stopped = False
         lock = threading.Lock()
         self._ready = threading.Condition(lock)
+        """The consumer waits on this for a piece. Each thread waits on its own `_room`."""
         self._room = [threading.Condition(lock) for _ in range(threads)]
 
     def pieces(self) -> Generator[Piece, None, None]:
-        """Close the generator to stop the threads early."""
+        """Start the threads and yield their pieces. Close the generator to stop them early."""
         threads = [
-            threading.Thread(target=self._fill, args=(lane,), name="latentcache-read", daemon=True)
-            for lane in range(len(self._lanes))
+            threading.Thread(target=self._fill, args=(n,), name="latentcache-read", daemon=True)
+            for n in range(len(self._queues))
         ]
         try:
             for thread in threads:
@@ -75,25 +88,27 @@ class ParallelReader(Generic[Item, Piece]):
                     thread.join()
 
     def _take(self) -> tuple[int, Piece] | None:
+        """Wait for a piece. Returns its item's position and the piece, or None at the end."""
         with self._ready:
-            self._ready.wait_for(lambda: self._error or any(self._lanes) or not self._active)
+            self._ready.wait_for(lambda: self._error or any(self._queues) or not self._active)
             if self._error:
                 raise self._error
-            heads = [(queue[0][0], lane) for lane, queue in enumerate(self._lanes) if queue]
+            heads = [(queue[0][0], number) for number, queue in enumerate(self._queues) if queue]
             if not heads:
                 return None
-            lane = min(heads)[1]
-            taken = self._lanes[lane].popleft()
-            self._weights[lane] -= self._weigh(taken[1])
-            self._room[lane].notify()
+            number = min(heads)[1]
+            taken = self._queues[number].popleft()
+            self._sizes[number] -= self._weigh(taken[1])
+            self._room[number].notify()
             return taken
 
-    def _fill(self, lane: int) -> None:
+    def _fill(self, number: int) -> None:
+        """Read runs of items into the queue of thread `number`, until no run is left."""
         try:
             while run := self._next_run():
                 for position in run:
                     for piece in self._read(self._items[position]):
-                        if not self._put(lane, position, piece):
+                        if not self._put(number, position, piece):
                             return
         except BaseException as error:
             self._error = error
@@ -106,17 +121,21 @@ class ParallelReader(Generic[Item, Piece]):
         with self._ready:
             return self._runs.popleft() if self._runs else None
 
-    def _put(self, lane: int, position: int, piece: Piece) -> bool:
+    def _put(self, number: int, position: int, piece: Piece) -> bool:
+        """Queue a piece and wait for room. Returns False if the consumer has stopped."""
         with self._ready:
-            self._lanes[lane].append((position, piece))
-            self._weights[lane] += self._weigh(piece)
+            self._queues[number].append((position, piece))
+            self._sizes[number] += self._weigh(piece)
             self._ready.notify()
-            self._room[lane].wait_for(lambda: self._stopped or self._weights[lane] < self._ahead)
+            self._room[number].wait_for(lambda: self._stopped or self._sizes[number] < self._ahead)
             return not self._stopped
 
 
-def _cut(frames: list[int], threads: int) -> deque[range]:
-    """Runs get shorter towards the end, so that the threads finish together."""
+def _split_into_runs(frames: list[int], threads: int) -> deque[range]:
+    """Group items with these numbers of frames into ranges of consecutive positions.
+
+    The runs get shorter towards the end, so that the threads finish at about the same time.
+    """
     runs: deque[range] = deque()
     start, taken, left = 0, 0, sum(frames)
     for position, count in enumerate(frames):

@@ -1,4 +1,4 @@
-"""Sources, encoder families, layouts and optional libraries are imported only when used."""
+"""Finds sources, encoder families, layouts and optional libraries, to import them on demand."""
 
 from collections.abc import Mapping
 from importlib import import_module
@@ -10,7 +10,11 @@ if TYPE_CHECKING:
 
 
 def plugins(group: str | None, built_in: Mapping[str, str]) -> dict[str, "EntryPoint"]:
-    """The built-in `module:attribute` targets, then those of the entry point group."""
+    """Return the built-in plugins and those installed in an entry point `group`, by name.
+
+    `built_in` maps names to `module:attribute`. These come first, and an installed plugin cannot
+    replace one. Nothing is imported until the caller loads an entry point.
+    """
     from importlib.metadata import EntryPoint, entry_points
 
     found = {name: EntryPoint(name, target, group or "") for name, target in built_in.items()}
@@ -20,7 +24,11 @@ def plugins(group: str | None, built_in: Mapping[str, str]) -> dict[str, "EntryP
 
 
 def import_extra(module: str, extra: str, user: str, error: type[Exception]) -> ModuleType:
-    """Import a module of an optional dependency, or say what `user` needs and how to get it."""
+    """Import a module of an optional dependency.
+
+    If it is missing, raise `error` with the command that installs latentcache's `extra`. `user`
+    names what needs the module, such as "This encoder".
+    """
     try:
         return import_module(module)
     except ModuleNotFoundError as absent:

@@ -1,5 +1,6 @@
-"""Progress on stderr: a bar on a terminal, an occasional line in a log."""
+"""Shows progress on stderr: a bar on a terminal, and an occasional line in a log file."""
 
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -10,18 +11,25 @@ from typing import Any
 from latentcache._util import text
 
 Advance = Callable[[int], None]
+"""A function that is called with the number of items that have just been finished."""
 Tell = Callable[[str], None]
-_SECONDS_BETWEEN_LINES, _SECONDS_BETWEEN_TELLINGS = 15, 2
+"""A function that is called with a line of text that describes the progress."""
+
+_SECONDS_BETWEEN_PRINTS, _SECONDS_BETWEEN_CALLBACKS = 15, 2
+_log = logging.getLogger(__name__)
 
 
 @contextmanager
 def track(
     label: str, total: int, unit: str, *, progress: bool, tell: Tell | None = None
 ) -> Iterator[Advance]:
-    """Yield a function that adds to the count of finished `unit`s. Call it from one thread at a
-    time. `tell` gets a line at the start and every few seconds, whether or not progress is shown.
+    """Track one phase of work on `total` items, and log its start and its duration.
+
+    This yields a function that adds to the count of finished items. Call it from one thread at a
+    time. `unit` is the items' plural noun. `progress` shows the count on stderr. `tell` receives
+    a line at the start and then every few seconds, whether or not `progress` is set.
     """
-    if not (progress or tell) or not total:
+    if not total:
         yield lambda _: None
         return
     started, done = time.monotonic(), 0
@@ -32,38 +40,54 @@ def track(
         left = text.duration((total - done) / rate) if done else "?"
         return f"{done:,}/{total:,} {unit}, {text.rate(rate)} {unit}/s, {left} left"
 
+    def every(seconds: float, write: Tell) -> Callable[[], None]:
+        """Return a function that writes a line, unless the last is less than `seconds` old."""
+        written = time.monotonic()
+
+        def update() -> None:
+            nonlocal written
+            if done < total and time.monotonic() - written > seconds:
+                written = time.monotonic()
+                write(f"{label}: {summary()}")
+
+        return update
+
+    def advance(amount: int) -> None:
+        nonlocal done
+        done += amount
+        for update in updates:
+            update()
+
+    _log.info("%s: starting on %s %s", label, f"{total:,}", unit)
+    updates = []
     with ExitStack() as stack:
-        updates = [_lines(label, total, summary, tell, _SECONDS_BETWEEN_TELLINGS)] if tell else []
         if tell:
             tell(f"{label}: {summary()}")
+            updates.append(every(_SECONDS_BETWEEN_CALLBACKS, tell))
         if progress and sys.stderr.isatty():
-            updates.append(stack.enter_context(_bar(label, total, summary)))
+            move_bar = stack.enter_context(_bar(label, total, summary))
+            updates.append(lambda: move_bar(done))
         elif progress:
-            say = partial(print, file=sys.stderr, flush=True)
-            updates.append(_lines(label, total, summary, say, _SECONDS_BETWEEN_LINES))
-
-        def advance(amount: int) -> None:
-            nonlocal done
-            done += amount
-            for update in updates:
-                update(done)
-
+            write = partial(print, file=sys.stderr, flush=True)
+            updates.append(every(_SECONDS_BETWEEN_PRINTS, write))
         yield advance
+    _log.info("%s: took %s", label, text.duration(time.monotonic() - started))
 
 
 def slow_downloads() -> Any:
-    """For huggingface_hub: a class of bars that appear only once a download proves slow."""
+    """Return a `tqdm_class` for huggingface_hub whose bars appear only after three seconds."""
     from huggingface_hub.utils.tqdm import tqdm
 
-    class Quiet(tqdm):
+    class DelayedBar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **{**options, "delay": 3, "leave": False})  # type: ignore[no-untyped-call]
 
-    return Quiet
+    return DelayedBar
 
 
 @contextmanager
-def _bar(label: str, total: int, summary: Callable[[], str]) -> Iterator[Advance]:
+def _bar(label: str, total: int, summary: Callable[[], str]) -> Iterator[Callable[[int], None]]:
+    """Show a bar, and yield a function that sets its count of finished items."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 
@@ -78,17 +102,3 @@ def _bar(label: str, total: int, summary: Callable[[], str]) -> Iterator[Advance
     ) as bar:
         task = bar.add_task(label, total=total, summary=summary())
         yield lambda done: bar.update(task, completed=done, summary=summary())
-
-
-def _lines(
-    label: str, total: int, summary: Callable[[], str], say: Tell, seconds: float
-) -> Advance:
-    printed = time.monotonic()
-
-    def update(done: int) -> None:
-        nonlocal printed
-        if done < total and time.monotonic() - printed > seconds:
-            printed = time.monotonic()
-            say(f"{label}: {summary()}")
-
-    return update

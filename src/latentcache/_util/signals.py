@@ -1,4 +1,4 @@
-"""SIGTERM, which is how clusters take a machine back, as an exception."""
+"""Turns SIGTERM into an exception. Clusters send that signal before they preempt a job."""
 
 import signal
 import threading
@@ -7,15 +7,19 @@ from contextlib import contextmanager
 
 
 class Terminated(SystemExit):
-    """Like Ctrl-C, it commits finished work on its way out."""
+    """The process received SIGTERM. As on Ctrl-C, a job saves its finished work and exits."""
 
 
 @contextmanager
 def terminable() -> Iterator[None]:
-    """A program's own handler is left in place."""
+    """Raise `Terminated` if SIGTERM arrives within the block.
+
+    This does nothing outside the main thread, or if the program has its own handler.
+    """
 
     def terminate(*_: object) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second one must not cut the commit short.
+        # A second signal must not interrupt the saving of finished work.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         raise Terminated(128 + signal.SIGTERM)
 
     is_main = threading.current_thread() is threading.main_thread()

@@ -1,4 +1,4 @@
-"""Names and numbers as people write and read them."""
+"""Resolves the short names that users type, and formats names and numbers for messages."""
 
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
@@ -6,9 +6,16 @@ from typing import Any
 
 from latentcache.errors import NotFoundError
 
+_SUMMARY = "flip", "rotate", "pool", "stride", "clip_frames", "max_tokens", "parent", "variants"
+"""The options that `recipe` mentions if they are set."""
+
 
 def resolve(name: str, names: Collection[str], kind: str) -> str:
-    """Find `name` among `names`, where each `/` component may be cut to a dotted suffix."""
+    """Return the one of `names` that `name` stands for, or raise `NotFoundError`.
+
+    Each part between slashes may leave out its leading dotted words, so `dino/top` stands for
+    `dino/observation.images.top`. `kind` is what the message calls a name, such as "camera".
+    """
     if name in names:
         return name
     found = [full for full in names if _abbreviates(name, full)]
@@ -20,14 +27,14 @@ def resolve(name: str, names: Collection[str], kind: str) -> str:
 
 
 def _abbreviates(short: str, full: str) -> bool:
-    shorts, fulls = str(short).split("/"), full.split("/")
-    return len(shorts) == len(fulls) and all(
-        f".{whole}".endswith(f".{part}") for part, whole in zip(shorts, fulls, strict=True)
-    )
+    short_parts, full_parts = str(short).split("/"), full.split("/")
+    pairs = zip(short_parts, full_parts, strict=False)
+    is_suffix = all(f".{whole}".endswith(f".{part}") for part, whole in pairs)
+    return is_suffix and len(short_parts) == len(full_parts)
 
 
 def nested(labels: Mapping[str, Any], name: str) -> Any:
-    """The label called `name`, which may be `outer.inner`. None if there is none."""
+    """Return the label called `name`, which may be `outer.inner`, or None if there is none."""
     value: Any = labels
     for part in [name] if name in labels else name.split("."):
         value = value.get(part) if isinstance(value, Mapping) else None
@@ -35,10 +42,12 @@ def nested(labels: Mapping[str, Any], name: str) -> Any:
 
 
 def listing(names: Iterable[str]) -> str:
+    """Sort the names and join them with commas."""
     return ", ".join(sorted(names)) or "(none)"
 
 
 def count(number: int, noun: str) -> str:
+    """Write a number with its noun, as in `1 frame` or `1,200 frames`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
@@ -54,23 +63,22 @@ def spans(numbers: Iterable[int]) -> str:
 
 
 def episode_list(numbers: Iterable[int], unit: str = "episode") -> str:
+    """Write episode numbers as `episode 3` or `episodes 0-3, 7`."""
     distinct = set(numbers)
     return f"{unit}{'' if len(distinct) == 1 else 's'} {spans(distinct)}"
 
 
 def some_episodes(numbers: Iterable[int], unit: str = "episode") -> str:
-    """As `episode_list`, cut to fit in a line."""
+    """Write episode numbers as `episode_list` does, but shorten a long list to fit in a line."""
     distinct = set(numbers)
     runs = episode_list(distinct, unit).split(", ")
-    return (
-        ", ".join(runs)
-        if len(runs) <= 8
-        else f"{', '.join(runs[:6])}, ... ({len(distinct):,} in all)"
-    )
+    if len(runs) <= 8:
+        return ", ".join(runs)
+    return f"{', '.join(runs[:6])}, ... ({len(distinct):,} in all)"
 
 
 def by_reason(reasons: Mapping[int, str], unit: str) -> list[str]:
-    """One line for each distinct reason, with all the episodes that it applies to."""
+    """Return one line for each distinct reason, with all the episodes that it applies to."""
     groups: dict[str, list[int]] = {}
     for number, reason in sorted(reasons.items()):
         groups.setdefault(reason, []).append(number)
@@ -78,45 +86,41 @@ def by_reason(reasons: Mapping[int, str], unit: str) -> list[str]:
 
 
 def shorten(words: str, most: int = 60) -> str:
+    """Cut a text to at most `most` characters, and end it with `...` if it was cut."""
     return words if len(words) <= most else f"{words[: most - 3]}..."
 
 
 def quote(words: str) -> str:
-    """A user's text, cut to fit in a message."""
+    """Shorten a user's text to fit in a message, and put it in quotes."""
     return repr(shorten(words))
 
 
 def first_line(error: BaseException) -> str:
+    """Return the first line of an error's message, or its type's name if it has no message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def bullets(lines: Iterable[str]) -> str:
+    """Put each item on a new, indented line, to follow a colon in a message."""
     return "".join(f"\n  {line}" for line in lines)
 
 
 def recipe(entries: Mapping[str, Any]) -> str:
-    config, size = entries.get("config", {}), "x".join(map(str, entries["size"] or ()))
-    options = (
-        "flip",
-        "rotate",
-        "pool",
-        "stride",
-        "clip_frames",
-        "max_tokens",
-        "parent",
-        "variants",
-    )
+    """Summarise a recipe, as in `dinov2, stretch to 224x224, pool 4x4, computed in float32`."""
+    config = entries.get("config", {})
+    size = "x".join(map(str, entries["size"] or ()))
     parts = [
         config.get("model_type") or config.get("_class_name"),
         entries.get("kind"),
         size and f"{entries['fit']} to {size}",
-        *(f"{name.replace('_', ' ')} {entries[name]}" for name in options if entries.get(name)),
+        *(f"{name.replace('_', ' ')} {entries[name]}" for name in _SUMMARY if entries.get(name)),
         f"computed in {entries['precision']}",
     ]
     return ", ".join(filter(None, parts))
 
 
 def size(nbytes: float) -> str:
+    """Write a number of bytes in decimal units, as in `12.3 MB`."""
     for unit in ("B", "kB", "MB", "GB"):
         if nbytes < 999.5:
             return f"{nbytes:.3g} {unit}"
@@ -125,27 +129,32 @@ def size(nbytes: float) -> str:
 
 
 def rate(per_second: float) -> str:
+    """Write a rate without its unit, with one decimal if it is below 100."""
     return f"{per_second:,.{1 if per_second < 100 else 0}f}"
 
 
 def duration(seconds: float) -> str:
+    """Write a duration in seconds, minutes or hours, as in `4.2 s` or `17 min`."""
     if seconds < 120:
         return f"{seconds:.{1 if seconds < 10 else 0}f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 def printable(message: str) -> str:
-    """Escape control characters, so that a dataset's text cannot drive the terminal."""
+    """Escape control characters, so that a dataset's text cannot send commands to the terminal."""
     return "".join(c if c.isprintable() or _is_spacing(c) else ascii(c)[1:-1] for c in message)
 
 
 def _is_spacing(character: str) -> bool:
-    """Japanese, French and Persian, among others, are written with more than the plain space."""
+    """Return whether a character is a newline, a joiner or any kind of space.
+
+    Japanese, French and Persian, among others, need more of these than the plain space.
+    """
     return character in "\n\u200c\u200d" or unicodedata.category(character) == "Zs"
 
 
 def one_line(words: str) -> str:
-    """As `printable`, for a name that must not pass for several lines."""
+    """Escape as `printable` does, and newlines too, so that a name cannot span lines."""
     return printable(words).replace("\n", "\\n")
 
 

@@ -1,4 +1,8 @@
-"""diffusers' image and video VAEs, as modules from pixels in 0..1."""
+"""The image and video VAEs of diffusers, as modules that take pixels in 0..1.
+
+The `encoder.pt` files that users have saved name this module's classes and attributes. Do not move
+or rename any of them.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -17,7 +21,7 @@ def posterior(folder: Path) -> nn.Module:
 
 
 class Posterior(nn.Module):
-    """The posterior as the VAE gives it, without a diffusion model's `scaling_factor`."""
+    """Returns an image VAE's posterior, without applying the `scaling_factor` in its config."""
 
     def __init__(self, vae: Any) -> None:
         super().__init__()
@@ -28,10 +32,11 @@ class Posterior(nn.Module):
 
 
 class Wan(nn.Module):
-    """The normalised posterior mean of a clip, a chunk at a time.
+    """Encodes a clip to its normalised posterior mean, one chunk of frames at a time.
 
     diffusers keeps the causal state on the model, and only during one call. Here the caller holds
-    it, so a clip is never whole in memory, and overlapping clips can advance together.
+    the state, so a clip need not be in memory as a whole, and overlapping clips can advance
+    together.
     """
 
     mean: Tensor
@@ -41,11 +46,15 @@ class Wan(nn.Module):
         super().__init__()
         self.vae = vae = _load_encoding_half("AutoencoderKLWan", checkpoint.model_folder)
         self._slots = sum(isinstance(layer, nn.Conv3d) for layer in vae.encoder.modules())
+        """The length of the state, in which each 3D convolution keeps its last input frames."""
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(vae.config[f"latents_{name}"])[:, None, None])
 
     def forward(self, pixels: Tensor, state: list[Any]) -> Tensor:
-        """From `[T, 3, H, W]` to `[L, C, h, w]`: one frame on an empty state, then fours."""
+        """Map the next frames `[T, 3, H, W]` to latents `[L, C, h, w]`, and update `state`.
+
+        The first call takes one frame and an empty list. Later calls take a multiple of four.
+        """
         from diffusers.models.autoencoders.autoencoder_kl_wan import patchify
 
         if not state:
@@ -61,5 +70,5 @@ class Wan(nn.Module):
 def _load_encoding_half(class_name: str, folder: Path) -> Any:
     diffusers = import_extra("diffusers", "diffusers", "This encoder", EncoderError)
     vae = load_weights(diffusers, getattr(diffusers, class_name), folder)
-    vae.decoder = None  # Four fifths of Wan's weights.
+    vae.decoder = None  # It is never used, and it holds four fifths of Wan's weights.
     return vae

@@ -1,4 +1,8 @@
-"""Hugging Face vision backbones, as modules from pixels in 0..1 to pooled features."""
+"""Hugging Face vision backbones, as modules from pixels in 0..1 to pooled features.
+
+The `encoder.pt` files that users have saved name this module's classes, attributes and functions,
+including the private ones. Do not move or rename any of them.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +19,7 @@ from latentcache.encoders.settings import Size, parse_grid
 from latentcache.errors import UsageError
 
 Features = Callable[[Any, Tensor], tuple[Tensor, Tensor]]
-"""From a model and normalised pixels to a summary `[N, D]` and patches `[N, rows, columns, D]`."""
+"""Maps a model and normalised pixels to a summary `[N, D]` and patches `[N, rows, columns, D]`."""
 
 
 def dino(folder: Path, size: Size, pool: str) -> nn.Module:
@@ -41,6 +45,12 @@ def resnet(folder: Path, size: Size, pool: str) -> nn.Module:
 
 
 class Backbone(nn.Module):
+    """Normalises frames, runs a pretrained model, and pools its features as `pool` says.
+
+    `kind` is the model's class in transformers, and `options` go to its `from_pretrained`. `size`
+    is the height and width of the frames that the module will get.
+    """
+
     mean: Tensor
     std: Tensor
 
@@ -55,6 +65,7 @@ class Backbone(nn.Module):
             self.register_buffer(name, torch.tensor(values).float().reshape(-1, 1, 1))
 
     def forward(self, pixels: Tensor) -> Tensor:
+        """Map `[N, 3, H, W]` to `[N, D]` for "cls" and "mean", and otherwise to `[N, cells, D]`."""
         summary, patches = self._features(self.model, (pixels - self.mean) / self.std)
         if self._pool == "cls":
             return summary
@@ -66,6 +77,7 @@ class Backbone(nn.Module):
 
 
 def _average_cells(patches: Tensor, grid: Size) -> Tensor:
+    """Average patches `[N, rows, columns, D]` into a grid of `[N, *grid, D]`."""
     planes = patches.permute(0, 3, 1, 2)
     if planes.is_mps:  # MPS pools only where the grid divides the patches evenly.
         planes = planes.cpu()
@@ -73,7 +85,7 @@ def _average_cells(patches: Tensor, grid: Size) -> Tensor:
 
 
 def _patches(model: Any, pixels: Tensor, tokens: Tensor) -> Tensor:
-    """Patch tokens come last, after any class and register tokens."""
+    """Return the patch tokens as a grid. They come last, after any class and register tokens."""
     rows, columns = (side // model.config.patch_size for side in pixels.shape[-2:])
     return tokens[:, -rows * columns :].reshape(len(tokens), rows, columns, -1)
 
@@ -88,6 +100,7 @@ def _vit_features(model: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _tower_features(model: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the features of CLIP's or SigLIP's vision half, which pools its own summary."""
     output = model(pixel_values=pixels, interpolate_pos_encoding=True)
     return output.pooler_output, _patches(model, pixels, output.last_hidden_state)
 
@@ -98,6 +111,7 @@ def _resnet_features(model: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _require_whole_patches(config: Any, size: Size) -> None:
+    """Raise unless each side is a multiple of the patch size, or the size used in training."""
     patch = getattr(config, "patch_size", 1)
     for side in size:
         if side % patch and side != config.image_size:

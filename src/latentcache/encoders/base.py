@@ -1,8 +1,9 @@
-"""What encoders of every kind share: running a model exactly, and checking what it returns."""
+"""The base class of all kinds of encoders, which runs a model and checks what it returns."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,60 +19,65 @@ from latentcache.encoders.settings import Settings, Size
 from latentcache.errors import EncoderError
 
 Outputs = dict[str, Tensor]
-"""By name. A model that returns a bare tensor has one output, named ""."""
+"""A model's output tensors by name. If it returns a single tensor, that has the empty name."""
 Batch = Any
-"""A tensor or a list, with one item for each input."""
+"""The prepared items of one call to a model: a tensor with a row for each, or a list."""
 COUNTS = "/counts"
-"""The output that says how many rows each item gave, where that need not be one."""
+"""The name of an extra output that holds each item's number of rows, if that can vary."""
 
 
 class Model:
-    """A loaded module or callable, on its device."""
+    """A loaded module or other callable. Creating this moves the module to the device."""
 
     def __init__(self, call: Callable[..., Any], device: torch.device) -> None:
         self.call = call
-        # A bound method, such as `vae.encode`, brings its module along.
         self.owner: Any = getattr(call, "__self__", call)
+        """The callable itself, or for a bound method such as `vae.encode`, its object."""
         self.module = self.owner if isinstance(self.owner, nn.Module) else nn.Module()
-        kinds = {p.dtype for p in self.module.parameters() if p.is_floating_point()}
-        self.exact = all(kind.itemsize >= 4 for kind in kinds)
+        """The module that holds the weights. It is empty for a plain function."""
+        dtypes = {p.dtype for p in self.module.parameters() if p.is_floating_point()}
+        self.exact = all(dtype.itemsize >= 4 for dtype in dtypes)
         """Whether the weights allow float32 arithmetic, which is the same on every device."""
-        self.input_dtype = kinds.pop() if len(kinds) == 1 else torch.float32
+        self.input_dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
         with explain_failure(f"Moving the encoder to {device}"):
             self.module.to(device)
 
 
+@dataclass(eq=False)
 class Encoder(ABC):
-    """Encodes each item on its own, so callers may batch items as they like."""
+    """Runs a model on one kind of item, such as frames or texts.
+
+    An item's output does not depend on the rest of its batch, so callers may batch as they like.
+    """
 
     item: ClassVar[str]
-    """What messages call one input."""
-
-    def __init__(
-        self, model: Callable[[], Model], settings: Settings, device: torch.device
-    ) -> None:
-        """`model` gives the model, and loads it if it is not in memory."""
-        self.model, self.settings, self.device = model, settings, device
+    """The word for one input in messages, such as "frame"."""
+    model: Callable[[], Model]
+    """A function that returns the model, and loads it first if it is not in memory."""
+    settings: Settings
+    device: torch.device
 
     @abstractmethod
     def canary(self, frame_size: Size | None, reads: Reads) -> Batch:
-        """Fixed inputs like those of a stream, through the real preprocessing."""
+        """Return the canary's fixed input for a stream, preprocessed as its real input is."""
 
     @abstractmethod
-    def _call(self, model: Model, batch: Batch) -> Outputs: ...
+    def _call(self, model: Model, batch: Batch) -> Outputs:
+        """Call the model in the way that this kind of item needs."""
 
     def prepare(self, frames: Array, reads: Reads) -> Array:
-        """The part of the work that runs on the CPU. Any thread may call it."""
+        """Flip, rotate and resize uint8 frames `[N, H, W, 3]` on the CPU, in any thread."""
         return prepare(frames, self.settings.size_for(reads), self.settings)
 
     def encode(self, batch: Batch, *, exactly: bool = False) -> Outputs:
-        """Map prepared items to outputs in their storage type, on the device.
+        """Encode prepared items, and return the outputs on the device in their storage type.
 
-        `exactly` computes and returns float32, whatever the settings say.
+        With `exactly`, compute and return float32, whatever the settings say.
         """
         return self._run(lambda model: self._call(model, batch), exactly=exactly)
 
     def _run(self, call: Callable[[Model], Outputs], *, exactly: bool) -> Outputs:
+        """Run `call` in eval mode and the compute type, and convert its outputs for storage."""
         precision = "float32" if exactly else self.settings.precision
         stored = getattr(torch, "float32" if exactly else self.settings.dtype or "float32")
         model = self.model()
@@ -84,19 +90,21 @@ class Encoder(ABC):
             eval_mode(model.module),
             explain_failure("Encoding"),
         ):
-            # Copied, since a model may hand out a buffer that its next call overwrites.
+            # The outputs are copied, since a model's next call may overwrite what it returned.
             return {
-                name: output.detach().to(
-                    stored if output.is_floating_point() else output.dtype, copy=True
-                )
-                for name, output in call(model).items()
+                name: out.detach().to(stored if out.is_floating_point() else out.dtype, copy=True)
+                for name, out in call(model).items()
             }
 
     def _pixels(self, model: Model, prepared: Tensor) -> Tensor:
         return to_unit_range(prepared, self.device).to(model.input_dtype)
 
-    def _named(self, result: Any, count: int | None) -> Outputs:
-        """Check a model's result. Without a `count`, its outputs need only agree on one."""
+    def _to_outputs(self, result: Any, count: int | None) -> Outputs:
+        """Convert what a model returned to named tensors, or raise `EncoderError`.
+
+        Every output must have `count` rows. If `count` is None, they must all have equally many.
+        """
+        # diffusers' VAEs return their posterior under `latent_dist`.
         posterior = getattr(result, "latent_dist", result)
         if hasattr(posterior, "logvar") and isinstance(getattr(posterior, "mean", None), Tensor):
             result = {"mu": posterior.mean, "logvar": posterior.logvar}
@@ -129,12 +137,13 @@ class Encoder(ABC):
 
 
 def join(parts: list[Outputs]) -> Outputs:
+    """Concatenate the rows of several calls, for each output."""
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
 @contextmanager
 def eval_mode(module: nn.Module) -> Iterator[None]:
-    """The caller may go on to train the module, so its mode is put back."""
+    """Put a module in eval mode within the block only, since the user may go on training it."""
     training = [part for part in module.modules() if part.training]
     if training:
         module.eval()

@@ -1,4 +1,4 @@
-"""Reads a Hugging Face checkpoint's files without loading the model."""
+"""Reads a Hugging Face checkpoint's files. Only `load_weights` needs torch."""
 
 import json
 from dataclasses import dataclass
@@ -34,9 +34,28 @@ _IRRELEVANT = "transformers_version", "_diffusers_version", "_name_or_path", "id
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The folder of one pretrained model. A diffusers pipeline's folder stands for its `vae`."""
+    """The folder of one pretrained Hugging Face model, read without loading the model.
+
+    Every method of a `Family` receives one. The folder of a diffusers pipeline stands for the VAE
+    in its subfolder `vae`.
+
+    Args:
+        folder: The folder that `save_pretrained` wrote, or a snapshot in the Hub's local cache.
+
+    Example:
+        from pathlib import Path
+
+        from latentcache.encoders import Checkpoint
+
+        folder = Path("my-model")
+        folder.mkdir(exist_ok=True)
+        (folder / "config.json").write_text('{"model_type": "pixels", "grid": 4}')
+        checkpoint = Checkpoint(folder)
+        print(checkpoint.model_type, checkpoint.config["grid"])  # pixels 4
+    """
 
     folder: Path
+    """The folder of the model or the pipeline."""
 
     @property
     def model_folder(self) -> Path:
@@ -76,17 +95,34 @@ class Checkpoint:
         return nested or self._read("preprocessor_config.json")
 
     def weight_files(self) -> list[Path]:
-        """Return the files that hold the weights. The list is empty if there are none."""
+        """Find the files that hold the weights, preferring safetensors to pickles.
+
+        Returns:
+            The paths in sorted order, or an empty list if the folder has no weights.
+        """
         return next(filter(None, (sorted(self.model_folder.glob(name)) for name in WEIGHTS)), [])
 
     def tokenizer_files(self) -> list[Path]:
-        """Return the files of the tokenizer, the chat template and the processor."""
+        """Find the files of the tokenizer, the chat template and the processor.
+
+        Returns:
+            The paths of those that exist in `tokenizer_folder`, in sorted order.
+        """
         return sorted({f for name in TOKENIZER_FILES for f in self.tokenizer_folder.glob(name)})
 
     def identity(self, digests: DigestCache) -> Json:
-        """Return a digest of the `weights`, and the `config`, as a recipe stores them.
+        """Identify the model by its weights and its config, as a recipe stores them.
 
-        `digests` remembers the digests of files, so that unchanged weights are read only once.
+        Args:
+            digests: The cache of file digests that `Family.identity` was given. With it, unchanged
+                weights are read only once.
+
+        Returns:
+            A dict with `weights`, a digest of the weight files, and `config`, the entries of
+            `config.json` that can change the model's output.
+
+        Raises:
+            EncoderError: If the folder has no weights, or no readable `config.json`.
         """
         config = {key: value for key, value in self.config.items() if key not in _IRRELEVANT}
         if not (files := self.weight_files()):
@@ -105,16 +141,20 @@ class Checkpoint:
 
 
 def load_weights(library: ModuleType, model_class: Any, folder: Path, **options: Any) -> Any:
-    # Loading half of CLIP, or a classifier's trunk, prints pages about the unused weights.
+    """Call `from_pretrained` quietly, and raise `EncoderError` if the checkpoint lacks a weight.
+
+    `library` is the module transformers or diffusers, whichever defines `model_class`.
+    """
+    # Loading half of CLIP, or a classifier's backbone, would print pages about the unused weights.
     logging = library.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
     finally:
         logging.set_verbosity(verbosity)
-        if bars:
+        if had_bars:
             logging.enable_progress_bar()
     # Both libraries fill a missing weight with random numbers, and only log it.
     if missing := sorted(key for key in report["missing_keys"] if "mask_token" not in key):

@@ -1,4 +1,4 @@
-"""Choosing a device, and computing on it exactly and with its best kernels."""
+"""Chooses a torch device, and selects exact or fast kernels on it."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,8 +9,15 @@ from torch.overrides import TorchFunctionMode
 
 from latentcache.errors import UsageError
 
+Device = str | torch.device
+"""A device, its name, or "auto"."""
 
-def pick_device(wanted: str | torch.device) -> torch.device:
+
+def pick_device(wanted: Device) -> torch.device:
+    """Return the device, or raise `UsageError` if it does not work.
+
+    "auto" takes the first available of CUDA, MPS and the CPU.
+    """
     if wanted == "auto":
         if torch.cuda.is_available():
             return torch.device("cuda")
@@ -29,7 +36,11 @@ def pick_device(wanted: str | torch.device) -> torch.device:
 
 @contextmanager
 def without_tf32(device: torch.device) -> Iterator[None]:
-    """CUDA may round float32 products to 10 bits, which would make latents depend on the card."""
+    """Turn TF32 off within the block.
+
+    With it, CUDA rounds the inputs of float32 products to 10 bits, so latents would depend on
+    the GPU.
+    """
     backends: Any = torch.backends
     switches = [backends.cuda.matmul, backends.cudnn.conv] if device.type == "cuda" else []
     previous = [switch.fp32_precision for switch in switches]
@@ -43,14 +54,18 @@ def without_tf32(device: torch.device) -> Iterator[None]:
 
 
 def fast_conv3d(device: torch.device) -> AbstractContextManager[object]:
-    """For a few frames of one clip, torch picks a CPU kernel several times slower than oneDNN's."""
+    """Return a context in which float32 3D convolutions on the CPU use oneDNN.
+
+    For a few frames of one clip, torch would choose a kernel that is several times slower.
+    """
     is_plain_cpu = device.type == "cpu" and not torch.is_autocast_enabled("cpu")
-    return (
-        _OneDnnConv3d() if is_plain_cpu and torch.backends.mkldnn.is_available() else nullcontext()
-    )
+    use_onednn = is_plain_cpu and torch.backends.mkldnn.is_available()
+    return _OneDnnConv3d() if use_onednn else nullcontext()
 
 
 class _OneDnnConv3d(TorchFunctionMode):
+    """Redirects the calls that `nn.Conv3d` makes to oneDNN, and leaves all others unchanged."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not torch.conv3d or len(args) != 7:
             return func(*args, **(kwargs or {}))

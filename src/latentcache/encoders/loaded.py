@@ -1,8 +1,9 @@
-"""Everything under one encoder's name: usually one model, and for Wan a text model beside it."""
+"""Loads the model behind an `EncoderSpec`, and gives its recipe and its `Encoder`."""
 
 import gc
 import itertools
 import json
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,7 +19,7 @@ from latentcache._util.types import Array, Json
 from latentcache._util.user_code import explain_failure
 from latentcache.encoders import kinds
 from latentcache.encoders.base import Encoder, Model, Outputs
-from latentcache.encoders.devices import pick_device
+from latentcache.encoders.devices import Device, pick_device
 from latentcache.encoders.factories import call_factory
 from latentcache.encoders.settings import Settings
 from latentcache.encoders.spec import EncoderSpec
@@ -30,44 +31,50 @@ _ENCODERS: dict[Kind, type[Encoder]] = {
     "samples": kinds.SampleEncoder,
     "rows": kinds.HeadEncoder,
 }
-_OF_VIDEO = {"weights", "config", "size", "fit", "interpolation", "stride", "clip_frames"}
-_OF_TEXT = {"text_encoder", "max_tokens", "text_padding"}
+_VIDEO_ENTRIES = {"weights", "config", "size", "fit", "interpolation", "stride", "clip_frames"}
+_TEXT_ENTRIES = {"text_encoder", "max_tokens", "text_padding"}
+"""The entries of a recipe of clips that affect only the video model, or only its text model."""
+_log = logging.getLogger(__name__)
 
 
 class LoadedEncoder:
-    """Holds one model at a time, so a large text model never shares a device with a video model."""
+    """The models behind one encoder name: usually one, but for Wan also a text model.
+
+    Only one model is in memory at a time, so a large text model never shares the device with a
+    video model. A pretrained model is loaded on first use. A user's own is loaded at once, because
+    its recipe needs the digest of its weights.
+
+    `exact` says whether the weights allow float32 arithmetic. If they do not, the recipe also
+    records the torch version and the type of device.
+    """
 
     def __init__(
-        self,
-        spec: EncoderSpec,
-        settings: Settings,
-        device: str | torch.device,
-        digest_cache: DigestCache,
+        self, spec: EncoderSpec, settings: Settings, device: Device, digests: DigestCache
     ) -> None:
         self.spec, self.settings, self.device = spec, settings, pick_device(device)
-        self._identity = spec.identity(settings.kind, digest_cache)
-        self._loaded: dict[Kind, Model] = {}
+        self._identity = spec.identity(settings.kind, digests)
+        self._models: dict[Kind, Model] = {}
         if spec.checkpoint:
             # Language models are too large to keep in float32 unless that is what they run in.
             has_language = settings.max_tokens or settings.kind == "samples"
             self.exact = settings.precision == "float32" or not has_language
         else:
-            model = self._model(settings.kind)
+            model = self.model()
             self.exact = model.exact
             self._identity["weights"] = _weights_digest(model.module)
             if settings.kind == "samples" and hasattr(model.owner, "fields"):
                 self._identity["fields"] = _field_names(model.owner.fields)
 
     def encoder(self, stream_kind: Kind) -> Encoder:
-        """The one that fills streams of this kind."""
+        """Return the `Encoder` that fills streams of this kind."""
         if stream_kind == "texts":
             return self.text_encoder()
         kind = self.settings.kind
-        parts = partial(self._model, kind), self.settings, self.device
+        common = partial(self.model, kind), self.settings, self.device
         if kind == "clips" and (step := self.spec.geometry.frames):
-            return kinds.CausalClipEncoder(*parts, step)
+            return kinds.CausalClipEncoder(*common, step)
         is_vlm = kind == "samples" and self.spec.checkpoint
-        return (kinds.VlmEncoder if is_vlm else _ENCODERS[kind])(*parts)
+        return (kinds.VlmEncoder if is_vlm else _ENCODERS[kind])(*common)
 
     def encode_frames(self, inputs: Sequence[tuple[Array, Reads]]) -> list[Outputs]:
         """Encode live frames, given as uint8 RGB `[N, H, W, 3]` with their camera's `reads`.
@@ -77,45 +84,51 @@ class LoadedEncoder:
         encoder, results = self.encoder("frames"), [Outputs() for _ in inputs]
         prepared = [encoder.prepare(frames, reads) for frames, reads in inputs]
         for shape in dict.fromkeys(pixels.shape[1:] for pixels in prepared):
-            alike = [at for at, pixels in enumerate(prepared) if pixels.shape[1:] == shape]
-            batch = torch.from_numpy(np.concatenate([prepared[at] for at in alike]))
+            members = [at for at, pixels in enumerate(prepared) if pixels.shape[1:] == shape]
+            lengths = [len(prepared[at]) for at in members]
+            batch = torch.from_numpy(np.concatenate([prepared[at] for at in members]))
             for name, rows in encoder.encode(batch).items():
-                for at, own in zip(
-                    alike, rows.split([len(prepared[at]) for at in alike]), strict=True
-                ):
+                for at, own in zip(members, rows.split(lengths), strict=True):
                     results[at][name] = own
         return results
 
     def text_encoder(self) -> kinds.TextEncoder:
-        return kinds.TextEncoder(partial(self._model, "texts"), self.settings, self.device)
+        """Return the `Encoder` of texts, which for Wan runs the text model."""
+        return kinds.TextEncoder(partial(self.model, "texts"), self.settings, self.device)
 
     def recipe(self, stream_kind: StreamKind | None = None) -> Json:
-        """All that shapes the output, or that of one kind of stream, besides input and code."""
+        """Return the recipe: everything that affects the output, apart from input and code.
+
+        With `stream_kind`, an encoder of clips leaves out the entries that cannot affect that kind
+        of stream. So changing `max_tokens`, for example, does not make the video's latents stale.
+        """
         recipe = {**self._identity, **self.settings.recipe()}
         if self.settings.kind == "clips" and stream_kind:
-            of_other = _OF_VIDEO if stream_kind == "texts" else _OF_TEXT
-            recipe = {name: value for name, value in recipe.items() if name not in of_other}
+            unrelated = _VIDEO_ENTRIES if stream_kind == "texts" else _TEXT_ENTRIES
+            recipe = {name: value for name, value in recipe.items() if name not in unrelated}
         if not self.exact:
             recipe["runtime"] = {"torch": str(torch.__version__), "device": self.device.type}
         return dict(json.loads(json.dumps(recipe)))
 
     def choose_dtype(self, outputs: Mapping[str, object]) -> None:
-        """Features keep in float16. A posterior's narrow spread would not survive it."""
+        """Choose the storage type from the names of the model's outputs.
+
+        float16 is enough for features, but has too few digits for a narrow posterior.
+        """
         is_posterior = {"mu", "logvar"} <= outputs.keys()
         self.settings = replace(self.settings, dtype="float32" if is_posterior else "float16")
 
-    def model(self) -> Model:
-        """The one of its usual kind."""
-        return self._model(self.settings.kind)
-
-    def _model(self, kind: Kind) -> Model:
-        if kind not in self._loaded:
-            if self._loaded:
-                self._loaded.clear()
+    def model(self, kind: Kind | None = None) -> Model:
+        """Return the model for `kind`, or for `settings.kind`. Load it if it is not in memory."""
+        kind = kind or self.settings.kind
+        if kind not in self._models:
+            if self._models:
+                self._models.clear()
                 gc.collect()
                 torch.cuda.empty_cache()
-            self._loaded[kind] = Model(self._load(kind), self.device)
-        return self._loaded[kind]
+            _log.info("Loading %s on %s, to encode %s", self.spec.label, self.device, kind)
+            self._models[kind] = Model(self._load(kind), self.device)
+        return self._models[kind]
 
     def _load(self, kind: Kind) -> Callable[..., Any]:
         spec = self.spec
@@ -131,6 +144,7 @@ class LoadedEncoder:
 
 
 def _field_names(fields: Any) -> list[str]:
+    """Check and sort `model.fields`, the names of the labels that a user's model reads."""
     if not isinstance(fields, list | tuple | set) or not all(isinstance(f, str) for f in fields):
         raise EncoderError(
             f"The model's `fields` is {fields!r}. List the names of the labels that it reads."
@@ -139,8 +153,9 @@ def _field_names(fields: Any) -> list[str]:
 
 
 def _weights_digest(module: nn.Module) -> str | None:
+    """Return a digest of a module's parameters and buffers, or None if it has none."""
     tensors = {}
-    # Buffers too, since `state_dict` leaves out those that are not persistent.
+    # The buffers are listed as well, since `state_dict` leaves out those that are not persistent.
     for name, tensor in itertools.chain(module.named_buffers(), module.state_dict().items()):
         if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
             plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()

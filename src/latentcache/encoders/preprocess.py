@@ -1,4 +1,4 @@
-"""Turning, resizing, then scaling to 0..1. Cached and live frames both pass through here."""
+"""Flips, rotates and resizes frames, then scales them to 0..1, for cached and live input alike."""
 
 import numpy as np
 import torch
@@ -9,7 +9,11 @@ from latentcache.encoders.settings import Settings, Size
 
 
 def prepare(frames: Array, size: Size | None, settings: Settings) -> Array:
-    """From uint8 RGB `[N, H, W, 3]` to contiguous `[N, 3, H, W]` at `size`, still in 0..255."""
+    """Flip, rotate and resize uint8 RGB `[N, H, W, 3]` to a contiguous `[N, 3, *size]`.
+
+    The values stay in 0..255. They are float32 after an "aliased" or "area" resize, and otherwise
+    uint8. If `size` is None, the frames are not resized.
+    """
     if settings.flip:
         frames = np.flip(frames, 1 if settings.flip == "vertical" else 2)
     if settings.rotate:
@@ -21,29 +25,30 @@ def prepare(frames: Array, size: Size | None, settings: Settings) -> Array:
 
 
 def to_unit_range(prepared: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From 0..255 on the CPU to float32 in 0..1 on the device."""
+    """Convert pixels in 0..255 on the CPU to float32 in 0..1 on the device."""
     if device.type == "cpu":
-        # NumPy wakes no thread pool, which would spin on the cores that the decoders need.
+        # torch would start its thread pool, which busy-waits on the cores that the decoders need.
         return torch.from_numpy(np.divide(prepared.numpy(), np.float32(255), dtype=np.float32))
     return prepared.to(device, non_blocking=prepared.is_pinned()).float().div(255)
 
 
 def _resize(frames: Array, size: Size, settings: Settings) -> Array:
+    """Resize `[N, H, W, 3]` to `[N, 3, *size]`, cropping or padding as `settings.fit` says."""
     height, width = frames.shape[1:3]
     rows, columns = target = size
     if settings.fit != "stretch":
         scale = (max if settings.fit == "crop" else min)(rows / height, columns / width)
         target = max(1, round(height * scale)), max(1, round(width * scale))
-    # torch's vectorised uint8 kernel wants exactly these strides: channels last in memory.
+    # torch's vectorised uint8 kernel needs exactly these strides, with channels last in memory.
     flat = torch.from_numpy(np.require(frames, requirements=["C", "W"]).ravel())
     pixels = flat.view(frames.shape).permute(0, 3, 1, 2)
     scaled: Array
     if settings.interpolation in ("aliased", "area"):
-        # As world-model servers resize: in floats, which are not rounded afterwards.
+        # World-model servers resize like this: in floats, without rounding the result.
         mode = "area" if settings.interpolation == "area" else "bilinear"
         scaled = F.interpolate(pixels.float(), target, mode=mode).numpy()
     else:
-        # Within one level of Pillow, at a fraction of its time.
+        # This matches Pillow to within 1 out of 255, and is several times faster.
         mode = settings.interpolation or "bilinear"
         scaled = F.interpolate(pixels, target, mode=mode, antialias=True).numpy()
     top, left = abs(target[0] - rows) // 2, abs(target[1] - columns) // 2

@@ -1,4 +1,4 @@
-"""Prompt templates, and what else a model sees of a sample's labels."""
+"""Fills in prompt templates, and selects the labels of a sample that a model is given."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,11 @@ from latentcache.errors import SourceError, UsageError
 
 
 def visible_labels(labels: Json, metadata: Sequence[str], reads: Reads) -> Json:
-    """All that a model is given besides the images, and so all that its rows can depend on."""
+    """Return the labels that a model is given with a sample's images. Its rows depend on no others.
+
+    A vision-language model gets only its rendered prompt. A user's model gets the labels that it
+    names in its `fields`, or else those named in `metadata`.
+    """
     if "prompt" in reads:
         return {"prompt": render(reads["prompt"], labels)}
     names = reads.get("fields", metadata)
@@ -19,7 +23,11 @@ def visible_labels(labels: Json, metadata: Sequence[str], reads: Reads) -> Json:
 
 
 def render(template: str, labels: Json) -> str:
-    """Fill `{name}`, `{outer.inner}` and `{speed:.1f}` by name only, never by attribute."""
+    """Fill in fields such as `{name}`, `{outer.inner}` and `{speed:.1f}` from a sample's labels.
+
+    Unlike `str.format`, this never reads an attribute. The message of its `SourceError` is a
+    clause, which the caller completes with the sample's name.
+    """
     pieces = []
     for literal, field, spec in parse(template):
         pieces.append(literal)
@@ -37,6 +45,10 @@ def render(template: str, labels: Json) -> str:
 
 
 def parse(template: str) -> Iterator[tuple[str, str | None, str]]:
+    """Yield the literal text, the field's name and the format of each part of a template.
+
+    The name is None if no field follows the text. A malformed template raises `UsageError`.
+    """
     try:
         for literal, field, spec, conversion in Formatter().parse(template):
             if field == "" or conversion:

@@ -1,4 +1,4 @@
-"""The difference between two recipes, in words."""
+"""Describes the differences between two recipes, for messages."""
 
 import json
 import re
@@ -9,6 +9,7 @@ _MOST_LINES = 12
 
 
 def recipe_differences(old: Json, new: Json) -> list[str]:
+    """Return a line such as `pool: "4x4" -> "cls"` for each difference, up to about a dozen."""
     before, after = _flatten(old), _flatten(new)
     lines = [
         f"{key}: {_show(before.get(key))} -> {_show(after.get(key))}"
@@ -20,7 +21,10 @@ def recipe_differences(old: Json, new: Json) -> list[str]:
 
 
 def _flatten(recipe: Json, prefix: str = "") -> dict[str, str]:
-    """Leave out unset entries at the top, so that a release can add an option to recipes."""
+    """Map dotted names to JSON text.
+
+    A top-level None is left out, so that a new option does not make older recipes differ.
+    """
     flat: dict[str, str] = {}
     for key, value in recipe.items():
         if isinstance(value, dict):
@@ -31,4 +35,5 @@ def _flatten(recipe: Json, prefix: str = "") -> dict[str, str]:
 
 
 def _show(value: str | None) -> str:
+    """Shorten each digest in a value to its first 12 digits."""
     return re.sub(r"([0-9a-f]{12})[0-9a-f]{20}", r"\1", value) if value else "unset"

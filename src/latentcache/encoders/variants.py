@@ -1,6 +1,6 @@
-"""Seeded crops and colour shifts, which are encoded beside the plain frames.
+"""Makes variants: randomly cropped and recoloured copies of frames, to encode beside them.
 
-Caches hold rows of these pixels, so they must never change.
+Existing caches hold the latents of these pixels, so the pixels for a given seed must never change.
 """
 
 import hashlib
@@ -13,50 +13,60 @@ from latentcache.encoders.preprocess import prepare
 from latentcache.encoders.settings import Settings
 
 _LUMA = np.array([0.299, 0.587, 0.114])
+"""The weights of red, green and blue in a grey of the same brightness."""
 _COLOUR_BITS = 8
-"""Colours are mixed in integers, which every processor rounds alike."""
+"""The fractional bits of a colour matrix. Integer arithmetic is the same on result processor."""
 
 
 class Variant(NamedTuple):
-    share: float
-    """Of each side, that the crop keeps."""
-    place: tuple[float, float]
-    """How far down and across it lies, from 0 to 1."""
+    """One crop and one colour change, applied to all frames of an episode from one camera."""
+
+    crop_fraction: float
+    """The fraction of the height and of the width that the crop keeps."""
+    position: tuple[float, float]
+    """How far down and to the right the crop lies, each from 0 to 1."""
     colours: Array
-    """What each channel takes of each, `[3, 3]`. Black stays black, and so does padding."""
+    """A `[3, 3]` matrix from old RGB values to new ones. It keeps black, and so padding, black."""
 
     @classmethod
     def draw(cls, seed: str, number: int, settings: Settings) -> "Variant":
-        stream = hashlib.shake_128(f"variant:{seed}:{number}".encode()).digest(32)
-        chances = np.frombuffer(stream, "<u4") / 2**32
-        shifts = (2 * chances[3:] - 1) * (settings.variant_color or 0)
+        """Draw variant `number` for a seed."""
+        # A hash gives the same draws in result version of NumPy, which its generators need not.
+        random_bytes = hashlib.shake_128(f"variant:{seed}:{number}".encode()).digest(32)
+        draws = np.frombuffer(random_bytes, "<u4") / 2**32
+        shifts = (2 * draws[3:] - 1) * (settings.variant_color or 0)
         brightness, saturation, balance = 1 + shifts[0], 1 + shifts[1], 1 + shifts[2:] / 4
         mixed = (saturation * np.eye(3) + (1 - saturation) * _LUMA) * balance[:, None] * brightness
         colours = np.rint(mixed * 2**_COLOUR_BITS).astype(np.int32)
-        return cls(
-            1 - chances[0] * (1 - (settings.variant_crop or 1)), tuple(chances[1:3]), colours
-        )
+        crop_fraction = 1 - draws[0] * (1 - (settings.variant_crop or 1))
+        return cls(crop_fraction, tuple(draws[1:3]), colours)
 
     def crop(self, frames: Array) -> Array:
-        cuts = []
-        for side, place in zip(frames.shape[1:3], self.place, strict=True):
-            kept = max(1, round(side * self.share))
-            start = int(place * (side - kept + 1))
-            cuts.append(slice(start, start + kept))
-        return frames[:, cuts[0], cuts[1]]
+        """Return the cropped view of frames `[N, H, W, 3]`."""
+        slices = []
+        for side, position in zip(frames.shape[1:3], self.position, strict=True):
+            kept = max(1, round(side * self.crop_fraction))
+            start = int(position * (side - kept + 1))
+            slices.append(slice(start, start + kept))
+        return frames[:, slices[0], slices[1]]
 
     def recolour(self, planes: Array) -> Array:
-        whole = planes if planes.dtype == np.uint8 else np.rint(planes).astype(np.uint8)
-        mixed = sum(self.colours[:, at, None, None] * whole[:, at, None] for at in range(3))
-        return np.asarray(mixed + 2 ** (_COLOUR_BITS - 1) >> _COLOUR_BITS).clip(0, 255)
+        """Apply the colour matrix to `[N, 3, H, W]`, and round to whole numbers in 0..255."""
+        pixels = planes if planes.dtype == np.uint8 else np.rint(planes).astype(np.uint8)
+        mixed = sum(self.colours[:, at, None, None] * pixels[:, at, None] for at in range(3))
+        return np.asarray((mixed + 2 ** (_COLOUR_BITS - 1)) >> _COLOUR_BITS).clip(0, 255)
 
 
 def prepare_variants(frames: Array, seed: str, settings: Settings) -> Array:
-    """As `prepare`, with each frame followed by its variants. `seed` is the episode's."""
+    """Prepare frames as `prepare` does, and put each frame's variants directly after it.
+
+    The result is `[N * (1 + variants), 3, H, W]`. `seed` is the digest of the episode's input.
+    """
     plain = prepare(frames, settings.size, settings)
-    every = np.empty((len(plain), 1 + (settings.variants or 0), *plain.shape[1:]), plain.dtype)
-    every[:, 0], size = plain, (plain.shape[2], plain.shape[3])
-    for number in range(1, every.shape[1]):
+    result = np.empty((len(plain), 1 + (settings.variants or 0), *plain.shape[1:]), plain.dtype)
+    result[:, 0] = plain
+    size = plain.shape[2], plain.shape[3]
+    for number in range(1, result.shape[1]):
         variant = Variant.draw(seed, number, settings)
-        every[:, number] = variant.recolour(prepare(variant.crop(frames), size, settings))
-    return every.reshape(-1, *plain.shape[1:])
+        result[:, number] = variant.recolour(prepare(variant.crop(frames), size, settings))
+    return result.reshape(-1, *plain.shape[1:])

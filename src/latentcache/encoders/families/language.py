@@ -1,6 +1,6 @@
 """The families that read text: text encoders, CLIP and SigLIP, and vision-language models."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from latentcache._util.hashing import DigestCache
@@ -13,48 +13,43 @@ from latentcache.errors import UsageError, require_choice
 _T5_TOKENS = 512
 
 
+@dataclass
 class TextFamily(Family):
     """A text encoder, alone or as one half of a model that also has a vision backbone."""
 
-    def __init__(
-        self,
-        model_class: str,
-        *,
-        positions: int | None = None,
-        masked: bool = True,
-        backbone: Family | None = None,
-    ) -> None:
-        """`model_class` names the text model's class in transformers.
+    model_class: str
+    """The name of the text model's class in transformers."""
+    positions: int | None = None
+    """The most tokens that it takes unless its config says otherwise. None means no limit."""
+    masked: bool = True
+    """This is false for a model that was trained without an attention mask."""
+    backbone: Family | None = None
+    """The family of its vision half, if it has one."""
 
-        `positions` is the most tokens that it takes unless its config says otherwise, or None if
-        there is no limit. `masked` is false for a model that was trained without an attention
-        mask. `backbone` is the family of its vision half, if it has one.
-        """
-        self._model_class, self._positions, self._masked = model_class, positions, masked
-        self._backbone = backbone
-        self.kinds = ("frames", "texts") if backbone else ("texts",)
+    def __post_init__(self) -> None:
+        self.kinds = ("frames", "texts") if self.backbone else ("texts",)
 
     def load(self, checkpoint: Checkpoint, settings: Settings) -> Any:
-        if self._backbone and settings.kind == "frames":
-            return self._backbone.load(checkpoint, settings)
+        if self.backbone and settings.kind == "frames":
+            return self.backbone.load(checkpoint, settings)
         from latentcache.encoders.families.language_models import TextModel
 
-        return TextModel(checkpoint, self._model_class, settings, masked=self._masked)
+        return TextModel(checkpoint, self.model_class, settings, masked=self.masked)
 
     def defaults(self, checkpoint: Checkpoint, settings: Settings) -> Settings:
-        if self._backbone and settings.kind == "frames":
-            return self._backbone.defaults(checkpoint, settings)
+        if self.backbone and settings.kind == "frames":
+            return self.backbone.defaults(checkpoint, settings)
         require_choice("pool", pool := settings.pool or "tokens", ("tokens", "cls", "mean"))
         config = checkpoint.config.get("text_config", checkpoint.config)
-        positions = self._positions and config.get("max_position_embeddings", self._positions)
+        positions = self.positions and config.get("max_position_embeddings", self.positions)
         if positions and (settings.max_tokens or 0) > positions:
             raise UsageError(f"This model has {positions} positions. Give --max-tokens up to that.")
         tokens, padding = settings.max_tokens or positions or _T5_TOKENS, settings.text_padding
         return replace(settings, pool=pool, max_tokens=tokens, text_padding=padding or "zero")
 
     def identity(self, checkpoint: Checkpoint, kind: Kind, digests: DigestCache) -> Json:
-        if self._backbone and kind == "frames":
-            return self._backbone.identity(checkpoint, kind, digests)
+        if self.backbone and kind == "frames":
+            return self.backbone.identity(checkpoint, kind, digests)
         return identity_with_tokenizer(checkpoint, digests)
 
 

@@ -1,4 +1,4 @@
-"""Hugging Face text encoders, as modules from texts to each one's rows."""
+"""Hugging Face text encoders and vision-language models, wrapped as torch modules."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +15,12 @@ from latentcache.errors import EncoderError, UsageError
 
 
 class TextModel(nn.Module):
+    """Encodes each text to one row per token, or to one pooled row.
+
+    `model_class` names a class in transformers. If `masked` is false, the model gets no attention
+    mask, and every text is padded to `settings.max_tokens`.
+    """
+
     def __init__(
         self, checkpoint: Checkpoint, model_class: str, settings: Settings, *, masked: bool
     ) -> None:
@@ -25,58 +31,55 @@ class TextModel(nn.Module):
             raise EncoderError(f"{folder} has no tokenizer. Save the model's own there.")
         self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
         self._tokenizer.padding_side = self._tokenizer.truncation_side = "right"
-        self._limit, self._pool, self._masked = settings.max_tokens or 0, settings.pool, masked
+        self._settings, self._masked = settings, masked
         self._keeps_padding = settings.text_padding == "model"
         self.clean: Callable[[str], str] = str
-        """Applied to each text before it is tokenized. A family may replace it."""
-        dtype = getattr(torch, settings.precision)
-        self.model = load_weights(
-            transformers, getattr(transformers, model_class), checkpoint.folder, dtype=dtype
-        )
+        """This is applied to each text before it is tokenized. A family may replace it."""
+        self.model = _load_model(model_class, checkpoint, settings)
 
     def count_tokens(self, text: str) -> int:
-        """Before any are cut."""
+        """Return the number of tokens in a text, before it is cut to `max_tokens`."""
         return len(self._tokenizer(self.clean(text), verbose=False).input_ids)
 
     def forward(self, texts: list[str]) -> Tensor | list[Tensor]:
+        """Return `[N, D]` if the tokens are pooled, and otherwise `[tokens, D]` for each text."""
         tokens = self._tokenizer(
             [self.clean(text) for text in texts],
             padding="max_length" if self._keeps_padding or not self._masked else "longest",
             truncation=True,
-            max_length=self._limit,
+            max_length=self._settings.max_tokens or 0,
             return_attention_mask=True,
             return_tensors="pt",
         ).to(self.model.device)
         mask = tokens.attention_mask
         output = self.model(tokens.input_ids, attention_mask=mask if self._masked else None)
-        if self._pool == "cls":
+        if self._settings.pool == "cls":
             if (summary := output.get("pooler_output")) is None:
                 raise UsageError("This model has no summary token. Use --pool mean or tokens.")
             return torch.as_tensor(summary)
         states = output.last_hidden_state
-        real = [rows[:count] for rows, count in zip(states, mask.sum(1).tolist(), strict=True)]
-        if self._pool == "mean":
-            return torch.stack([rows.float().mean(0) for rows in real])
-        return list(states) if self._keeps_padding else real
+        unpadded = [rows[:count] for rows, count in zip(states, mask.sum(1).tolist(), strict=True)]
+        if self._settings.pool == "mean":
+            return torch.stack([rows.float().mean(0) for rows in unpadded])
+        return list(states) if self._keeps_padding else unpadded
 
 
 class VlmPooler(nn.Module):
+    """Encodes each labelled sample to a belief: a vision-language model's pooled hidden state."""
+
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__()
         self._processor: Any = transformers.AutoProcessor.from_pretrained(checkpoint.folder)
         # Padding on the left would move a sample's positions with the length of its batch.
         self._processor.tokenizer.padding_side = "right"
         self._pool = settings.pool
-        self.model = load_weights(
-            transformers,
-            transformers.AutoModelForImageTextToText,
-            checkpoint.folder,
-            dtype=getattr(torch, settings.precision),
-        )
+        self.model = _load_model("AutoModelForImageTextToText", checkpoint, settings)
 
     def forward(self, images: list[list[Array]], labels: list[Json]) -> Tensor:
+        """Map each sample's uint8 images `[3, H, W]` and its `prompt` to one row of `[N, D]`."""
         pairs = zip(images, labels, strict=True)
-        texts = [self._conversation(len(own), seen["prompt"]) for own, seen in pairs]
+        texts = [self._conversation(len(own), label["prompt"]) for own, label in pairs]
+        # A chat template may already begin with this token, and it must not appear twice.
         start = self._processor.tokenizer.bos_token
         inputs = self._processor(
             text=texts,
@@ -87,13 +90,19 @@ class VlmPooler(nn.Module):
         ).to(self.model.device, self.model.dtype)
         states: Tensor = self.model.base_model(**inputs, use_cache=False).last_hidden_state
         counts = inputs["attention_mask"].sum(1).tolist()
-        real = [rows[:count].float() for rows, count in zip(states, counts, strict=True)]
-        return torch.stack([rows[-1] if self._pool == "last" else rows.mean(0) for rows in real])
+        unpadded = [rows[:count].float() for rows, count in zip(states, counts, strict=True)]
+        return torch.stack([own[-1] if self._pool == "last" else own.mean(0) for own in unpadded])
 
     def _conversation(self, images: int, prompt: str) -> str:
-        """One turn of the user's, up to where the model would answer."""
+        """Return the text of one user's turn with that many images, up to the model's answer."""
         if not self._processor.chat_template:
             return str(self._processor.image_token) * images + prompt
         content = [*[{"type": "image"}] * images, {"type": "text", "text": prompt}]
         turn = {"role": "user", "content": content}
         return str(self._processor.apply_chat_template([turn], add_generation_prompt=True))
+
+
+def _load_model(class_name: str, checkpoint: Checkpoint, settings: Settings) -> Any:
+    """Load the weights in the compute type, since language models are large in float32."""
+    model_class, dtype = getattr(transformers, class_name), getattr(torch, settings.precision)
+    return load_weights(transformers, model_class, checkpoint.folder, dtype=dtype)

@@ -9,7 +9,7 @@ from latentcache._util.hashing import DigestCache
 from latentcache._util.kinds import Kind
 from latentcache._util.types import Json
 from latentcache.encoders import Checkpoint, Family, Geometry, Settings
-from latentcache.encoders.settings import Interpolation, Size, parse_grid
+from latentcache.encoders.settings import Size, parse_grid
 from latentcache.errors import UsageError
 
 _IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -39,11 +39,9 @@ class BackboneFamily(Family):
                 f"pool cannot be {pool!r}. Use cls, mean, patches, or a grid like 4x4."
             )
         is_bilinear = checkpoint.processor.get("resample") == _PILLOW_BILINEAR
-        trained: Interpolation = "bilinear" if is_bilinear else "bicubic"
+        interpolation = settings.interpolation or ("bilinear" if is_bilinear else "bicubic")
         size = settings.size or _trained_size(checkpoint)
-        return replace(
-            settings, size=size, interpolation=settings.interpolation or trained, pool=pool
-        )
+        return replace(settings, size=size, interpolation=interpolation, pool=pool)
 
     def identity(self, checkpoint: Checkpoint, kind: Kind, digests: DigestCache) -> Json:
         mean, std = normalization(checkpoint)
