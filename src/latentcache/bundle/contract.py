@@ -9,6 +9,8 @@ from latentcache._util.types import Json
 
 FieldKind = Literal["window", "goal", "text"]
 
+_GIVEN_ONCE: dict[str, FieldKind] = {"task": "text", "goal": "goal"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class KeySpec:
@@ -106,3 +108,31 @@ class Contract:
     @property
     def step_hz(self) -> float | None:
         return self.action_hz and round(self.action_hz * self.hold, 2)
+
+
+def card_of(contract: Contract) -> Json:
+    windows, keys = list(contract.feeds("window")), contract.keys
+    seeing = [feed for feed in windows if keys[feed.keys[0]].kind == "frames"]
+    offsets = (seeing or windows)[0].offsets if windows else [0]
+    cameras = [keys[key] for feed in seeing for key in feed.keys]
+    columns = (key for feed in windows for key in feed.keys if keys[key].kind == "column")
+    while cameras and cameras[0].parent:
+        cameras[0] = keys[cameras[0].parent]
+    entry = contract.encoders[str(cameras[0].encoder)] if cameras else {}
+    recipe = entry.get("recipe", {})
+    size = recipe.get("size") or (cameras[0].frame_size if cameras else None)
+    return {
+        "views": list(dict.fromkeys(camera.input for camera in cameras)),
+        "img_size": size[0] if size and size[0] == size[1] else size,
+        "frame_sizes": {key.input: key.frame_size for key in keys.values() if key.frame_size},
+        "feature_key": recipe.get("pool") or entry.get("folder", "").split("/")[-1] or None,
+        "obs_horizon": len(offsets),
+        "stride": abs(offsets[-1] - offsets[-2]) if offsets[1:] else contract.hold,
+        "chunk": len(contract.target[0].chunk),
+        "exec_n": contract.exec_n,
+        "action_hz": contract.action_hz,
+        "step_hz": contract.step_hz,
+        "act_fields": contract.actions,
+        "proprio_fields": [key for key in dict.fromkeys(columns) if key not in contract.actions],
+        "needs": [what for what, kind in _GIVEN_ONCE.items() if any(contract.feeds(kind))],
+    }

@@ -9,8 +9,7 @@ from torch import nn
 
 from latentcache.bundle.check import BundleReport
 from latentcache.bundle.save.describe import Description, InputGroup
-from latentcache.bundle.save.options import Options, Output
-from latentcache.bundle.save.writer import writing
+from latentcache.bundle.save.writer import Options, Output, writing
 from latentcache.bundle.state_diff import unwrap
 from latentcache.cache import Cache
 from latentcache.encoders.spec import EncoderLike

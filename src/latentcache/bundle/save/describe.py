@@ -11,6 +11,7 @@ from latentcache._util.types import Array, Json
 from latentcache.bundle.contract import FieldSpec, KeySpec
 from latentcache.cache import Cache
 from latentcache.errors import UsageError
+from latentcache.sampling.compute_stats import measure
 from latentcache.sampling.fields import Goal, RowField, Text, Window
 from latentcache.sampling.samples import Samples
 from latentcache.store.snapshot import Snapshot
@@ -19,6 +20,9 @@ InputGroup = str | Sequence[str]
 """A field, or several that are joined along their last axis."""
 
 _KINDS: dict[type, Any] = {Window: "window", Goal: "goal", Text: "text"}
+_MOST_EPISODES_TIMED = 100
+_PLAUSIBLE_HZ = 0.1, 2000
+"""Outside it, the timestamps are not in seconds."""
 
 
 class Description:
@@ -170,3 +174,33 @@ def _names(port: Any) -> list[str]:
     if not (names and all(isinstance(name, str) for name in names)):
         raise UsageError(f"{port!r} names no field. Give a field's name, or a list of them.")
     return names
+
+
+def measure_rate(snapshot: Snapshot, episodes: Array) -> float | None:
+    """Frames a second: by the recorded timestamps if there are any, or else as declared."""
+    declared: float | None = snapshot.manifest.source["fps"]
+    if "timestamp" not in snapshot.keys:
+        return declared
+    rows = snapshot.rows("timestamp")
+    timed = episodes[rows.present[episodes]][:_MOST_EPISODES_TIMED]
+    each = (np.diff(rows.episode(at).ravel().astype(float)) for at in timed.tolist())
+    gaps = np.concatenate([[], *each])
+    if not len(gaps := gaps[gaps > 0]):
+        return declared
+    # The mean evens out jitter and rounding, and the median tells which gaps are pauses.
+    rate = 1 / float(gaps[gaps < 1.5 * np.median(gaps)].mean())
+    return rate if _PLAUSIBLE_HZ[0] < rate < _PLAUSIBLE_HZ[1] else declared
+
+
+def statistics_of(description: Description) -> dict[str, Array]:
+    tensors: dict[str, Array] = {}
+    for name, stats in description.samples.stats.items():
+        tensors |= {f"fields/{name}/mean": stats.mean, f"fields/{name}/std": stats.std}
+    for name, key in description.keys.items():
+        if key.kind == "column":
+            rows = description.snapshot.rows(name)
+            ends, usual = (measure(rows, description.episodes, m) for m in ("minmax", "zscore"))
+            low, high = description.extremes.get(name, (ends.mean - ends.std, ends.mean + ends.std))
+            own = {"low": low, "mean": usual.mean, "high": high}
+            tensors |= {f"columns/{name}/{end}": np.asarray(own[end]) for end in own}
+    return tensors

@@ -1,15 +1,17 @@
 """Writing policies into a bundle, which is proved before it takes its place."""
 
 import itertools
+import math
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from importlib import metadata
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -22,22 +24,53 @@ from latentcache._util.paths import absolute, find_location
 from latentcache._util.types import Array, Json
 from latentcache._util.user_code import BundleImporter, parse_reference, public_name
 from latentcache.bundle import check, checksums, directory, module_state, serialization
-from latentcache.bundle.contract import Contract
+from latentcache.bundle.contract import Contract, card_of
 from latentcache.bundle.directory import Bundle, write_json
 from latentcache.bundle.encoders import store_encoder
 from latentcache.bundle.factory_call import FactoryCall
 from latentcache.bundle.policy import Policy, explain_policy
-from latentcache.bundle.save import cards, recording, validate
-from latentcache.bundle.save.describe import Description
-from latentcache.bundle.save.options import Options
+from latentcache.bundle.save import recording, validate
+from latentcache.bundle.save.describe import Description, measure_rate, statistics_of
 from latentcache.bundle.save.staging import staged
 from latentcache.encoders.factories import has_run
-from latentcache.errors import BundleError, UsageError
+from latentcache.encoders.spec import EncoderLike
+from latentcache.errors import BundleError, UsageError, require_choice, require_whole
 from latentcache.pipeline.identity import load_verified_encoder
-from latentcache.sampling.compute_stats import measure
 from latentcache.scan.location import source_path
 from latentcache.store import tensorfile
 from latentcache.store.snapshot import Snapshot
+
+Output = Literal["normalized", "raw"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    build: str
+    args: Mapping[str, Any] = field(default_factory=dict)
+    call: str | None = None
+    files: Sequence[str | Path] = ()
+    ignore: Sequence[str] = ()
+    output: Output | None = None
+    exec_n: int = 1
+    action_hz: float | None = None
+    hold: int | None = None
+    """The source frames that an action lasts, where the target has one offset and cannot say."""
+    encoder: EncoderLike | Mapping[str, EncoderLike] | None = None
+    source: str | os.PathLike[str] | None = None
+    trust_code: bool = False
+
+    def __post_init__(self) -> None:
+        require_choice("output", self.output or "raw", ("normalized", "raw"))
+        require_whole(1, exec_n=self.exec_n or 0)
+        hz = self.action_hz
+        if hz is not None and not (isinstance(hz, Real) and 0 < hz < math.inf):
+            raise UsageError(f"action_hz cannot be {hz!r}. Give a rate above 0.")
+        if not isinstance(self.args, Mapping):
+            raise UsageError(f"args cannot be {self.args!r}. Give a dict of `build`'s arguments.")
+        for name in ("files", "ignore"):
+            if isinstance(value := getattr(self, name), str | os.PathLike):
+                object.__setattr__(self, name, [value])
+
 
 _ALWAYS_USED = ("numpy", "torch", "transformers", "diffusers")
 
@@ -142,13 +175,13 @@ class Writer:
         )
         validate.require_same_actions(policy, rebuilt, samples)
         write_json(home / directory.CONTRACT, asdict(contract := policy.contract))
-        statistics = _statistics(description)
+        statistics = statistics_of(description)
         (home / directory.STATISTICS).write_bytes(tensorfile.serialize(statistics))
         source = source_path(snapshot.folder, snapshot.manifest, options.source or None)
         recorded = recording.record(description, contract, policy, source)
         serialization.write(home / directory.RECORDING, recorded)
 
-        card = cards.card_of(contract) | dict(card)
+        card = card_of(contract) | dict(card)
         (home / directory.CARD).write_text(
             yaml.safe_dump(card, sort_keys=False, default_flow_style=None)
         )
@@ -201,7 +234,7 @@ class Writer:
                 f"exec_n is {options.exec_n}, and a chunk has {text.count(len(chunk), 'action')}. "
                 "Give up to that."
             )
-        rate = cards.measure_rate(snapshot, description.episodes)
+        rate = measure_rate(snapshot, description.episodes)
         hold = chunk[1] if chunk[1:] else options.hold or 1
         hz = options.action_hz or (rate and round(round(rate, 2) / hold, 6))
         names = {key.encoder for key in description.keys.values() if key.encoder}
@@ -244,17 +277,3 @@ class Writer:
             )
             self._encoders[key] = store_encoder(loaded, self.root, self.scratch, self._libraries)
         return self._encoders[key]
-
-
-def _statistics(description: Description) -> dict[str, Array]:
-    tensors: dict[str, Array] = {}
-    for name, stats in description.samples.stats.items():
-        tensors |= {f"fields/{name}/mean": stats.mean, f"fields/{name}/std": stats.std}
-    for name, key in description.keys.items():
-        if key.kind == "column":
-            rows = description.snapshot.rows(name)
-            ends, usual = (measure(rows, description.episodes, m) for m in ("minmax", "zscore"))
-            low, high = description.extremes.get(name, (ends.mean - ends.std, ends.mean + ends.std))
-            own = {"low": low, "mean": usual.mean, "high": high}
-            tensors |= {f"columns/{name}/{end}": np.asarray(own[end]) for end in own}
-    return tensors

@@ -1,8 +1,9 @@
 """`bundle build`: several training runs as one labelled comparison set."""
 
 import contextlib
+import copy
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -12,15 +13,14 @@ import yaml
 from torch import nn
 
 from latentcache._util.paths import absolute
+from latentcache._util.types import Json
 from latentcache.bundle import module_state
 from latentcache.bundle.check import BundleReport
-from latentcache.bundle.save import cards
-from latentcache.bundle.save.options import Options
 from latentcache.bundle.save.staging import require_replaceable
-from latentcache.bundle.save.writer import Writer, writing
+from latentcache.bundle.save.writer import Options, Writer, writing
 from latentcache.bundle.sets import checkpoints
+from latentcache.bundle.sets.checkpoints import write_for_older_runners
 from latentcache.bundle.sets.data import describe_run
-from latentcache.bundle.sets.pickles import write_for_older_runners
 from latentcache.bundle.sets.set_file import Run, RunConfig, SetFile, naming, read_set
 from latentcache.errors import BundleError, UsageError
 
@@ -96,9 +96,7 @@ def _add_run(
     if not card["action_hz"]:
         raise UsageError("its dataset has no timestamps and states no rate. Give `action_hz`.")
     home = writer.root / label
-    config = cards.runner_config(
-        listed.runner_config, card, str(PurePosixPath(listed.robot_dir, label))
-    )
+    config = _runner_config(listed.runner_config, card, str(PurePosixPath(listed.robot_dir, label)))
     (home / "runner.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     if run.config is not None:
         (home / "training_config.yaml").write_bytes(run.config)
@@ -131,3 +129,18 @@ def _portable(snapshot: Path) -> str:
     """From the set file's folder, or if it lies elsewhere, by its last components."""
     inside = Path(os.path.relpath(snapshot))
     return Path(*snapshot.parts[1:][-3:]).as_posix() if ".." in inside.parts else inside.as_posix()
+
+
+def _runner_config(base: Mapping[str, object], card: Json, folder: str) -> Json:
+    config: Json = copy.deepcopy(dict(base))
+    hz = card["action_hz"]
+    own = {
+        "policy": {"ckpt_dir": folder, "chunk": card["chunk"], "exec_n": card["exec_n"]},
+        "action": {"hz": hz, "preview_time": 1 / hz} if hz else {},
+        "cameras": {"wrist": len(card["views"]) > 1},
+    }
+    for section, values in own.items():
+        if not isinstance(given := config.get(section) or {}, dict):
+            raise UsageError(f"The runner config's `{section}` is {given!r}. Make it a mapping.")
+        config[section] = given | values
+    return config
