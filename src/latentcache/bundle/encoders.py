@@ -1,4 +1,7 @@
-"""A cache's encoders, into a bundle and out of it. Each set of weights is stored once."""
+"""Copies a cache's encoders into a bundle, and loads them from there.
+
+An encoder's folder is named by a digest of its model, so policies that use the same one share it.
+"""
 
 import json
 import shutil
@@ -12,7 +15,7 @@ from latentcache._util.import_graph import SourceFiles
 from latentcache._util.types import Json
 from latentcache._util.user_code import BundleImporter, explain_failure
 from latentcache.bundle import module_state, serialization
-from latentcache.bundle.checksums import inside
+from latentcache.bundle.checksums import path_inside
 from latentcache.bundle.directory import RUNTIME, write_json
 from latentcache.bundle.factory_call import FactoryCall
 from latentcache.encoders.checkpoint import Checkpoint
@@ -26,9 +29,15 @@ _WEIGHTS = "encoder.safetensors"
 
 
 def store_encoder(loaded: LoadedEncoder, root: Path, scratch: Path, libraries: set[str]) -> Json:
-    """Returns its entry in a contract. Adds to `libraries` those that its source imports."""
+    """Copy an encoder into the bundle at `root`, and return its entry in `Contract.encoders`.
+
+    The entry has the cache's `recipe`, and the encoder's `folder` relative to `root`. For a user's
+    own encoder it also has `blueprint`, the `FactoryCall` that builds it. The libraries that such
+    an encoder imports are added to `libraries`.
+    """
     spec, recipe = loaded.spec, loaded.recipe()
     entry: Json = {"recipe": _without_paths(recipe)}
+    # Settings such as the image size are left out of the digest, as they need no other weights.
     model = {k: v for k, v in recipe.items() if k not in {field.name for field in fields(Settings)}}
     if spec.checkpoint:
         name = f"{spec.checkpoint.model_type}-{digest(model)[:12]}"
@@ -40,75 +49,79 @@ def store_encoder(loaded: LoadedEncoder, root: Path, scratch: Path, libraries: s
             f"The encoder {spec.label} is a Python object, and a bundle needs its source. Give "
             'encoder="file.py:factory", for a function without arguments that returns it.'
         )
-    sources, draft = SourceFiles(), scratch / "encoder"
+    sources = SourceFiles()
     maker = f"{sources.add(spec.module)}:{spec.factory}"
-    draft.mkdir()
+    # The folder's name depends on its content, so it is written under a temporary name.
+    (draft := scratch / "encoder").mkdir()
     sources.write(draft / RUNTIME)
-    blueprint = FactoryCall.store(maker, spec.args, draft, all_files=True)
+    factory = FactoryCall.store(maker, spec.args, draft, all_files=True)
     libraries |= sources.libraries
     code = {str(name): Hasher(content).hexdigest() for name, content in sources.files.items()}
-    name = f"{spec.factory}-{digest(model, asdict(blueprint), code)[:12]}"
+    name = f"{spec.factory}-{digest(model, asdict(factory), code)[:12]}"
     if (folder := root / "encoders" / name).exists():
         shutil.rmtree(draft)
     else:
         folder.parent.mkdir(exist_ok=True)
         draft.rename(folder)
-        if not blueprint.has_files:  # Or else its weights are among them.
+        if not factory.has_files:  # If it has files, its weights are among them.
             serialization.write(folder / _WEIGHTS, dict(loaded.model().module.state_dict()))
-    return entry | {"folder": f"encoders/{name}", "blueprint": asdict(blueprint)}
+    return entry | {"folder": f"encoders/{name}", "blueprint": asdict(factory)}
 
 
 def load_encoder(entry: Json, root: Path, device: torch.device) -> LoadedEncoder:
-    folder, settings = inside(root, entry["folder"]), Settings.from_recipe(entry["recipe"])
+    """Load the encoder for which `store_encoder` returned `entry`."""
+    folder = path_inside(root, entry["folder"])
+    settings = Settings.from_recipe(entry["recipe"])
     if "blueprint" not in entry:
-        return LoadedEncoder(
-            EncoderSpec(checkpoint=Checkpoint(folder)), settings, device, DigestCache()
-        )
-    blueprint = FactoryCall(**entry["blueprint"])
+        spec = EncoderSpec(checkpoint=Checkpoint(folder))
+        return LoadedEncoder(spec, settings, device, DigestCache())
+    factory = FactoryCall(**entry["blueprint"])
     remedy = "Have the factory get every file through an argument, and fetch nothing."
-    with explain_failure(f"Making the encoder {blueprint.maker}", BundleError, remedy):
-        model = blueprint.make(BundleImporter(folder / RUNTIME), folder)
+    with explain_failure(f"Making the encoder {factory.maker}", BundleError, remedy):
+        model = factory.run(BundleImporter(folder / RUNTIME), folder)
     loaded = LoadedEncoder(EncoderSpec(model=model), settings, device, DigestCache())
-    if not blueprint.has_files:
+    if not factory.has_files:
         module_state.restore(loaded.model().module, serialization.read(folder / _WEIGHTS))
         loaded.model().module.to(device)
     return loaded
 
 
 def _copy_checkpoint(checkpoint: Checkpoint, target: Path, *, has_texts: bool) -> None:
-    """All that is read of it, laid out as it was."""
+    """Copy the files that are read of a pretrained model and of its text encoder, if it has one.
+
+    They keep their layout. `has_texts` says whether the model itself needs a tokenizer.
+    """
     for part in filter(None, (checkpoint, family_of(checkpoint).text_encoder(checkpoint))):
         folder = target / part.model_folder.relative_to(checkpoint.folder)
         folder.mkdir(parents=True)
-        # The name under which it was saved is often a path.
-        _copy_json(part.model_folder / "config.json", folder)
+        _copy_config(part.model_folder / "config.json", folder)
         for file in part.model_folder.glob("*processor_config.json"):
-            _copy_json(file, folder)
+            _copy_config(file, folder)
         if has_texts or part is not checkpoint:
-            home = target if part is checkpoint else target / "tokenizer"
-            home.mkdir(exist_ok=True)
+            tokenizer_folder = target if part is checkpoint else target / "tokenizer"
+            tokenizer_folder.mkdir(exist_ok=True)
             for file in part.tokenizer_files():
-                is_config = file.name.endswith("config.json")
-                _copy_json(file, home) if is_config else shutil.copyfile(file, home / file.name)
+                if file.name.endswith("config.json"):
+                    _copy_config(file, tokenizer_folder)
+                else:
+                    shutil.copyfile(file, tokenizer_folder / file.name)
         weights = part.weight_files()
         if weights[0].suffix == ".safetensors":
             for file in (*weights, *part.model_folder.glob("*.safetensors.index.json")):
                 shutil.copyfile(file, folder / file.name)
-        else:
-            tensors = {
-                n: t for f in weights for n, t in torch.load(f, "cpu", weights_only=True).items()
-            }
+        else:  # The weights are pickled, and a bundle holds no pickle.
+            shards = (torch.load(file, "cpu", weights_only=True) for file in weights)
+            tensors = {name: tensor for shard in shards for name, tensor in shard.items()}
             stem = weights[0].stem if weights[0].stem.startswith("diffusion") else "model"
             serialization.write(folder / f"{stem}.safetensors", tensors)
 
 
-def _copy_json(file: Path, folder: Path) -> None:
-    content = json.loads(file.read_bytes())
-    write_json(folder / file.name, _without_paths(content))
+def _copy_config(file: Path, folder: Path) -> None:
+    write_json(folder / file.name, _without_paths(json.loads(file.read_bytes())))
 
 
 def _without_paths(config: Json) -> Json:
-    """Libraries note where they loaded a model from."""
+    """Drop the entries in which libraries note the path that they loaded a model from."""
     return {
         name: _without_paths(value) if isinstance(value, dict) else value
         for name, value in config.items()

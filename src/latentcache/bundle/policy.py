@@ -1,8 +1,8 @@
-"""Calling a policy, and turning what it returns into actions in the dataset's units."""
+"""Calls a policy on a batch, and turns its result into actions in the dataset's units."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,101 +17,90 @@ from latentcache.encoders.devices import without_tf32
 from latentcache.errors import BundleError
 from latentcache.sampling.stats import Stats
 
-Values = Mapping[str, Tensor]
-"""A batch, by the names of the feeds."""
 
+@dataclass
+class PolicyCaller:
+    """A policy with all that is needed to call it. Saving and the robot both act through this."""
 
-class Policy:
-    def __init__(
-        self,
-        module: nn.Module,
-        call: Callable[..., Any] | None,
-        contract: Contract,
-        stats: Mapping[str, Stats],
-        device: torch.device,
-    ) -> None:
-        self.module, self.device, self.contract, self._stats = module, device, contract, stats
-        self._model = Model(module, device)
-        self._call = call or (lambda policy, *inputs: policy(*inputs))
+    module: nn.Module
+    call: Callable[..., Any] | None
+    """The user's `call(policy, *inputs)`, or None to call the module itself."""
+    contract: Contract
+    stats: Mapping[str, Stats]
+    """The statistics of each normalised field, by the field's name."""
+    device: torch.device
 
-    def like(self, module: nn.Module, **changes: Any) -> "Policy":
-        """Another module in its place, or other entries in its contract."""
-        contract = replace(self.contract, **changes)
-        return Policy(module, self._call, contract, self._stats, self.device)
+    def __post_init__(self) -> None:
+        model = Model(self.module, self.device)  # This also moves the module to the device.
+        self.exact = model.exact
+        """Whether the weights allow float32 arithmetic."""
+        self.weights_dtype = str(model.input_dtype).removeprefix("torch.")
 
-    @property
-    def exact(self) -> bool:
-        return self._model.exact
-
-    @property
-    def weights_dtype(self) -> str:
-        return str(self._model.input_dtype).removeprefix("torch.")
-
-    def act(self, values: Values) -> Array:
-        """`[B, chunk, ...]`, from offset 0 on."""
-        inputs = [self._input(_join(port, values)) for port in self.contract.inputs]
+    def act(self, batch: Mapping[str, Tensor]) -> Array:
+        """Return the actions `[B, chunk, ...]` from offset 0 on, in the dataset's units."""
+        inputs = [self._prepare(_join(group, batch)) for group in self.contract.inputs]
         with (
             torch.no_grad(),
             without_tf32(self.device),
             eval_mode(self.module),
-            explain_policy("Calling the policy"),
+            explain_policy_failure("Calling the policy"),
         ):
-            result = self._call(self.module, *inputs)
+            result = self.call(self.module, *inputs) if self.call else self.module(*inputs)
         output = result[0] if isinstance(result, tuple) and result else result
         first, *others = self.contract.target
         shape = [len(inputs[0]), *first.shape]
-        shape[-1] += sum(feed.shape[-1] for feed in others)
-        if not isinstance(output, Tensor) or list(output.shape) != shape:
-            found = (
-                list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
-            )
+        shape[-1] += sum(field.shape[-1] for field in others)
+        found = list(output.shape) if isinstance(output, Tensor) else f"a {type(output).__name__}"
+        if found != shape:
             raise BundleError(
                 f"The policy returns {found}, and the target's shape is {shape}. Correct the "
                 "target, or give call= a function that picks the actions from the result."
             )
-        actions = self.to_actions(output.cpu(), normalized=self.contract.output == "normalized")
+        actions = self._to_actions(output.cpu(), normalized=self.contract.output == "normalized")
         if not np.isfinite(actions).all():
             raise BundleError(
                 "The policy's actions hold NaN or infinity. Check its weights and its inputs."
             )
         return actions
 
-    def act_seeded(self, values: Values, seed: int = 0) -> Array:
+    def act_seeded(self, batch: Mapping[str, Tensor], seed: int = 0) -> Array:
+        """Act with torch's seed fixed, so that a policy that draws noise repeats its actions."""
         with seeded(self.device, seed):
-            return self.act(values)
+            return self.act(batch)
 
-    def recorded_actions(self, values: Values) -> Array:
-        """A batch's target, as `act` would give it."""
-        return self.to_actions(_join(self.contract.target, values), normalized=True)
+    def target_actions(self, batch: Mapping[str, Tensor]) -> Array:
+        """Return a training batch's target, in the shape and the units that `act` returns."""
+        return self._to_actions(_join(self.contract.target, batch), normalized=True)
 
-    def to_actions(self, output: Tensor, *, normalized: bool) -> Array:
-        contract, chunks = self.contract, []
-        is_joined = len(contract.target) > 1
-        parts = output.split([f.shape[-1] for f in contract.target], -1) if is_joined else [output]
-        for feed, part in zip(contract.target, parts, strict=True):
+    def _to_actions(self, output: Tensor, *, normalized: bool) -> Array:
+        """Undo the normalisation of each target field, and drop the actions at negative offsets."""
+        target = self.contract.target
+        is_joined = len(target) > 1
+        parts = output.split([field.shape[-1] for field in target], -1) if is_joined else [output]
+        chunks = []
+        for field, part in zip(target, parts, strict=True):
             part = part.float() if part.is_floating_point() else part
-            if normalized and feed.normalized:
-                part = self._stats[feed.name].denormalize(part)
-            row = [-1] if is_joined else contract.keys[feed.keys[0]].shape
-            rows = part.reshape(len(part), len(feed.offsets), *row).numpy()
-            chunks.append(rows[:, np.array(feed.offsets) >= 0])
+            if normalized and field.normalized:
+                part = self.stats[field.name].denormalize(part)
+            row_shape = [-1] if is_joined else self.contract.keys[field.keys[0]].shape
+            rows = part.reshape(len(part), len(field.offsets), *row_shape).numpy()
+            chunks.append(rows[:, np.array(field.offsets) >= 0])
         return np.concatenate(chunks, -1)
 
-    def _input(self, values: Tensor) -> Tensor:
-        dtype = (
-            getattr(torch, self.contract.input_dtype)
-            if values.is_floating_point()
-            else values.dtype
-        )
-        return values.to(self.device, dtype, copy=True)  # A policy may write to its input.
+    def _prepare(self, values: Tensor) -> Tensor:
+        """Return a copy on the policy's device, since a policy may write to its input."""
+        dtype = getattr(torch, self.contract.input_dtype) if values.is_floating_point() else None
+        return values.to(self.device, dtype, copy=True)
 
 
-def _join(port: Sequence[FieldSpec], values: Values) -> Tensor:
-    parts = [values[feed.name] for feed in port]
-    return torch.cat([part.to(parts[0].device) for part in parts], -1) if parts[1:] else parts[0]
+def _join(group: Sequence[FieldSpec], batch: Mapping[str, Tensor]) -> Tensor:
+    """Concatenate a group's fields along their last axis."""
+    first, *others = (batch[field.name] for field in group)
+    return torch.cat([first, *(part.to(first.device) for part in others)], -1) if others else first
 
 
-def explain_policy(doing: str) -> AbstractContextManager[None]:
+def explain_policy_failure(doing: str) -> AbstractContextManager[None]:
+    """Turn an exception in the policy's code into a `BundleError` that names the file and line."""
     remedy = (
         "Correct the code or its arguments. If it needs a file that no import statement names, "
         "add that to `files`."
@@ -121,8 +110,8 @@ def explain_policy(doing: str) -> AbstractContextManager[None]:
 
 @contextmanager
 def seeded(device: torch.device, seed: int = 0) -> Iterator[None]:
-    """For a policy that samples. The caller's generators are left as they were."""
-    with torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type):
+    """Seed torch's generators for the CPU and for `device`, and restore their state afterwards."""
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.default_generator.manual_seed(seed)
         if device.type != "cpu":
             generator = torch.Generator(device).manual_seed(seed)

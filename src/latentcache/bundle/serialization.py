@@ -1,6 +1,8 @@
-"""Tensors, arrays and plain values, nested, as one safetensors file and without pickle.
+"""Stores nested tensors, arrays and plain values in one safetensors file, without pickle.
 
-The file's `structure` is JSON. Whatever JSON lacks is an object there, whose one key is its kind.
+The file's metadata entry `structure` describes the nesting in JSON. None, numbers, booleans and
+text stand there as themselves. Every other value is an object with one key, which names its kind:
+`{"tuple": [1, 2]}` is a tuple, and `{"array": "mean"}` is the file's array of that name.
 """
 
 import json
@@ -17,15 +19,12 @@ from latentcache._util.types import Array
 from latentcache.store import tensorfile
 from latentcache.store.tensorfile import TensorFile
 
-_PLAIN = (type(None), bool, int, float, str)
+_JSON_TYPES = (type(None), bool, int, float, str)
 _CONTAINERS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "size": torch.Size}
 
 
-class Unpackable(TypeError):
-    """Its message is the type that cannot be stored."""
-
-
-def is_packable(value: Any) -> bool:
+def is_serializable(value: Any) -> bool:
+    """Return whether `write` can store a value, with everything in it."""
     if isinstance(value, Tensor):
         dtype = str(value.dtype.to_real()).removeprefix("torch.")
         is_lazy = torch.nn.parameter.is_lazy(value)
@@ -33,36 +32,41 @@ def is_packable(value: Any) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.name in tensorfile.CODES
     if type(value) in (dict, OrderedDict):
-        return all(map(is_packable, (*value, *value.values())))
+        return all(map(is_serializable, (*value, *value.values())))
     if type(value) in _CONTAINERS.values():
-        return all(map(is_packable, value))
-    return type(value) in (*_PLAIN, torch.dtype)
+        return all(map(is_serializable, value))
+    return type(value) in (*_JSON_TYPES, torch.dtype)
 
 
-def write(file: Path, value: Any, home: torch.device | None = None) -> None:
-    """Tensors on the device `home` will be read to the reader's device, and others to the CPU."""
+def write(file: Path, value: Any, device: torch.device | None = None) -> None:
+    """Store a value. Raises `TypeError` if it is not serializable.
+
+    Tensors that are on `device` are marked, and `read` moves them to its own `device`. All others
+    are read to the CPU.
+    """
     arrays: dict[str, Array] = {}
 
     def store(array: Array, name: str) -> str:
+        """Add an array to the file, and return the unused name that it got."""
         while name in arrays or name in ("", "__metadata__"):
             name += "_"
         arrays[name] = array
         return name
 
     def pack(value: Any, name: str) -> Any:
+        """Return a value's JSON. `name` is the dotted path to it, which names its arrays."""
         if isinstance(value, dict):
-            pairs = ((key, f"{name}.{key}" if name else str(key)) for key in value)
-            return {"dict": [[pack(key, own), pack(value[key], own)] for key, own in pairs]}
+            paths = ((key, f"{name}.{key}" if name else str(key)) for key in value)
+            return {"dict": [[pack(key, path), pack(value[key], path)] for key, path in paths]}
         for kind, container in _CONTAINERS.items():
             if type(value) is container:
                 return {kind: [pack(item, f"{name}.{at}") for at, item in enumerate(value)]}
-        if not is_packable(value):
-            raise Unpackable(f"{name} is a {type(value).__name__}")
+        if not is_serializable(value):
+            raise TypeError(f"{name} is a {type(value).__name__}")
         if isinstance(value, Tensor):
-            plain = value.detach().cpu().resolve_conj()
-            parts = torch.view_as_real(plain) if plain.is_complex() else plain
-            stored = store(to_array(parts), name)
-            return {"tensor": [stored, plain.is_complex(), value.device == home]}
+            tensor = value.detach().cpu().resolve_conj()
+            real = to_array(torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+            return {"tensor": [store(real, name), tensor.is_complex(), value.device == device]}
         if isinstance(value, np.ndarray | np.generic):
             kind = "array" if isinstance(value, np.ndarray) else "scalar"
             return {kind: store(np.asarray(value, value.dtype.name), name)}
@@ -74,7 +78,7 @@ def write(file: Path, value: Any, home: torch.device | None = None) -> None:
 
 
 def read(file: Path, device: torch.device | None = None) -> Any:
-    """Raises `ValueError`, `KeyError` or `TypeError` if the file is damaged."""
+    """Return the stored value. A damaged file raises `ValueError`, `KeyError` or `TypeError`."""
     stored = TensorFile(file)
 
     def unpack(node: Any) -> Any:
@@ -84,10 +88,10 @@ def read(file: Path, device: torch.device | None = None) -> Any:
         if kind == "dict":
             return {unpack(key): unpack(value) for key, value in content}
         if kind == "tensor":
-            name, is_complex, follows = content
+            name, is_complex, was_on_device = content
             tensor = to_tensor(stored.read(name))
             tensor = torch.view_as_complex(tensor) if is_complex else tensor
-            return tensor.to(device) if follows and device else tensor
+            return tensor.to(device) if was_on_device and device else tensor
         if kind in ("array", "scalar"):
             return stored.read(content) if kind == "array" else stored.read(content)[()]
         return vars(torch)[content] if kind == "dtype" else _CONTAINERS[kind](map(unpack, content))

@@ -1,4 +1,4 @@
-"""The fresh process that `bundle check --trust-code` and every export start."""
+"""The program of the fresh process that replays a bundle. `check.py` starts it."""
 
 import json
 import statistics
@@ -7,29 +7,31 @@ import time
 from pathlib import Path
 
 from latentcache._util.types import Json
-from latentcache.bundle.directory import Bundle
+from latentcache.bundle.directory import BundleDir
 from latentcache.bundle.run.load import load_and_replay
 from latentcache.bundle.run.runner import Runner
 from latentcache.errors import BundleError, UsageError
 
+# Timing ends after the most calls, or once it has taken this many seconds and the fewest calls.
 _FEWEST_CALLS, _MOST_CALLS, _SECONDS = 3, 50, 1.0
 
 
 def main() -> None:
-    request, answer = json.loads(sys.argv[1]), Path(sys.argv[2])
-    answer.write_text(json.dumps(replay_all(*request)))
+    """Take the arguments of `replay_all` as JSON, and the file to write its result to."""
+    Path(sys.argv[2]).write_text(json.dumps(replay_all(*json.loads(sys.argv[1]))))
 
 
 def replay_all(root: str, labels: list[str], device: str, timed: bool) -> Json:
-    """By label, the errors and the latency, or the `problem`."""
-    bundle, results = Bundle(root), Json()
+    """Replay each policy. Return by label its errors and latency, or the `problem` that it had."""
+    bundle = BundleDir(root)
+    results: Json = {}
     for label in labels:
         try:
             runner, replay = load_and_replay(bundle, label, device, any_size=True, any_range=True)
             results[label] = {
-                "latent_error": replay.latents,
-                "action_error": replay.actions,
-                "latency": _latency(runner, replay.case) if timed else None,
+                "latent_error": replay.latent_error,
+                "action_error": replay.action_error,
+                "latency": _latency(runner, replay.first_case) if timed else None,
             }
         except (BundleError, UsageError) as error:
             results[label] = {"problem": str(error)}
@@ -37,7 +39,8 @@ def replay_all(root: str, labels: list[str], device: str, timed: bool) -> Json:
 
 
 def _latency(runner: Runner, case: Json) -> float:
-    """The median of the steps that call the policy, in seconds."""
+    """Return the median seconds of a step that calls the policy, on a recorded observation."""
+    # A recorded step has only the cameras and columns that are read at its offset.
     steps = case["steps"].values()
     observation = {name: value for step in steps for name, value in step["observation"].items()}
     runner.reset(task=case["task"], goal=case["goal"]["observation"])
@@ -46,6 +49,6 @@ def _latency(runner: Runner, case: Json) -> float:
         started = time.perf_counter()
         runner.step(observation)
         seconds.append(time.perf_counter() - started)
-        for _ in range(runner._period - 1):
+        for _ in range(runner._period - 1):  # These steps take their actions from the last chunk.
             runner.step(observation)
     return statistics.median(seconds)

@@ -1,4 +1,4 @@
-"""From a robot's observations to the rows that a cache would hold for them."""
+"""Checks a robot's observations, and computes the rows that a cache would hold for them."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -17,14 +17,19 @@ from latentcache.errors import NotFoundError, UsageError
 from latentcache.store.tensorfile import numpy_dtype
 
 FrameRows = dict[str, Tensor]
-"""By key, for one frame."""
+"""The rows of one frame, by key."""
 
-_FAR = 10
-"""Degrees in place of radians are 57 times too large, and no new pose is 10."""
+_RANGE_FACTOR = 10
+"""A value is refused if it is this many times larger than any in training.
+
+Degrees given for radians are 57 times too large, while no new pose is 10 times too large.
+"""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ObservationEncoder:
+    """Turns observations and tasks into rows, with the encoders that filled the cache."""
+
     contract: Contract
     encoders: Mapping[str, LoadedEncoder]
     ranges: Mapping[str, Mapping[str, Array]]
@@ -32,11 +37,14 @@ class ObservationEncoder:
     any_size: bool
     any_range: bool
 
-    def accept(
+    def validate(
         self, observation: Any, keys: Iterable[str], optional: Collection[str] = ()
     ) -> dict[str, Array]:
-        """Check what these keys need of an observation. Returns it by the dataset's names."""
-        wanted = {self.contract.keys[key].input: self._root(key) for key in keys}
+        """Check the cameras and columns that `keys` need, and return them by their full names.
+
+        Those in `optional` may be absent. Raises `UsageError` or `NotFoundError` for bad input.
+        """
+        wanted = {self.contract.keys[key].input: self.contract.root_key(key) for key in keys}
         needed = text.listing(wanted.keys() - optional)
         if not isinstance(observation, Mapping):
             raise UsageError(f"This is a {type(observation).__name__}. Give a dict of: {needed}.")
@@ -47,79 +55,81 @@ class ObservationEncoder:
             raise NotFoundError(
                 f"The observation lacks {text.listing(lacking)}. The policy needs: {needed}."
             )
-        accepted = {}
+        arrays = {}
         for name in wanted.keys() & given.keys():
             value, key = given[name], wanted[name]
             value = value.detach().cpu().numpy() if isinstance(value, Tensor) else value
-            accepted[name] = (self._frame if key.encoder else self._column)(value, key)
-        return accepted
+            arrays[name] = self._as_frame(value, key) if key.encoder else self._as_row(value, key)
+        return arrays
 
-    def encode(self, accepted: Mapping[str, Array], keys: Collection[str]) -> FrameRows:
-        """The cameras of one encoder and size are one batch."""
-        roots = {(root.encoder, root.input): root for root in map(self._root, keys)}.values()
-        done: dict[tuple[str, str], Outputs] = {}
+    def encode(self, arrays: Mapping[str, Array], keys: Collection[str]) -> FrameRows:
+        """Return the row of each key, given the result of `validate`.
+
+        Each encoder runs once for each camera. Its cameras of one size share a batch.
+        """
+        roots = {(root.encoder, root.input): root for root in map(self.contract.root_key, keys)}
+        outputs: dict[tuple[str, str], Outputs] = {}  # The keys are an encoder and a camera.
         for name, loaded in self.encoders.items():
-            if cameras := [root for root in roots if root.encoder == name]:
-                outputs = loaded.encode_frames(
-                    [(accepted[c.input][None], c.reads) for c in cameras]
-                )
-                done |= {(name, c.input): own for c, own in zip(cameras, outputs, strict=True)}
+            if cameras := [root for root in roots.values() if root.encoder == name]:
+                encoded = loaded.encode_frames([(arrays[c.input][None], c.reads) for c in cameras])
+                outputs |= {(name, c.input): out for c, out in zip(cameras, encoded, strict=True)}
 
         def row(key: KeySpec) -> Tensor:
             if not key.encoder:
-                return to_tensor(accepted[key.input])
-            if key.parent and (key.encoder, key.input) not in done:
-                parent = row(self.contract.keys[key.parent])[None].float()
-                done[key.encoder, key.input] = (
-                    self.encoders[key.encoder].encoder("rows").encode(parent)
-                )
-            return done[key.encoder, key.input][key.output][0]
+                return to_tensor(arrays[key.input])
+            if key.parent and (key.encoder, key.input) not in outputs:
+                parent_rows = row(self.contract.keys[key.parent])[None].float()
+                head = self.encoders[key.encoder].encoder("rows")
+                outputs[key.encoder, key.input] = head.encode(parent_rows)
+            return outputs[key.encoder, key.input][key.output][0]
 
         return {key: row(self.contract.keys[key]) for key in keys}
 
-    def read(self, task: object) -> FrameRows:
+    def encode_task(self, task: object) -> FrameRows:
+        """Return the task's rows `[tokens, ...]` for each text key that the policy takes."""
         if not isinstance(task, str):
             raise UsageError(f"The task is a {type(task).__name__}. Give its text.")
         rows = {}
-        for feed in self.contract.feeds("text"):
-            if (name := feed.keys[0]) not in rows:
+        for field in self.contract.input_fields("text"):
+            if (name := field.keys[0]) not in rows:
                 key = self.contract.keys[name]
-                rows[name] = (
-                    self.encoders[str(key.encoder)].text_encoder().encode([task])[key.output]
-                )
-            if len(rows[name]) > feed.shape[0]:
+                encoder = self.encoders[str(key.encoder)].text_encoder()
+                rows[name] = encoder.encode([task])[key.output]
+            if len(rows[name]) > field.shape[0]:
                 raise UsageError(
                     f"The task {text.quote(task)} has {len(rows[name])} tokens, and the policy was "
-                    f"trained on up to {feed.shape[0]}. Shorten it."
+                    f"trained on up to {field.shape[0]}. Shorten it."
                 )
         return rows
 
-    def _root(self, name: str) -> KeySpec:
-        key = self.contract.keys[name]
-        return self._root(key.parent) if key.parent else key
-
     def _full_name(self, name: str, wanted: Collection[str]) -> str:
-        """The dataset's other cameras and columns pass, so that one dict serves a whole set."""
+        """Return the dataset's name for a camera or column, which may have been shortened.
+
+        Those that this policy does not use are accepted too, so that one observation serves every
+        policy of a comparison set.
+        """
         name = name.replace("/", ".")
         if name in self.contract.names:
             return name
-        own, other = (
-            [n for n in ns if n.endswith(f".{name}")] for ns in (wanted, self.contract.names)
-        )
-        return other[0] if other and not own else text.resolve(name, wanted, "camera or column")
+        matches = [full for full in self.contract.names if full.endswith(f".{name}")]
+        if matches and not any(full in wanted for full in matches):
+            return matches[0]
+        return text.resolve(name, wanted, "camera or column")
 
-    def _frame(self, value: Any, key: KeySpec) -> Array:
-        frame, (height, width) = np.asarray(value), key.frame_size or (0, 0)
+    def _as_frame(self, value: Any, key: KeySpec) -> Array:
+        """Check a camera's frame, and return it as an array."""
+        frame = np.asarray(value)
+        height, width = key.frame_size or (0, 0)
         expected = f"uint8 RGB in 0..255, of shape [{height}, {width}, 3]"
         if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
             raise UsageError(f"{key.input} is {frame.dtype} {list(frame.shape)}. Give {expected}.")
         if frame.shape[:2] != (height, width):
-            is_resized = self.encoders[str(key.encoder)].settings.size
-            if not (is_resized and self.any_size):
-                other = ", or load with any_size=True to resize it as training's were"
+            can_resize = self.encoders[str(key.encoder)].settings.size
+            if not (can_resize and self.any_size):
+                alternative = ", or load with any_size=True to resize it as training's were"
                 raise UsageError(
                     f"{key.input} is {frame.shape[0]}x{frame.shape[1]}, and was {height}x{width} "
-                    f"in training. Give frames of that size{other if is_resized else ''}."
+                    f"in training. Give frames of that size{alternative if can_resize else ''}."
                 )
         if not self.any_range and frame.max() == 1:
             raise UsageError(
@@ -128,25 +138,28 @@ class ObservationEncoder:
             )
         return frame
 
-    def _column(self, value: Any, key: KeySpec) -> Array:
+    def _as_row(self, value: Any, key: KeySpec) -> Array:
+        """Check a column's value, and return it with the dtype and the shape of the cache's row."""
         try:
             row = np.asarray(value)
-        except ValueError:
+        except ValueError:  # The value is ragged. An array of objects is refused below.
             row = np.asarray(None)
         stored = numpy_dtype(key.dtype)
         fits = row.shape == tuple(key.shape) or row.size == 1 == np.prod(key.shape)
+        # A column of booleans or integers takes no floats.
         if not (fits and row.dtype.kind in ("biu" if stored.kind in "biu" else "biuf")):
             raise UsageError(
                 f"{key.input} is {row.dtype} {list(row.shape)}. Give {key.dtype} {key.shape}."
             )
-        finite, feeds = np.isfinite(row), (f for port in self.contract.inputs for f in port)
-        if not finite.all() and any(f.fill is None and key.input in f.keys for f in feeds):
-            raise UsageError(f"{key.input} holds NaN or infinity. Give finite numbers.")
-        low, high = (
-            float(end(self.ranges[key.input][n])) for end, n in ((np.min, "low"), (np.max, "high"))
-        )
-        largest, usual = np.abs(row[finite].astype(float)).max(initial=0), max(-low, high)
-        if not self.any_range and largest > _FAR * usual > 0:
+        finite = np.isfinite(row)
+        if not finite.all():
+            fields = self.contract.input_fields()
+            if any(field.fill is None and key.input in field.keys for field in fields):
+                raise UsageError(f"{key.input} holds NaN or infinity. Give finite numbers.")
+        trained = self.ranges[key.input]
+        low, high = float(np.min(trained["low"])), float(np.max(trained["high"]))
+        largest = np.abs(row[finite].astype(float)).max(initial=0)
+        if not self.any_range and largest > _RANGE_FACTOR * max(-low, high) > 0:
             raise UsageError(
                 f"{key.input} holds a value of size {largest:.4g}, and ranged from {low:.4g} to "
                 f"{high:.4g} in training. Check its units, or load with any_range=True."

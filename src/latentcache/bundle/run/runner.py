@@ -1,4 +1,4 @@
-"""The control loop's side of a bundle."""
+"""Runs a loaded policy in a robot's control loop, with the history that its inputs need."""
 
 import math
 from collections.abc import Mapping
@@ -10,141 +10,215 @@ from torch import Tensor
 
 from latentcache._util import text
 from latentcache._util.types import Array, Json
-from latentcache.bundle.contract import Contract, FieldSpec
-from latentcache.bundle.policy import Policy
+from latentcache.bundle.contract import FieldSpec
+from latentcache.bundle.policy import PolicyCaller
 from latentcache.bundle.run.observations import FrameRows, ObservationEncoder
 from latentcache.errors import UsageError
-from latentcache.sampling.stats import Stats
 
 Observation = Mapping[str, Any]
 
 
 class Runner:
-    """Made by `load_bundle`."""
+    """Turns a robot's observations into actions, one frame at a time.
+
+    `load_bundle` returns a runner, so you do not construct one yourself. It encodes the camera
+    frames, keeps the past frames that the policy needs, and normalises and orders the inputs as in
+    training. Call `reset` at the start of each episode, and then `step` for every frame.
+
+    Example:
+        runner = lc.load_bundle("ship", trust_code=True)
+        print(runner.card["views"], runner.card["step_hz"])
+        runner.reset()
+        for _ in range(3):
+            action = runner.step({"top": np.zeros((96, 96, 3), np.uint8)})
+    """
 
     card: Json
-    """What `card.yaml` says."""
+    """A summary of the policy, as read from its `card.yaml`.
 
-    def __init__(
-        self, senses: ObservationEncoder, policy: Policy, stats: Mapping[str, Stats], card: Json
-    ) -> None:
-        self._senses, self._policy, self._stats, self.card = senses, policy, stats, card
-        self._contract = contract = senses.contract
+    - `views` and `frame_sizes`: the cameras that it takes, and each camera's `[height, width]`.
+    - `img_size` and `feature_key`: the size to which the first camera's frames are resized, and
+      the name of their features, which is usually the pooling.
+    - `obs_horizon` and `stride`: how many frames it sees, and how many source frames apart.
+    - `chunk` and `exec_n`: how many actions it predicts, and how many of them are executed.
+    - `action_hz` and `step_hz`: actions and calls of `step` per second, or None if unknown.
+    - `act_fields` and `proprio_fields`: the columns that it predicts, and the others that it takes.
+    - `needs`: which of `"task"` and `"goal"` it must be given.
+    """
+
+    def __init__(self, encoder: ObservationEncoder, policy: PolicyCaller, card: Json) -> None:
+        self._encoder, self._policy, self.card = encoder, policy, card
+        self._contract = contract = policy.contract
         self._period = contract.exec_n * contract.hold
-        """Source frames from one call of the policy to the next."""
+        """The number of source frames from one call of the policy to the next."""
         self._windows = contract.offsets("window")
-        self._own = [key for key in contract.actions if key in self._windows]
-        """Inputs that are the policy's earlier actions."""
+        self._past_actions = [key for key in contract.actions if key in self._windows]
+        """The action columns that the policy also takes as inputs. The runner fills them in."""
+        self._observed = [key for key in self._windows if key not in self._past_actions]
         self.reset()
 
     def __repr__(self) -> str:
-        inputs = {self._contract.keys[key].input for key in self._windows.keys() - {*self._own}}
+        inputs = {self._contract.keys[key].input for key in self._observed}
         return f"<Runner from {text.listing(inputs)} to {text.listing(self._contract.actions)}>"
 
     def reset(self, *, task: str | None = None, goal: Observation | None = None) -> None:
-        """Begin an episode, and forget the last one's frames, task and goal."""
-        self._history, self._frame = History(self._contract, self._stats), 0
+        """Begin an episode, and forget the previous one's frames, actions, task and goal.
+
+        A policy that takes no task or no goal ignores that argument, so that one control loop can
+        serve every policy of a comparison set.
+
+        Args:
+            task: The episode's task text. By default there is none, and a policy that needs one
+                must get it in its first `step`.
+            goal: An observation of the state to reach, in the form that `step` takes. It needs
+                only the cameras and columns of the policy's `Goal` fields. The default is as for
+                `task`.
+
+        Raises:
+            UsageError: If the task is not text or has more tokens than in training, or if `step`
+                would refuse a value in the goal.
+            NotFoundError: If the goal lacks a camera or a column, or has an unknown name.
+
+        Example:
+            runner = lc.load_bundle("ship", trust_code=True)
+            runner.reset(task="push the block", goal={"top": np.zeros((96, 96, 3), np.uint8)})
+        """
+        self._history = InputHistory(self._policy)
+        self._frame = 0
         self._task: str | None = None
         self._chunk: Array = np.empty(0)
-        self._aim(task, goal)
+        self._set_task_and_goal(task, goal)
 
     def step(
         self, observation: Observation, *, task: str | None = None, goal: Observation | None = None
     ) -> Array:
-        """Take one source frame's observation, and return the action in the dataset's units.
+        """Take the observation of one frame, and return the action to execute.
 
-        Cameras are uint8 RGB `[H, W, 3]`, and columns are in the dataset's units. A `task` or a
-        `goal`, which is another observation, holds from the policy's next call on.
+        Call this at the frame rate of the training data, which is `card["step_hz"]`. The policy
+        itself runs only when the `exec_n` actions of its last chunk are used up. Until there are
+        enough past frames for its windows, the first frame is repeated. If the input is refused,
+        the runner stays at the same frame.
+
+        Args:
+            observation: The cameras and columns that the policy reads, by name. A frame is uint8
+                RGB `[H, W, 3]` of the dataset's size, before any flip or rotation. A column is in
+                the dataset's units. Values may be arrays or tensors, and names may be shortened
+                like keys. The dataset's other cameras and columns are ignored. If the policy takes
+                past actions, it gets those that `step` returned. Where the robot executed another
+                action in the last step, give that under the action column's name.
+            task: A new task text, which applies from the policy's next call on. By default the
+                task stays as it is.
+            goal: A new goal observation, which applies from the policy's next call on. By default
+                the goal stays as it is.
+
+        Returns:
+            One action as a NumPy array in the dataset's units. It has the shape of a row of the
+            target column. Several target columns are joined into one vector.
+
+        Raises:
+            UsageError: If a value has the wrong type, shape or range, or if the policy needs a
+                task or a goal and has none.
+            NotFoundError: If a camera or a column is missing, or a name is not the dataset's.
+            BundleError: If the policy raises, or returns NaN, infinity or the wrong shape.
+
+        Example:
+            runner = lc.load_bundle("ship", trust_code=True)
+            action = runner.step({"top": np.zeros((96, 96, 3), np.uint8)})
+            assert action.shape == (2,)
         """
         history, frame = self._history, self._frame
-        accepted = self._senses.accept(observation, self._windows, optional=self._own)
-        self._aim(task, goal)
-        if not history.text and any(self._contract.feeds("text")):
+        arrays = self._encoder.validate(observation, self._windows, optional=self._past_actions)
+        self._set_task_and_goal(task, goal)
+        if not history.text and self._contract.input_fields("text"):
             raise UsageError("This policy needs a task. Give it as `reset(task=...)`.")
-        if not history.goal and any(self._contract.feeds("goal")):
+        if not history.goal and self._contract.input_fields("goal"):
             raise UsageError("This policy needs a goal. Give it as `reset(goal=...)`.")
-        seen = [key for key in self._windows if key not in self._own and self._is_taken(key, frame)]
-        history.add(frame, self._senses.encode(accepted, seen))
-        if not frame:  # No action came before, so the usual one stands in.
-            means = (self._senses.ranges[key]["mean"].ravel() for key in self._contract.actions)
-            self._remember(np.concatenate(list(means)))
-        if executed := [key for key in self._own if key in accepted]:
-            history.add(max(frame - 1, 0), self._senses.encode(accepted, executed))
-        if not frame % self._period:
-            self._chunk = self._policy.act(history.inputs(frame))[0]
+        needed = [key for key in self._observed if self._is_needed(key, frame)]
+        history.add(frame, self._encoder.encode(arrays, needed))
+        if frame == 0:  # No action came before, so the mean action of training is used.
+            means = [self._encoder.ranges[key]["mean"].ravel() for key in self._contract.actions]
+            self._remember_action(np.concatenate(means))
+        if executed := [key for key in self._past_actions if key in arrays]:
+            history.add(max(frame - 1, 0), self._encoder.encode(arrays, executed))
+        if frame % self._period == 0:
+            self._chunk = self._policy.act(history.batch(frame))[0]
         action = np.array(self._chunk[frame % self._period // self._contract.hold])
-        self._remember(action)
+        self._remember_action(action)
         self._frame += 1
-        history.forget(self._frame)
+        history.drop_unneeded(self._frame)
         return action
 
-    def _is_taken(self, key: str, frame: int) -> bool:
-        """Whether any call of the policy will see this frame."""
-        return not frame or any((frame - at) % self._period == 0 for at in self._windows[key])
+    def _is_needed(self, key: str, frame: int) -> bool:
+        """Return whether any call of the policy will read this frame. Others are not encoded."""
+        return frame == 0 or any((frame - at) % self._period == 0 for at in self._windows[key])
 
-    def _remember(self, action: Array) -> None:
-        if self._own:
-            self._history.add(self._frame, split_action(self._contract, torch.tensor(action)))
+    def _remember_action(self, action: Array) -> None:
+        """Add an action to the history as rows of its columns, if the policy takes past actions."""
+        if not self._past_actions:
+            return
+        keys = {name: self._contract.keys[name] for name in self._contract.actions}
+        parts = torch.tensor(action).ravel().split([math.prod(key.shape) for key in keys.values()])
+        for (name, key), part in zip(keys.items(), parts, strict=True):
+            row = part.reshape(key.shape).to(getattr(torch, key.dtype))
+            self._history.add(self._frame, {name: row})
 
-    def _aim(self, task: str | None, goal: Observation | None) -> None:
-        """A policy that takes neither ignores them, so that one loop serves a whole set."""
+    def _set_task_and_goal(self, task: str | None, goal: Observation | None) -> None:
         if task is not None and task != self._task:
-            self._history.text, self._task = self._senses.read(task), task
+            self._history.text = self._encoder.encode_task(task)
+            self._task = task
         if goal is not None and (keys := self._contract.offsets("goal")):
-            self._history.goal = self._senses.encode(self._senses.accept(goal, keys), keys)
+            self._history.goal = self._encoder.encode(self._encoder.validate(goal, keys), keys)
 
 
-class History:
-    def __init__(self, contract: Contract, stats: Mapping[str, Stats]) -> None:
-        self._contract, self._stats = contract, stats
-        self._reach = -min((min(f.offsets) for f in contract.feeds("window")), default=0)
+class InputHistory:
+    """Keeps the rows that a policy will still need, and batches them as the sampler would."""
+
+    def __init__(self, policy: PolicyCaller) -> None:
+        self._fields = policy.contract.input_fields()
+        self._stats = policy.stats
+        windows = policy.contract.input_fields("window")
+        self._earliest_offset = min((min(field.offsets) for field in windows), default=0)
         self.frames: dict[int, FrameRows] = {}
+        """The rows of recent frames, by their number in the episode."""
         self.goal: FrameRows = {}
         self.text: FrameRows = {}
 
     def add(self, frame: int, rows: FrameRows) -> None:
         self.frames.setdefault(frame, {}).update(rows)
 
-    def forget(self, frame: int) -> None:
-        """Keep what `frame` and later ones can take."""
-        self.frames = {at: rows for at, rows in self.frames.items() if at >= frame - self._reach}
+    def drop_unneeded(self, frame: int) -> None:
+        """Drop the frames that no window reads at `frame` or later."""
+        earliest = frame + self._earliest_offset
+        self.frames = {at: rows for at, rows in self.frames.items() if at >= earliest}
 
-    def inputs(self, frame: int) -> dict[str, Tensor]:
-        """A batch of one. Before the first frame, that frame repeats."""
-        feeds = (feed for port in self._contract.inputs for feed in port)
-        return {feed.name: self._value(feed, frame).reshape(1, *feed.shape) for feed in feeds}
+    def batch(self, frame: int) -> dict[str, Tensor]:
+        """Return the policy's inputs at `frame`, as a batch of one sample."""
+        return {f.name: self._value(f, frame).reshape(1, *f.shape) for f in self._fields}
 
-    def _value(self, feed: FieldSpec, frame: int) -> Tensor:
-        dtype = getattr(torch, feed.dtype)
-        if feed.kind == "text":
-            rows = self.text[feed.keys[0]]
-            if feed.mask:
-                return torch.arange(feed.shape[0]) >= len(rows)
-            padding = rows.new_zeros(feed.shape[0] - len(rows), *rows.shape[1:])
-            return torch.cat([rows, padding]).to(dtype)
-        if feed.mask == "pad":
-            return torch.tensor(feed.offsets) < -frame
-        moments = [self.goal]
-        if feed.kind == "window":
-            moments = [self.frames[max(frame + offset, 0)] for offset in feed.offsets]
-        taken = [rows[key] for rows in moments for key in feed.keys]
-        values = torch.stack([row.to(taken[0].device) for row in taken]).reshape(feed.shape)
-        if feed.mask:
+    def _value(self, field: FieldSpec, frame: int) -> Tensor:
+        """Return one entry of the batch. A window repeats frame 0 where it reaches before it."""
+        dtype = getattr(torch, field.dtype)
+        if field.kind == "text":
+            tokens = self.text[field.keys[0]]
+            if field.mask:
+                return torch.arange(field.shape[0]) >= len(tokens)
+            padding = tokens.new_zeros(field.shape[0] - len(tokens), *tokens.shape[1:])
+            return torch.cat([tokens, padding]).to(dtype)
+        if field.mask == "pad":
+            return torch.tensor(field.offsets) < -frame
+        frames = [self.goal]
+        if field.kind == "window":
+            frames = [self.frames[max(frame + offset, 0)] for offset in field.offsets]
+        rows = [frame_rows[key] for frame_rows in frames for key in field.keys]
+        values = torch.stack([row.to(rows[0].device) for row in rows]).reshape(field.shape)
+        if field.mask == "nan":
             return ~values.isfinite()
-        if feed.normalized:
+        if field.normalized:
+            # As in the sampler, types that float32 cannot hold exactly are normalised in float64.
             is_wide = values.dtype.itemsize > 4 or values.dtype in (torch.int32, torch.uint32)
-            values = self._stats[feed.name].normalize(
-                values.double() if is_wide else values.float()
-            )
+            values = values.double() if is_wide else values.float()
+            values = self._stats[field.name].normalize(values)
         values = values.to(dtype)
-        if feed.fill is not None and values.is_floating_point():
-            values = values.nan_to_num(feed.fill, feed.fill, feed.fill)
+        if field.fill is not None and values.is_floating_point():
+            values = values.nan_to_num(field.fill, field.fill, field.fill)
         return values
-
-
-def split_action(contract: Contract, action: Tensor) -> FrameRows:
-    """An executed action as rows of its columns."""
-    keys = {name: contract.keys[name] for name in contract.actions}
-    parts = action.ravel().split([math.prod(key.shape) for key in keys.values()])
-    pairs = zip(keys.items(), parts, strict=True)
-    return {n: part.reshape(key.shape).to(getattr(torch, key.dtype)) for (n, key), part in pairs}

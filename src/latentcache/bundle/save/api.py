@@ -1,4 +1,4 @@
-"""`save_bundle`: one policy that was trained on a cache."""
+"""The public function `save_bundle`, which exports one policy that was trained on a cache."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import nn
 
+from latentcache._util.types import to_builtin
 from latentcache.bundle.check import BundleReport
-from latentcache.bundle.save.describe import Description, InputGroup
-from latentcache.bundle.save.writer import Options, Output, writing
+from latentcache.bundle.save.describe import InputGroup, describe
+from latentcache.bundle.save.writer import OutputUnits, SaveOptions, writing_bundle
 from latentcache.bundle.state_diff import unwrap
 from latentcache.cache import Cache
 from latentcache.encoders.spec import EncoderLike
@@ -27,7 +28,7 @@ def save_bundle(
     build: str,
     args: Mapping[str, Any] | None = None,
     call: str | None = None,
-    output: Output | None = None,
+    output: OutputUnits | None = None,
     exec_n: int = 1,
     action_hz: float | None = None,
     held_out: Cache | None = None,
@@ -37,43 +38,101 @@ def save_bundle(
     source: str | os.PathLike[str] | None = None,
     trust_code: bool = False,
 ) -> BundleReport:
-    """Write a policy with its source, its encoders and its statistics, and prove the result.
+    """Save a trained policy as a bundle, a folder with everything that it needs on the robot.
 
-    `build`, such as "models.py:Head", makes the policy from `args`. It is called with the
-    `inputs`, fields of `samples`, and returns the `target` field's shape. For any other signature,
-    `call` names a function of the policy and those inputs. `output` says whether it returns the
-    target as normalised, which is the default, or in the dataset's units. The runner executes
-    `exec_n` actions of each chunk. `action_hz` defaults to the recorded rate.
+    The bundle holds the policy's weights and source code, its encoders, its normalisation
+    statistics, and a few real frames with the latents and actions that they gave. It contains no
+    pickle. It is built next to `out` and replayed in a fresh process, and only then does it
+    replace an earlier bundle.
 
-    The policy is scored on the episodes of `held_out`. `files` are source that no import statement
-    names, and `ignore` attributes that no action depends on. `encoder` and `source` say where
-    those are now, and `trust_code` runs an encoder's code that only the cache names.
+    The policy's `state_dict` and buffers are saved, and so is every attribute that is made of
+    tensors, arrays or plain values. Anything else, such as a hook, must be created by `build`. The
+    policy must not remember earlier calls, so give it its history as a `Window`.
+
+    Args:
+        out: The bundle's folder. It must be new, empty, or an earlier bundle.
+        policy: The trained module. Wrappers from `torch.compile` and data parallelism are removed.
+        samples: What `cache.samples(...)` returned for training. The bundle takes its fields and
+            its statistics from there.
+        inputs: The names of the policy's positional arguments, in order. Each is a `Window`,
+            `Goal` or `Text` field of `samples`, or its `_is_pad` or `_is_nan` mask. The fields of
+            a nested list are joined along their last axis into one argument.
+        target: The name of the field that the policy predicts, which is a `Window` of a column, or
+            a list of such names to join. The policy must return a tensor with the shape that this
+            field has in a batch, or a tuple that begins with one.
+        build: The class or function that makes the policy, as `"file.py:name"` or
+            `"package.module:name"`. That file is copied with everything that it imports, except
+            installed libraries. Importing it must not start training.
+        args: The keyword arguments for `build`, by default none. They may hold plain values,
+            lists, tuples and dicts. Other containers, such as Hydra's, reach `build` as lists and
+            dicts. Weights, model folders and files under 16 MB that they name are copied, and any
+            other path is cut down to its last component.
+        call: A function that is called as `call(policy, *inputs)`, named in the same way as
+            `build`. By default the policy itself is called.
+        output: `"normalized"` if the policy returns normalised actions, or `"raw"` if it returns
+            the dataset's units. The default is `"normalized"` if the target field is normalised.
+        exec_n: How many actions of each predicted chunk are executed before the policy is called
+            again. By default only the first is.
+        action_hz: Actions per second. By default it is measured from the `timestamp` column, or
+            else taken from the dataset's stated frame rate.
+        held_out: The validation split of the cache that `samples` reads. The policy is scored on
+            up to 4,096 of its samples. By default there is no score.
+        files: Further files and folders that the policy's source needs, but that no import
+            statement names.
+        ignore: The dotted paths of attributes that no action depends on, which are neither saved
+            nor checked. `*` is a wildcard.
+        encoder: Where the encoder is now, in any form that `encode` takes. For several encoders,
+            give a dict by their names. By default each is looked for where the cache recorded it.
+        source: Where the dataset is now. At least one training episode must be there. By default
+            it is looked for where the cache recorded it.
+        trust_code: Whether to run an encoder's factory that only the cache names. This is not
+            needed if you give `encoder`, or if this process has already run that factory.
+
+    Returns:
+        The `BundleReport` of the new bundle, with the held-out score and the replay's errors.
+
+    Raises:
+        UsageError: If an argument cannot be used, or if an input needs something that a robot
+            lacks, such as a future frame.
+        BundleError: If the policy has NaN, infinity or state that cannot be saved, if it acts
+            differently once it is rebuilt, or if `out` cannot be written.
+        EncoderError: If an encoder cannot be loaded, or needs `trust_code`.
+        MismatchError: If an encoder is not the one that filled the cache.
+        SourceError: If the dataset is gone, or no longer has the frames that were encoded.
+
+    Example:
+        from models import Head
+
+        train, val = lc.open("cache").split(val=[5])
+        samples = train.samples({"context": lc.Window("dino/top"), "action": lc.Window("action")})
+        report = lc.save_bundle(
+            "my-policy",
+            Head(),  # Give the module that you have trained.
+            samples=samples,
+            inputs=["context"],
+            target="action",
+            build="models.py:Head",
+            held_out=val,
+        )
+        print(report.policies[0]["held_out"]["error"])
     """
     if not isinstance(policy, nn.Module):
         raise UsageError(f"The policy is a {type(policy).__name__}. Give a `torch.nn.Module`.")
-    options = Options(
+    options = SaveOptions(
         build=build,
-        args=args or {},
+        args=to_builtin(args or {}),
         call=call,
-        files=files,
-        ignore=ignore,
+        files=to_builtin(files),
+        ignore=to_builtin(ignore),
         output=output,
         exec_n=exec_n,
         action_hz=action_hz,
-        encoder=encoder,
+        encoder=to_builtin(encoder),
         source=source,
         trust_code=trust_code,
     )
-    with writing(out) as writer:
-        description = Description(samples, inputs, target)
-        writer.add_policy(
-            "policy",
-            unwrap(policy),
-            writer.add_code(options),
-            description,
-            options,
-            held_out=description.positions_of(held_out),
-            provenance=description.provenance(),
-            card={},
-        )
+    with writing_bundle(out) as writer:
+        data = describe(samples, to_builtin(inputs), to_builtin(target), held_out)
+        code = writer.add_code(options)
+        writer.add_policy("policy", unwrap(policy), code, data, data.provenance())
     return writer.report

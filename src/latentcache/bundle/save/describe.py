@@ -1,14 +1,15 @@
-"""From the samples that a policy was trained on to its contract."""
+"""Works out from a policy's training samples what it takes, and checks that a robot has that."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from latentcache._util import text
 from latentcache._util.types import Array, Json
-from latentcache.bundle.contract import FieldSpec, KeySpec
+from latentcache.bundle.contract import FieldKind, FieldSpec, KeySpec
 from latentcache.cache import Cache
 from latentcache.errors import UsageError
 from latentcache.sampling.compute_stats import measure
@@ -17,190 +18,217 @@ from latentcache.sampling.samples import Samples
 from latentcache.store.snapshot import Snapshot
 
 InputGroup = str | Sequence[str]
-"""A field, or several that are joined along their last axis."""
+"""The name of a field, or the names of several that are joined along their last axis."""
 
-_KINDS: dict[type, Any] = {Window: "window", Goal: "goal", Text: "text"}
+_KINDS: dict[type, FieldKind] = {Window: "window", Goal: "goal", Text: "text"}
 _MOST_EPISODES_TIMED = 100
-_PLAUSIBLE_HZ = 0.1, 2000
-"""Outside it, the timestamps are not in seconds."""
 
 
-class Description:
-    def __init__(self, samples: Samples, inputs: Sequence[InputGroup], target: InputGroup) -> None:
-        if not isinstance(samples, Samples):
-            raise UsageError("Give samples= what `cache.samples(...)` returned for training.")
-        self._trained, self.snapshot = samples._bound, samples._bound.spec.snapshot
-        ports = [_names(port) for port in (*_listed(inputs), target)]
-        owners = {name: self._owner(name) for port in ports for name in port}
-        self._fields = {field: samples.fields[field] for field, _ in owners.values()}
-        self.episodes = self._trained.episodes
-        self.samples = self.evaluation(self.episodes)
-        example = next(self.samples.batches(1, numpy=True, world_size=1))
-        *self.inputs, self.target = (
-            [self._feed(name, *owners[name], example[name][0]) for name in port] for port in ports
-        )
-        self.extremes: dict[str, tuple[Array, Array]] = {}
-        """Of the columns whose range in training the cache does not show."""
-        self.keys: dict[str, KeySpec] = {}
-        for feed in (feed for port in (*self.inputs, self.target) for feed in port):
-            for key in feed.keys:
-                self._add_key(key)
-        self._require_runnable()
+@dataclass
+class TrainingData:
+    """The data that a policy was trained on. `inputs`, `target` and `keys` go into its contract."""
 
-    def evaluation(self, episodes: Array, *, for_replay: bool = False) -> Samples:
-        """The policy's fields with training's statistics, and nothing left to chance but goals."""
-        fields, stats = dict(self._fields), self._trained.stats
+    samples: Samples
+    """The policy's fields over the training episodes, without augmentation or sampling noise."""
+    inputs: list[list[FieldSpec]]
+    target: list[FieldSpec]
+    keys: dict[str, KeySpec]
+    held_out: Array | None
+    """The positions in the cache of the episodes to score the policy on, if there are any."""
+    ranges: Mapping[str, tuple[Array, Array]] | None = None
+    """Each column's lowest and highest value, for a cache that lacks the training episodes."""
+
+    def __post_init__(self) -> None:
+        self.snapshot = self.samples._bound.spec.snapshot
+        self.episodes = self.samples._bound.episodes
+        """The positions in the cache of the training episodes."""
+
+    def samples_of(self, episodes: Array, *, for_replay: bool = False) -> Samples:
+        """Return the same fields for other episodes, normalised with training's statistics.
+
+        Only goals are still random. With `for_replay`, each goal is the episode's last frame.
+        """
+        fields = dict(self.samples.fields)
         for name, field in fields.items():
-            if isinstance(field, Text):
-                fields[name] = replace(field, tokens=self._trained.readers[name].rows)
-            elif isinstance(field, Goal) and for_replay:
+            if for_replay and isinstance(field, Goal):
                 fields[name] = replace(field, mix="final", max_steps=None, stride=1, discount=0.5)
-        spec = replace(self._trained.spec, episodes=episodes, fields=fields, training=False)
-        return Samples(spec, lambda key, method: stats[key, method])
-
-    def positions_of(self, held_out: Cache | None) -> Array | None:
-        if held_out is None:
-            return None
-        own = self.snapshot
-        if not (isinstance(held_out, Cache) and held_out._snapshot.manifest == own.manifest):
-            raise UsageError("Give as held_out the other side of the split that samples is of.")
-        return held_out._positions
+        return _derive(self.samples, episodes=episodes, fields=fields)
 
     def provenance(self) -> Json:
+        """Return the entry of `provenance.json` that says which cache and episodes were used."""
         numbers = self.snapshot.numbers[self.episodes].tolist()
         cache = {"name": self.snapshot.folder.path.name, "version": self.snapshot.manifest.version}
         lineages = {name: self.snapshot.rows(name).stream.lineage for name in self.keys}
         return {"cache": cache | {"episodes": text.spans(numbers), "lineages": lineages}}
 
-    def _owner(self, name: str) -> tuple[str, Any]:
-        """The field that gives a batch this value, and which of its masks that is."""
-        usable: dict[str, tuple[str, str | None]] = {}
-        for field, reader in self._trained.readers.items():
-            if (kind := type(self._trained.spec.fields[field])) in _KINDS:
-                ends = {"_is_nan"} if kind is Goal else {"_is_nan", "_is_pad"}
-                usable |= {field + end: (field, end[-3:]) for end in ends & {*reader.suffixes}}
-                usable[field] = field, None
-        if name not in usable:
-            raise UsageError(
-                f"A robot cannot give the policy {name!r}. Name windows, goals, texts or their "
-                f"masks: {text.listing(usable)}."
-            )
-        return usable[name]
+    def statistics(self) -> dict[str, Array]:
+        """Return the arrays of `statistics.safetensors`: normalisation, and the columns' ranges."""
+        arrays: dict[str, Array] = {}
+        for name, stats in self.samples.stats.items():
+            arrays |= {f"fields/{name}/mean": stats.mean, f"fields/{name}/std": stats.std}
+        for name in (name for name, key in self.keys.items() if key.kind == "column"):
+            rows = self.snapshot.rows(name)
+            # The statistics of "minmax" are the middle of the range and half its width.
+            span = measure(rows, self.episodes, "minmax")
+            low, high = (self.ranges or {}).get(name, (span.mean - span.std, span.mean + span.std))
+            values = {"low": low, "mean": measure(rows, self.episodes, "zscore").mean, "high": high}
+            arrays |= {f"columns/{name}/{part}": np.asarray(values[part]) for part in values}
+        return arrays
 
-    def _feed(self, name: str, owner: str, mask: Any, example: Array) -> FieldSpec:
-        field, values = self._fields[owner], self.samples._bound.values[owner]
-        offsets = [0]
-        if isinstance(field, Window):
-            offsets = (
-                np.add.outer(np.array(field.offsets), range(field.block or 1)).ravel().tolist()
-            )
-        nan = field.nan if isinstance(field, RowField) else "drop"
-        return FieldSpec(
-            name=name,
-            kind=_KINDS[type(field)],
-            keys=[view.table.rows.key for view in values.views],
-            offsets=offsets,
-            mask=mask,
-            fill=None if nan == "drop" else 0.0 if nan == "mask" else float(nan),
-            normalized=values.stats is not None and not mask,
-            dtype=example.dtype.name,
-            shape=list(example.shape),
-        )
-
-    def _add_key(self, key: str) -> None:
-        rows = self.snapshot.rows(key)
-        stream, parent = rows.stream, _parent_key(self.snapshot, key)
-        if stream.kind == "samples" or (self.snapshot.manifest.source["imported"]):
-            raise UsageError(
-                f"{key} holds {'imported latents' if stream.kind != 'samples' else 'samples'}, "
-                "which no robot's camera gives. Train on frames that `latentcache encode` made."
-            )
-        if parent:
-            self._add_key(parent)
-        kind: Any = stream.kind if stream.encoder else "column"
-        self.keys[key] = KeySpec(
-            input=stream.input,
-            kind=kind,
-            dtype=rows.spec.dtype,
-            shape=list(rows.spec.shape),
-            encoder=stream.encoder,
-            output=rows.output,
-            parent=parent,
-            reads=stream.reads,
-            frame_size=list(stream.frame_size) if stream.frame_size else None,
-        )
-
-    def _require_runnable(self) -> None:
-        chunk = self.target[0].chunk
-        for feed in self.target:
-            is_column = len(feed.keys) == 1 and self.keys[feed.keys[0]].kind == "column"
-            is_even = chunk and chunk == [at * max(1, *chunk[:2]) for at in range(len(chunk))]
-            if not (is_column and is_even and feed.kind == "window" and not feed.mask):
-                raise UsageError(
-                    f"{feed.name!r} cannot be executed. Give as target a Window of one column, "
-                    "whose offsets go on evenly from 0, such as range(8)."
-                )
-        actions = {feed.keys[0] for feed in self.target}
-        for port in (*self.inputs, self.target):
-            shapes = {(*feed.shape[:-1], len(feed.shape)) for feed in port}
-            offsets = {tuple(feed.offsets) for feed in port}
-            if len(port) > 1 and (len(shapes) > 1 or len(offsets) > 1 or not port[0].shape):
-                raise UsageError(
-                    f"{text.listing(feed.name for feed in port)} cannot be joined along their last "
-                    "axis. Give them the same offsets, and block=1 to make each row a vector."
-                )
-        for feed in (feed for port in self.inputs for feed in port if feed.kind == "window"):
-            if max(feed.offsets) > (latest := -1 if actions & {*feed.keys} else 0):
-                raise UsageError(
-                    f"The input {feed.name!r} reaches offset {max(feed.offsets)}, which a robot "
-                    f"has not seen when it acts. Give it offsets up to {latest}."
-                )
+    def frame_rate(self) -> float | None:
+        """Return frames per second: measured from the timestamps, or else as the dataset states."""
+        stated: float | None = self.snapshot.manifest.source["fps"]
+        if "timestamp" not in self.snapshot.keys:
+            return stated
+        rows = self.snapshot.rows("timestamp")
+        timed = self.episodes[rows.present[self.episodes]][:_MOST_EPISODES_TIMED].tolist()
+        by_episode = (np.diff(rows.episode(position).ravel().astype(float)) for position in timed)
+        intervals = np.concatenate([[], *by_episode])
+        if not len(intervals := intervals[intervals > 0]):
+            return stated
+        # The mean evens out jitter and rounding, and the median tells which intervals are pauses.
+        rate = 1 / float(intervals[intervals < 1.5 * np.median(intervals)].mean())
+        # Any other rate means that the timestamps are not in seconds.
+        return rate if 0.1 < rate < 2000 else stated
 
 
-def _parent_key(snapshot: Snapshot, key: str) -> str | None:
-    link = snapshot.rows(key).stream.parent
-    wanted = link and (link["stream"], link["tensor"])
-    return next((other for other, place in snapshot.keys.items() if place == wanted), None)
-
-
-def _listed(inputs: Any) -> list[InputGroup]:
+def describe(
+    samples: Samples, inputs: Sequence[InputGroup], target: InputGroup, held_out: Cache | None
+) -> TrainingData:
+    """Describe a policy's data. Raises `UsageError` if a robot could not run that policy."""
+    if not isinstance(samples, Samples):
+        raise UsageError("Give samples= what `cache.samples(...)` returned for training.")
     if not (listed := [inputs] if isinstance(inputs, str) else list(inputs or ())):
         raise UsageError('inputs is empty. Name the fields that the policy takes: ["context"].')
-    return listed
+    groups = [_field_names(group) for group in (*listed, target)]
+    origins = {name: _origin(samples, name) for group in groups for name in group}
+    query = samples._bound
+    fields = {name: samples.fields[name] for name, _ in origins.values()}
+    for name, field in fields.items():
+        if isinstance(field, Text):  # Texts stay padded to the length that they had in training.
+            fields[name] = replace(field, tokens=query.readers[name].rows)
+    samples = _derive(samples, episodes=query.episodes, fields=fields, training=False)
+    batch = next(samples.batches(1, numpy=True, world_size=1))
+    specs = [[_field_spec(samples, n, *origins[n], batch[n][0]) for n in group] for group in groups]
+    snapshot = query.spec.snapshot
+    keys: dict[str, KeySpec] = {}
+    for key in (key for spec in itertools.chain(*specs) for key in spec.keys):
+        keys |= _key_specs(snapshot, key)
+    data = TrainingData(samples, specs[:-1], specs[-1], keys, _positions(held_out, snapshot))
+    _require_runnable(data)
+    return data
 
 
-def _names(port: Any) -> list[str]:
-    names = list(port) if isinstance(port, Iterable) and not isinstance(port, str) else [port]
+def _derive(samples: Samples, **changes: Any) -> Samples:
+    """Return samples with a changed `SampleSpec` and the same statistics."""
+    query = samples._bound
+    return Samples(replace(query.spec, **changes), lambda key, method: query.stats[key, method])
+
+
+def _field_names(group: Any) -> list[str]:
+    names = list(group) if isinstance(group, Iterable) and not isinstance(group, str) else [group]
     if not (names and all(isinstance(name, str) for name in names)):
-        raise UsageError(f"{port!r} names no field. Give a field's name, or a list of them.")
+        raise UsageError(f"{group!r} names no field. Give a field's name, or a list of them.")
     return names
 
 
-def measure_rate(snapshot: Snapshot, episodes: Array) -> float | None:
-    """Frames a second: by the recorded timestamps if there are any, or else as declared."""
-    declared: float | None = snapshot.manifest.source["fps"]
-    if "timestamp" not in snapshot.keys:
-        return declared
-    rows = snapshot.rows("timestamp")
-    timed = episodes[rows.present[episodes]][:_MOST_EPISODES_TIMED]
-    each = (np.diff(rows.episode(at).ravel().astype(float)) for at in timed.tolist())
-    gaps = np.concatenate([[], *each])
-    if not len(gaps := gaps[gaps > 0]):
-        return declared
-    # The mean evens out jitter and rounding, and the median tells which gaps are pauses.
-    rate = 1 / float(gaps[gaps < 1.5 * np.median(gaps)].mean())
-    return rate if _PLAUSIBLE_HZ[0] < rate < _PLAUSIBLE_HZ[1] else declared
+def _origin(samples: Samples, name: str) -> tuple[str, str | None]:
+    """Return the field behind an entry of a batch, and which of its masks the entry is, if any."""
+    usable: dict[str, tuple[str, str | None]] = {}
+    for field, reader in samples._bound.readers.items():
+        if kind := _KINDS.get(type(samples.fields[field])):
+            usable[field] = field, None
+            for mask in ["nan"] if kind == "goal" else ["nan", "pad"]:
+                if f"_is_{mask}" in reader.suffixes:
+                    usable[f"{field}_is_{mask}"] = field, mask
+    if name not in usable:
+        raise UsageError(
+            f"A robot cannot give the policy {name!r}. Name windows, goals, texts or their "
+            f"masks: {text.listing(usable)}."
+        )
+    return usable[name]
 
 
-def statistics_of(description: Description) -> dict[str, Array]:
-    tensors: dict[str, Array] = {}
-    for name, stats in description.samples.stats.items():
-        tensors |= {f"fields/{name}/mean": stats.mean, f"fields/{name}/std": stats.std}
-    for name, key in description.keys.items():
-        if key.kind == "column":
-            rows = description.snapshot.rows(name)
-            ends, usual = (measure(rows, description.episodes, m) for m in ("minmax", "zscore"))
-            low, high = description.extremes.get(name, (ends.mean - ends.std, ends.mean + ends.std))
-            own = {"low": low, "mean": usual.mean, "high": high}
-            tensors |= {f"columns/{name}/{end}": np.asarray(own[end]) for end in own}
-    return tensors
+def _field_spec(samples: Samples, name: str, origin: str, mask: Any, example: Array) -> FieldSpec:
+    """Describe the batch entry `name` of the field `origin`. `example` is one sample's value."""
+    field, transform = samples.fields[origin], samples._bound.values[origin]
+    offsets = [0]
+    if isinstance(field, Window):
+        offsets = np.add.outer(np.array(field.offsets), range(field.block or 1)).ravel().tolist()
+    nan = field.nan if isinstance(field, RowField) else "drop"
+    return FieldSpec(
+        name=name,
+        kind=_KINDS[type(field)],
+        keys=[view.table.rows.key for view in transform.views],
+        offsets=offsets,
+        mask=mask,
+        fill=None if nan == "drop" else 0.0 if nan == "mask" else float(nan),
+        normalized=transform.stats is not None and not mask,
+        dtype=example.dtype.name,
+        shape=list(example.shape),
+    )
+
+
+def _key_specs(snapshot: Snapshot, key: str) -> dict[str, KeySpec]:
+    """Describe a key. If it is a head's output, its ancestors come first in the result."""
+    rows = snapshot.rows(key)
+    stream = rows.stream
+    if stream.kind == "samples" or snapshot.manifest.source["imported"]:
+        raise UsageError(
+            f"{key} holds {'imported latents' if stream.kind != 'samples' else 'samples'}, "
+            "which no robot's camera gives. Train on frames that `latentcache encode` made."
+        )
+    link = stream.parent and (stream.parent["stream"], stream.parent["tensor"])
+    parent = next((name for name, location in snapshot.keys.items() if location == link), None)
+    kind: Any = stream.kind if stream.encoder else "column"
+    specs = _key_specs(snapshot, parent) if parent else {}
+    specs[key] = KeySpec(
+        input=stream.input,
+        kind=kind,
+        dtype=rows.spec.dtype,
+        shape=list(rows.spec.shape),
+        encoder=stream.encoder,
+        output=rows.output,
+        parent=parent,
+        reads=stream.reads,
+        frame_size=list(stream.frame_size) if stream.frame_size else None,
+    )
+    return specs
+
+
+def _require_runnable(data: TrainingData) -> None:
+    """Raise unless a robot can execute the target, and has every input at the time that it acts."""
+    chunk = data.target[0].chunk
+    is_even = chunk and chunk == [step * max(1, *chunk[:2]) for step in range(len(chunk))]
+    for field in data.target:
+        is_column = len(field.keys) == 1 and data.keys[field.keys[0]].kind == "column"
+        if not (is_column and is_even and field.kind == "window" and not field.mask):
+            raise UsageError(
+                f"{field.name!r} cannot be executed. Give as target a Window of one column, "
+                "whose offsets go on evenly from 0, such as range(8)."
+            )
+    for group in (*data.inputs, data.target):
+        layouts = {(tuple(field.shape[:-1]), len(field.shape), *field.offsets) for field in group}
+        if len(group) > 1 and (len(layouts) > 1 or not group[0].shape):
+            raise UsageError(
+                f"{text.listing(field.name for field in group)} cannot be joined along their last "
+                "axis. Give them the same offsets, and block=1 to make each row a vector."
+            )
+    actions = {field.keys[0] for field in data.target}
+    for field in itertools.chain(*data.inputs):
+        # The current frame's action is the one that the policy is about to predict.
+        latest = -1 if actions & {*field.keys} else 0
+        if field.kind == "window" and max(field.offsets) > latest:
+            raise UsageError(
+                f"The input {field.name!r} reaches offset {max(field.offsets)}, which a robot "
+                f"has not seen when it acts. Give it offsets up to {latest}."
+            )
+
+
+def _positions(held_out: Cache | None, snapshot: Snapshot) -> Array | None:
+    """Return the positions of the held-out episodes, which must be in the same cache version."""
+    if held_out is None:
+        return None
+    if not (isinstance(held_out, Cache) and held_out._snapshot.manifest == snapshot.manifest):
+        raise UsageError("Give as held_out the other side of the split that samples is of.")
+    return held_out._positions

@@ -1,4 +1,7 @@
-"""A bundle is built beside its place, and then takes that place whole."""
+"""Builds a bundle in a hidden folder next to its destination, and then renames it into place.
+
+An export that fails or is killed therefore leaves the earlier bundle whole.
+"""
 
 import ctypes
 import os
@@ -10,29 +13,32 @@ from pathlib import Path
 
 from latentcache._util import text
 from latentcache.bundle import checksums
-from latentcache.bundle.directory import is_bundle, previous_of
+from latentcache.bundle.directory import backup_path, is_bundle
 from latentcache.errors import BundleError, warn
 from latentcache.store import atomic
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2  # These are the values in Linux's headers.
 
 
 @contextmanager
 def staged(out: Path) -> Iterator[tuple[Path, Path]]:
-    """Yield a folder that becomes `out` unless the block fails, and a folder for scratch."""
+    """Yield a folder that becomes `out` if the block succeeds, and one for temporary files."""
     try:
         require_replaceable(out)
         atomic.make_folder(out.parent)
         with atomic.lock(out.with_name(f".{out.name}.lock")):
-            work, previous = out.with_name(f".{out.name}.building"), previous_of(out)
-            if previous.exists() and not out.exists():
-                previous.rename(out)
-            for leftover in (work, previous):  # Of an export that was killed.
+            work, backup = out.with_name(f".{out.name}.building"), backup_path(out)
+            # An export that was killed may have left these folders. If it was killed between two
+            # renames, the backup is the only whole bundle.
+            if backup.exists() and not out.exists():
+                backup.rename(out)
+            for leftover in (work, backup):
                 shutil.rmtree(leftover, ignore_errors=True)
+            new, scratch = work / "bundle", work / "scratch"
             try:
-                for folder in (new := work / "bundle", work / "scratch"):
-                    folder.mkdir(parents=True)
-                yield new, work / "scratch"
+                new.mkdir(parents=True)
+                scratch.mkdir()
+                yield new, scratch
                 require_replaceable(out)
                 _sync(new)
                 _swap(new, out)
@@ -46,6 +52,7 @@ def staged(out: Path) -> Iterator[tuple[Path, Path]]:
 
 
 def require_replaceable(out: Path) -> None:
+    """Raise unless `out` is absent, empty or a bundle, and does not hold the working folder."""
     if out.exists() and not is_bundle(out) and (not out.is_dir() or any(out.iterdir())):
         raise BundleError(f"{out} exists, and is no bundle. Name a new or empty folder.")
     if Path.cwd().is_relative_to(out):
@@ -53,6 +60,7 @@ def require_replaceable(out: Path) -> None:
 
 
 def _sync(root: Path) -> None:
+    """Flush every file and folder to the disk."""
     for path in (*root.rglob("*"), root):
         if path.is_dir():
             atomic.sync_folder(path)
@@ -62,6 +70,10 @@ def _sync(root: Path) -> None:
 
 
 def _swap(new: Path, out: Path) -> None:
+    """Move `new` to `out`. An earlier bundle ends up at `new`, where the caller deletes it.
+
+    If the user has edited the earlier bundle or added files to it, it is kept beside `out`.
+    """
     if out.exists():
         shutil.copymode(out, new)
     if not is_bundle(out):
@@ -69,28 +81,28 @@ def _swap(new: Path, out: Path) -> None:
     else:
         try:
             audit = checksums.audit(out)
-            strangers = audit.changed + audit.unexpected
+            edited = audit.changed + audit.unexpected
         except BundleError:
-            strangers = [checksums.SUMS]
+            edited = [checksums.SUMS]
         if not _exchange(new, out):
-            previous = out.rename(previous_of(out))
+            backup = out.rename(backup_path(out))
             try:
                 new.rename(out)
             except BaseException:
-                previous.rename(out)
+                backup.rename(out)
                 raise
-            previous.rename(new)
-        if strangers:
+            backup.rename(new)
+        if edited:
             kept = new.rename(out.with_name(f"{out.name}-until-{time.strftime('%Y%m%d-%H%M%S')}"))
             warn(
-                f"{out} held {text.count(len(strangers), 'file')} that its export did not "
-                f"write, such as {strangers[0]}, so it is kept as {kept}."
+                f"{out} held {text.count(len(edited), 'file')} that its export did not "
+                f"write, such as {edited[0]}, so it is kept as {kept}."
             )
     atomic.sync_folder(out.parent)
 
 
 def _exchange(one: Path, other: Path) -> bool:
-    """In one step, which Linux can do on local disks."""
+    """Try to swap two folders in one step, which Linux can do on local disks. Return success."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    places = _AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other)
-    return rename is not None and rename(*places, _RENAME_EXCHANGE) == 0
+    paths = _AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other)
+    return rename is not None and rename(*paths, _RENAME_EXCHANGE) == 0

@@ -1,6 +1,7 @@
-"""Writing policies into a bundle, which is proved before it takes its place."""
+"""Writes the files of a bundle, and replays it before it replaces an earlier one."""
 
 import itertools
+import logging
 import math
 import os
 import sys
@@ -21,17 +22,16 @@ from torch import nn
 from latentcache._util import text
 from latentcache._util.import_graph import SourceFiles, is_installed
 from latentcache._util.paths import absolute, find_location
-from latentcache._util.types import Array, Json
+from latentcache._util.types import Json
 from latentcache._util.user_code import BundleImporter, parse_reference, public_name
 from latentcache.bundle import check, checksums, directory, module_state, serialization
-from latentcache.bundle.contract import Contract, card_of
-from latentcache.bundle.directory import Bundle, write_json
+from latentcache.bundle.contract import Contract
+from latentcache.bundle.directory import BundleDir, write_json
 from latentcache.bundle.encoders import store_encoder
 from latentcache.bundle.factory_call import FactoryCall
-from latentcache.bundle.policy import Policy, explain_policy
-from latentcache.bundle.save import recording, validate
-from latentcache.bundle.save.describe import Description, measure_rate, statistics_of
-from latentcache.bundle.save.staging import staged
+from latentcache.bundle.policy import PolicyCaller, explain_policy_failure
+from latentcache.bundle.save import recording, staging, validate
+from latentcache.bundle.save.describe import TrainingData
 from latentcache.encoders.factories import has_run
 from latentcache.encoders.spec import EncoderLike
 from latentcache.errors import BundleError, UsageError, require_choice, require_whole
@@ -40,24 +40,33 @@ from latentcache.scan.location import source_path
 from latentcache.store import tensorfile
 from latentcache.store.snapshot import Snapshot
 
-Output = Literal["normalized", "raw"]
+_log = logging.getLogger(__name__)
+
+OutputUnits = Literal["normalized", "raw"]
+
+_CORE_LIBRARIES = {"numpy", "torch", "transformers", "diffusers"}
+"""If these are loaded, their versions are recorded even if the user's code does not import them."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
+@dataclass(kw_only=True)
+class SaveOptions:
+    """How to export one policy. `save_bundle` explains all but the last two attributes."""
+
     build: str
-    args: Mapping[str, Any] = field(default_factory=dict)
-    call: str | None = None
-    files: Sequence[str | Path] = ()
-    ignore: Sequence[str] = ()
-    output: Output | None = None
-    exec_n: int = 1
-    action_hz: float | None = None
-    hold: int | None = None
-    """The source frames that an action lasts, where the target has one offset and cannot say."""
+    args: Mapping[str, Any]
+    call: str | None
+    files: Sequence[str | Path]
+    ignore: Sequence[str]
+    output: OutputUnits | None
+    exec_n: int
+    action_hz: float | None
     encoder: EncoderLike | Mapping[str, EncoderLike] | None = None
-    source: str | os.PathLike[str] | None = None
-    trust_code: bool = False
+    source: str | os.PathLike[str] | None
+    trust_code: bool
+    hold: int = 1
+    """The source frames for which an action lasts, if the target has just one offset."""
+    card: Json = field(default_factory=dict)
+    """Entries that replace those of the policy's card."""
 
     def __post_init__(self) -> None:
         require_choice("output", self.output or "raw", ("normalized", "raw"))
@@ -67,48 +76,58 @@ class Options:
             raise UsageError(f"action_hz cannot be {hz!r}. Give a rate above 0.")
         if not isinstance(self.args, Mapping):
             raise UsageError(f"args cannot be {self.args!r}. Give a dict of `build`'s arguments.")
-        for name in ("files", "ignore"):
+        for name in ("files", "ignore"):  # One item may be given without a list.
             if isinstance(value := getattr(self, name), str | os.PathLike):
-                object.__setattr__(self, name, [value])
-
-
-_ALWAYS_USED = ("numpy", "torch", "transformers", "diffusers")
+                setattr(self, name, [value])
 
 
 @dataclass(frozen=True)
-class Code:
-    """A policy's source, once it is in the bundle."""
+class PolicyCode:
+    """A policy's source code once it is in the bundle, with the options that named it."""
 
-    blueprint: FactoryCall
+    options: SaveOptions
+    factory: FactoryCall
     call: str | None
-    runtime: BundleImporter
+    """The `call` option, as the `module:name` that `importer` finds."""
+    importer: BundleImporter
 
 
 @contextmanager
-def writing(out: str | os.PathLike[str]) -> Iterator["Writer"]:
+def writing_bundle(out: str | os.PathLike[str]) -> Iterator["BundleWriter"]:
+    """Yield a writer. When the block ends, finish the bundle and move it to `out`."""
     if BundleImporter.importing:
         raise BundleError(
             f"{BundleImporter.importing[-1]} exports a bundle when it is imported. Move the "
             'policy to a file of its own, or put the rest under `if __name__ == "__main__":`.'
         )
-    place = absolute(out).resolve()
-    # Models are made here, which must not disturb a training run that goes on.
-    with staged(place) as (root, scratch), torch.random.fork_rng([]):
-        yield (writer := Writer(place, root, scratch))
+    out = absolute(out).resolve()
+    # Building a model draws random numbers, which must not disturb a training run that continues.
+    with staging.staged(out) as (root, scratch), torch.random.fork_rng([]):
+        writer = BundleWriter(out, root, scratch)
+        yield writer
         writer.finish()
 
 
-class Writer:
+class BundleWriter:
+    """Fills `root`, the folder that will become `out`, and keeps temporary files in `scratch`.
+
+    For each policy, call `add_code` and then `add_policy`.
+    """
+
     report: check.BundleReport
+    """The result of the final check, which `finish` sets."""
 
     def __init__(self, out: Path, root: Path, scratch: Path) -> None:
         self._out, self.root, self.scratch = out, root, scratch
-        self._rows: list[Json] = []
-        self._libraries = set[str]()
+        self._manifest: list[Json] = []
+        self._libraries: set[str] = set()
+        """The top-level names of the installed libraries that the copied source imports."""
         self._encoders: dict[tuple[Path, str, str], Json] = {}
         self._device = torch.device("cpu")
+        """The device of the last policy, on which the final replay runs."""
 
-    def add_code(self, options: Options) -> Code:
+    def add_code(self, options: SaveOptions) -> PolicyCode:
+        """Copy a policy's source code, and the files that its arguments name."""
         sources = SourceFiles()
 
         def add(option: str, written: str) -> str:
@@ -118,26 +137,25 @@ class Writer:
                 )
             return f"{sources.add(reference[0])}:{reference[1]}"
 
-        maker, call = add("build", options.build), options.call and add("call", options.call)
+        maker = add("build", options.build)
+        call = options.call and add("call", options.call)
         sources.add_files(options.files, but=self._out)
-        sources.write(runtime := self.root / directory.RUNTIME)
+        sources.write(self.root / directory.RUNTIME)
         self._libraries |= sources.libraries
-        return Code(
-            FactoryCall.store(maker, options.args, self.root, all_files=False),
-            call,
-            BundleImporter(runtime),
-        )
+        factory = FactoryCall.store(maker, options.args, self.root, all_files=False)
+        return PolicyCode(options, factory, call, BundleImporter(self.root / directory.RUNTIME))
 
-    def make(self, code: Code) -> nn.Module:
-        """A new policy, from the bundle's copy of its source."""
-        with explain_policy(f"Making the policy {code.blueprint.maker}"):
-            module = code.blueprint.make(code.runtime, self.root)
+    def build_module(self, code: PolicyCode) -> nn.Module:
+        """Build an untrained policy from the bundle's copy of its source."""
+        with explain_policy_failure(f"Making the policy {code.factory.maker}"):
+            module = code.factory.run(code.importer, self.root)
         if not isinstance(module, nn.Module):
             raise BundleError(
-                f"{code.blueprint.maker} returned a {type(module).__name__}. Name a class or a "
+                f"{code.factory.maker} returned a {type(module).__name__}. Name a class or a "
                 "function that gives a `torch.nn.Module`."
             )
         for name in {type(part).__module__ for part in module.modules()}:
+            # The modules that come from the bundle have private names.
             if public_name(name) == name and not is_installed(sys.modules.get(name)):
                 raise BundleError(
                     f"The policy uses the module {name}, which no import statement in its source "
@@ -146,73 +164,67 @@ class Writer:
         return module
 
     def add_policy(
-        self,
-        label: str,
-        trained: nn.Module,
-        code: Code,
-        description: Description,
-        options: Options,
-        *,
-        held_out: Array | None,
-        provenance: Mapping[str, Any],
-        card: Mapping[str, Any],
-    ) -> tuple[Policy, Json]:
-        """`provenance` and `card` add to what is known here. Returns the policy and its card."""
-        home, snapshot = self.root / label, description.snapshot
-        home.mkdir()
+        self, label: str, trained: nn.Module, code: PolicyCode, data: TrainingData, origin: Json
+    ) -> tuple[PolicyCaller, Json]:
+        """Check a policy and write its folder. Return its caller and its card.
+
+        `origin` has the entries of `provenance.json` that say where the policy came from.
+        """
+        options, snapshot = code.options, data.snapshot
+        (folder := self.root / label).mkdir()
         tensors = itertools.chain(trained.parameters(), trained.buffers())
-        self._device = device = next((tensor.device for tensor in tensors), torch.device("cpu"))
+        self._device = next((tensor.device for tensor in tensors), torch.device("cpu"))
+        _log.info("Rebuilding %s from its copied source, and comparing the two", label)
         module_state.require_fitted(trained, options.ignore)
-        rebuilt = self.make(code)
-        carried = module_state.capture(trained, rebuilt, options.ignore, code.blueprint.args)
-        serialization.write(home / directory.WEIGHTS, carried, device)
+        rebuilt = self.build_module(code)
+        state = module_state.capture(trained, rebuilt, options.ignore, code.factory.args)
+        serialization.write(folder / directory.WEIGHTS, state, self._device)
 
-        with explain_policy(f"Importing {code.call}"):
-            call = code.runtime.find(code.call) if code.call else None
-        contract, samples = self._contract(code, description, options), description.samples
-        policy = validate.check_stateless(
-            Policy(trained, call, contract, samples.stats, device), samples, options.ignore
-        )
-        validate.require_same_actions(policy, rebuilt, samples)
-        write_json(home / directory.CONTRACT, asdict(contract := policy.contract))
-        statistics = statistics_of(description)
-        (home / directory.STATISTICS).write_bytes(tensorfile.serialize(statistics))
-        source = source_path(snapshot.folder, snapshot.manifest, options.source or None)
-        recorded = recording.record(description, contract, policy, source)
-        serialization.write(home / directory.RECORDING, recorded)
+        with explain_policy_failure(f"Importing {code.call}"):
+            call = code.importer.find(code.call) if code.call else None
+        contract = self._contract(code, data)
+        policy = PolicyCaller(trained, call, contract, data.samples.stats, self._device)
+        validate.check_stateless(policy, data.samples, options.ignore)
+        validate.require_same_actions(policy, rebuilt, data.samples)
+        write_json(folder / directory.CONTRACT, asdict(policy.contract))
 
-        card = card_of(contract) | dict(card)
-        (home / directory.CARD).write_text(
-            yaml.safe_dump(card, sort_keys=False, default_flow_style=None)
-        )
+        statistics = data.statistics()
+        (folder / directory.STATISTICS).write_bytes(tensorfile.serialize(statistics))
+        dataset = source_path(snapshot.folder, snapshot.manifest, options.source or None)
+        serialization.write(folder / directory.RECORDING, recording.record(data, policy, dataset))
+        card = contract.card() | options.card
+        card_yaml = yaml.safe_dump(card, sort_keys=False, default_flow_style=None)
+        (folder / directory.CARD).write_text(card_yaml)
+
         score = None
-        if held_out is not None:
+        if data.held_out is not None:
             means = [statistics[f"columns/{key}/mean"].ravel() for key in contract.actions]
-            score = validate.score(policy, description.evaluation(held_out), np.concatenate(means))
-        shared = ("views", "obs_horizon", "feature_key", "action_hz", "stride")
-        row = {"label": label, **provenance, **{name: card[name] for name in shared}}
-        row |= {
+            score = validate.score(policy, data.samples_of(data.held_out), np.concatenate(means))
+        from_card = ("views", "obs_horizon", "feature_key", "action_hz", "stride")
+        provenance = {"label": label, **origin, **{name: card[name] for name in from_card}}
+        provenance |= {
             "normalized": contract.output == "normalized",
             "encoders": {name: entry["folder"] for name, entry in contract.encoders.items()},
             "dataset": Path(snapshot.manifest.source["path"]).name,
             "held_out": score,
         }
-        write_json(home / directory.PROVENANCE, row)
-        self._rows.append(row)
+        write_json(folder / directory.PROVENANCE, provenance)
+        self._manifest.append(provenance)
         return policy, card
 
     def finish(self) -> None:
-        owners = metadata.packages_distributions() if self._libraries - {*_ALWAYS_USED} else {}
-        used = (name for top in self._libraries for name in owners.get(top, ()))
-        versions = directory.library_versions(
-            [*(n for n in _ALWAYS_USED if n in sys.modules), *used]
-        )
+        """Write the top-level files, and raise unless the bundle replays in a fresh process."""
+        # Finding the package that installed each library is slow, so it is avoided if possible.
+        packages = metadata.packages_distributions() if self._libraries - _CORE_LIBRARIES else {}
+        imported = {name for library in self._libraries for name in packages.get(library, ())}
+        versions = directory.library_versions(imported | (_CORE_LIBRARIES & sys.modules.keys()))
         created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         marker = {"format": directory.FORMAT, "created": created, "versions": versions}
         write_json(self.root / directory.MARKER, marker)
-        write_json(self.root / directory.MANIFEST, self._rows)
+        write_json(self.root / directory.MANIFEST, self._manifest)
         checksums.write_sums(self.root)
-        self.report = check.inspect(bundle := Bundle(self.root))
+        bundle = BundleDir(self.root)
+        self.report = check.check_files(bundle)
         check.add_replay(self.report, bundle, str(self._device), timed=False)
         self.report.path = str(self._out)
         if problems := self.report.problems:
@@ -220,9 +232,10 @@ class Writer:
                 f"Nothing was exported, as it fails in a fresh process:{text.bullets(problems)}"
             )
 
-    def _contract(self, code: Code, description: Description, options: Options) -> Contract:
-        snapshot, target = description.snapshot, description.target
-        is_normalized = any(feed.normalized for feed in target)
+    def _contract(self, code: PolicyCode, data: TrainingData) -> Contract:
+        """Check the options against the data, copy the encoders, and return the contract."""
+        options, target = code.options, data.target
+        is_normalized = any(spec.normalized for spec in target)
         if options.output == "normalized" and not is_normalized:
             raise UsageError(
                 f'output is "normalized", but {target[0].name!r} has no statistics to undo. Give '
@@ -234,46 +247,49 @@ class Writer:
                 f"exec_n is {options.exec_n}, and a chunk has {text.count(len(chunk), 'action')}. "
                 "Give up to that."
             )
-        rate = measure_rate(snapshot, description.episodes)
-        hold = chunk[1] if chunk[1:] else options.hold or 1
+        rate = data.frame_rate()
+        hold = chunk[1] if len(chunk) > 1 else options.hold
         hz = options.action_hz or (rate and round(round(rate, 2) / hold, 6))
-        names = {key.encoder for key in description.keys.values() if key.encoder}
-        given = options.encoder
-        if not isinstance(given, Mapping):
-            if given is not None and len(names) > 1:
-                raise UsageError(f"Give encoder= as a dict, by name: {text.listing(names)}.")
-            given = {} if given is None else dict.fromkeys(names, given)
-        places = {text.resolve(name, names, "encoder"): given[name] for name in given}
         return Contract(
-            policy=asdict(code.blueprint),
+            policy=asdict(code.factory),
             call=code.call,
-            inputs=description.inputs,
+            inputs=data.inputs,
             target=target,
             output=options.output or ("normalized" if is_normalized else "raw"),
             exec_n=int(options.exec_n),
             hold=hold,
             action_hz=hz and float(hz),
             input_dtype="float32",
-            keys=description.keys,
-            encoders={n: self._encoder(snapshot, n, places.get(n), options) for n in sorted(names)},
-            names=sorted({stream.input for stream in snapshot.manifest.streams.values()}),
+            keys=data.keys,
+            encoders=self._add_encoders(data, options),
+            names=sorted({stream.input for stream in data.snapshot.manifest.streams.values()}),
         )
 
-    def _encoder(self, snapshot: Snapshot, name: str, place: Any, options: Options) -> Json:
-        entry, cache = snapshot.manifest.encoders[name], snapshot.folder
+    def _add_encoders(self, data: TrainingData, options: SaveOptions) -> dict[str, Json]:
+        """Add each encoder that the policy uses, and return `Contract.encoders`."""
+        names = sorted({key.encoder for key in data.keys.values() if key.encoder})
+        given = options.encoder
+        if not isinstance(given, Mapping):
+            if given is not None and len(names) > 1:
+                raise UsageError(f"Give encoder= as a dict, by name: {text.listing(names)}.")
+            given = {} if given is None else dict.fromkeys(names, given)
+        moved = {text.resolve(name, names, "encoder"): given[name] for name in given}
+        return {n: self._add_encoder(data.snapshot, n, moved.get(n), options) for n in names}
+
+    def _add_encoder(self, snapshot: Snapshot, name: str, moved: Any, options: SaveOptions) -> Json:
+        """Verify and copy one encoder, unless an earlier policy of the set has done so.
+
+        `moved` says where the encoder is now, or is None to look where the cache recorded it.
+        """
+        cache, manifest = snapshot.folder, snapshot.manifest
+        entry = manifest.encoders[name]
         if (key := (cache.path, name, str(entry))) not in self._encoders:
-            # Code that this program has itself asked to run is not only the cache's word.
-            is_known = "file" in entry.hint and has_run(
-                find_location(entry.hint["file"], cache.path)
-            )
+            _log.info("Verifying and copying the encoder %s", name)
+            # A factory that this program has itself asked to run needs no further trust.
+            file = entry.hint.get("file")
+            trusted = options.trust_code or bool(file and has_run(find_location(file, cache.path)))
             loaded = load_verified_encoder(
-                cache,
-                snapshot.manifest,
-                name,
-                encoder=place,
-                args=None,
-                device="auto",
-                trust_code=options.trust_code or is_known,
+                cache, manifest, name, encoder=moved, args=None, device="auto", trust_code=trusted
             )
             self._encoders[key] = store_encoder(loaded, self.root, self.scratch, self._libraries)
         return self._encoders[key]

@@ -1,4 +1,7 @@
-"""The samples that a set file says a run was trained on."""
+"""Rebuilds the samples that a training run was trained on, from its keys in the set file.
+
+For a run that had no cache, a few episodes of its dataset are encoded into a temporary one.
+"""
 
 from collections.abc import Collection
 from contextlib import closing, suppress
@@ -12,8 +15,8 @@ from latentcache import cache as caches
 from latentcache._util import text
 from latentcache._util.hashing import digest
 from latentcache._util.types import Array
-from latentcache.bundle.module_state import attribute
-from latentcache.bundle.save.describe import Description, InputGroup
+from latentcache.bundle.module_state import get_attribute
+from latentcache.bundle.save.describe import InputGroup, TrainingData, describe
 from latentcache.bundle.sets.set_file import RunConfig
 from latentcache.cache import Cache
 from latentcache.errors import BundleError, SourceError, UsageError
@@ -25,175 +28,184 @@ from latentcache.scan.selection import Selection
 from latentcache.sources import Episode, Source, open_source
 from latentcache.sources.base import explain_read_errors
 
-_MOST_EPISODES = 300
-_SCALED = ("obs", "proprio", "action")
+_MOST_EPISODES_READ = 300
+_GROUPS = ("obs", "proprio", "action")
+"""The keys that a run's `normalize` may have."""
+_TEXT_OPTIONS = {"max_tokens", "text_padding"}
 _ENCODE_OPTIONS = {"args", "source_args", "size", "fit", "interpolation", "pool", "precision"}
-_ENCODE_OPTIONS |= {"dtype", "device", "batch_size", "max_tokens", "text_padding", "flip", "rotate"}
-_OF_TEXTS = {"max_tokens", "text_padding"}
+_ENCODE_OPTIONS |= {"dtype", "device", "batch_size", "flip", "rotate", *_TEXT_OPTIONS}
 
 
-class Data(NamedTuple):
+class RunCache(NamedTuple):
+    """The cache with a run's latents: its two splits, and the names of the encoders in it."""
+
     train: Cache
     held_out: Cache | None
     encoder: str
     text_encoder: str | None
-    """Both as the cache names them."""
 
 
 def describe_run(
-    entry: RunConfig, policy: nn.Module, scratch: Path, *, progress: bool
-) -> tuple[Description, Array | None]:
-    """Returns the positions of the held-out episodes too."""
-    if unknown := entry.normalize.keys() - {*_SCALED}:
-        raise UsageError(f"normalize has no {text.listing(unknown)}. Use: {', '.join(_SCALED)}.")
-    data = (
-        _cached(entry, entry.cache) if entry.cache else _encoded(entry, scratch, progress=progress)
-    )
-    views = [_view(data.train, data.encoder, view) for view in entry.views]
-    past = range((1 - entry.obs_horizon) * entry.stride, 1, entry.stride)
-    ahead = range(0, entry.chunk * entry.stride, entry.stride)
-    [scale] = _scales(entry, "obs", policy, [0])
+    config: RunConfig, policy: nn.Module, scratch: Path, *, progress: bool
+) -> TrainingData:
+    """Describe a run's data. `policy` is needed because its attributes may hold statistics."""
+    if unknown := config.normalize.keys() - {*_GROUPS}:
+        raise UsageError(f"normalize has no {text.listing(unknown)}. Use: {', '.join(_GROUPS)}.")
+    cache = _open_cache(config) if config.cache else _encode_cache(config, scratch, progress)
+    # A view is a camera, or `CAMERA/OUTPUT` for an encoder with several outputs.
+    views = [text.resolve(f"{cache.encoder}/{v}", cache.train.keys(), "view") for v in config.views]
+    past = range((1 - config.obs_horizon) * config.stride, 1, config.stride)
+    future = range(0, config.chunk * config.stride, config.stride)
+    [normalize] = _normalizers(config, "obs", policy, [0])
     fields: dict[str, Field] = {
-        "obs": Window(views, past, normalize=scale),
-        "goal": Goal(views, mix="final", normalize=scale),
+        "obs": Window(views, past, normalize=normalize),
+        "goal": Goal(views, mix="final", normalize=normalize),
     }
-    ports: dict[str, InputGroup] = {}
-    for port, columns, offsets in (
-        ("proprio", entry.proprio_fields, past),
-        ("action", entry.act_fields, ahead),
-    ):
-        widths = [int(np.prod(data.train._snapshot.rows(name).spec.shape)) for name in columns]
-        own = zip(columns, _scales(entry, port, policy, widths), strict=True)
-        windows = {f"{port}:{n}": Window(n, offsets, block=1, normalize=scale) for n, scale in own}
+    # Each column is a field of its own, and a group joins them into one vector.
+    groups: dict[str, InputGroup] = {}
+    vectors = {"proprio": (config.proprio_fields, past), "action": (config.act_fields, future)}
+    for group, (columns, offsets) in vectors.items():
+        widths = [int(np.prod(cache.train._snapshot.rows(name).spec.shape)) for name in columns]
+        pairs = zip(columns, _normalizers(config, group, policy, widths), strict=True)
+        windows = {f"{group}:{n}": Window(n, offsets, block=1, normalize=how) for n, how in pairs}
         fields |= windows
-        ports |= {port: list(windows)} if windows else {}
-    if data.text_encoder:
-        fields["task"] = Text(f"{data.text_encoder}/task", tokens=entry.text_tokens)
-    usual = [name for name in ("obs", "proprio", "task") if name in fields | ports]
-    inputs = [ports.get(name, name) for name in entry.inputs or usual]
-    samples = data.train.samples(fields, edges="pad", missing="drop")
-    description = Description(samples, inputs, ports["action"])
-    _require_tokens(entry, data.train, views)
-    if not entry.cache:
-        description.extremes = _extremes(entry, description.keys)
-    return description, description.positions_of(data.held_out)
+        if windows:
+            groups[group] = list(windows)
+    if cache.text_encoder:
+        fields["task"] = Text(f"{cache.text_encoder}/task", tokens=config.text_tokens)
+    default_inputs = [name for name in ("obs", "proprio", "task") if name in fields | groups]
+    inputs = [groups.get(name, name) for name in config.inputs or default_inputs]
+    samples = cache.train.samples(fields, edges="pad", missing="drop")
+    data = describe(samples, inputs, groups["action"], cache.held_out)
+    _require_tokens(config, cache.train, views)
+    if not config.cache:
+        data.ranges = _column_ranges(config, data.keys)
+    return data
 
 
-def _cached(entry: RunConfig, path: str) -> Data:
-    cache = caches.open(path, version=entry.cache_version)
-    folder, episodes = cache._snapshot.folder, cache._snapshot.manifest.episodes
-    is_measured = any(isinstance(scale, str) for scale in entry.normalize.values())
-    versions = folder.version_numbers() if is_measured and not entry.cache_version else []
-    if any(folder.manifest(version).episodes != episodes for version in versions):
+def _open_cache(config: RunConfig) -> RunCache:
+    """Open the cache that the run was trained on, and split it as the run did."""
+    cache = caches.open(str(config.cache), version=config.cache_version)
+    folder, manifest = cache._snapshot.folder, cache._snapshot.manifest
+    # Statistics that are named by their method are computed again from the cache's episodes.
+    is_computed = any(isinstance(entry, str) for entry in config.normalize.values())
+    versions = folder.version_numbers() if is_computed and not config.cache_version else []
+    if any(folder.manifest(version).episodes != manifest.episodes for version in versions):
         raise UsageError(
             f"its cache's episodes have changed between versions {text.spans(versions)}, and with "
             "them the statistics. Give the one that it trained on as `cache_version`."
         )
-    names = cache._snapshot.manifest.encoders
-    encoder = text.resolve(entry.encoder, names, "encoder")
-    texts = entry.text_encoder and text.resolve(entry.text_encoder, names, "encoder")
-    if (val := entry.val) is None:
-        return Data(cache, None, encoder, texts)
-    if isinstance(val, str) and val not in cache.splits:
-        listed = [Episode(number, "", 0) for number in cache.episodes]
-        val = [episode.number for episode in Selection.parse(val).pick(listed)]
-    return Data(*cache.split(val, seed=entry.seed), encoder, texts)
+    encoder = text.resolve(config.encoder, manifest.encoders, "encoder")
+    texts = config.text_encoder and text.resolve(config.text_encoder, manifest.encoders, "encoder")
+    if (val := config.val) is None:
+        return RunCache(cache, None, encoder, texts)
+    if isinstance(val, str) and val not in cache.splits:  # It is a range, such as "90:".
+        episodes = [Episode(number, "", 0) for number in cache.episodes]
+        val = [episode.number for episode in Selection.parse(val).pick(episodes)]
+    return RunCache(*cache.split(val, seed=config.seed), encoder, texts)
 
 
-def _encoded(entry: RunConfig, scratch: Path, *, progress: bool) -> Data:
-    """Only the episodes that the proof and the score need."""
-    if unknown := entry.encode.keys() - _ENCODE_OPTIONS:
+def _encode_cache(config: RunConfig, scratch: Path, progress: bool) -> RunCache:
+    """Encode the held-out episodes into a temporary cache, or one episode if there are none.
+
+    The recording and the score need no more, so the same episodes serve as both splits.
+    """
+    given = config.encode
+    if unknown := given.keys() - _ENCODE_OPTIONS:
         raise UsageError(
             f"encode has no {text.listing(unknown)}. Use: {text.listing(_ENCODE_OPTIONS)}."
         )
-    if not all(isinstance(entry.encode.get(name, {}), dict) for name in ("args", "source_args")):
+    if not all(isinstance(given.get(name, {}), dict) for name in ("args", "source_args")):
         raise UsageError(
             "`args` and `source_args` in `encode` must be mappings. Write {key: value}."
         )
-    if isinstance(entry.val, int | float):
+    if isinstance(config.val, int | float):
         raise UsageError(
             "without a cache, `val` cannot be a share. Name the episodes, as in [3, 7]."
         )
-    dataset = as_written(str(entry.dataset))
-    with _open_dataset(entry) as source:
-        picked = Selection.parse(entry.val).pick(source.episodes)
-    episodes = [episode.number for episode in (picked[:1] if entry.val is None else picked)]
-    path = scratch / digest(str(dataset), entry.encode.get("source_args"))
+    dataset = as_written(str(config.dataset))
+    with _open_dataset(config) as source:
+        picked = Selection.parse(config.val).pick(source.episodes)
+    episodes = [episode.number for episode in (picked[:1] if config.val is None else picked)]
+    # Runs with the same dataset share a cache, and those with the same encoder share its latents.
+    path = scratch / digest(str(dataset), given.get("source_args"))
 
-    def run(model: str, role: str, **options: Any) -> str:
+    def add_encoder(model: str, role: str, **options: Any) -> str:
         name = f"{role}-{digest(model, options | {'cameras': None})[:8]}"
         # Training saw latents that were not rounded for storage.
         options.setdefault("dtype", "float32")
         encode(dataset, path, model, name=name, episodes=episodes, progress=progress, **options)
         return name
 
-    of_images = {k: v for k, v in entry.encode.items() if k not in _OF_TEXTS}
-    encoder = run(entry.encoder, "image", cameras=entry.views, **of_images)
-    of_texts = {k: v for k, v in entry.encode.items() if k in {*_OF_TEXTS, "source_args", "device"}}
-    texts = entry.text_encoder and run(entry.text_encoder, "text", kind="texts", **of_texts)
+    for_images = {key: value for key, value in given.items() if key not in _TEXT_OPTIONS}
+    encoder = add_encoder(config.encoder, "image", cameras=config.views, **for_images)
+    for_texts = {k: v for k, v in given.items() if k in {*_TEXT_OPTIONS, "source_args", "device"}}
+    model = config.text_encoder
+    text_encoder = model and add_encoder(model, "text", kind="texts", **for_texts)
     cache = caches.open(path).select(episodes)
-    return Data(cache, None if entry.val is None else cache, encoder, texts)
+    return RunCache(cache, None if config.val is None else cache, encoder, text_encoder)
 
 
-def _open_dataset(entry: RunConfig) -> closing[Source]:
-    """For its rows."""
-    path = resolve_source(str(entry.dataset), Selection.parse(None), (), progress=False)
-    return closing(open_source(path, entry.encode.get("source_args")))
+def _open_dataset(config: RunConfig) -> closing[Source]:
+    """Open the run's dataset to read its episodes and columns. No camera is downloaded."""
+    path = resolve_source(str(config.dataset), Selection.parse(None), (), progress=False)
+    return closing(open_source(path, config.encode.get("source_args")))
 
 
-def _extremes(entry: RunConfig, keys: Collection[str]) -> dict[str, tuple[Array, Array]]:
-    """Of the whole dataset's columns, by up to some hundred episodes."""
-    rows: dict[str, list[Array]] = {}
-    with _open_dataset(entry) as source:
-        for episode in source.episodes[:: 1 + len(source.episodes) // _MOST_EPISODES]:
-            with suppress(SourceError), explain_read_errors():
+def _column_ranges(config: RunConfig, keys: Collection[str]) -> dict[str, tuple[Array, Array]]:
+    """Return each column's lowest and highest value, over episodes spread through the dataset."""
+    chunks: dict[str, list[Array]] = {}
+    with _open_dataset(config) as source:
+        for episode in source.episodes[:: 1 + len(source.episodes) // _MOST_EPISODES_READ]:
+            with suppress(SourceError), explain_read_errors():  # Bad episodes are skipped.
                 for name, values in source.rows(episode).columns.items():
-                    rows.setdefault(name, []).append(values[np.isfinite(values)].astype(float))
-    joined = {name: np.concatenate(rows[name]) for name in rows.keys() & keys}
-    return {name: (each.min(initial=0), each.max(initial=0)) for name, each in joined.items()}
+                    chunks.setdefault(name, []).append(values[np.isfinite(values)].astype(float))
+    columns = {name: np.concatenate(chunks[name]) for name in chunks.keys() & keys}
+    return {name: (each.min(initial=0), each.max(initial=0)) for name, each in columns.items()}
 
 
-def _view(cache: Cache, encoder: str, view: str) -> str:
-    """`view` is a camera, or `CAMERA/OUTPUT`."""
-    return text.resolve(f"{encoder}/{view}", cache.keys(), "view")
+def _normalizers(config: RunConfig, group: str, policy: nn.Module, widths: list[int]) -> list[Any]:
+    """Return the `normalize` argument for each field of a group: None, a method or `Stats`.
 
-
-def _scales(entry: RunConfig, port: str, policy: nn.Module, widths: list[int]) -> list[Any]:
-    """For each of the fields that are joined in a port."""
-    given = entry.normalize.get(port)
-    if isinstance(given, str) and not entry.cache:
+    `widths` has the number of values in each field's row. The set file gives statistics for the
+    joined vector, and they are split by these widths.
+    """
+    given = config.normalize.get(group)
+    if isinstance(given, str) and not config.cache:
         raise UsageError(
-            f"without a cache, training's statistics of {port} are unknown. In `normalize`, give "
+            f"without a cache, training's statistics of {group} are unknown. In `normalize`, give "
             "its `mean` and `std`, as numbers or as the policy's attributes."
         )
     if not isinstance(given, dict):
         return [given] * len(widths)
     names = ("mean", "std") if "mean" in given else ("low", "high")
     if given.keys() != {*names}:
-        raise UsageError(f"normalize.{port} needs `mean` and `std`, or `low` and `high`.")
-    values = [_numbers(given[name], policy) for name in names]
+        raise UsageError(f"normalize.{group} needs `mean` and `std`, or `low` and `high`.")
+    values = [_statistic(given[name], policy) for name in names]
     stats = Stats(*values) if "mean" in given else Stats.from_range(*values)
     if len(widths) == 1 or stats.mean.size == 1:
         return [stats] * len(widths)
     if stats.mean.size != sum(widths):
-        raise UsageError(f"normalize.{port} has {stats.mean.size} values. Give {sum(widths)}.")
-    parts = (np.split(each.ravel(), np.cumsum(widths)[:-1]) for each in (stats.mean, stats.std))
-    return list(map(Stats, *parts))
+        raise UsageError(f"normalize.{group} has {stats.mean.size} values. Give {sum(widths)}.")
+    means, stds = (np.split(a.ravel(), np.cumsum(widths)[:-1]) for a in (stats.mean, stats.std))
+    return list(map(Stats, means, stds))
 
 
-def _numbers(given: Any, policy: nn.Module) -> Any:
+def _statistic(given: Any, policy: nn.Module) -> Any:
+    """Return the numbers that were given, or the value of the policy's attribute of that name."""
     if not isinstance(given, str):
         return given
-    if (value := attribute(policy, given)) is None:
+    if (value := get_attribute(policy, given)) is None:
         raise BundleError(f"the policy has no statistics in {given!r}. Name its attribute.")
     return np.squeeze(value.detach().double().numpy() if isinstance(value, Tensor) else value)
 
 
-def _require_tokens(entry: RunConfig, cache: Cache, views: list[str]) -> None:
+def _require_tokens(config: RunConfig, cache: Cache, views: list[str]) -> None:
+    """Raise if the run's `tokens` is not the number of tokens in one frame, over all views."""
     shape = cache._snapshot.rows(views[0]).spec.shape
-    each = shape[0] if len(shape) > 1 else 1
-    if entry.tokens not in (None, each * len(views)):
+    per_view = shape[0] if len(shape) > 1 else 1
+    if config.tokens not in (None, per_view * len(views)):
         raise BundleError(
-            f"its config has {entry.tokens} tokens, and {text.count(len(views), 'view')} of "
-            f"{each} give {each * len(views)}. Correct its views, its size or its pooling."
+            f"its config has {config.tokens} tokens, and {text.count(len(views), 'view')} of "
+            f"{per_view} give {per_view * len(views)}. Correct its views, its size or its pooling."
         )

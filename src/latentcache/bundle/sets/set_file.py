@@ -1,4 +1,4 @@
-"""A set file: the runs that are to be compared, and how each is exported."""
+"""Reads and checks a set file, which lists the training runs to export and their options."""
 
 import difflib
 import glob
@@ -17,9 +17,9 @@ from latentcache.bundle.sets.yaml_files import read_yaml, resolve
 from latentcache.errors import BundleError, LatentCacheError, UsageError, require_whole
 
 VERSION = 1
-_OF_THE_SET = {"version": int, "runs": dict, "runner_config": str, "robot_dir": str}
-_HYDRA = ".hydra/config.yaml"
-_WORDS = {
+_SET_KEYS = {"version": int, "runs": dict, "runner_config": str, "robot_dir": str}
+"""The keys that apply to the set as a whole, with their types. All others describe a run."""
+_TYPE_NAMES = {
     str: "text",
     int: "a whole number",
     float: "a number",
@@ -31,7 +31,10 @@ _WORDS = {
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """A run's keys, which docs/sets.md explains."""
+    """The keys of one run in a set file, which docs/sets.md explains.
+
+    Users type these attribute names, and their values are checked against these annotations.
+    """
 
     path: str
     build: str
@@ -74,94 +77,108 @@ class RunConfig:
             raise UsageError("its cache has its own recipe. Leave out `encode`.")
 
 
+_RUN_KEYS = {each.name: each.type for each in fields(RunConfig)}
+
+
 @dataclass(frozen=True)
-class Run:
-    recipe: str
+class TrainingRun:
+    """One run of a set file, with its checkpoint found and its references resolved."""
+
+    name: str
     entry: RunConfig
-    snapshot: Path
-    config: bytes | None
-    """Hydra's, as it was written."""
+    checkpoint: Path
+    hydra_yaml: bytes | None
+    """The bytes of the run's Hydra config, if it has one."""
 
 
 @dataclass(frozen=True)
 class SetFile:
-    runs: list[Run]
+    """The content of a set file."""
+
+    runs: list[TrainingRun]
     runner_config: Json
+    """The config of the user's robot program, or an empty dict."""
     robot_dir: str
+    """Where the set will be on the robot."""
 
 
 def read_set(file: Path, runner_config: Path | None) -> SetFile:
-    """Paths in it are relative to the working folder, which should be the file's."""
+    """Read a set file. If `runner_config` is given, it replaces the one that the file names.
+
+    The paths in the file are taken relative to the working folder, so make that the file's folder.
+    """
     content, _ = read_yaml(file)
     if content.get("version") != VERSION:
         newer = isinstance(content.get("version"), int) and content["version"] > VERSION
         remedy = "Upgrade latentcache" if newer else f"Begin it with `version: {VERSION}`"
         raise UsageError(f"{file} has version {content.get('version')!r}. {remedy}.")
-    types = {each.name: each.type for each in fields(RunConfig)}
-    with naming(str(file)):
-        _require_keys(content, types | _OF_THE_SET)
-        _require_types({key: content[key] for key in content.keys() & _OF_THE_SET}, _OF_THE_SET)
+    with errors_in(str(file)):
+        _require_keys(content, _RUN_KEYS | _SET_KEYS)
+        _require_types({key: content[key] for key in content.keys() & _SET_KEYS}, _SET_KEYS)
         if not content.get("runs"):
             raise UsageError("it has no `runs`. Map each run's name to its snapshot's `path`.")
-    shared, runs = {key: content[key] for key in content.keys() - _OF_THE_SET.keys()}, []
-    for recipe, own in content["runs"].items():
-        with naming(f"{file}, run {recipe}"):
-            runs.append(_run(str(recipe), shared, own, types))
+    shared = {key: content[key] for key in content.keys() - _SET_KEYS.keys()}
+    runs = []
+    for name, own in content["runs"].items():
+        with errors_in(f"{file}, run {name}"):
+            runs.append(_read_run(str(name), shared, own))
     if runner_config is None and "runner_config" in content:
-        runner_config = Path(_slashes(content["runner_config"]))
+        runner_config = Path(_posix_path(content["runner_config"]))
     base = read_yaml(runner_config)[0] if runner_config else {}
     return SetFile(runs, base, content.get("robot_dir", ""))
 
 
 @contextmanager
-def naming(subject: str) -> Iterator[None]:
+def errors_in(subject: str) -> Iterator[None]:
+    """Begin the message of any latentcache error with `subject`, such as the file and the run."""
     try:
         yield
     except LatentCacheError as error:
         raise type(error)(f"{subject}: {error}") from error
 
 
-def _run(recipe: str, shared: Json, own: Any, types: Mapping[str, Any]) -> Run:
-    if not re.fullmatch(r"\w[\w.+-]*", recipe):
+def _read_run(name: str, shared: Json, own: Any) -> TrainingRun:
+    """Combine a run's `own` keys with those that all runs share, and check the result."""
+    if not re.fullmatch(r"\w[\w.+-]*", name):
         raise UsageError("that cannot be a folder's name. Use letters, digits, dots and dashes.")
     own = own if isinstance(own, dict) else {"path": own}
-    _require_keys(own, types)
-    if own.get("cache"):  # It has its own recipe.
+    _require_keys(own, _RUN_KEYS)
+    if own.get("cache"):  # A cache has its own recipe, so the shared `encode` does not apply.
         shared = {key: value for key, value in shared.items() if key != "encode"}
     given = {key: value for key, value in (shared | own).items() if value is not None}
     needed = (f.name for f in fields(RunConfig) if f.default is MISSING is f.default_factory)
-    if lacking := [name for name in needed if name not in given]:
+    if lacking := [key for key in needed if key not in given]:
         raise UsageError(f"it lacks {text.listing(lacking)}. Give that for the run, or for all.")
-    _require_types({"path": given["path"]}, types)
-    snapshot = _find_snapshot(_slashes(given["path"]))
-    around = *snapshot.parents[:3], *snapshot.resolve().parents[:3]
-    hydra = next(filter(Path.is_file, (up / _HYDRA for up in around)), None)
-    entries, config = read_yaml(hydra) if hydra else (None, None)
-    given = resolve(given, entries)
-    for key in own.keys() & shared.keys() & given.keys():  # A run changes the entries it names.
-        if isinstance(given[key], dict) and isinstance(
-            usual := resolve(shared[key], entries), dict
-        ):
-            given[key] = usual | given[key]
-    _require_types(given, types)
+    _require_types({"path": given["path"]}, _RUN_KEYS)
+    checkpoint = _find_checkpoint(_posix_path(given["path"]))
+    nearby = *checkpoint.parents[:3], *checkpoint.resolve().parents[:3]
+    hydra_file = next(filter(Path.is_file, (up / ".hydra/config.yaml" for up in nearby)), None)
+    hydra, hydra_yaml = read_yaml(hydra_file) if hydra_file else (None, None)
+    given = resolve(given, hydra)
+    # Where the run's value and the shared one are both mappings, they are merged.
+    for key in own.keys() & shared.keys() & given.keys():
+        if isinstance(given[key], dict) and isinstance(base := resolve(shared[key], hydra), dict):
+            given[key] = base | given[key]
+    _require_types(given, _RUN_KEYS)
     for key in given.keys() & {"build", "call", "dataset", "cache", "encoder", "text_encoder"}:
-        given[key] = given[key] and _slashes(given[key])
-    given["args"] = {
-        k: v for k, v in given.get("args", {}).items() if not re.fullmatch(r"_\w+_", str(k))
-    }
-    return Run(recipe, RunConfig(**given), snapshot, config)
+        given[key] = given[key] and _posix_path(given[key])
+    # Hydra's own entries, such as `_target_`, are not arguments of the policy.
+    args = given.get("args", {})
+    given["args"] = {key: args[key] for key in args if not re.fullmatch(r"_\w+_", str(key))}
+    return TrainingRun(name, RunConfig(**given), checkpoint, hydra_yaml)
 
 
-def _find_snapshot(pattern: str) -> Path:
+def _find_checkpoint(pattern: str) -> Path:
+    """Return the one file that a path or a glob matches. A folder stands for its `snapshot.pt`."""
     pattern = os.path.expanduser(pattern)
     found = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)  # noqa: PTH207
-    places = (Path(each, "snapshot.pt") if os.path.isdir(each) else Path(each) for each in found)
-    snapshots = sorted({place.absolute() for place in places if place.is_file()})
-    if len(snapshots) != 1:
-        which = f":{text.bullets(map(os.path.relpath, snapshots))}\n" if snapshots else ". "
-        count = text.count(len(snapshots), "snapshot") if snapshots else "no snapshot"
+    paths = (Path(each, "snapshot.pt") if os.path.isdir(each) else Path(each) for each in found)
+    files = sorted({path.absolute() for path in paths if path.is_file()})
+    if len(files) != 1:
+        which = f":{text.bullets(map(os.path.relpath, files))}\n" if files else ". "
+        count = text.count(len(files), "snapshot") if files else "no snapshot"
         raise BundleError(f"{pattern} matches {count}{which}Give a path that matches one.")
-    return snapshots[0]
+    return files[0]
 
 
 def _require_keys(given: Json, known: Mapping[str, Any]) -> None:
@@ -175,15 +192,17 @@ def _require_types(given: Json, types: Mapping[str, Any]) -> None:
     for key, value in given.items():
         kinds = get_args(types[key]) if isinstance(types[key], UnionType) else (types[key],)
         if not any(_is_a(value, kind) for kind in kinds):
-            words = filter(None, (_WORDS.get(get_origin(kind) or kind) for kind in kinds))
+            words = filter(None, (_TYPE_NAMES.get(get_origin(kind) or kind) for kind in kinds))
             raise UsageError(f"{key} cannot be {value!r}. Give {' or '.join(words)}.")
 
 
 def _is_a(value: Any, kind: Any) -> bool:
+    """Return whether a YAML value fits an annotation. An int also fits `float`."""
     if get_origin(kind) is list:
         return isinstance(value, list) and all(_is_a(item, get_args(kind)[0]) for item in value)
     return type(value) is (get_origin(kind) or kind) or (kind is float and type(value) is int)
 
 
-def _slashes(path: str) -> str:
+def _posix_path(path: str) -> str:
+    """Accept a path that was written on Windows."""
     return path.replace("\\", "/")
