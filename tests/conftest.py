@@ -1,3 +1,5 @@
+"""Fixtures that tests in every folder can use."""
+
 import json
 import os
 import signal
@@ -29,7 +31,7 @@ def cache(tmp_path):
 
 @pytest.fixture
 def dataset(tmp_path):
-    """LeRobot v2.1, with episodes of 5, 8, 6 and 7 frames."""
+    """A LeRobot v2.1 dataset, with episodes of 5, 8, 6 and 7 frames."""
     return builders.write_lerobot(tmp_path / "dataset", builders.episodes(5, 8, 6, 7))
 
 
@@ -40,7 +42,7 @@ def source(tmp_path):
 
 @pytest.fixture
 def factory(tmp_path):
-    """The block-mean encoder as a file that imports a sibling."""
+    """An encoder that averages blocks of pixels, in a file that imports another beside it."""
     folder = tmp_path / "code"
     folder.mkdir()
     (folder / "helper.py").write_text("WHITE = 255\n")
@@ -55,6 +57,8 @@ def factory(tmp_path):
 
 @pytest.fixture
 def cli(capsys):
+    """A function that runs a command in this process, and returns its status and its output."""
+
     def call(*words):
         capsys.readouterr()
         code = run([str(word) for word in words])
@@ -94,11 +98,12 @@ def vlm(tmp_path_factory):
 
 @pytest.fixture
 def fresh_lab(tmp_path):
+    """A `Lab` whose bundles are replayed in a fresh process, as a user's are."""
     return shipping.Lab(tmp_path)
 
 
 @pytest.fixture
 def lab(fresh_lab, monkeypatch):
-    """Its bundles are replayed in this process, which saves seconds for each."""
+    """A `Lab` whose bundles are replayed in this process, which saves seconds for each."""
     monkeypatch.setattr(check, "try_in_fresh_process", check_process.replay_all)
     return fresh_lab

@@ -40,7 +40,7 @@ from nets.layers import squash
 
 
 class Head(nn.Module):
-    """Every value of every input counts."""
+    """The output depends on every value of every input."""
 
     def __init__(self, width, shape):
         super().__init__()
@@ -54,7 +54,11 @@ class Head(nn.Module):
 
 
 class Lab:
-    """Two cameras of noise, with an action and a state, encoded at 16 pixels."""
+    """A training repository with a dataset and its cache, in which a test prepares a policy.
+
+    The dataset has three episodes of 16 frames, with two cameras of noise, an action and a state.
+    The frames are encoded at 16 pixels, and the last episode is held out.
+    """
 
     def __init__(self, root):
         self.root, self.repo, self.out = root, root / "repo", root / "ship"
@@ -77,14 +81,14 @@ class Lab:
         self.encode("load", name="conv", size=16)
 
     def encode(self, encoder, **options):
-        """A bare name is that of a factory in `ENCODER`."""
+        """Add an encoder to the cache. A bare name stands for a factory in `ENCODER`."""
         encoder = f"{self.repo}/encoder.py:{encoder}" if str(encoder).isalpha() else encoder
         lc.encode(self.dataset, self.root / "cache", encoder, progress=False, **options)
         self.cache = lc.open(self.root / "cache")
         self.train, self.val = self.cache.split(val=[2])
 
     def source(self, extra=""):
-        """The policy's module as training would import it, with more code at its end."""
+        """Write the policy's file with `extra` at its end, and import it as training would."""
         file = self.repo / "policy.py"
         file.write_text(POLICY + extra)
         module = importlib.util.module_from_spec(
@@ -102,15 +106,15 @@ class Lab:
     def prepare(
         self, fields=None, inputs=("z",), target="a", *, extra="", kind="Head", edges="pad"
     ):
-        """A new policy for these fields, which `save` exports."""
+        """Make and return a new policy for these fields, which `save` then exports."""
         fields = fields or {
             "z": lc.Window("conv/top", [-2, 0]),
             "a": lc.Window("action", range(3), normalize="zscore"),
         }
         self.samples = self.train.samples(fields, edges=edges)
-        self.ports = {"inputs": inputs, "target": target}
+        self.field_names = {"inputs": inputs, "target": target}
         batch = next(self.samples.batches(1))
-        width = sum(join(batch, port).numel() for port in inputs)
+        width = sum(join(batch, group).numel() for group in inputs)
         self.args = {"width": width, "shape": list(join(batch, target).shape[1:])}
         self.build = f"{self.repo}/policy.py:{kind}"
         torch.manual_seed(1)
@@ -118,20 +122,28 @@ class Lab:
         return self.policy
 
     def save(self, **options):
-        given = {"samples": self.samples, "build": self.build, "args": self.args, **self.ports}
+        given = {
+            "samples": self.samples,
+            "build": self.build,
+            "args": self.args,
+            **self.field_names,
+        }
         return lc.save_bundle(options.pop("out", self.out), self.policy, **given | options)
 
     def load(self, **options):
         return lc.load_bundle(self.out, trust_code=True, **options)
 
     def observation(self, frame, names=("top", "wrist", "state", "grip")):
-        """Of the last episode, which is held out."""
+        """Return the observation at one frame of the held-out episode."""
         return {name: self.data[name][32 + frame] for name in names}
 
     def reseal(self):
-        """Make the checksums fit an edit."""
+        """Write new checksums, so that an edited bundle passes as intact."""
         write_sums(self.out)
 
 
-def join(batch, port):
-    return batch[port] if isinstance(port, str) else torch.cat([batch[name] for name in port], -1)
+def join(batch, group):
+    """Return one field of a batch, or several joined along their last axis."""
+    return (
+        batch[group] if isinstance(group, str) else torch.cat([batch[name] for name in group], -1)
+    )

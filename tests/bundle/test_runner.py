@@ -16,7 +16,7 @@ def trained_actions(lab, fields):
     """The policy's chunk at each held-out frame, unscaled by NumPy's own statistics."""
     [batch] = lab.val.samples(fields, edges="pad").batches(16, shuffle=False)
     with torch.no_grad():
-        output = lab.policy(*(join(batch, port) for port in lab.ports["inputs"])).numpy()
+        output = lab.policy(*(join(batch, group) for group in lab.field_names["inputs"])).numpy()
     seen = lab.data["action"][:32]
     return output.reshape(16, -1, 2) * seen.std(0) + seen.mean(0)
 

@@ -1,6 +1,7 @@
 """What an export carries, and what stops it."""
 
 import json
+import logging
 import shutil
 import sys
 from functools import partial
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
 import latentcache as lc
@@ -324,3 +326,45 @@ class Configured(Head):
     np.testing.assert_allclose(lab.load().step(lab.observation(0)), expected, atol=1e-2)
     assert [file.name for file in lab.out.glob("files/*/*")] == ["gain.txt"]
     assert not [name for name, content in tree(lab.out).items() if bytes(lab.root) in content]
+
+
+def test_hydra_configs_give_the_same_bundle_as_dicts_and_lists(lab):
+    fields = {"z": lc.Window("conv/top"), "a": lc.Window("action", block=1)}
+    fields |= {name: lc.Window(name, block=1) for name in ("state", "grip")}
+    policy = lab.prepare(fields, inputs=["z", ["state", "grip"]], target=["a"])
+    policy.trainer = object()
+    options = {
+        **lab.field_names,
+        "args": lab.args,
+        "files": [str(lab.repo / "nets")],
+        "ignore": ["trainer"],
+        "encoder": {"conv": f"{lab.repo}/encoder.py:load"},
+    }
+    lab.save(out=lab.root / "plain", **options)
+
+    lab.save(**OmegaConf.create(options))
+
+    plain, hydra = tree(lab.root / "plain"), tree(lab.out)
+    assert plain.keys() == hydra.keys()
+    # These two hold the time of the export, and its checksum.
+    assert {str(n) for n in plain if plain[n] != hydra[n]} <= {"bundle.json", "SHA256SUMS"}
+
+
+def test_an_observation_may_be_a_hydra_config(lab):
+    lab.prepare({"z": lc.Window("state"), "a": lc.Window("action")})
+    lab.save()
+    runner, observation = lab.load(), {"state": [1.0, 0.5, 1.5]}
+
+    action = runner.step(OmegaConf.create(observation))
+
+    np.testing.assert_array_equal(action, runner.step(observation))
+
+
+def test_the_slow_steps_of_an_export_are_logged(lab, caplog):
+    lab.prepare()
+
+    with caplog.at_level(logging.INFO, "latentcache"):
+        lab.save()
+
+    assert "Verifying and copying the encoder conv" in caplog.messages
+    assert "Replaying policy in a fresh process" in caplog.messages

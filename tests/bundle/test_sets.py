@@ -67,7 +67,7 @@ def build(lab, cli):
 
 
 def test_a_run_that_no_cache_trained_gets_every_file_and_acts_as_it_was_trained(lab, build):
-    (lab.root / "base.yaml").write_text("policy: {chunk: 99, device: cpu}\narm: {port: 5}\n")
+    (lab.root / "base.yaml").write_text("policy: {chunk: 99, device: cpu}\narm: {group: 5}\n")
     scale = {"action": {"mean": [1, 2], "std": 10}}
 
     done = build({"normalize": scale, "exec_n": 2}, "--runner-config", lab.root / "base.yaml")
@@ -82,7 +82,7 @@ def test_a_run_that_no_cache_trained_gets_every_file_and_acts_as_it_was_trained(
     assert (expected | {"wandb_run_id": "w1"}).items() <= row.items() and row["feature_key"]
     assert yaml.safe_load((home / "runner.yaml").read_text()) == {
         "policy": {"ckpt_dir": "both_e0012", "chunk": 3, "exec_n": 2, "device": "cpu"},
-        "arm": {"port": 5},
+        "arm": {"group": 5},
         "action": {"hz": 20, "preview_time": 0.05},
         "cameras": {"wrist": True},
     }
