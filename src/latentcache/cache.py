@@ -21,8 +21,8 @@ from latentcache.errors import (
 from latentcache.sampling.compute_stats import measure
 from latentcache.sampling.fields import Field
 from latentcache.sampling.query import Edges, Missing, SampleSpec
+from latentcache.sampling.rng import validation_mask
 from latentcache.sampling.samples import Samples
-from latentcache.sampling.split import validation_mask
 from latentcache.sampling.stats import Method, Stats
 from latentcache.store.clips import ClipInfo
 from latentcache.store.directory import CacheDir

@@ -1,6 +1,7 @@
 """Copying many rows out of mapped shards at once. Every field's rows come through here."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,8 @@ import numpy as np
 from latentcache._util.types import Array
 from latentcache.errors import UsageError
 from latentcache.sampling.readahead import Readahead
-from latentcache.sampling.row_store import RowStore
-from latentcache.sampling.span import ShardView
+from latentcache.sampling.rng import RngContext
+from latentcache.sampling.row_store import RowStore, ShardView
 from latentcache.store.tensorfile import numpy_dtype
 
 Data = Any
@@ -21,6 +22,20 @@ Select = Callable[[Data, Data], None]
 """Fills each row of its second argument with bytes, from the unit that its first names."""
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+@dataclass(frozen=True)
+class SampleIndices:
+    """Arrays of one length."""
+
+    moment: RngContext
+    blocks: Array
+    """Positions in the episode table."""
+    frames: Array
+    clips: Array | None = None
+    """Lines of the list of clips, where clips are the samples."""
+    located: dict[RowStore, Array] = field(default_factory=dict)
+    """Where each frame's row lies, for the fields that share a table."""
 
 
 class Backend:

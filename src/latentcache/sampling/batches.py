@@ -12,8 +12,8 @@ import numpy as np
 from latentcache.errors import UsageError
 from latentcache.sampling import rng
 from latentcache.sampling.backend import Backend, Batch
-from latentcache.sampling.picks import RngContext
 from latentcache.sampling.query import SampleQuery
+from latentcache.sampling.rng import RngContext
 from latentcache.sampling.schedule import BatchGroup, Schedule
 from latentcache.sampling.state import require_same
 

@@ -16,7 +16,7 @@ from latentcache._util.types import Array
 from latentcache.errors import NotFoundError, UsageError, require_whole, warn
 from latentcache.sampling.backend import Batch
 from latentcache.sampling.fields import Goal
-from latentcache.sampling.picks import RngContext
+from latentcache.sampling.rng import RngContext
 from latentcache.sampling.schedule import place_in_world
 from latentcache.sampling.torch_backend import TensorBackend
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from latentcache._util.types import Array
-from latentcache.sampling.picks import RngContext, SampleIndices
+from latentcache.sampling.backend import SampleIndices
 from latentcache.sampling.readers.base import Reader
 from latentcache.sampling.readers.clips import ClipList, ClipReader
+from latentcache.sampling.rng import RngContext
 from latentcache.sampling.row_store import ranges
 
 

@@ -10,8 +10,7 @@ import numpy as np
 
 from latentcache._util.types import Array
 from latentcache.sampling import rng
-from latentcache.sampling.backend import Backend, Data
-from latentcache.sampling.picks import SampleIndices
+from latentcache.sampling.backend import Backend, Data, SampleIndices
 from latentcache.store.snapshot import StoredKey
 
 _LEVELS = 1 << 16

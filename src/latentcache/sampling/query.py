@@ -13,13 +13,13 @@ from latentcache.errors import NotFoundError, UsageError, require_choice
 from latentcache.sampling.backend import Backend, Batch
 from latentcache.sampling.fields import Clip, Field, Goal, Label, RowField, Text, Window
 from latentcache.sampling.index import ClipIndex, FrameIndex
-from latentcache.sampling.picks import RngContext
 from latentcache.sampling.readers import goals
 from latentcache.sampling.readers.base import Reader, in_batches
 from latentcache.sampling.readers.clips import ClipList, ClipReader
 from latentcache.sampling.readers.labels import LabelReader
 from latentcache.sampling.readers.texts import TextReader
 from latentcache.sampling.readers.windows import WindowReader
+from latentcache.sampling.rng import RngContext
 from latentcache.sampling.row_store import RowStore
 from latentcache.sampling.stats import Method, Stats
 from latentcache.sampling.transform import Columns, FieldTransform, KeyView

@@ -18,8 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from latentcache._util.types import Array
-from latentcache.sampling.row_store import Extent, RowStore, ranges
-from latentcache.sampling.span import ShardView
+from latentcache.sampling.row_store import Extent, RowStore, ShardView, ranges
 
 _USAGE = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
 _MOST_PAGES = (128 << 10) // mmap.PAGESIZE

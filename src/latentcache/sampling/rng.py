@@ -5,12 +5,14 @@ every NumPy and in every release. Nothing has state, so any process can start an
 """
 
 import hashlib
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
 from latentcache._util.types import Array
+from latentcache.errors import UsageError, warn
 
 Words = TypeVar("Words")
 
@@ -79,3 +81,51 @@ def _feistel(values: Array, bits: int, round_keys: Array) -> Array:
     joined: Array = halves[0].astype(np.int64) << widths[1]
     joined |= halves[1]
     return joined
+
+
+@dataclass(frozen=True, kw_only=True)
+class RngContext:
+    """Where some samples stand in a run. Chance depends on nothing else."""
+
+    seed: int
+    epoch: int
+    positions: Array
+    """Each sample's own."""
+    batch_size: int
+    """They are served this many at a time, which changes no draw."""
+    size: float
+    """Of an epoch. Infinite where positions do not come in order, and so tell no time."""
+
+    def draw(self, purpose: str, word: int = 0) -> Array:
+        """32 random bits for each sample."""
+        return draw(keys(purpose, self.seed, self.epoch)[word], self.positions)
+
+    def below(self, bounds: Array | int, purpose: str, word: int = 0) -> Array:
+        """A uniform whole number below each bound."""
+        scaled: Array = self.draw(purpose, word) * bounds
+        scaled >>= 32
+        return scaled
+
+    def epochs(self) -> Array:
+        """How long training has gone on."""
+        return self.epoch + self.positions / self.size
+
+
+def validation_mask(uids: Array, fraction: float, seed: int) -> Array:
+    """Each episode's side follows from its own uid, so no other episode can move it."""
+    if not 0 < fraction < 1:
+        raise UsageError(
+            f"val cannot be {fraction!r}. Give a fraction between 0 and 1, or a list of episodes."
+        )
+    if len(uids) < 2:
+        raise UsageError("A split needs at least two episodes. Encode or select more.")
+    scores = draw(keys("split", seed)[0], uids) / 2**32
+    mask: Array = scores < fraction
+    if mask.all() or not mask.any():
+        side = "training" if mask.all() else "validation"
+        mask[np.abs(scores - fraction).argmin()] ^= True
+        warn(
+            f"With val={fraction} and seed={seed}, none of {len(uids)} episodes falls to {side}, "
+            "so it takes the nearest. That one may change sides when episodes are added."
+        )
+    return mask

@@ -1,15 +1,15 @@
 """One tensor of a stream, as the gather sees it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from latentcache._util.types import Array
-from latentcache.sampling.span import ShardView, span_of
 from latentcache.store.shards import variants_of
 from latentcache.store.snapshot import StoredKey
 from latentcache.store.tensorfile import nonfinite_rows
@@ -21,6 +21,15 @@ class Extent(NamedTuple):
     path: Path
     offset: int
     nbytes: int
+
+
+class ShardView(NamedTuple):
+    units: Any
+    """uint8 `[count, bytes]`, as an array or a tensor. Only those within a row may be read."""
+    starts: Array
+    """The unit at which each block begins."""
+    step: int
+    """The units in a row."""
 
 
 class RowStore:
@@ -121,3 +130,21 @@ def ranges(starts: Array, counts: Array) -> tuple[Array, Array]:
     """Lay ranges end to end. Returns each value's range, and the values."""
     owner = np.repeat(np.arange(len(counts)), counts)
     return owner, np.arange(len(owner)) + (starts - np.cumsum(counts) + counts)[owner]
+
+
+def span_of(arrays: Mapping[int, Array], shards: Array, starts: Array, row_bytes: int) -> ShardView:
+    """The memory from the lowest map to the highest, whatever lies between them.
+
+    `arrays` has the maps by shard, and `shards` and `starts` have an element for each block.
+    """
+    addresses = np.array([array.ctypes.data for array in arrays.values()])
+    low = int(addresses.min())
+    high = max(array.ctypes.data + array.nbytes for array in arrays.values())
+    unit = math.gcd(row_bytes, *(addresses - low).tolist())
+    firsts = np.zeros(max(*arrays, shards.max()) + 1, np.int64)
+    firsts[list(arrays)] = (addresses - low) // unit
+    # torch has no read-only tensors, so this claims to be writable. It is only ever read.
+    interface = {"data": (low, False), "shape": ((high - low) // unit, unit), "typestr": "|u1"}
+    units = np.asarray(SimpleNamespace(__array_interface__=interface, maps=arrays))
+    step = row_bytes // unit
+    return ShardView(units, firsts[shards] + starts * step, step)

@@ -12,8 +12,7 @@ from latentcache._util.types import Array
 from latentcache.errors import UsageError
 from latentcache.sampling.backend import Backend, Batch, Data, Select, Take
 from latentcache.sampling.readahead import Readahead
-from latentcache.sampling.row_store import RowStore
-from latentcache.sampling.span import ShardView
+from latentcache.sampling.row_store import RowStore, ShardView
 
 Residents = dict[RowStore, ShardView]
 """Tables' rows on one device."""

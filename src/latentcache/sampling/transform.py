@@ -9,9 +9,8 @@ import numpy as np
 from latentcache._util.types import Array
 from latentcache.errors import UsageError
 from latentcache.sampling import noise
-from latentcache.sampling.backend import FLOATS, Backend, Data, Take
+from latentcache.sampling.backend import FLOATS, Backend, Data, SampleIndices, Take
 from latentcache.sampling.fields import RowField, Window
-from latentcache.sampling.picks import SampleIndices
 from latentcache.sampling.row_store import RowStore
 from latentcache.sampling.stats import Stats
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latentcache._util.types import Array
-from latentcache.sampling.backend import Backend
-from latentcache.sampling.picks import SampleIndices
+from latentcache.sampling.backend import Backend, SampleIndices
 from latentcache.sampling.transform import Columns, FieldTransform
 
 FAR = 1 << 60

@@ -7,9 +7,8 @@ import numpy as np
 from latentcache._util import text
 from latentcache._util.types import Array
 from latentcache.errors import UsageError
-from latentcache.sampling.backend import Backend
+from latentcache.sampling.backend import Backend, SampleIndices
 from latentcache.sampling.fields import Clip
-from latentcache.sampling.picks import SampleIndices
 from latentcache.sampling.readers.base import Reader, plan_ragged
 from latentcache.sampling.transform import Columns, FieldTransform
 from latentcache.store.clips import RECORD

@@ -7,10 +7,10 @@ import numpy as np
 
 from latentcache._util.types import Array
 from latentcache.sampling import rng
-from latentcache.sampling.backend import Backend
+from latentcache.sampling.backend import Backend, SampleIndices
 from latentcache.sampling.fields import Goal
-from latentcache.sampling.picks import RngContext, SampleIndices
 from latentcache.sampling.readers.base import FAR, OffsetReader, ValidRange, in_batches
+from latentcache.sampling.rng import RngContext
 from latentcache.sampling.transform import Columns, FieldTransform
 
 Anywhere = tuple[int, Callable[[Array, RngContext], SampleIndices]]

@@ -5,9 +5,8 @@ import numpy as np
 from latentcache._util import text
 from latentcache._util.types import Array
 from latentcache.errors import NotFoundError
-from latentcache.sampling.backend import Backend
+from latentcache.sampling.backend import Backend, SampleIndices
 from latentcache.sampling.fields import Label
-from latentcache.sampling.picks import SampleIndices
 from latentcache.sampling.readers.base import Reader, in_batches
 from latentcache.sampling.transform import Columns
 from latentcache.store.snapshot import Snapshot

@@ -3,9 +3,8 @@
 import numpy as np
 
 from latentcache.errors import UsageError
-from latentcache.sampling.backend import Backend
+from latentcache.sampling.backend import Backend, SampleIndices
 from latentcache.sampling.fields import Text
-from latentcache.sampling.picks import SampleIndices
 from latentcache.sampling.readers.base import Reader, plan_ragged
 from latentcache.sampling.readers.clips import ClipList
 from latentcache.sampling.transform import Columns, FieldTransform

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from latentcache._util.types import Array
-from latentcache.sampling.backend import Backend
+from latentcache.sampling.backend import Backend, SampleIndices
 from latentcache.sampling.fields import Window
-from latentcache.sampling.picks import SampleIndices
 from latentcache.sampling.readers.base import OffsetReader, ValidRange, in_batches
 from latentcache.sampling.transform import Columns, FieldTransform
 
