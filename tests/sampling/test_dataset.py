@@ -95,7 +95,7 @@ def test_no_draw_repeats_within_a_batch_a_repeated_epoch_or_another_rank(flat_ca
     samples = flat_cache(5000).samples({"goal": lc.Goal("latents")})
     drawn = []
     for rank in (0, 1):
-        monkeypatch.setattr(dataset, "place_in_world", lambda *_, rank=rank: (rank, 2))
+        monkeypatch.setattr(dataset, "resolve_rank", lambda *_, rank=rank: (rank, 2))
         data = samples.dataset()
         drawn += data.__getitems__([5, 5, 5])
     for _ in range(2):

@@ -12,6 +12,7 @@ import builders
 import latentcache as lc
 from builders import TOP, WRIST, episode, write_lerobot
 from latentcache.sampling import compute_stats
+from latentcache.sampling.transform import FieldTransform
 from latentcache.store import parts
 from support import DATA, blocks, encode, encode_wan, first_and_last, gather
 
@@ -85,12 +86,12 @@ def test_a_gripper_that_seldom_moves_is_scaled_by_its_whole_range(tmp_path):
 def test_statistics_are_noted_for_their_episodes_and_a_damaged_note_is_ignored(
     flat_cache, monkeypatch
 ):
-    monkeypatch.setattr(compute_stats, "_LEAST_BYTES_NOTED", 0)
+    monkeypatch.setattr(compute_stats, "_MIN_BYTES_TO_SAVE", 0)
     path = flat_cache(3, 5).path
     lc.open(path).stats("action")
     [note] = path.glob("notes/stats-*")
     with monkeypatch.context() as patch:
-        patch.delattr(compute_stats, "_measure")
+        patch.delattr(compute_stats, "_compute")
         assert lc.open(path).stats("action").mean[0] == (3 + 5010) / 8
 
     note.write_text(json.dumps(json.loads(note.read_text()) | {"mean": [0, 0]}))
@@ -282,3 +283,28 @@ def test_columns_of_every_width_and_type_are_gathered_across_shards(dtype, tmp_p
         found = gather(opened.samples({"a": lc.Window("action", [0, 1])}), numpy=numpy)
         rows = (13 * found["episode"] + found["frame"])[:, None] + [0, 1]
         np.testing.assert_array_equal(found["a"], actions[rows])
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+def test_a_nan_mask_is_right_whichever_entry_of_a_batch_is_made_first(
+    flat_cache, monkeypatch, reuse
+):
+    def put_nan(latents, actions):
+        latents[[3, 34], 0] = np.nan
+
+    def plan_mask_first(*args, plan=FieldTransform.plan):
+        return dict(reversed(plan(*args).items()))
+
+    monkeypatch.setattr(FieldTransform, "plan", plan_mask_first)
+    # Thirty rows are too many to be made for several batches at once.
+    samples = flat_cache(40, edit=put_nan).samples(
+        {"z": lc.Window("latents", range(30), nan="mask")}
+    )
+
+    found = gather(samples, 2, reuse=reuse)
+
+    frames = found["frame"][:, None] + np.arange(30)
+    is_nan = np.isin(frames, [3, 34])
+    assert list(found)[:2] == ["z_is_nan", "z"]
+    np.testing.assert_array_equal(found["z_is_nan"][..., 0], is_nan)
+    np.testing.assert_array_equal(found["z"][..., 0], np.where(is_nan, 0, frames))

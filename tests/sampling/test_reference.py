@@ -148,7 +148,7 @@ def test_samples_equal_a_plain_loop(
     with (
         random_cache(lengths, width, seed, 100 if is_large else 1 << 30) as (cache, arrays),
         # So these few rows go the way of wide ones.
-        mock.patch.object(transform, "_PIECE_BYTES", 2000 if is_large else 1 << 20),
+        mock.patch.object(transform, "_CHUNK_BYTES", 2000 if is_large else 1 << 20),
     ):
         train, val = cache.split(val=held_out)
         side = val if is_val else train

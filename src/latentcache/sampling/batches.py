@@ -1,4 +1,4 @@
-"""An iterator of batches, which can say where it stands and go on from there."""
+"""The iterator of batches, which can save its position and resume from it."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -13,135 +13,175 @@ from latentcache.errors import UsageError
 from latentcache.sampling import rng
 from latentcache.sampling.backend import Backend, Batch
 from latentcache.sampling.query import SampleQuery
-from latentcache.sampling.rng import RngContext
 from latentcache.sampling.schedule import BatchGroup, Schedule
-from latentcache.sampling.state import require_same
+from latentcache.sampling.state import require_same_samples
 
 _STATE_FORMAT = 1
 
 
 class Cursor(NamedTuple):
+    """A point in a training run. The field names are keys of the saved state."""
+
     seed: int
     epoch: int
     position: int
+    """The number of this epoch's samples that all ranks together have passed."""
 
 
 Launched = tuple[Callable[[], Batch], Cursor]
-"""A batch, and the place after it."""
+"""The result of `Backend.launch` for one batch, and the cursor after that batch."""
 
 
 class Batches(Iterator[Batch]):
-    """Made by `Samples.batches`. Its length counts the batches from where it began."""
+    """An iterator of batches, which can save its position and resume from it.
+
+    Get one from `Samples.batches`. `len(batches)` is the number of batches from the point where it
+    began or resumed, and does not shrink as you iterate. It cannot be pickled or copied: save its
+    `state_dict` instead.
+
+    Example:
+        samples = lc.open("cache").samples({"action": lc.Window("action")})
+        batches = samples.batches(64, epochs=2)
+        for batch in batches:
+            checkpoint = {"batches": batches.state_dict()}
+    """
+
+    _launched: Generator[Launched, None, None]
 
     def __init__(
-        self,
-        bound: SampleQuery,
-        identify: Callable[[], dict[str, str]],
-        backend: Backend,
-        schedule: Schedule,
-        place: Cursor,
-        *,
-        epochs: int,
-        prefetch: int,
+        self, query: SampleQuery, backend: Backend, schedule: Schedule, start: Cursor, prefetch: int
     ) -> None:
-        self._bound, self._identify, self._backend = bound, identify, backend
-        self._prefetch, self._end = prefetch, place.epoch + epochs
-        self._launched: Generator[Launched, None, None]
-        self._begin(schedule, place)
+        self._query, self._backend, self._prefetch = query, backend, prefetch
+        self._begin(schedule, start)
 
     def __len__(self) -> int:
         return self._length
 
     def __next__(self) -> Batch:
-        batch, self._place = next(self._launched)
-        return batch()
+        receive, self._cursor = next(self._launched)
+        return receive()
 
     def __reduce__(self) -> NoReturn:
         raise UsageError("Batches cannot be pickled or copied. Save their `state_dict()` instead.")
 
     def close(self) -> None:
-        """Stop working ahead. Dropping the iterator does the same."""
+        """End the iteration, and stop the thread that prefetches batches.
+
+        The same happens when the iterator is garbage-collected, so you seldom need to call this.
+
+        Example:
+            samples = lc.open("cache").samples({"action": lc.Window("action")})
+            batches = samples.batches(64, prefetch=2)
+            first = next(batches)
+            batches.close()
+        """
         self._launched.close()
 
     def state_dict(self) -> dict[str, Any]:
-        """Where all ranks stand after the batches that were handed out. It fits in JSON."""
-        place = {name: int(value) for name, value in self._place._asdict().items()}
-        shuffle, samples = self._schedule.shuffle, dict(self._identify())
-        return {"format": _STATE_FORMAT, **place, "shuffle": shuffle, "samples": samples}
+        """Return the iterator's position, to save with a training checkpoint.
+
+        The position counts the batches that your loop has received, not those that were
+        prefetched.
+
+        Returns:
+            A small dict that can be written as JSON, and is the same on every rank.
+
+        Example:
+            batches = lc.open("cache").samples({"action": lc.Window("action")}).batches(64)
+            next(batches)
+            batches.state_dict()["position"]  # 64
+        """
+        cursor = {name: int(value) for name, value in self._cursor._asdict().items()}
+        shuffle, identity = self._schedule.shuffle, dict(self._query.identity)
+        return {"format": _STATE_FORMAT, **cursor, "shuffle": shuffle, "samples": identity}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a state, with its seed and order, under any batch size and world size."""
+        """Resume from a saved position.
+
+        The state's seed, epoch, position and `shuffle` replace this iterator's. Iteration then
+        runs to the end of this iterator's last epoch, or of the state's epoch if that is later.
+
+        The batch size and the number of ranks may differ from those of the saved run. The cache
+        may have moved, or have gained other encoders or cameras.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            MismatchError: The episodes, their rows, the fields or the statistics have changed. The
+                message says which.
+            UsageError: `state` is not a saved state.
+
+        Example:
+            samples = lc.open("cache").samples({"action": lc.Window("action")})
+            batches = samples.batches(64, epochs=10)
+            next(batches)
+            state = batches.state_dict()
+
+            resumed = samples.batches(64, epochs=10)
+            resumed.load_state_dict(state)
+            second_batch = next(resumed)
+        """
         try:
-            place, samples = (
-                Cursor(*(state[name] for name in Cursor._fields)),
-                dict(state["samples"]),
-            )
+            cursor = Cursor(state["seed"], state["epoch"], state["position"])
+            saved_identity = dict(state["samples"])
             schedule = replace(self._schedule, shuffle=bool(state["shuffle"]))
-            is_sound = state["format"] == _STATE_FORMAT and all(
-                n >= 0 and n % 1 == 0 for n in place
-            )
+            is_whole = all(number >= 0 and number % 1 == 0 for number in cursor)
+            is_valid = is_whole and state["format"] == _STATE_FORMAT
         except (KeyError, TypeError, ValueError):
-            is_sound = False
-        if not is_sound:
+            is_valid = False
+        if not is_valid:
             raise UsageError("This is no state of batches. Give what `state_dict` returned.")
-        require_same(samples, self._identify())
+        require_same_samples(saved_identity, self._query.identity)
         self.close()
-        self._begin(schedule, Cursor(*map(int, place)))
+        self._begin(schedule, Cursor(*map(int, cursor)))
 
-    def _begin(self, schedule: Schedule, place: Cursor) -> None:
-        if place.position > schedule.size:
+    def _begin(self, schedule: Schedule, start: Cursor) -> None:
+        if start.position > (size := schedule.epoch_size):
             raise UsageError(
-                f"start is {place.position:,}. Give a position up to the epoch's {schedule.size:,}."
+                f"start is {start.position:,}. Give a position up to the epoch's {size:,}."
             )
-        self._schedule, self._place = schedule, place
-        epochs = range(place.epoch, max(self._end, place.epoch + 1))
-        self._length = schedule.count(place.position) + (len(epochs) - 1) * schedule.count(0)
-        # The generators do not refer to this object, so they end as soon as it is dropped.
-        self._launched = _launch(self._bound, self._backend, schedule, place, epochs)
+        self._schedule, self._cursor = schedule, start
+        epochs = range(start.epoch, max(schedule.stop_epoch, start.epoch + 1))
+        self._length = schedule.count(start.position) + (len(epochs) - 1) * schedule.count(0)
+        # These generators hold no reference to `self`, so they end as soon as it is dropped.
+        self._launched = _launch_all(self._query, self._backend, schedule, start, epochs)
         if self._prefetch:
-            self._launched = _ahead(self._launched, self._prefetch)
+            self._launched = _prefetched(self._launched, self._prefetch)
 
 
-def _launch(
-    bound: SampleQuery, backend: Backend, schedule: Schedule, place: Cursor, epochs: range
+def _launch_all(
+    query: SampleQuery, backend: Backend, schedule: Schedule, start: Cursor, epochs: range
 ) -> Generator[Launched, None, None]:
+    """Launch this rank's batches one by one, from `start` to the end of the last epoch."""
+
+    def make_batches(group: BatchGroup, epoch: int) -> Iterator[Batch]:
+        # A rank with an empty batch still needs the shapes, so it makes one sample and cuts it off.
+        positions = group.positions if group.batch_size else np.zeros(1, int)
+        size, seed = schedule.epoch_size, start.seed
+        context = rng.RngContext(seed, epoch, positions, group.batch_size or 1, epoch_size=size)
+        numbers = rng.shuffle(positions, size, seed, epoch) if schedule.shuffle else positions
+        if group.batch_size:
+            yield from query.batches(numbers, context, backend)
+        else:
+            [batch] = query.batches(numbers, context, backend)
+            yield {name: values[:0] for name, values in batch.items()}
+
     for epoch in epochs:
-        bound.spec.snapshot.require_current()
-        for steps in schedule.steps(place.position if epoch == place.epoch else 0):
-            make = partial(next, _make(bound, backend, schedule, steps, place.seed, epoch))
-            for end in steps.ends:
-                yield backend.launch(make), Cursor(place.seed, epoch, end)
+        query.spec.snapshot.require_current()
+        for group in schedule.groups(start.position if epoch == start.epoch else 0):
+            make_next = partial(next, make_batches(group, epoch))
+            for end in group.ends:
+                yield backend.launch(make_next), Cursor(start.seed, epoch, end)
 
 
-def _make(
-    bound: SampleQuery,
-    backend: Backend,
-    schedule: Schedule,
-    steps: BatchGroup,
-    seed: int,
-    epoch: int,
-) -> Iterator[Batch]:
-    if not steps.size:  # A rank without a sample makes one, for the shapes, and serves none of it.
-        [one] = _make(
-            bound, backend, schedule, BatchGroup(np.zeros(1, int), 1, range(0)), seed, epoch
-        )
-        yield {name: values[:0] for name, values in one.items()}
-        return
-    positions, size = steps.positions, schedule.size
-    moment = RngContext(
-        seed=seed, epoch=epoch, positions=positions, batch_size=steps.size, size=size
-    )
-    samples = rng.shuffle(positions, size, seed, epoch) if schedule.shuffle else positions
-    yield from bound.batches(samples, moment, backend)
-
-
-def _ahead(items: Iterator[Launched], count: int) -> Generator[Launched, None, None]:
-    """Keep `count` items ready or in the making, on another thread."""
-    worker = ThreadPoolExecutor(1, "latentcache-prefetch")
+def _prefetched(items: Iterator[Launched], count: int) -> Generator[Launched, None, None]:
+    """Yield `items`, while another thread keeps the next `count` of them ready or under way."""
+    executor = ThreadPoolExecutor(1, "latentcache-prefetch")
     try:
-        coming = deque(worker.submit(next, items, None) for _ in range(count))
-        while item := coming.popleft().result():
-            coming.append(worker.submit(next, items, None))
+        pending = deque(executor.submit(next, items, None) for _ in range(count))
+        while item := pending.popleft().result():
+            pending.append(executor.submit(next, items, None))
             yield item
     finally:
-        worker.shutdown(cancel_futures=True)
+        executor.shutdown(cancel_futures=True)

@@ -17,46 +17,66 @@ from latentcache.errors import NotFoundError, UsageError, require_whole, warn
 from latentcache.sampling.backend import Batch
 from latentcache.sampling.fields import Goal
 from latentcache.sampling.rng import RngContext
-from latentcache.sampling.schedule import place_in_world
+from latentcache.sampling.schedule import resolve_rank
 from latentcache.sampling.torch_backend import TensorBackend
 
 if TYPE_CHECKING:
     from latentcache.sampling.samples import Samples
 
-_UNSET = -1
+_NO_EPOCH = -1
+"""The epoch until `set_epoch` is first called."""
 
 
 class NoSuchSampleError(NotFoundError, IndexError):
-    """An `IndexError`, which ends a plain loop over a dataset."""
+    """An index is out of range. As an `IndexError`, this ends a plain loop over a dataset."""
 
 
 class SampleDataset(Dataset[Batch]):
-    """Item i is the i-th sample, by episode and then by frame.
+    """A map-style torch `Dataset` of samples, for `DataLoader`, Lightning and Accelerate.
 
-    Its draws depend on the seed, the epoch, and how often it has been read in that epoch. So they
-    are fresh even where nothing calls `set_epoch`, and the same for any number of workers.
+    Get one from `Samples.dataset`. `data[i]` is sample i, in order of episode and then frame, as a
+    dict of tensors without a batch axis. Under a `DataLoader`, the dataset gathers each batch in
+    one go, so workers seldom help.
+
+    An item's random draws depend on the seed, the epoch, and how often the item has been read in
+    that epoch. They are therefore the same for any number of workers, and new on every pass even
+    if nothing calls `set_epoch`. For validation samples, they depend on the seed alone.
+
+    Example:
+        data = lc.open("cache").samples({"latent": lc.Window("dino/top")}).dataset(seed=0)
+        loader = torch.utils.data.DataLoader(data, 64, shuffle=True, collate_fn=data.collate)
+        for epoch in range(2):
+            data.set_epoch(epoch)
+            for batch in loader:
+                print(batch["latent"].shape)
     """
+
+    samples: "Samples"
+    """The `Samples` that this dataset serves."""
 
     def __init__(self, samples: "Samples", seed: int, dtype: torch.dtype | str) -> None:
         self.samples, self._seed, self._dtype = samples, seed, dtype
-        self._backend = TensorBackend(dtype, samples._pager, torch.device("cpu"))
-        self._rank = 0
-        """That of the process that spawned this one."""
-        # Workers share these with the process that made the dataset.
-        self._epoch: Any = RawArray("q", [_UNSET])
-        self._reads: Any = RawArray("H", len(samples) if samples.training else 0)
+        self._backend = TensorBackend(dtype, samples._readahead, torch.device("cpu"))
+        self._parent_rank = 0
+        """In a spawned worker, the rank of the process that spawned it."""
+        # These two are in shared memory, so the workers and their parent see the same values.
+        self._epoch: Any = RawArray("q", [_NO_EPOCH])
+        self._read_counts: Any = RawArray("H", len(samples) if samples.training else 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        made = type(self), (self.samples, self._seed, self._dtype)
+        # Shared memory can be pickled only to spawn a worker. Any other copy gets just the epoch.
+        arguments = self.samples, self._seed, self._dtype
         if get_spawning_popen():
-            return *made, (self._epoch, self._reads, place_in_world(None, None)[0])
-        return *made, ([self._epoch[0]], None, 0)
+            rank, _ = resolve_rank(None, None)
+            return type(self), arguments, (self._epoch, self._read_counts, rank)
+        return type(self), arguments, ([self._epoch[0]], None, 0)
 
     def __setstate__(self, state: tuple[Any, Any, int]) -> None:
-        if state[1] is None:
-            self._epoch[:] = state[0]
+        epoch, read_counts, _ = state
+        if read_counts is None:
+            self._epoch[:] = epoch
         else:
-            self._epoch, self._reads, self._rank = state
+            self._epoch, self._read_counts, self._parent_rank = state
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -64,55 +84,86 @@ class SampleDataset(Dataset[Batch]):
     def __getitem__(self, index: int) -> Batch:
         return {name: values[0] for name, values in self._read([index]).items()}
 
-    def __getitems__(self, indices: Sequence[int]) -> "Stacked":
-        return Stacked(self._read(indices))
+    def __getitems__(self, indices: Sequence[int]) -> "StackedSamples":
+        return StackedSamples(self._read(indices))
 
     @staticmethod
     def collate(items: Sequence[Batch]) -> Batch:
-        """Hand on the batch as it was gathered. torch's own function takes it apart first."""
-        return items.batch if isinstance(items, Stacked) else dict(default_collate(list(items)))
+        """Pass on a batch that the dataset has gathered. Use it as a loader's `collate_fn`.
+
+        torch's default function gives the same result more slowly, because it takes the batch
+        apart and stacks it again.
+
+        Args:
+            items: The samples that the `DataLoader` fetched. A plain list of items also works.
+
+        Returns:
+            A dict of tensors `[B, ...]`, like the batches of `Samples.batches`.
+
+        Example:
+            data = lc.open("cache").samples({"action": lc.Window("action")}).dataset()
+            loader = torch.utils.data.DataLoader(data, 64, collate_fn=data.collate)
+            next(iter(loader))["action"].shape  # [64, 2]
+        """
+        if isinstance(items, StackedSamples):
+            return items.batch
+        return dict(default_collate(list(items)))
 
     def set_epoch(self, epoch: int) -> None:
-        """Call it before each epoch. It reaches running workers too, and validation ignores it."""
+        """Tell the dataset which epoch begins. Call it before each epoch.
+
+        A goal curriculum needs this call, and so does a resumed run that is to repeat the same
+        random draws. It reaches workers that are already running. Validation samples ignore it.
+
+        Args:
+            epoch: The number of the epoch, counted from 0.
+
+        Raises:
+            UsageError: `epoch` is not a whole number of 0 or more.
+
+        Example:
+            goal = lc.Goal("dino/top", max_steps={0: 2, 10: 5})
+            data = lc.open("cache").samples({"goal": goal}).dataset()
+            data.set_epoch(10)  # Goals lie up to 5 steps ahead from here on.
+        """
         require_whole(0, epoch=-1 if epoch is None else epoch)
-        # Accelerate repeats its epoch after a pass that was cut short.
+        # Accelerate sets the same epoch again after a pass that was cut short. Keeping the read
+        # counts then gives the next pass new draws.
         if self.samples.training and epoch != self._epoch[0]:
             self._epoch[0] = epoch
-            np.frombuffer(self._reads, np.uint16).fill(0)
+            np.frombuffer(self._read_counts, np.uint16).fill(0)
 
     def _read(self, indices: Sequence[int]) -> Batch:
+        size = len(self)
         try:
-            numbers, size = np.frombuffer(array("q", indices), np.int64), len(self)
-            least = numbers.min()
+            numbers = np.frombuffer(array("q", indices), np.int64)
+            lowest = numbers.min()
         except (TypeError, ValueError):
             raise UsageError("A dataset is indexed by whole numbers. Give one at a time.") from None
-        if least < -size or numbers.max() >= size:
+        if lowest < -size or numbers.max() >= size:
             raise NoSuchSampleError(f"There are {size:,} samples. Give an index below that.")
-        numbers = numbers % size if least < 0 else numbers
+        numbers = numbers % size if lowest < 0 else numbers
+        # Each read of an item gets a position of its own, and so its own random draws.
         positions = numbers + size * self._count_reads(numbers)
         epoch = max(self._epoch[0], 0)
-        moment = RngContext(
-            seed=self._seed,
-            epoch=epoch,
-            positions=positions,
-            batch_size=len(numbers),
-            size=math.inf,
-        )
-        batches = self.samples._bound.batches(numbers, moment, self._backend)
+        context = RngContext(self._seed, epoch, positions, len(numbers), epoch_size=math.inf)
+        batches = self.samples._bound.batches(numbers, context, self._backend)
         return self._backend.launch(batches.__next__)()
 
     def _count_reads(self, numbers: Array) -> Array | int:
+        """Count a read of each item, and return how often it was read before in this epoch."""
         if not self.samples.training:
             return 0
-        reads = np.frombuffer(self._reads, np.uint16)
-        before = reads[numbers] + _repeats(numbers)
-        reads[numbers] = before + 1  # Of an index that comes twice, the later count stays.
-        if self._epoch[0] != _UNSET:
+        counts = np.frombuffer(self._read_counts, np.uint16)
+        before = counts[numbers] + _earlier_occurrences(numbers)
+        counts[numbers] = before + 1  # If an index comes twice, NumPy keeps the later value.
+        if self._epoch[0] != _NO_EPOCH:
             return before
         if self._has_curriculum and before.all():
             warn("The curriculum is still at epoch 0. Call the dataset's `set_epoch` each epoch.")
-        # Each rank counts only its own reads, and the next pass may give the item to another.
-        return before + ((place_in_world(None, None)[0] or self._rank) << 16)
+        # Each rank counts only its own reads, and the next pass may give the item to another rank.
+        # Starting each rank's counts at another value keeps the two from making the same draws.
+        return before + ((resolve_rank(None, None)[0] or self._parent_rank) << 16)
 
     @cached_property
     def _has_curriculum(self) -> bool:
@@ -120,8 +171,8 @@ class SampleDataset(Dataset[Batch]):
         return any(isinstance(goal.max_steps, dict) for goal in goals)
 
 
-def _repeats(numbers: Array) -> Array:
-    """How often each has come before, as under a sampler that draws with replacement."""
+def _earlier_occurrences(numbers: Array) -> Array:
+    """Count how often each number occurs earlier in the array, as when drawn with replacement."""
     counts, ordered = np.zeros_like(numbers), np.sort(numbers)
     if (ordered[1:] == ordered[:-1]).any():
         earlier = np.arange(len(numbers)) - np.searchsorted(ordered, ordered)
@@ -129,8 +180,8 @@ def _repeats(numbers: Array) -> Array:
     return counts
 
 
-class Stacked(Sequence[Batch]):
-    """A batch that passes for the list of its samples, which any collate function expects."""
+class StackedSamples(Sequence[Batch]):
+    """A batch that also acts as the list of its samples, which any collate function expects."""
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
@@ -143,5 +194,5 @@ class Stacked(Sequence[Batch]):
 
     @cached_property
     def _samples(self) -> list[Batch]:
-        columns = (values.unbind() for values in self.batch.values())
-        return [dict(zip(self.batch, row, strict=True)) for row in zip(*columns, strict=True)]
+        entries = (values.unbind() for values in self.batch.values())
+        return [dict(zip(self.batch, row, strict=True)) for row in zip(*entries, strict=True)]

@@ -1,8 +1,9 @@
-"""Fields meet a cache: keys are looked up and checked, and each field gets its reader."""
+"""Match the user's fields with a cache: look up and check their keys, and make their readers."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, get_args
 
 import numpy as np
@@ -10,29 +11,34 @@ import numpy as np
 from latentcache._util import text
 from latentcache._util.types import Array
 from latentcache.errors import NotFoundError, UsageError, require_choice
-from latentcache.sampling.backend import Backend, Batch
+from latentcache.sampling.backend import Backend, Batch, BatchEntries
 from latentcache.sampling.fields import Clip, Field, Goal, Label, RowField, Text, Window
 from latentcache.sampling.index import ClipIndex, FrameIndex
-from latentcache.sampling.readers import goals
-from latentcache.sampling.readers.base import Reader, in_batches
+from latentcache.sampling.readers.base import Reader, as_entries
 from latentcache.sampling.readers.clips import ClipList, ClipReader
+from latentcache.sampling.readers.goals import GoalReader, goal_settings
 from latentcache.sampling.readers.labels import LabelReader
 from latentcache.sampling.readers.texts import TextReader
 from latentcache.sampling.readers.windows import WindowReader
 from latentcache.sampling.rng import RngContext
 from latentcache.sampling.row_store import RowStore
+from latentcache.sampling.state import identify
 from latentcache.sampling.stats import Method, Stats
-from latentcache.sampling.transform import Columns, FieldTransform, KeyView
+from latentcache.sampling.transform import FieldTransform, KeyView
 from latentcache.store.snapshot import Snapshot, StoredKey
 
 Edges = Literal["drop", "pad"]
 Missing = Literal["raise", "drop"]
-StatsOf = Callable[[str, Method], Stats]
+GetStats = Callable[[str, Method], Stats]
+"""`get_stats(key, method)` returns the statistics to normalise a key with."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class SampleSpec:
-    """What `Cache.samples` was asked for."""
+    """The arguments of `Cache.samples`, and the episodes that it was called on.
+
+    A pickle of `Samples` holds this object, so the attribute names must not change.
+    """
 
     snapshot: Snapshot
     episodes: Array
@@ -45,9 +51,8 @@ class SampleSpec:
         require_choice("edges", self.edges, get_args(Edges))
         require_choice("missing", self.missing, get_args(Missing))
         fields = dict(self.fields) if isinstance(self.fields, Mapping) else {}
-        if not fields or not all(
-            isinstance(n, str) and isinstance(fields[n], Field) for n in fields
-        ):
+        are_valid = all(isinstance(n, str) and isinstance(f, Field) for n, f in fields.items())
+        if not (fields and are_valid):
             raise UsageError(
                 "Give the fields as a dict of Window, Goal, Clip, Text or Label values, such as "
                 '{"action": lc.Window("action", range(5))}.'
@@ -56,66 +61,81 @@ class SampleSpec:
 
 
 class SampleQuery:
-    def __init__(self, spec: SampleSpec, stats_of: StatsOf) -> None:
-        self.spec, snapshot = spec, spec.snapshot
-        rows = {name: _look_up(snapshot, field) for name, field in spec.fields.items()}
-        self.episodes = _complete(spec, [r for views in rows.values() for v in views for r in v])
-        """Those that every key has."""
-        self.tables: dict[StoredKey, RowStore] = {}
+    """A set of fields, opened on a cache. It turns sample numbers into batches."""
+
+    def __init__(self, spec: SampleSpec, get_stats: GetStats) -> None:
+        self.spec = spec
+        keys = {name: _look_up(spec.snapshot, field) for name, field in spec.fields.items()}
+        all_keys = [stored for views in keys.values() for view in views for stored in view]
+        self.episodes = _complete_episodes(spec, all_keys)
+        """The episodes for which every key has rows."""
+        self.stores: dict[StoredKey, RowStore] = {}
+        """The rows of each key. Fields that read the same key use the same store."""
         self.stats: dict[tuple[str, Method], Stats] = {}
+        """The results of `get_stats`, which a pickle keeps."""
         self.values = {
-            name: self._values(name, field, rows[name], stats_of)
+            name: self._make_transform(name, field, keys[name], get_stats)
             for name, field in spec.fields.items()
             if not isinstance(field, Label)
         }
-        self.clips = self._clips()
-        self.readers = {name: self._reader(name, field) for name, field in spec.fields.items()}
-        names = Counter(["episode", "frame", *["clip"] * bool(self.clips), *self.readers])
-        names.update(name + end for name, reader in self.readers.items() for end in reader.suffixes)
-        if clashes := [name for name, times in names.items() if times > 1]:
-            raise UsageError(f"Batches already have {text.listing(clashes)}. Rename that field.")
+        """The transform of each field that reads rows."""
+        self.clips = self._find_clips()
+        """The clips, if they are the samples. Otherwise the frames are, and this is None."""
+        self.readers = {name: self._make_reader(name, field) for name, field in spec.fields.items()}
+        self._require_distinct_names()
         readers = list(self.readers.values())
         self.index = (
-            ClipIndex(self.clips, snapshot.lengths, readers)
+            ClipIndex(self.clips, spec.snapshot.lengths, readers)
             if self.clips
-            else FrameIndex(self.episodes, snapshot.lengths, readers)
+            else FrameIndex(self.episodes, spec.snapshot.lengths, readers)
         )
 
-    def batches(self, samples: Array, moment: RngContext, backend: Backend) -> Iterator[Batch]:
-        """The samples of these numbers. Iterators and datasets both get theirs here."""
-        picks, columns = self.index.find(samples, moment), Columns()
-        for reader in self.readers.values():
-            columns |= reader.plan(picks, backend)
-        numbers = self.spec.snapshot.numbers.take(picks.blocks)
-        origins = {"episode": numbers, "frame": picks.frames}
-        if self.clips:
-            origins["clip"] = self.clips.numbers[picks.clips]
-        columns |= in_batches(origins, picks, backend)
-        for values in zip(*columns.values(), strict=True):
-            yield dict(zip(columns, values, strict=True))
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        """The digests by which a saved state recognises these samples."""
+        return identify(self)
 
-    def _values(
-        self, name: str, field: RowField | Text, rows: list[list[StoredKey]], stats_of: StatsOf
+    def batches(self, numbers: Array, context: RngContext, backend: Backend) -> Iterator[Batch]:
+        """Yield the samples with these numbers, in batches of `context.batch_size`.
+
+        Both `Batches` and `SampleDataset` get all their batches here.
+        """
+        indices = self.index.find(numbers, context)
+        entries: BatchEntries = {}
+        for reader in self.readers.values():
+            entries |= reader.plan(indices, backend)
+        episode_numbers = self.spec.snapshot.numbers.take(indices.blocks)
+        origins = {"episode": episode_numbers, "frame": indices.frames}
+        if self.clips:
+            origins["clip"] = self.clips.numbers[indices.clips]
+        entries |= as_entries(origins, indices, backend)
+        for values in zip(*entries.values(), strict=True):
+            yield dict(zip(entries, values, strict=True))
+
+    def _make_transform(
+        self, name: str, field: RowField | Text, keys: list[list[StoredKey]], get_stats: GetStats
     ) -> FieldTransform:
         if isinstance(field, Text):
             field = RowField(field.key)
-        taken = (view if self.spec.training else view[:1] for view in rows)
-        views = [KeyView(*map(self._table, view)) for view in taken]
+        if not self.spec.training:  # Validation reads a posterior's mean, and no log-variance.
+            keys = [view[:1] for view in keys]
+        views = [KeyView(*map(self._open_store, view)) for view in keys]
         stats = [field.normalize] if isinstance(field.normalize, Stats) else []
         if isinstance(method := field.normalize, str):
-            stats = [stats_of(view[0].key, method) for view in rows]
-            self.stats |= {(view[0].key, method): s for view, s in zip(rows, stats, strict=True)}
+            stats = [get_stats(view[0].key, method) for view in keys]
+            self.stats |= {(view[0].key, method): s for view, s in zip(keys, stats, strict=True)}
         return FieldTransform(name, field, views, stats)
 
-    def _table(self, rows: StoredKey) -> RowStore:
-        if rows not in self.tables:
-            table = self.tables[rows] = RowStore(rows, self.episodes, varied=self.spec.training)
-            _ = table.span  # A truncated shard should stop a run now, not hours into it.
-        return self.tables[rows]
+    def _open_store(self, stored: StoredKey) -> RowStore:
+        if stored not in self.stores:
+            self.stores[stored] = RowStore(stored, self.episodes, augment=self.spec.training)
+            # Map the shards here, so that a truncated one stops a run at its start.
+            _ = self.stores[stored].shard_view
+        return self.stores[stored]
 
-    def _clips(self) -> ClipList | None:
-        if streams := [rows for rows in self.tables if rows.stream.kind == "clips"]:
-            return ClipList(streams, self.episodes)
+    def _find_clips(self) -> ClipList | None:
+        if clip_keys := [stored for stored in self.stores if stored.stream.kind == "clips"]:
+            return ClipList(clip_keys, self.episodes)
         if any(isinstance(field, Clip) for field in self.spec.fields.values()):
             raise UsageError(
                 "No Clip field names a key of clips, so there are none to sample. Add one, or take "
@@ -123,93 +143,93 @@ class SampleQuery:
             )
         return None
 
-    def _reader(self, name: str, field: Field) -> Reader:
-        pad, training = self.spec.edges == "pad", self.spec.training
+    def _make_reader(self, name: str, field: Field) -> Reader:
         if isinstance(field, Label):
             return LabelReader(name, field, self.spec.snapshot, self.episodes)
-        values = self.values[name]
+        transform, pad = self.values[name], self.spec.edges == "pad"
         if isinstance(field, Text):
-            return TextReader(field, values, self.clips, training=training)
+            return TextReader(field, transform, self.clips, training=self.spec.training)
         if isinstance(field, Window):
-            return WindowReader(field, values, pad=pad)
+            return WindowReader(field, transform, pad=pad)
         if isinstance(field, Clip):
             assert self.clips
-            return ClipReader(field, values, self.clips)
+            return ClipReader(field, transform, self.clips)
         peers = [
             self.values[other]
             for other, goal in self.spec.fields.items()
-            if isinstance(goal, Goal) and goals.settings(goal) == goals.settings(field)
+            if isinstance(goal, Goal) and goal_settings(goal) == goal_settings(field)
         ]
-        anywhere = None
-        if "random" in goals.shares(field):
-            readers = [WindowReader(Window(""), peer, pad=False) for peer in peers]
-            frames = FrameIndex(self.episodes, self.spec.snapshot.lengths, readers)
-            if not frames.size:
-                raise UsageError(f"Every row of {name!r} holds NaN or infinity. Name another key.")
-            anywhere = frames.size, frames.find
-        return goals.GoalReader(field, values, peers, anywhere, pad=pad, training=training)
+        return GoalReader(field, transform, peers, pad=pad, training=self.spec.training)
+
+    def _require_distinct_names(self) -> None:
+        """Check that no two entries of a batch would have the same name."""
+        names = Counter(["episode", "frame", "clip"] if self.clips else ["episode", "frame"])
+        for name, reader in self.readers.items():
+            names.update(name + suffix for suffix in ["", *reader.suffixes])
+        if clashes := [name for name, count in names.items() if count > 1]:
+            raise UsageError(f"Batches already have {text.listing(clashes)}. Rename that field.")
 
 
 def _look_up(snapshot: Snapshot, field: Field) -> list[list[StoredKey]]:
-    """For each view, its rows, and if they are drawn, their log-variance."""
+    """Return a list for each of a field's keys: `[rows]`, or `[mean, logvar]` with `draw`."""
     if isinstance(field, Label):
         return []
     keys = [field.key] if isinstance(field.key, str) else field.key
     is_drawn = isinstance(field, RowField) and field.draw
     views = [_posterior(snapshot, key) if is_drawn else [snapshot.rows(key)] for key in keys]
     first = views[0][0]
-    for rows in (rows for view in views for rows in view):
-        _require_kind(field, rows)
-        if rows.spec != first.spec or (rows.stream.kind == "clips") != (
-            first.stream.kind == "clips"
-        ):
+    of_clips = first.stream.kind == "clips"
+    for stored in (stored for view in views for stored in view):
+        _require_kind(field, stored)
+        if stored.spec != first.spec or (stored.stream.kind == "clips") != of_clips:
             raise UsageError(
-                f"{first.key} has {first.stream.kind} of {first.spec}, and {rows.key} has "
-                f"{rows.stream.kind} of {rows.spec}. Give each a field of its own."
+                f"{first.key} has {first.stream.kind} of {first.spec}, and {stored.key} has "
+                f"{stored.stream.kind} of {stored.spec}. Give each a field of its own."
             )
     return views
 
 
 def _posterior(snapshot: Snapshot, key: str) -> list[StoredKey]:
-    """`key` is that of the mean, or of its stream."""
+    """Return a posterior's mean and log-variance. `key` names the mean, or its stream."""
     if not (pairs := snapshot.posteriors):
         raise NotFoundError(
             f"draw=True takes a posterior, and the cache has no `mu` with a `logvar`. Leave it out "
             f"for {key!r}, or encode with a VAE."
         )
-    means = {snapshot.keys[mean][0]: mean for mean in pairs} | {mean: mean for mean in pairs}
-    mean = means[text.resolve(key, means, "posterior")]
-    both = [snapshot.rows(mean), snapshot.rows(pairs[mean])]
-    if both[0].spec != both[1].spec:
+    mean_keys = {snapshot.keys[each][0]: each for each in pairs} | {each: each for each in pairs}
+    mean_key = mean_keys[text.resolve(key, mean_keys, "posterior")]
+    mean, logvar = snapshot.rows(mean_key), snapshot.rows(pairs[mean_key])
+    if mean.spec != logvar.spec:
         raise UsageError(
-            f"{mean} has rows of {both[0].spec}, and {pairs[mean]} of {both[1].spec}, so draw=True "
+            f"{mean.key} has rows of {mean.spec}, and {logvar.key} of {logvar.spec}, so draw=True "
             "cannot pair them. Take each with a field of its own."
         )
-    return both
+    return [mean, logvar]
 
 
-def _require_kind(field: Field, rows: StoredKey) -> None:
-    kind = rows.stream.kind
+def _require_kind(field: Field, stored: StoredKey) -> None:
+    """Check that this type of field can read this kind of stream."""
+    kind = stored.stream.kind
     if isinstance(field, Text) != (kind == "texts"):
         remedy = "Take it with lc.Text" if kind == "texts" else "Name a key such as NAME/task"
         raise UsageError(
-            f"{rows.key} holds {kind}, which no {type(field).__name__} takes. {remedy}."
+            f"{stored.key} holds {kind}, which no {type(field).__name__} takes. {remedy}."
         )
     if kind == "clips" and not isinstance(field, Clip):
         raise UsageError(
-            f"{rows.key} holds clips, and a slice of a clip's latents is not the latent of those "
+            f"{stored.key} holds clips, and a slice of a clip's latents is not the latent of those "
             "frames. Take whole clips with lc.Clip, and encode with --clip-frames for shorter ones."
         )
 
 
-def _complete(spec: SampleSpec, needed: list[StoredKey]) -> Array:
-    whole = np.ones(len(spec.episodes), bool)
-    for rows in needed:
-        whole &= rows.present[spec.episodes]
-    for rows in needed:
+def _complete_episodes(spec: SampleSpec, keys: list[StoredKey]) -> Array:
+    """Return the episodes for which all the keys have rows, or raise as `spec.missing` asks."""
+    is_complete = np.ones(len(spec.episodes), bool)
+    for stored in keys:
+        is_complete &= stored.present[spec.episodes]
+    for stored in keys:
         if spec.missing == "raise":
-            rows.require(spec.episodes, ', or pass missing="drop"')
-        elif not whole.any():
-            rows.require(spec.episodes)
-    complete: Array = spec.episodes[whole]
-    return complete
+            stored.require(spec.episodes, ', or pass missing="drop"')
+        elif not is_complete.any():
+            stored.require(spec.episodes)
+    return spec.episodes.compress(is_complete)

@@ -1,11 +1,14 @@
-"""Getting rows from disk quickly, for as long as they are not in memory.
+"""Read rows from disk quickly, for as long as they are not in the page cache.
 
-Left alone, the system reads a row at a time, and hundreds of kilobytes around each. Told which
-rows are wanted, it reads just their pages, all at once. But telling costs more than copying a row
-that is in memory, and rows that will all fit there come sooner in one sweep.
+Left alone, the operating system reads one row at a time, with hundreds of kilobytes around each.
+If it is told which rows a batch needs, it reads just their pages, all at once. Telling it costs
+more than copying a row that is already in memory, so that is done only while batches still reach
+the disk. If all the rows fit in memory, a thread also reads them from start to end, which gets them
+there sooner.
 """
 
 import ctypes
+import logging
 import mmap
 import os
 import resource
@@ -18,79 +21,89 @@ from pathlib import Path
 import numpy as np
 
 from latentcache._util.types import Array
-from latentcache.sampling.row_store import Extent, RowStore, ShardView, ranges
+from latentcache.sampling.row_store import Extent, RowStore, ShardView, concat_ranges
 
-_USAGE = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
-_MOST_PAGES = (128 << 10) // mmap.PAGESIZE
-"""Linux cuts a request at the device's read-ahead size, which is seldom less than this."""
-_BATCHES_AFTER_A_FAULT = 16
-"""Some file systems do not count their reads, so a fault is all that tells of them."""
-_BATCHES_BEFORE_A_SWEEP = 8
-"""A look at a batch or two should not read the whole cache."""
-_SWEEP_BYTES = 4 << 20
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_log = logging.getLogger(__name__)
 
-_madvise = ctypes.CDLL(None).madvise  # Unlike `mmap.madvise`, it lets other threads run.
+_RUSAGE_SCOPE = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+_MAX_PAGES = (128 << 10) // mmap.PAGESIZE
+"""The most pages in one request. Linux cuts it at the read-ahead size, which is seldom smaller."""
+_BATCHES_AFTER_FAULT = 16
+"""Requests go on for this long after a page fault, as some file systems report no other reads."""
+_BATCHES_BEFORE_PRELOAD = 8
+"""Preloading waits this long, so that a look at a batch or two does not read the whole cache."""
+_PRELOAD_CHUNK_BYTES = 4 << 20
+_MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+_madvise = ctypes.CDLL(None).madvise  # Unlike `mmap.madvise`, this releases the GIL.
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class Readahead:
-    """Entered around each batch, to learn whether that batch needed the disk."""
+    """Asks the operating system for a batch's rows, if recent batches needed the disk.
 
-    def __init__(self, tables: Collection[RowStore]) -> None:
-        self._tables, self._batches_left, self._cold_batches = tables, 1, 0
-        self._before = resource.getrusage(_USAGE)
+    Make each batch inside `with readahead:`, which is how it learns whether they did.
+    """
+
+    def __init__(self, stores: Collection[RowStore]) -> None:
+        self._stores = stores
+        self._batches_left = 1
+        """Requests stop after this many more batches that do not need the disk."""
+        self._disk_batches = 0
+        """The number of batches that have needed the disk."""
 
     def __enter__(self) -> None:
-        self._before = resource.getrusage(_USAGE)
+        self._before = resource.getrusage(_RUSAGE_SCOPE)
 
     def __exit__(self, *_: object) -> None:
-        now = resource.getrusage(_USAGE)
-        if now.ru_majflt > self._before.ru_majflt:
-            self._batches_left = _BATCHES_AFTER_A_FAULT
-        elif now.ru_inblock == self._before.ru_inblock:
+        after = resource.getrusage(_RUSAGE_SCOPE)
+        if after.ru_majflt > self._before.ru_majflt:
+            self._batches_left = _BATCHES_AFTER_FAULT
+        elif after.ru_inblock == self._before.ru_inblock:
             self._batches_left = max(0, self._batches_left - 1)
             return
-        self._cold_batches += 1
-        if self._cold_batches == _BATCHES_BEFORE_A_SWEEP:
-            extents = [extent for table in self._tables for extent in table.extents()]
-            if sum(extent.nbytes for extent in extents) < _memory() / 2:
-                work = extents, weakref.ref(self)
-                threading.Thread(None, _sweep, "latentcache-sweep", work, daemon=True).start()
+        self._disk_batches += 1
+        if self._disk_batches == _BATCHES_BEFORE_PRELOAD:
+            extents = [extent for store in self._stores for extent in store.extents()]
+            if sum(extent.nbytes for extent in extents) < _memory_bytes() / 2:
+                _log.info("The sampled rows fit in memory, so a thread is reading them all")
+                args = extents, weakref.ref(self)
+                threading.Thread(None, _preload, "latentcache-preload", args, daemon=True).start()
 
-    def announce(self, span: ShardView, starts: Array, run: int) -> None:
-        """Start reading `run` rows at each of the units `starts`."""
+    def request(self, view: ShardView, starts: Array, run: int) -> None:
+        """Start reading `run` consecutive rows from each of the units `starts`."""
         if not self._batches_left:
             return
-        unit = span.units.shape[1]
-        addresses = span.units.ctypes.data + np.sort(starts) * unit
+        unit_bytes = view.units.shape[1]
+        addresses = view.units.ctypes.data + np.sort(starts) * unit_bytes
         first = addresses // mmap.PAGESIZE
-        stop = (addresses + run * span.step * unit - 1) // mmap.PAGESIZE + 1
+        stop = (addresses + run * view.row_units * unit_bytes - 1) // mmap.PAGESIZE + 1
+        # Merge the ranges of pages that touch, then cut them into requests of at most `_MAX_PAGES`.
         apart = first[1:] > stop[:-1]
         first, stop = first[np.r_[True, apart]], stop[np.r_[apart, True]]
-        whole, part = ranges(np.zeros_like(first), -((first - stop) // _MOST_PAGES))
-        first = first[whole] + part * _MOST_PAGES
-        pages = np.minimum(stop[whole] - first, _MOST_PAGES)
+        which_range, part = concat_ranges(np.zeros_like(first), -((first - stop) // _MAX_PAGES))
+        first = first[which_range] + part * _MAX_PAGES
+        pages = np.minimum(stop[which_range] - first, _MAX_PAGES)
         for page, count in zip(first.tolist(), pages.tolist(), strict=True):
             _madvise(page * mmap.PAGESIZE, count * mmap.PAGESIZE, mmap.MADV_WILLNEED)
 
 
-def _sweep(extents: list[Extent], pager: "weakref.ref[Readahead]") -> None:
-    """Read the files through, unless their samples are dropped first."""
-    scrap = bytearray(_SWEEP_BYTES)
+def _preload(extents: list[Extent], owner: "weakref.ref[Readahead]") -> None:
+    """Read the extents into the page cache, and stop early if their `Samples` are dropped."""
+    buffer = bytearray(_PRELOAD_CHUNK_BYTES)
     for path, offset, nbytes in extents:
         with suppress(OSError), path.open("rb", buffering=0) as file:
             file.seek(offset)
-            for _ in range(0, nbytes, _SWEEP_BYTES):
-                if pager() is None:
+            for _ in range(0, nbytes, _PRELOAD_CHUNK_BYTES):
+                if owner() is None:
                     return
-                file.readinto(scrap)
+                file.readinto(buffer)
 
 
-def _memory() -> int:
-    """The machine's, or the container's."""
+def _memory_bytes() -> int:
+    """Return the size of the machine's memory, or the container's limit if that is lower."""
     sizes = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
-    for limit in _MEMORY_LIMITS:
+    for path in _MEMORY_LIMIT_FILES:
         with suppress(OSError, ValueError):
-            sizes.append(int(Path(limit).read_text()))
+            sizes.append(int(Path(path).read_text()))
     return min(sizes)

@@ -1,118 +1,124 @@
-"""Shuffles and draws, computed from the seed and the position alone.
+"""Shuffles, splits and random draws, computed from the seed and the position alone.
 
-Only integer arithmetic is used, never NumPy's generators, so the sequences are the same under
-every NumPy and in every release. Nothing has state, so any process can start anywhere.
+They use integer arithmetic and none of NumPy's generators, so the sequences are the same with every
+NumPy and in every release. Nothing has state, so any process can start anywhere. docs/format.md
+defines the sequences, and neither they nor the strings given to `keys` may change.
 """
 
 import hashlib
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from latentcache._util.types import Array
 from latentcache.errors import UsageError, warn
 
-Words = TypeVar("Words")
-
 GAMMA = 0x9E3779B97F4A7C15 - (1 << 64)
+"""SplitMix64's increment, as a signed 64-bit integer."""
 _ROUNDS = 8
-_FEWEST_BITS = 8
-"""A Feistel network on fewer bits is visibly uneven."""
+_MIN_BITS = 8
+"""A Feistel network on fewer bits gives visibly uneven permutations."""
 
 
 def keys(purpose: str, *numbers: int) -> Array:
-    """Eight 64-bit words. Hashing keeps neighbouring seeds and epochs unrelated."""
+    """Derive eight 64-bit keys. Hashing keeps neighbouring seeds and epochs unrelated."""
     message = ":".join([purpose, *(str(int(number)) for number in numbers)])
     return np.frombuffer(hashlib.blake2b(message.encode()).digest(), "<i8")
 
 
-def mix(words: Words) -> Words:
-    """SplitMix64's output function, in place. The words are int64, which torch has too."""
-    mixed: Any = words
+def mix(words: Any) -> Any:
+    """Apply SplitMix64's output function to an int64 array or tensor, in place, and return it.
+
+    The words are signed because torch has no arithmetic on uint64.
+    """
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 0)):
-        high = mixed >> shift
-        high &= (1 << 64 - shift) - 1
-        mixed ^= high
+        high = words >> shift
+        high &= (1 << 64 - shift) - 1  # Clear the copies of the sign bit.
+        words ^= high
         if factor:
-            mixed *= factor - (1 << 64)
+            words *= factor - (1 << 64)
     return words
 
 
 def bits(key: Array, counters: Array) -> Array:
-    """64 uniform bits for each counter: SplitMix64, jumped to that step."""
-    return mix(counters.astype(np.int64, copy=False) * GAMMA + key)
+    """Return 64 random bits for each counter: the output of SplitMix64 at that step."""
+    words: Array = mix(counters.astype(np.int64, copy=False) * GAMMA + key)
+    return words
 
 
 def draw(key: Array, counters: Array) -> Array:
-    """The top 32 of those bits."""
+    """Return a random integer below `2**32` for each counter: the top half of `bits`."""
     return (bits(key, counters).view(np.uint64) >> np.uint64(32)).view(np.int64)
 
 
-def shuffle(positions: Array, size: int, seed: int, epoch: int) -> Array:
-    """The values at these positions of a permutation of `range(size)`."""
-    round_keys = keys("order", seed, epoch).astype(np.uint32)
-    bits = max(_FEWEST_BITS, (size - 1).bit_length())
-    step = partial(_feistel, bits=bits, round_keys=round_keys)
-    if bits == _FEWEST_BITS:  # Walks are long in a tiny epoch, so each step is looked up.
-        step = partial(np.take, step(np.arange(1 << bits)))
-    values = step(positions)
-    # The network permutes a power of two. Values beyond the size walk on until they are inside.
-    outside = np.flatnonzero(values >= size)
-    while len(outside):
-        values[outside] = again = step(values[outside])
-        outside = outside[again >= size]
-    return values
-
-
-def _feistel(values: Array, bits: int, round_keys: Array) -> Array:
-    widths = bits - bits // 2, bits // 2
-    halves = [(values >> widths[1]).astype(np.uint32), values.astype(np.uint32)]
-    halves[1] &= np.uint32((1 << widths[1]) - 1)
-    for step in range(_ROUNDS):
-        side = step % 2
-        mixed = halves[1 - side] + round_keys[step]
-        mixed *= np.uint32(0x85EBCA6B)
-        mixed ^= mixed >> np.uint32(15)
-        mixed *= np.uint32(0xC2B2AE35)
-        mixed >>= np.uint32(32 - widths[side])
-        halves[side] ^= mixed
-    joined: Array = halves[0].astype(np.int64) << widths[1]
-    joined |= halves[1]
-    return joined
-
-
-@dataclass(frozen=True, kw_only=True)
-class RngContext:
-    """Where some samples stand in a run. Chance depends on nothing else."""
+class RngContext(NamedTuple):
+    """Where some samples are in a training run. Their random draws depend on nothing else."""
 
     seed: int
     epoch: int
     positions: Array
-    """Each sample's own."""
+    """The position of each sample in the epoch."""
     batch_size: int
-    """They are served this many at a time, which changes no draw."""
-    size: float
-    """Of an epoch. Infinite where positions do not come in order, and so tell no time."""
+    """The number of samples that are served at a time. It changes no draw."""
+    epoch_size: float
+    """The samples in an epoch, or infinity if positions do not show progress, as in a dataset."""
 
-    def draw(self, purpose: str, word: int = 0) -> Array:
-        """32 random bits for each sample."""
-        return draw(keys(purpose, self.seed, self.epoch)[word], self.positions)
+    def draw(self, purpose: str, key_index: int = 0) -> Array:
+        """Draw an integer below `2**32` for each sample. Each purpose and key is independent."""
+        return draw(keys(purpose, self.seed, self.epoch)[key_index], self.positions)
 
-    def below(self, bounds: Array | int, purpose: str, word: int = 0) -> Array:
-        """A uniform whole number below each bound."""
-        scaled: Array = self.draw(purpose, word) * bounds
+    def below(self, bounds: Array | int, purpose: str) -> Array:
+        """Draw an integer for each sample, uniformly from 0 to below its bound."""
+        scaled: Array = self.draw(purpose) * bounds
         scaled >>= 32
         return scaled
 
-    def epochs(self) -> Array:
-        """How long training has gone on."""
-        return self.epoch + self.positions / self.size
+    def elapsed_epochs(self) -> Array:
+        """Return how far training has come at each sample, such as 2.5 epochs."""
+        return self.epoch + self.positions / self.epoch_size
+
+
+def shuffle(positions: Array, size: int, seed: int, epoch: int) -> Array:
+    """Return the values at these positions of a random permutation of `range(size)`."""
+    round_keys = keys("order", seed, epoch).astype(np.uint32)
+    width = max(_MIN_BITS, (size - 1).bit_length())
+    permute = partial(_feistel, width=width, round_keys=round_keys)
+    if width == _MIN_BITS:  # A tiny epoch repeats the loop below often, so use a lookup table.
+        permute = partial(np.take, permute(np.arange(1 << width)))
+    values = permute(positions)
+    # The network permutes a power of two. Apply it again to any value that is not below `size`,
+    # which is known as cycle walking.
+    outside = np.flatnonzero(values >= size)
+    while len(outside):
+        values[outside] = again = permute(values[outside])
+        outside = outside[again >= size]
+    return values
+
+
+def _feistel(values: Array, width: int, round_keys: Array) -> Array:
+    """Permute the integers of `width` bits with a Feistel network."""
+    half_widths = width - width // 2, width // 2
+    halves = [(values >> half_widths[1]).astype(np.uint32), values.astype(np.uint32)]
+    halves[1] &= np.uint32((1 << half_widths[1]) - 1)
+    for round_index in range(_ROUNDS):
+        changing = round_index % 2
+        mixed = halves[1 - changing] + round_keys[round_index]
+        mixed *= np.uint32(0x85EBCA6B)
+        mixed ^= mixed >> np.uint32(15)
+        mixed *= np.uint32(0xC2B2AE35)
+        mixed >>= np.uint32(32 - half_widths[changing])
+        halves[changing] ^= mixed
+    joined: Array = halves[0].astype(np.int64) << half_widths[1]
+    joined |= halves[1]
+    return joined
 
 
 def validation_mask(uids: Array, fraction: float, seed: int) -> Array:
-    """Each episode's side follows from its own uid, so no other episode can move it."""
+    """Return, for each episode, whether it is in the validation split.
+
+    The answer follows from the episode's own uid, so adding or removing others does not change it.
+    """
     if not 0 < fraction < 1:
         raise UsageError(
             f"val cannot be {fraction!r}. Give a fraction between 0 and 1, or a list of episodes."
@@ -122,10 +128,10 @@ def validation_mask(uids: Array, fraction: float, seed: int) -> Array:
     scores = draw(keys("split", seed)[0], uids) / 2**32
     mask: Array = scores < fraction
     if mask.all() or not mask.any():
-        side = "training" if mask.all() else "validation"
-        mask[np.abs(scores - fraction).argmin()] ^= True
+        empty = "training" if mask.all() else "validation"
+        mask[np.abs(scores - fraction).argmin()] ^= True  # Move the episode that came closest.
         warn(
-            f"With val={fraction} and seed={seed}, none of {len(uids)} episodes falls to {side}, "
+            f"With val={fraction} and seed={seed}, none of {len(uids)} episodes falls to {empty}, "
             "so it takes the nearest. That one may change sides when episodes are added."
         )
     return mask

@@ -1,7 +1,7 @@
-"""One tensor of a stream, as the gather sees it."""
+"""Locate one key's rows in its memory-mapped shards, and scan through them."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,141 +10,156 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latentcache._util.types import Array
+from latentcache.store import tensorfile
 from latentcache.store.shards import variants_of
 from latentcache.store.snapshot import StoredKey
-from latentcache.store.tensorfile import nonfinite_rows
 
 _SCAN_BYTES = 2 << 20
 
 
 class Extent(NamedTuple):
+    """A range of bytes in a file."""
+
     path: Path
     offset: int
     nbytes: int
 
 
 class ShardView(NamedTuple):
+    """All of a key's mapped shards as one array, so that one call can copy rows from any of them.
+
+    The array covers the memory from the lowest shard to the highest, whatever lies between them.
+    The shards need not be a whole number of rows apart, so it is indexed in *units*: the largest
+    number of bytes that divides both the size of a row and the distances between the shards.
+    """
+
     units: Any
-    """uint8 `[count, bytes]`, as an array or a tensor. Only those within a row may be read."""
+    """A uint8 array or tensor `[units, bytes]`. Units outside the shards must never be read."""
     starts: Array
     """The unit at which each block begins."""
-    step: int
-    """The units in a row."""
+    row_units: int
+    """The number of units in a row."""
 
 
 class RowStore:
-    """Flat rows in one array for each shard, and where each block begins.
+    """The flattened rows of one key, and where each block of them lies.
 
-    A block is an episode, by its position in the episode table. In a text stream it is a text, by
-    its line in the index. With `varied`, each frame has a row for each of its variants.
+    A block is an episode, given by its position in the episode table. In a text stream it is a
+    text, given by its line in the stream's index. `shards`, `starts` and `counts` hold each block's
+    shard, its first row in that shard, and its number of rows.
+
+    With `augment`, a key that has variants is read from those instead. Each frame then has
+    `variants` consecutive rows.
     """
 
-    def __init__(self, rows: StoredKey, episodes: Array, *, varied: bool = False) -> None:
-        self.rows, self.spec, self.width = rows, rows.spec, math.prod(rows.spec.shape)
-        varied = varied and rows.variants > 0
-        self._tensor = variants_of(rows.tensor) if varied else rows.tensor
-        self.variants = rows.variants if varied else 1
+    def __init__(self, rows: StoredKey, episodes: Array, *, augment: bool = False) -> None:
+        self.rows, self.spec = rows, rows.spec
+        self.width = math.prod(rows.spec.shape)
         self.blocks = episodes
-        """Those that may be read."""
-        self.shard, self.start, self.counts = rows.shard, rows.start, rows.counts
+        """The blocks that may be read."""
+        self.shards, self.starts, self.counts = rows.shard, rows.start, rows.counts
         if rows.stream.kind == "texts":
-            self.shard, self.start, self.counts = (
-                rows.index[n] for n in ("shard", "start", "rows")
-            )
+            index = rows.index
+            self.shards, self.starts, self.counts = index["shard"], index["start"], index["rows"]
             self.blocks = np.arange(len(self.counts))
-        if varied:
-            self.start, self.counts = self.start * self.variants, self.counts * self.variants
+        self._tensor, self.variants = rows.tensor, 1
+        if augment and rows.variants:
+            self._tensor, self.variants = variants_of(rows.tensor), rows.variants
+            self.starts, self.counts = self.starts * self.variants, self.counts * self.variants
 
     @property
     def nbytes(self) -> int:
+        """The size of all the rows that may be read."""
         return int(self.counts[self.blocks].sum()) * self.spec.nbytes
 
-    def shards(self) -> list[int]:
-        return list(np.flatnonzero(np.bincount(self.shard[self.blocks])).tolist())
-
-    def array(self, shard: int) -> Array:
-        """`[rows, width]`, mapped."""
-        return self.rows.array(shard, self._tensor).reshape(-1, self.width)
-
     @cached_property
-    def span(self) -> ShardView:
-        arrays = {shard: self.array(shard) for shard in self.shards()}
-        return span_of(arrays, self.shard, self.start, self.spec.nbytes)
+    def shard_view(self) -> ShardView:
+        """The shards as one array. The first use maps them into memory."""
+        maps = {shard: self._map(shard) for shard in self._used_shards()}
+        addresses = np.array([array.ctypes.data for array in maps.values()])
+        low = int(addresses.min())
+        high = max(array.ctypes.data + array.nbytes for array in maps.values())
+        unit = math.gcd(self.spec.nbytes, *(addresses - low).tolist())
+        shard_starts = np.zeros(self.shards.max() + 1, np.int64)
+        shard_starts[list(maps)] = (addresses - low) // unit
+        # torch has no read-only tensors, so this array claims to be writable. It is only ever read.
+        # It refers to `maps` to keep the shards mapped for as long as it lives.
+        interface = {"data": (low, False), "shape": ((high - low) // unit, unit), "typestr": "|u1"}
+        units = np.asarray(SimpleNamespace(__array_interface__=interface, maps=maps))
+        row_units = self.spec.nbytes // unit
+        return ShardView(units, shard_starts[self.shards] + self.starts * row_units, row_units)
 
     def extents(self) -> Iterator[Extent]:
-        """The part of each shard that the blocks lie in."""
-        shards, nbytes = self.shard[self.blocks], self.spec.nbytes
-        for shard in self.shards():
-            file, own = self.rows.file(shard), self.blocks[shards == shard]
-            first, stop = (
-                int(self.start[own].min()),
-                int((self.start[own] + self.counts[own]).max()),
-            )
-            yield Extent(
-                file.path, file.offsets[self._tensor] + first * nbytes, (stop - first) * nbytes
-            )
+        """Yield the part of each shard's file that the blocks lie in."""
+        for shard in self._used_shards():
+            blocks = self.blocks[self.shards[self.blocks] == shard]
+            first = int(self.starts[blocks].min()) * self.spec.nbytes
+            stop = int((self.starts[blocks] + self.counts[blocks]).max()) * self.spec.nbytes
+            file = self.rows.file(shard)
+            yield Extent(file.path, file.offsets[self._tensor] + first, stop - first)
 
     def scan(self) -> Iterator[Array]:
-        """All rows of the blocks, in their order, a few megabytes at a time."""
+        """Yield all the blocks' rows in order, as chunks `[rows, width]` of a few megabytes."""
         return self._scan(self.blocks, 0, self.counts[self.blocks])
 
     @cached_property
-    def gaps(self) -> tuple[Array, Array]:
-        """The episodes and frames of the rows that hold NaN or infinity."""
-        nonfinite = self.rows.nonfinite
-        left, episodes, frames = self.blocks[nonfinite[self.blocks] > 0], [], []
-        # Recorders leave NaN in the last action or the first reward, so few episodes are read.
-        for usual in (self.counts - 1, np.zeros_like(self.counts)):
-            single = left[nonfinite[left] == 1]
-            episodes.append(single[self._find_gaps(single, usual[single], np.ones_like(single))])
-            frames.append(usual[episodes[-1]])
-            left = np.setdiff1d(left, episodes[-1], assume_unique=True)
+    def nonfinite_rows(self) -> tuple[Array, Array]:
+        """The episode and the frame of each row that holds NaN or infinity."""
+        # The stream's index counts such rows for each episode, so clean episodes are never read.
+        expected = self.rows.nonfinite
+        left = self.blocks[expected[self.blocks] > 0]
+        episodes, frames = [], []
+        # Recorders often leave NaN in the last action or the first reward. If an episode has only
+        # one bad row, look at those two rows before reading all of it.
+        for guess in (self.counts - 1, np.zeros_like(self.counts)):
+            single = left[expected[left] == 1]
+            found = single[self._find_nonfinite(single, guess[single], np.ones_like(single))]
+            episodes.append(found)
+            frames.append(guess[found])
+            left = np.setdiff1d(left, found, assume_unique=True)
         counts = self.counts[left]
-        places, ends = self._find_gaps(left, 0, counts), np.cumsum(counts)
-        owner = np.searchsorted(ends, places, side="right")
-        return np.r_[*episodes, left[owner]], np.r_[*frames, places - (ends - counts)[owner]]
+        bad_rows, ends = self._find_nonfinite(left, 0, counts), np.cumsum(counts)
+        which = np.searchsorted(ends, bad_rows, side="right")
+        return np.r_[*episodes, left[which]], np.r_[*frames, bad_rows - (ends - counts)[which]]
 
-    def _find_gaps(self, blocks: Array, first: Array | int, counts: Array) -> Array:
+    def _used_shards(self) -> list[int]:
+        return list(np.flatnonzero(np.bincount(self.shards[self.blocks])).tolist())
+
+    def _map(self, shard: int) -> Array:
+        """Return all the rows of a shard, memory-mapped, as `[rows, width]`."""
+        return self.rows.array(shard, self._tensor).reshape(-1, self.width)
+
+    def _find_nonfinite(self, blocks: Array, first: Array | int, counts: Array) -> Array:
+        """Return the indices of the rows with NaN or infinity, among those that `_scan` yields."""
         found, done = [blocks[:0]], 0
-        for piece in self._scan(blocks, first, counts):
-            found.append(done + nonfinite_rows(piece))
-            done += len(piece)
+        for chunk in self._scan(blocks, first, counts):
+            found.append(done + tensorfile.nonfinite_rows(chunk))
+            done += len(chunk)
         return np.concatenate(found)
 
     def _scan(self, blocks: Array, first: Array | int, counts: Array) -> Iterator[Array]:
+        """Yield `counts` rows of each block, from its row `first` on, in chunks."""
         step = max(1, _SCAN_BYTES // max(self.spec.nbytes, 16))
-        shards, starts = self.shard[blocks], self.start[blocks] + first
+        shards, starts = self.shards[blocks], self.starts[blocks] + first
+        # Read short blocks together. A group ends when it fills a chunk, or when the shard changes.
         groups = np.cumsum(counts) // step + np.cumsum(np.diff(shards, prepend=0) != 0)
-        for group in _stretches(groups):
-            array, (_, places) = self.array(shards[group][0]), ranges(starts[group], counts[group])
-            yield from (array.take(places[at : at + step], 0) for at in range(0, len(places), step))
+        for group in _equal_runs(groups):
+            array = self._map(shards[group][0])
+            _, rows = concat_ranges(starts[group], counts[group])
+            yield from (array.take(rows[at : at + step], 0) for at in range(0, len(rows), step))
 
 
-def _stretches(values: Array) -> list[slice]:
-    """Cut an array wherever its value changes."""
+def _equal_runs(values: Array) -> list[slice]:
+    """Return a slice for each run of equal values."""
     cuts = (np.flatnonzero(values[1:] != values[:-1]) + 1).tolist()
     return list(map(slice, [0, *cuts], [*cuts, len(values)])) if len(values) else []
 
 
-def ranges(starts: Array, counts: Array) -> tuple[Array, Array]:
-    """Lay ranges end to end. Returns each value's range, and the values."""
-    owner = np.repeat(np.arange(len(counts)), counts)
-    return owner, np.arange(len(owner)) + (starts - np.cumsum(counts) + counts)[owner]
+def concat_ranges(starts: Array, counts: Array) -> tuple[Array, Array]:
+    """Join the ranges `start` to `start + count`. Return each value's range, and the values.
 
-
-def span_of(arrays: Mapping[int, Array], shards: Array, starts: Array, row_bytes: int) -> ShardView:
-    """The memory from the lowest map to the highest, whatever lies between them.
-
-    `arrays` has the maps by shard, and `shards` and `starts` have an element for each block.
+    For example, starts `[5, 20]` and counts `[2, 3]` give `[0, 0, 1, 1, 1]` and
+    `[5, 6, 20, 21, 22]`.
     """
-    addresses = np.array([array.ctypes.data for array in arrays.values()])
-    low = int(addresses.min())
-    high = max(array.ctypes.data + array.nbytes for array in arrays.values())
-    unit = math.gcd(row_bytes, *(addresses - low).tolist())
-    firsts = np.zeros(max(*arrays, shards.max()) + 1, np.int64)
-    firsts[list(arrays)] = (addresses - low) // unit
-    # torch has no read-only tensors, so this claims to be writable. It is only ever read.
-    interface = {"data": (low, False), "shape": ((high - low) // unit, unit), "typestr": "|u1"}
-    units = np.asarray(SimpleNamespace(__array_interface__=interface, maps=arrays))
-    step = row_bytes // unit
-    return ShardView(units, firsts[shards] + starts * step, step)
+    which = np.repeat(np.arange(len(counts)), counts)
+    return which, np.arange(len(which)) + (starts - np.cumsum(counts) + counts)[which]

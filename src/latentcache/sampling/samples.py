@@ -1,7 +1,6 @@
-"""All samples of some episodes, served in whole batches."""
+"""The training samples of some episodes, from which batches and datasets are made."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,51 +9,70 @@ from latentcache.errors import UsageError, require_whole
 from latentcache.sampling.backend import Backend
 from latentcache.sampling.batches import Batches, Cursor
 from latentcache.sampling.fields import Field
-from latentcache.sampling.query import SampleQuery, SampleSpec, StatsOf
+from latentcache.sampling.query import GetStats, SampleQuery, SampleSpec
 from latentcache.sampling.readahead import Readahead
-from latentcache.sampling.schedule import Schedule, place_in_world
-from latentcache.sampling.state import Identity, identify
+from latentcache.sampling.schedule import Schedule, resolve_rank
 from latentcache.sampling.stats import Method, Stats
 
 if TYPE_CHECKING:
     import torch
 
     from latentcache.sampling.dataset import SampleDataset
-    from latentcache.sampling.torch_backend import Residents
+    from latentcache.sampling.torch_backend import ResidentRows
 
-_PREFETCH_TO_A_DEVICE = 2
+_ACCELERATOR_PREFETCH = 2
 
 
 class Samples:
-    """Made by `Cache.samples`. Its length is the number of samples in an epoch."""
+    """All the training samples that some episodes give for a set of fields.
+
+    Get one from `Cache.samples`, then call `batches`, or `dataset` for a `DataLoader`.
+    `len(samples)` is the number of samples in an epoch. `Samples` can be pickled and sent to
+    another process, which then reads the cache itself.
+
+    Example:
+        samples = lc.open("cache").samples({"action": lc.Window("action", range(5))})
+        samples.dropped  # {"edges": 24, "nan": 0, "missing": 0}
+        for batch in samples.batches(64):
+            print(batch["action"].shape)
+    """
 
     fields: Mapping[str, Field]
+    """The fields that were given to `Cache.samples`, by name."""
     training: bool
-    """Whether posteriors and variants are drawn, texts dropped, and curricula followed."""
+    """Whether the samples use posterior draws, augmented variants, text dropout and curricula."""
     stats: Mapping[str, Stats]
-    """Of each normalised field."""
-    dropped: Mapping[str, int]
-    """How many frames or clips are no sample: at `edges`, for `nan`, and in `missing` episodes."""
-    filled: Mapping[str, int]
-    """Of each field that fills or masks NaN, how many of its rows hold some."""
-    unused_episodes: list[int]
-    """The episodes that give no sample at all."""
+    """The statistics of each normalised field, by the field's name.
 
-    def __init__(self, spec: SampleSpec, stats_of: StatsOf) -> None:
-        self._bound = bound = SampleQuery(spec, stats_of)
-        self.fields, self.training, index = spec.fields, spec.training, bound.index
-        self.stats = {name: values.stats for name, values in bound.values.items() if values.stats}
-        self.filled = {n: v.count_gaps() for n, v in bound.values.items() if v.field.nan != "drop"}
-        lengths, numbers = spec.snapshot.lengths, spec.snapshot.numbers
-        absent = int(lengths[spec.episodes].sum() - lengths[bound.episodes].sum())
-        self.dropped = {"edges": index.at_edges, "nan": index.with_nan, "missing": absent}
-        self.unused_episodes = numbers[
-            spec.episodes[~np.isin(spec.episodes, index.episodes)]
-        ].tolist()
-        if not index.size:
-            raise UsageError(self._why_empty())
-        self._pager = Readahead(bound.tables.values())
-        self._residents: dict[torch.device, Residents] = {}
+    They fit the shape that the field has in a batch, so `stats[name].denormalize` undoes the
+    normalisation of `batch[name]`.
+    """
+    dropped: Mapping[str, int]
+    """The number of frames or clips that give no sample, by reason.
+
+    `edges` counts those too near the start or end of their episode, and `nan` those whose sample
+    could contain NaN or infinity. `missing` counts the frames of episodes that a key lacks.
+    """
+    filled: Mapping[str, int]
+    """For each field that replaces NaN and infinity, the number of its rows that contain any."""
+    unused_episodes: list[int]
+    """The numbers of the episodes that give no sample at all."""
+
+    def __init__(self, spec: SampleSpec, get_stats: GetStats) -> None:
+        self._bound = query = SampleQuery(spec, get_stats)
+        if not query.index.size:
+            raise UsageError(_why_empty(query))
+        self.fields, self.training = spec.fields, spec.training
+        transforms = query.values.values()
+        self.stats = {t.name: t.stats for t in transforms if t.stats}
+        self.filled = {t.name: t.count_nonfinite() for t in transforms if t.field.nan != "drop"}
+        index, lengths = query.index, spec.snapshot.lengths
+        missing = int(lengths[spec.episodes].sum() - lengths[query.episodes].sum())
+        self.dropped = {"edges": index.at_edges, "nan": index.with_nan, "missing": missing}
+        unused = spec.episodes[~np.isin(spec.episodes, index.episodes)]
+        self.unused_episodes = spec.snapshot.numbers[unused].tolist()
+        self._readahead = Readahead(query.stores.values())
+        self._resident_rows: dict[torch.device, ResidentRows] = {}
 
     def __len__(self) -> int:
         return self._bound.index.size
@@ -64,7 +82,7 @@ class Samples:
         return f"<{len(self):,} samples of {', '.join(self.fields)}; dropped {dropped or 'none'}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Another process gets no rows and no index, and measures nothing again.
+        # A pickle holds no rows and no index. It holds the statistics, which are slow to compute.
         return _rebuild, (self._bound.spec, self._bound.stats)
 
     def batches(
@@ -86,28 +104,72 @@ class Samples:
         resident: bool = False,
         reuse: bool = False,
     ) -> Batches:
-        """Iterate over dicts of tensors, with each sample's `episode` and `frame`.
+        """Iterate over the samples in batches.
 
-        The sample at a position of an epoch, and all its draws, depend only on `seed`, the epoch
-        and the position. Each step, all ranks together take the next `batch_size * world_size`
-        positions, beginning at `start`. Rank and world size default to `torch.distributed`'s.
+        A batch is a dict with a tensor `[B, ...]` for each field. It also has `episode` and
+        `frame`, int64 `[B]`, which say where each sample comes from. You may keep a batch or change
+        it in place, unless you pass `reuse`.
 
-        Floats come as `dtype`. `numpy` gives arrays, and imports no torch. A thread keeps
-        `prefetch` batches ahead: by default 2 for an accelerator, and none for the CPU. `resident`
-        copies all the rows to `device`, once. A batch is the caller's to keep or change, unless
-        `reuse` lets the next one overwrite it.
+        The seed, the epoch and a position in that epoch decide which sample comes there, and all
+        of its random draws. Nothing else does, and the result is the same in every release.
+
+        With several ranks, each step takes the next `batch_size * world_size` samples of the epoch,
+        and every rank gets the same number of batches. A shuffled epoch drops the samples that do
+        not divide evenly among the ranks. An unshuffled epoch serves them all, so the ranks' last
+        batches can differ in size by one, and can be empty.
+
+        Args:
+            batch_size: The number of samples in a batch, for each rank.
+            seed: The seed of the order and of all random draws. Use the same on every rank.
+            epoch: The number of the first epoch to serve, counted from 0.
+            epochs: The number of epochs to serve.
+            start: The position in the first epoch at which to begin, counted in samples.
+            shuffle: Whether to shuffle. If false, samples come in order of episode and frame.
+            drop_last: Whether to drop an epoch's last batch unless it is full.
+            rank: This process's number, from 0 to `world_size - 1`. The default is its rank in
+                `torch.distributed`, or 0 if that is not initialised.
+            world_size: The number of processes that divide each epoch among them. The default is
+                that of `torch.distributed`, or 1 if that is not initialised.
+            dtype: The type of floating-point values: float16, bfloat16, float32 or float64.
+                Integers keep their type unless they are normalised.
+            device: The torch device to put the batches on. Rows are copied there in their stored
+                type, then cast and normalised.
+            numpy: Whether batches hold NumPy arrays instead of tensors. If so, torch is not
+                imported.
+            prefetch: The number of batches that a background thread keeps ready. The default is 2
+                for an accelerator, and 0 for the CPU.
+            resident: Whether to copy all the rows to `device` once, and gather the batches there.
+            reuse: Whether the next batch may overwrite this one's memory. That is faster for large
+                rows on the CPU.
+
+        Returns:
+            A `Batches` iterator, which can save its position and resume from it.
+
+        Raises:
+            UsageError: An argument has a value that cannot be used, the device is not available,
+                or resident rows do not fit on it. With float16, the iterator also raises this if a
+                value is too large for that type.
+            CacheError: `gc` has removed this version of the cache.
+
+        Example:
+            samples = lc.open("cache").samples({"context": lc.Window("dino/top", [-1, 0])})
+            for epoch in range(2):
+                for batch in samples.batches(64, seed=0, epoch=epoch):
+                    print(batch["context"].shape)  # [64, 2, 16, D], or smaller at an epoch's end
         """
         require_whole(1, batch_size=batch_size or 0, epochs=epochs or 0, world_size=world_size)
         require_whole(0, seed=seed, epoch=epoch, start=start, rank=rank, prefetch=prefetch)
-        rank, world_size = place_in_world(rank, world_size)
+        rank, world_size = resolve_rank(rank, world_size)
+        cursor = Cursor(seed or 0, epoch or 0, int(start or 0))
         schedule = Schedule(
-            size=len(self),
+            epoch_size=len(self),
+            stop_epoch=cursor.epoch + epochs,
             batch_size=int(batch_size),
             rank=int(rank),
             world_size=int(world_size),
             shuffle=bool(shuffle),
             drop_last=drop_last,
-            rows=sum(reader.rows for reader in self._bound.readers.values()),
+            rows_per_sample=sum(reader.rows for reader in self._bound.readers.values()),
         )
         self._bound.spec.snapshot.require_current()
         if not numpy:
@@ -115,64 +177,71 @@ class Samples:
         elif resident or str(device) != "cpu":
             raise UsageError("numpy=True gives plain arrays. Leave out device and resident.")
         else:
-            backend = Backend(dtype, self._pager)
+            backend = Backend(dtype, self._readahead)
         if prefetch is None:
-            prefetch = 0 if backend.on_cpu else _PREFETCH_TO_A_DEVICE
-        if reuse:
+            prefetch = 0 if backend.on_cpu else _ACCELERATOR_PREFETCH
+        if reuse and backend.on_cpu:  # An accelerator's allocator reuses memory safely by itself.
             backend.reuse(prefetch + 1)
-        place = Cursor(seed or 0, epoch or 0, int(start or 0))
-        return Batches(
-            self._bound,
-            lambda: self._identity,
-            backend,
-            schedule,
-            place,
-            epochs=epochs,
-            prefetch=prefetch,
-        )
+        return Batches(self._bound, backend, schedule, cursor, prefetch)
 
     def dataset(self, *, seed: int = 0, dtype: "torch.dtype | str" = "float32") -> "SampleDataset":
-        """The samples as a map-style `Dataset`. Give a `DataLoader` its `collate`."""
+        """Wrap the samples as a map-style torch `Dataset`, for a trainer that needs one.
+
+        Here the `DataLoader` decides the order. Give it the dataset's `collate` as `collate_fn`.
+
+        Args:
+            seed: The seed of the samples' random draws.
+            dtype: The type of floating-point values, as for `batches`.
+
+        Returns:
+            A `SampleDataset` with one item for each sample.
+
+        Raises:
+            UsageError: `seed` is not a whole number of 0 or more, or `dtype` is not floating-point.
+
+        Example:
+            data = lc.open("cache").samples({"latent": lc.Window("dino/top")}).dataset(seed=0)
+            loader = torch.utils.data.DataLoader(data, 64, shuffle=True, collate_fn=data.collate)
+            next(iter(loader))["latent"].shape  # [64, 16, D]
+        """
         from latentcache.sampling.dataset import SampleDataset
 
         require_whole(0, seed=seed)
         return SampleDataset(self, seed, dtype)
 
-    @cached_property
-    def _identity(self) -> Identity:
-        return identify(self._bound)
-
     def _tensor_backend(self, dtype: Any, device: Any, *, resident: bool) -> Backend:
         from latentcache.sampling import torch_backend
 
-        target = torch_backend.find_device(device)
+        device = torch_backend.find_device(device)
         if not resident:
-            return torch_backend.TensorBackend(dtype, self._pager, target)
-        backend = torch_backend.ResidentBackend(dtype, self._pager, target)
-        backend.load(self._bound.tables.values(), self._residents.setdefault(target, {}))
+            return torch_backend.TensorBackend(dtype, self._readahead, device)
+        backend = torch_backend.ResidentBackend(dtype, self._readahead, device)
+        backend.load(self._bound.stores.values(), self._resident_rows.setdefault(device, {}))
         return backend
 
-    def _why_empty(self) -> str:
-        bound = self._bound
-        if bound.index.with_nan:
-            return (
-                "Every sample would hold NaN or infinity. Leave out the column that has them, or "
-                'give its field nan="mask" or a number.'
-            )
-        lengths = bound.spec.snapshot.lengths[bound.episodes]
-        reaches = list(filter(None, (reader.reach() for reader in bound.readers.values())))
-        back = max(0, *(reach.back for reach in reaches))
-        ahead = max(0, *(int((lengths - 1 - r.last[bound.episodes]).min()) for r in reaches))
-        if bound.clips:
-            need = f"No clip begins with the {back} frames before it and {ahead} after that"
-        else:
-            need = f"No episode can serve these fields: they need {back + ahead + 1} frames"
+
+def _why_empty(query: SampleQuery) -> str:
+    """Return the message for fields that no frame or clip can serve."""
+    if query.index.with_nan:
         return (
-            f"{need}{' the fields need' if bound.clips else ''}, and the episodes have "
-            f"{lengths.min()} to {lengths.max()}. Shorten the windows or the goal's stride, or "
-            'pass edges="pad".'
+            "Every sample would hold NaN or infinity. Leave out the column that has them, or "
+            'give its field nan="mask" or a number.'
         )
+    lengths = query.spec.snapshot.lengths[query.episodes]
+    ranges = [valid for reader in query.readers.values() if (valid := reader.valid_range())]
+    before = max(0, *(valid.first for valid in ranges))
+    after = max(0, *(int((lengths - 1 - valid.last[query.episodes]).min()) for valid in ranges))
+    if query.clips:
+        need = f"No clip begins with the {before} frames before it and {after} after that"
+        need += " the fields need"
+    else:
+        need = f"No episode can serve these fields: they need {before + after + 1} frames"
+    return (
+        f"{need}, and the episodes have {lengths.min()} to {lengths.max()}. Shorten the windows or "
+        'the goal\'s stride, or pass edges="pad".'
+    )
 
 
 def _rebuild(spec: SampleSpec, stats: Mapping[tuple[str, Method], Stats]) -> Samples:
+    """Unpickle `Samples`. Users' pickles name this function, so it must not move."""
     return Samples(spec, lambda key, method: stats[key, method])

@@ -1,4 +1,8 @@
-"""Which positions of an epoch one rank takes, step by step."""
+"""Decide which positions of an epoch one rank takes, and in which batches.
+
+In one step, every rank takes one batch. Together they take the next `batch_size * world_size`
+positions, with rank 0 first.
+"""
 
 import sys
 from collections.abc import Iterator
@@ -10,71 +14,85 @@ import numpy as np
 from latentcache._util.types import Array
 from latentcache.errors import UsageError
 
-_MOST_POSITIONS = 1 << 15
-_MOST_ROWS = 1 << 20
-"""Index arithmetic is done for so many at once, which spreads the cost of its calls."""
+# A group of batches has at most this many samples, and reads at most this many rows.
+_MAX_GROUP_SAMPLES = 1 << 15
+_MAX_GROUP_ROWS = 1 << 20
 
 
 class BatchGroup(NamedTuple):
-    """Batches of one size."""
+    """Consecutive batches of one size, whose index arithmetic is done together.
+
+    For a single batch, the overhead of each NumPy call would outweigh the arithmetic.
+    """
 
     positions: Array
-    size: int
+    """The position in the epoch of each sample, batch after batch."""
+    batch_size: int
     ends: range
-    """Where all ranks together stand after each."""
+    """For each batch, the position that all ranks together have reached after it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    size: int
+    """How one rank goes through the epochs. `Samples.batches` explains the options."""
+
+    epoch_size: int
+    """The number of samples in an epoch."""
+    stop_epoch: int
+    """The first epoch that is not served."""
     batch_size: int
     rank: int
     world_size: int
     shuffle: bool
     drop_last: bool
-    rows: int
-    """How many a sample takes."""
+    rows_per_sample: int
 
     def count(self, start: int) -> int:
-        full, short = self._cut(start)
-        return full + len(short)
+        """Return the number of batches from position `start` to the end of the epoch."""
+        full_steps, last_steps = self._divide(start)
+        return full_steps + len(last_steps)
 
-    def steps(self, start: int) -> Iterator[BatchGroup]:
-        step, (full, short) = self.batch_size * self.world_size, self._cut(start)
-        own = self.rank * self.batch_size + np.arange(min(self.batch_size, self.size))
-        most = min(_MOST_POSITIONS, _MOST_ROWS // max(1, self.rows)) // self.batch_size
-        stop, together = start + full * step, 1
+    def groups(self, start: int) -> Iterator[BatchGroup]:
+        """Yield this rank's batches, from position `start` to the end of the epoch."""
+        full_steps, last_steps = self._divide(start)
+        step = self.batch_size * self.world_size
+        own = self.rank * self.batch_size + np.arange(min(self.batch_size, self.epoch_size))
+        max_samples = min(_MAX_GROUP_SAMPLES, _MAX_GROUP_ROWS // max(1, self.rows_per_sample))
+        stop = start + full_steps * step
+        group_steps = 1  # Groups start small and grow, so that the first batch comes quickly.
         while start < stop:
-            end = min(start + together * step, stop)
+            end = min(start + group_steps * step, stop)
             positions = np.add.outer(np.arange(start, end, step), own).ravel()
             yield BatchGroup(positions, self.batch_size, range(start + step, end + 1, step))
-            # The first batch does not wait for the arithmetic of many.
-            start, together = end, max(1, min(4 * together, most))
-        for count in short:
+            start = end
+            group_steps = max(1, min(4 * group_steps, max_samples // self.batch_size))
+        for count in last_steps:
+            # Each rank's part begins at `count * rank / world_size`, rounded up.
             low, high = (-(-count * rank // self.world_size) for rank in (self.rank, self.rank + 1))
-            start += count
-            yield BatchGroup(
-                start - count + np.arange(low, high), high - low, range(start, start + 1)
-            )
+            end = start + count
+            yield BatchGroup(start + np.arange(low, high), high - low, range(end, end + 1))
+            start = end
 
-    def _cut(self, start: int) -> tuple[int, list[int]]:
-        """The number of full steps, and how many positions each of the others takes in all."""
-        world, step = self.world_size, self.batch_size * self.world_size
-        full, rest = divmod(self.size - start, step)
+    def _divide(self, start: int) -> tuple[int, list[int]]:
+        """Return the number of full steps, and the size over all ranks of each step after them."""
+        ranks, step = self.world_size, self.batch_size * self.world_size
+        full_steps, rest = divmod(self.epoch_size - start, step)
         if self.drop_last or not rest:
-            return full, []
+            return full_steps, []
         if self.shuffle:
-            return full, [rest - rest % world] if rest >= world else []
-        if rest < world < step and full:  # The step before lends each rank a sample.
-            return full - 1, [step - world, rest + world]
-        return full, [rest]
+            return full_steps, [rest - rest % ranks] if rest >= ranks else []
+        if rest < ranks < step and full_steps:
+            # Move one sample per rank from the last full step, so that no batch is empty.
+            return full_steps - 1, [step - ranks, rest + ranks]
+        return full_steps, [rest]
 
 
-def place_in_world(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    group = sys.modules.get("torch.distributed")  # Unless it is imported, there is no group.
-    if group and group.is_available() and group.is_initialized() and world_size != 1:
-        rank = group.get_rank() if rank is None else rank
-        world_size = world_size or group.get_world_size()
+def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """Return the rank and the world size, taking those not given from `torch.distributed`."""
+    dist = sys.modules.get("torch.distributed")  # If it is not imported, it is not initialised.
+    if dist and dist.is_available() and dist.is_initialized() and world_size != 1:
+        rank = dist.get_rank() if rank is None else rank
+        world_size = world_size or dist.get_world_size()
     world_size = world_size or 1
     if (rank is None and world_size > 1) or (rank or 0) >= world_size:
         raise UsageError(

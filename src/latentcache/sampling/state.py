@@ -1,8 +1,12 @@
-"""What a saved position belongs to, so that no other samples go on from it."""
+"""Identify the samples that a saved position belongs to, so that no others resume from it.
+
+Users' checkpoints store these names and digests. Changing a string in `identify`, or what goes into
+a digest, would make every saved state unusable.
+"""
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,38 +14,41 @@ from latentcache._util import text
 from latentcache._util.hashing import Hasher, digest, raw
 from latentcache.errors import MismatchError
 from latentcache.sampling.fields import Field
-from latentcache.sampling.query import SampleQuery
 
-Identity = dict[str, str]
-"""A digest of each thing that decides a batch, by the words that a message has for it."""
+if TYPE_CHECKING:
+    from latentcache.sampling.query import SampleQuery
 
 
-def identify(bound: SampleQuery) -> Identity:
-    """It survives a move of the cache, and versions that change only other streams."""
-    spec, episodes = bound.spec, bound.episodes
-    snapshot = spec.snapshot
-    labels = [(snapshot.tasks(at), snapshot.segments(at)) for at in episodes.tolist()]
+def identify(query: "SampleQuery") -> dict[str, str]:
+    """Digest each thing that decides a batch, under the words that an error message uses for it.
+
+    The result stays the same if the cache moves, or if a new version changes only other streams.
+    """
+    snapshot, episodes = query.spec.snapshot, query.episodes
+    texts = [(snapshot.tasks(episode), snapshot.segments(episode)) for episode in episodes.tolist()]
     contents = (snapshot.table[name][episodes] for name in ("uid", "content"))
     identity = {
-        "the episodes": digest(labels, [Hasher(raw(each)).hexdigest() for each in contents]),
-        "edges": spec.edges,
-        "training": str(spec.training),
+        "the episodes": digest(texts, [Hasher(raw(each)).hexdigest() for each in contents]),
+        "edges": query.spec.edges,
+        "training": str(query.spec.training),
     }
-    identity |= {f"the rows of {rows.key}": rows.identity(episodes) for rows in bound.tables}
-    for name, field in spec.fields.items():
-        values = bound.values.get(name)
-        keys = [table.rows.key for table in values.tables] if values else []
-        keys += ["joined"] * isinstance(values and values.field.key, tuple)
+    identity |= {f"the rows of {stored.key}": stored.identity(episodes) for stored in query.stores}
+    for name, field in query.spec.fields.items():
+        transform = query.values.get(name)
+        keys = [store.rows.key for store in transform.stores] if transform else []
+        if transform and isinstance(transform.field.key, tuple):
+            keys.append("joined")
         identity[f"the field {name}"] = digest(type(field).__name__, keys, _options(field))
-        if values and (stats := values.stats):
-            # In float32, since sums in float64 differ from one processor to another.
-            rounded = np.array([stats.mean, stats.std], np.float32)
+        if transform and transform.stats:
+            # Round to float32, because sums in float64 differ from one processor to another.
+            rounded = np.array([transform.stats.mean, transform.stats.std], np.float32)
             identity[f"the statistics of {name}"] = Hasher(raw(rounded)).hexdigest()
     return identity
 
 
-def require_same(saved: Mapping[str, Any], identity: Identity) -> None:
-    if changed := [name for name in {*saved, *identity} if saved.get(name) != identity.get(name)]:
+def require_same_samples(saved: Mapping[str, Any], current: Mapping[str, str]) -> None:
+    """Compare two results of `identify`, and raise an error that names what differs."""
+    if changed := [name for name in {*saved, *current} if saved.get(name) != current.get(name)]:
         raise MismatchError(
             f"This state was saved for other samples. What differs: {text.listing(changed)}. "
             "Open the cache's version of that time with the same fields and split, or begin a new "
@@ -50,17 +57,17 @@ def require_same(saved: Mapping[str, Any], identity: Identity) -> None:
 
 
 def _options(field: Field) -> dict[str, str]:
-    """Less the defaults, so that a release can add an option."""
-    chosen = ((option, getattr(field, option.name)) for option in fields(field))
+    """Return a field's options without those at their default, so that a release can add one."""
+    values = ((option, getattr(field, option.name)) for option in fields(field))
     return {
-        option.name: _plain(value)
-        for option, value in chosen
+        option.name: _canonical(value)
+        for option, value in values
         if option.name not in ("key", "normalize") and value != option.default
     }
 
 
-def _plain(value: object) -> str:
-    """The same for 1, 1.0 and NumPy's."""
+def _canonical(value: object) -> str:
+    """Write a value as text that is the same for 1, 1.0 and NumPy's numbers."""
     if isinstance(value, dict | tuple):
-        return str([*map(_plain, value.items() if isinstance(value, dict) else value)])
+        return str([*map(_canonical, value.items() if isinstance(value, dict) else value)])
     return repr(float(value)) if isinstance(value, int | float | np.number) else repr(value)

@@ -1,4 +1,7 @@
-"""What normalising subtracts, and what it divides by."""
+"""The statistics that values are normalised with.
+
+Users pickle `Stats`, so this module's path and the attribute names must not change.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -9,59 +12,122 @@ from numpy.typing import ArrayLike
 from latentcache._util.types import Array
 from latentcache.errors import UsageError
 
-STD_FLOOR = 1e-6
+_MIN_STD = 1e-6
 
 Method = Literal["zscore", "minmax", "quantile"]
-Values = TypeVar("Values")
+ArrayOrTensor = TypeVar("ArrayOrTensor")
 
 
 @dataclass(frozen=True, init=False, eq=False)
 class Stats:
-    """A mean and a deviation for each element of a row. Deviations are at least 1e-6."""
+    """A mean and a standard deviation for each element of a row.
+
+    Normalising computes `(values - mean) / std`. `Cache.stats` computes these statistics from the
+    cache. To use your own, construct a `Stats` and give it to a field as `normalize=`.
+
+    Args:
+        mean: The values to subtract, in the shape of one row or any shape that broadcasts to it.
+        std: The values to divide by, in a shape that broadcasts with `mean`. Values below 1e-6 are
+            raised to 1e-6.
+
+    Raises:
+        UsageError: A value is NaN or infinite, a standard deviation is negative, or the shapes do
+            not broadcast.
+
+    Example:
+        stats = lc.Stats(mean=[256, 256], std=[100, 100])
+        samples = lc.open("cache").samples({"action": lc.Window("action", normalize=stats)})
+    """
 
     mean: Array
+    """The values that normalising subtracts, as a read-only float64 array."""
     std: Array
+    """The values that normalising divides by, in the shape of `mean`. Each is at least 1e-6."""
 
     def __init__(self, mean: ArrayLike, std: ArrayLike) -> None:
         try:
-            centre, spread = np.broadcast_arrays(np.asarray(mean, float), np.asarray(std, float))
-            if not (np.isfinite(centre).all() and np.isfinite(spread).all()) or (spread < 0).any():
+            mean, std = np.broadcast_arrays(np.asarray(mean, float), np.asarray(std, float))
+            if not (np.isfinite(mean).all() and np.isfinite(std).all()) or (std < 0).any():
                 raise ValueError("a value is NaN, infinite, or a negative deviation")
         except (TypeError, ValueError) as error:
             raise UsageError(
                 f"These statistics cannot be used: {error}. Give finite numbers of one shape."
             ) from error
-        for name, values in (("mean", centre), ("std", np.maximum(spread, STD_FLOOR))):
+        for name, values in (("mean", mean), ("std", np.maximum(std, _MIN_STD))):
             frozen = np.array(values)
             frozen.flags.writeable = False
             object.__setattr__(self, name, frozen)
 
     @classmethod
     def from_range(cls, low: ArrayLike, high: ArrayLike) -> "Stats":
-        """Statistics that map `low` to -1 and `high` to 1. Nothing is clipped."""
+        """Make statistics that map `low` to -1 and `high` to 1.
+
+        Values outside the range are not clipped, so normalising can be undone.
+
+        Args:
+            low: The values that become -1, in the shape of one row or any shape that broadcasts
+                to it.
+            high: The values that become 1, in a shape that broadcasts with `low`.
+
+        Returns:
+            A `Stats` whose `mean` is the middle of the range, and whose `std` is half its width.
+
+        Raises:
+            UsageError: A value is NaN or infinite, a `low` is above its `high`, or the shapes do
+                not broadcast.
+
+        Example:
+            stats = lc.Stats.from_range([0, 0], [512, 512])
+            stats.normalize(np.array([0.0, 384.0]))  # [-1.0, 0.5]
+        """
         try:
-            ends = np.asarray(low, float), np.asarray(high, float)
-            return cls((ends[1] + ends[0]) / 2, (ends[1] - ends[0]) / 2)
+            low, high = np.asarray(low, float), np.asarray(high, float)
+            return cls((high + low) / 2, (high - low) / 2)
         except (TypeError, ValueError) as error:
             raise UsageError(
                 "This range cannot be used. Give finite numbers of one shape, with no `low` above "
                 "its `high`."
             ) from error
 
-    def normalize(self, values: Values) -> Values:
-        """Scale a NumPy array or torch tensor whose last axes are a row's."""
-        mean, std = self._like(values)
-        scaled: Values = (values - mean) / std
+    def normalize(self, values: ArrayOrTensor) -> ArrayOrTensor:
+        """Compute `(values - mean) / std`.
+
+        Args:
+            values: A NumPy array or a torch tensor, whose last axes have the shape of `mean`.
+
+        Returns:
+            A new floating-point array, or a new tensor on the same device.
+
+        Example:
+            cache = lc.open("cache")
+            scaled = cache.stats("action").normalize(cache.read("action", episode=3))
+        """
+        mean, std = self._converted_for(values)
+        scaled: ArrayOrTensor = (values - mean) / std
         return scaled
 
-    def denormalize(self, values: Values) -> Values:
-        """Undo `normalize`, as on a policy's output."""
-        mean, std = self._like(values)
-        restored: Values = values * std + mean
+    def denormalize(self, values: ArrayOrTensor) -> ArrayOrTensor:
+        """Compute `values * std + mean`, which undoes `normalize`.
+
+        Use it to turn a policy's output back into the dataset's units.
+
+        Args:
+            values: A NumPy array or a torch tensor, whose last axes have the shape of `mean`.
+
+        Returns:
+            A new floating-point array, or a new tensor on the same device.
+
+        Example:
+            predicted = torch.zeros(8, 2)
+            actions = lc.open("cache").stats("action").denormalize(predicted)
+        """
+        mean, std = self._converted_for(values)
+        restored: ArrayOrTensor = values * std + mean
         return restored
 
-    def _like(self, values: Any) -> tuple[Any, Any]:
-        if hasattr(values, "new_tensor"):
+    def _converted_for(self, values: Any) -> tuple[Any, Any]:
+        """Return `mean` and `std` in a type, and on a device, that suit `values`."""
+        if hasattr(values, "new_tensor"):  # This recognises a tensor without importing torch.
             like = values if values.is_floating_point() else values.float()
             return like.new_tensor(self.mean), like.new_tensor(self.std)
         dtype = np.result_type(np.asarray(values), np.float32)

@@ -10,41 +10,41 @@ from torch import Tensor
 from latentcache._util import text
 from latentcache._util.types import Array
 from latentcache.errors import UsageError
-from latentcache.sampling.backend import Backend, Batch, Data, Select, Take
+from latentcache.sampling.backend import AnyArray, Backend, Batch, Select, Take
 from latentcache.sampling.readahead import Readahead
 from latentcache.sampling.row_store import RowStore, ShardView
 
-Residents = dict[RowStore, ShardView]
-"""Tables' rows on one device."""
+ResidentRows = dict[RowStore, ShardView]
+"""A copy of each store's rows on one device."""
 
 
 class TensorBackend(Backend):
-    """Gathers on torch's threads. Rows cross to a device as stored, and are finished there."""
+    """Copies rows on torch's threads.
+
+    The rows go to the device in their stored type, and are cast and normalised there.
+    """
 
     xp = torch
 
-    def __init__(self, dtype: Any, pager: Readahead, device: torch.device) -> None:
-        super().__init__(getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype, pager)
+    def __init__(self, dtype: Any, readahead: Readahead, device: torch.device) -> None:
+        dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+        super().__init__(dtype, readahead)
         self.device, self.on_cpu = device, device.type == "cpu"
-        self.widest = "float32" if device.type == "mps" else "float64"
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-
-    def reuse(self, batches: int) -> None:
-        if self.on_cpu:  # An accelerator's allocator reuses memory by itself, and safely.
-            super().reuse(batches)
+        self.widest_float = "float32" if device.type == "mps" else "float64"
+        self._cuda_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def launch(self, make: Callable[[], Batch]) -> Callable[[], Batch]:
-        if self._stream is None:
+        if self._cuda_stream is None:
             return super().launch(make)
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._cuda_stream):
             batch = super().launch(make)()
-        made = self._stream.record_event()
+        ready = self._cuda_stream.record_event()
 
         def hand_over() -> Batch:
-            users = torch.cuda.current_stream(self.device)
-            users.wait_event(made)
+            user_stream = torch.cuda.current_stream(self.device)
+            user_stream.wait_event(ready)
             for tensor in batch.values():
-                tensor.record_stream(users)
+                tensor.record_stream(user_stream)
             return batch
 
         return hand_over
@@ -62,7 +62,7 @@ class TensorBackend(Backend):
         return torch.from_numpy(np.empty(shape, dtype))
 
     def put(self, values: Array) -> Tensor:
-        return self._send(torch.from_numpy(values))
+        return self._to_device(torch.from_numpy(values))
 
     def cast(self, values: Tensor, dtype: str) -> Tensor:
         if values.dtype == self.dtype(dtype):
@@ -72,36 +72,40 @@ class TensorBackend(Backend):
     def split(self, values: Tensor, size: int) -> list[Tensor]:
         if values.shape[0] == size:
             return [values]
-        if self.on_cpu and values.dtype != torch.bfloat16:  # Storages of their own, with no copy.
+        if self.on_cpu and values.dtype != torch.bfloat16:
+            # Going through NumPy gives each batch a torch storage of its own, without a copy.
             return list(map(torch.from_numpy, super().split(values.numpy(), size)))
         return [batch.clone() for batch in values.split(size)]
 
-    def plan_take(self, table: RowStore, places: Array, run: int) -> Take:
-        take = super().plan_take(table, places, run)
-        # `reuse` gives no room on a device.
-        return take if self.on_cpu else lambda first, stop, _: self._send(take(first, stop, None))
+    def _plan_take(self, store: RowStore, starts: Array, run: int) -> Take:
+        take = super()._plan_take(store, starts, run)
+        if self.on_cpu:
+            return take
+        # `out` is always None here, because `reuse` keeps no buffers on an accelerator.
+        return lambda start, stop, out: self._to_device(take(start, stop, None))
 
-    def _send(self, tensor: Tensor) -> Tensor:
+    def _to_device(self, tensor: Tensor) -> Tensor:
         if self.on_cpu:
             return tensor
-        if self._stream is not None:
+        if self._cuda_stream is not None:
             return tensor.pin_memory().to(self.device, non_blocking=True)
-        is_wide = tensor.dtype == torch.float64
-        return (tensor.to(self.dtype(self.widest)) if is_wide else tensor).to(self.device)
+        if tensor.dtype == torch.float64:
+            tensor = tensor.to(self.dtype(self.widest_float))
+        return tensor.to(self.device)
 
-    def _staging(self, shape: tuple[int, int], dtype: str) -> Tensor:
+    def _host_array(self, shape: tuple[int, int], dtype: str) -> Tensor:
         if self.on_cpu:
             return self.empty(shape, dtype)
-        pinned = self._stream is not None
+        pinned = self._cuda_stream is not None
         return torch.empty(shape, dtype=self.dtype(dtype), device="cpu", pin_memory=pinned)
 
-    def _plan_select(self, units: Data, count: int) -> Select:
+    def _make_select(self, units: AnyArray, count: int) -> Select:
         units = torch.as_tensor(units, device=units.device)
-        # In this view, row i is units i to `i + count`, so that each run is copied at once.
+        # Row i of this overlapping view is units i to `i + count`, so each run is copied at once.
         length, width = units.shape
         runs = units.as_strided((max(0, length - count + 1), count * width), (width, 1))
 
-        def select(starts: Data, out: Tensor) -> None:
+        def select(starts: AnyArray, out: Tensor) -> None:
             starts = starts if isinstance(starts, Tensor) else torch.from_numpy(starts)
             torch.index_select(runs, 0, starts, out=out.view(torch.uint8))
 
@@ -109,53 +113,55 @@ class TensorBackend(Backend):
 
 
 class ResidentBackend(TensorBackend):
-    """Gathers from a copy of the rows on the device, so that only their places cross."""
+    """Keeps a copy of all the rows on the device, so that only indices are sent for each batch.
 
-    def __init__(self, dtype: Any, pager: Readahead, device: torch.device) -> None:
-        super().__init__(dtype, pager, device)
-        self._residents: Residents = {}
+    Call `load` before using it.
+    """
 
-    def load(self, tables: Iterable[RowStore], residents: Residents) -> None:
-        """Use `residents`, and add to it the tables that it lacks."""
-        lacking = [table for table in tables if table not in residents]
+    def load(self, stores: Iterable[RowStore], resident: ResidentRows) -> None:
+        """Read from `resident`, after copying into it the stores that it does not have yet."""
+        missing = [store for store in stores if store not in resident]
         try:
-            residents |= {table: self._load(table) for table in lacking}
+            resident |= {store: self._copy_to_device(store) for store in missing}
         except RuntimeError as error:
             raise UsageError(
-                f"The rows take {text.size(sum(table.nbytes for table in lacking))}, and cannot be "
+                f"The rows take {text.size(sum(store.nbytes for store in missing))}, and cannot be "
                 f"kept on {self.device}. Leave out resident=True, or select fewer episodes."
             ) from error
-        self._residents = residents
+        self._resident = resident
 
-    def span(self, table: RowStore) -> ShardView:
-        return self._residents[table]
+    def shard_view(self, store: RowStore) -> ShardView:
+        return self._resident[store]
 
-    def plan_take(self, table: RowStore, places: Array, run: int) -> Take:
-        select, starts = self._select(table, run), self.put(places)
+    def _plan_take(self, store: RowStore, starts: Array, run: int) -> Take:
+        select, device_starts = self._select(store, run), self.put(starts)
 
-        def take(first: int, stop: int, out: Tensor | None) -> Tensor:
-            shape = (stop - first) * places.shape[1], run * table.width
-            room = self.empty(shape, self._kept_as(table)) if out is None else out.view(shape)
-            select(starts[first:stop].ravel(), room)
-            return room
+        def take(start: int, stop: int, out: Tensor | None) -> Tensor:
+            shape = (stop - start) * starts.shape[1], run * store.width
+            rows = self.empty(shape, self._device_dtype(store)) if out is None else out.view(shape)
+            select(device_starts[start:stop].ravel(), rows)
+            return rows
 
         return take
 
-    def _kept_as(self, table: RowStore) -> str:
-        return self.widest if table.spec.dtype == "float64" else table.spec.dtype
+    def _device_dtype(self, store: RowStore) -> str:
+        """Return the stored type, or float32 in place of a float64 that the device lacks."""
+        return self.widest_float if store.spec.dtype == "float64" else store.spec.dtype
 
-    def _load(self, table: RowStore) -> ShardView:
-        counts, starts = table.counts[table.blocks], np.zeros_like(table.start)
-        starts[table.blocks] = np.cumsum(counts) - counts
-        rows, done = self.empty((int(counts.sum()), table.width), self._kept_as(table)), 0
-        for piece in table.scan():
-            stored = torch.from_numpy(piece.view(np.uint8)).view(self.dtype(table.spec.dtype))
-            rows[done : done + len(piece)] = stored.to(rows.dtype)
-            done += len(piece)
-        return ShardView(rows.view(torch.uint8), starts, 1)
+    def _copy_to_device(self, store: RowStore) -> ShardView:
+        counts, starts = store.counts[store.blocks], np.zeros_like(store.starts)
+        starts[store.blocks] = np.cumsum(counts) - counts
+        rows = self.empty((int(counts.sum()), store.width), self._device_dtype(store))
+        done = 0
+        for chunk in store.scan():
+            stored = torch.from_numpy(chunk.view(np.uint8)).view(self.dtype(store.spec.dtype))
+            rows[done : done + len(chunk)] = stored.to(rows.dtype)
+            done += len(chunk)
+        return ShardView(rows.view(torch.uint8), starts, row_units=1)
 
 
 def find_device(device: torch.device | str) -> torch.device:
+    """Check that a device works, and return its full name, such as `cuda:0` for `cuda`."""
     try:
         return torch.empty(0, device=device).device
     except Exception as error:

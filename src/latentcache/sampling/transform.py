@@ -1,7 +1,12 @@
-"""From stored rows to a field's values: views joined, posteriors drawn, normalised, filled."""
+"""Turn stored rows into a field's values.
+
+The steps are: draw from the posterior, normalise, join the keys and cast, zero the padding, and
+replace NaN and infinity. A field skips those that it does not ask for.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,225 +14,242 @@ import numpy as np
 from latentcache._util.types import Array
 from latentcache.errors import UsageError
 from latentcache.sampling import noise
-from latentcache.sampling.backend import FLOATS, Backend, Data, SampleIndices, Take
+from latentcache.sampling.backend import AnyArray, Backend, BatchEntries, SampleIndices, Take
 from latentcache.sampling.fields import RowField, Window
 from latentcache.sampling.row_store import RowStore
 from latentcache.sampling.stats import Stats
 
-Columns = dict[str, Iterable[Data]]
-"""For each name in a batch, its value in one batch after another."""
-
 _WIDER_THAN_FLOAT32 = ("float64", "int32", "int64", "uint32", "uint64")
-_LARGEST_FLOAT16 = 65504
-_NARROW_BYTES = 256
-_PIECE_BYTES = 8 << 20
-"""Rows are converted so many at a time that they are still in the processor's cache."""
+_FLOAT16_MAX = 65504
+_SMALL_SAMPLE_BYTES = 256
+"""A field with at most this many bytes in a sample is made for a whole group of batches at once."""
+_CHUNK_BYTES = 8 << 20
+"""Rows are converted in chunks of this size, so that they are still in the processor's cache."""
 
 
 class KeyView(NamedTuple):
-    """One key."""
+    """One of the keys that a field joins, which is usually one camera."""
 
     table: RowStore
+    """The key's rows. For a posterior, these are the means."""
     logvar: RowStore | None = None
-    """Where rows are drawn."""
+    """The log-variances, if the field draws from a posterior."""
 
 
 class FieldTransform:
+    """Makes one field's values from the rows that its reader chooses."""
+
     def __init__(
         self, name: str, field: RowField, views: Sequence[KeyView], stats: Sequence[Stats]
     ) -> None:
-        """`stats` has one for all views, or one for each, or none."""
+        """`stats` has one item for all the views, or one for each, or none."""
         self.name, self.field, self.views = name, field, views
-        self.tables = [table for view in views for table in view if table]
+        self.stores = [store for view in views for store in view if store]
         self.suffixes = ["_is_nan"] if field.nan == "mask" else []
-        self._spec = spec = views[0].table.spec
-        self._shapes = [spec.shape]
-        """Of a row, then of a frame's joined views, then of a block."""
+        self._spec, self._width = views[0].table.spec, views[0].table.width
+        shape = self._spec.shape
+        self._shapes = [shape]
+        """A row's shape, then the shapes after joining keys and a `block`, where those apply."""
         if not isinstance(field.key, str):
-            tokens = spec.shape if len(spec.shape) > 1 else (1, *spec.shape)
-            self._shapes.append((len(views) * tokens[0], *tokens[1:]))
-        if block := isinstance(field, Window) and field.block:
-            self._shapes.append((block * math.prod(self._shapes[-1]),))
-        self._block, self._width = block or 1, views[0].table.width
-        self.stats = self._join(stats) if stats else None
-        self._computes = bool(stats) or views[0].logvar is not None
-        self._is_float = self._computes or spec.dtype in FLOATS
+            tokens, *rest = shape if len(shape) > 1 else (1, *shape)
+            self._shapes.append((len(views) * tokens, *rest))
+        self._block = 1
+        if isinstance(field, Window) and field.block:
+            self._block = field.block
+            self._shapes.append((field.block * math.prod(self._shapes[-1]),))
+        self.stats = self._join_stats(stats) if stats else None
+        self._has_arithmetic = bool(stats) or views[0].logvar is not None
+        self._is_float = self._has_arithmetic or "float" in self._spec.dtype
 
-    def gaps(self) -> tuple[Array, Array]:
-        """The episodes and frames of the rows that no sample may take."""
-        found = [table.gaps for table in self.tables if self.field.nan == "drop"]
+    def nonfinite_rows(self) -> tuple[Array, Array]:
+        """Return the episodes and frames of the rows that no sample may read.
+
+        Those are the rows with NaN or infinity, or none if the field replaces such values.
+        """
+        found = [store.nonfinite_rows for store in self.stores if self.field.nan == "drop"]
         episodes, frames = np.concatenate([np.empty((2, 0), np.int64), *found], axis=1)
         return episodes, frames
 
-    def count_gaps(self) -> int:
-        return sum(int(view.table.rows.nonfinite[view.table.blocks].sum()) for view in self.views)
+    def count_nonfinite(self) -> int:
+        """Count the rows with NaN or infinity, whatever the field does with them."""
+        return sum(int(store.rows.nonfinite[store.blocks].sum()) for store, _ in self.views)
 
     def plan(
         self,
-        picks: SampleIndices,
+        indices: SampleIndices,
         offsets: Array,
-        lead: tuple[int, ...],
+        time_shape: tuple[int, ...],
         backend: Backend,
-        blanks: Array | None = None,
-    ) -> Columns:
-        """Do the arithmetic for many batches at once, and leave the bulky copying for each.
+        is_pad: Array | None = None,
+    ) -> BatchEntries:
+        """Locate the rows of many batches at once, and return entries that copy them on demand.
 
-        `offsets` is `[T, 1]` or `[T, samples]`, and a sample's T rows get the shape `lead`. They
-        are zero where `blanks`, `[samples, *lead]`, is true.
+        Args:
+            indices: The samples.
+            offsets: The T rows to read, counted from each sample's frame. The shape is `[T, 1]` if
+                they are the same for all samples, and otherwise `[T, samples]`.
+            time_shape: The axes into which a sample's T rows are arranged, after the batch axis.
+            backend: The backend that makes the arrays.
+            is_pad: The rows to replace with zeros, as a mask `[samples, *time_shape]`.
         """
-        takes = [self._plan_view(at, picks, offsets, backend) for at in range(len(self.views))]
-        dtype = backend.floats if self._is_float else self._spec.dtype
-        shape, nbytes = (-1, *lead, *self._shapes[-1]), len(offsets) * self._spec.nbytes
-        step, masks = max(1, _PIECE_BYTES // nbytes), list[Data]()
-        fits_as_stored = len(takes) == 1 and dtype == self._spec.dtype and not self._computes
-        if dtype == "float16" and (self._computes or self._spec.dtype != dtype):
-            takes = [self._within_float16(take) for take in takes]
-        if dtype == "float16" and not isinstance(self.field.nan, str):
-            self._require_float16(abs(self.field.nan) > _LARGEST_FLOAT16)
+        name, nan = self.name, self.field.nan
+        takes = [self._plan_view(i, indices, offsets, backend) for i in range(len(self.views))]
+        dtype = backend.float_dtype if self._is_float else self._spec.dtype
+        shape = (-1, *time_shape, *self._shapes[-1])
+        view_bytes = len(offsets) * self._spec.nbytes
+        chunk = max(1, _CHUNK_BYTES // view_bytes)
+        is_plain_copy = len(takes) == 1 and dtype == self._spec.dtype and not self._has_arithmetic
+        if dtype == "float16" and (self._has_arithmetic or self._spec.dtype != dtype):
+            takes = [self._checked_for_float16(take) for take in takes]
+        if dtype == "float16" and not isinstance(nan, str) and abs(nan) > _FLOAT16_MAX:
+            raise self._float16_error()
 
-        def make(first: int, count: int, out: Data | None) -> Data:
-            if fits_as_stored or (len(takes) == 1 and count <= step and out is None):
-                out = backend.cast(takes[0](first, first + count, out), dtype)
+        def make(start: int, count: int, out: AnyArray | None) -> AnyArray:
+            """Return the values of `count` samples from `start` on, in `out` if that is given."""
+            if is_plain_copy or (len(takes) == 1 and count <= chunk and out is None):
+                out = backend.cast(takes[0](start, start + count, out), dtype)
             else:
-                inner = count, len(offsets), len(takes), self._width
-                out = backend.empty(inner, dtype) if out is None else out.reshape(inner)
-                for at in range(0, count, step):
+                by_view = count, len(offsets), len(takes), self._width
+                out = backend.empty(by_view, dtype) if out is None else out.reshape(by_view)
+                for at in range(0, count, chunk):
                     for view, take in enumerate(takes):
-                        rows = take(first + at, first + min(at + step, count), None)
-                        out[at : at + step, :, view] = rows.reshape(-1, len(offsets), self._width)
+                        rows = take(start + at, start + min(at + chunk, count), None)
+                        out[at : at + chunk, :, view] = rows.reshape(-1, len(offsets), self._width)
             out = out.reshape(shape)
-            if blanks is not None:
-                # torch cannot write to some elements of unsigned types.
+            if is_pad is not None:
+                # torch cannot assign through a mask to some unsigned types.
                 signed = out.view(backend.dtype(dtype.removeprefix("u")))
-                signed[backend.put(blanks[first : first + count])] = 0
-            if self.field.nan != "drop":
-                masks[:] = [self._fill_gaps(out, backend)]
+                signed[backend.put(is_pad[start : start + count])] = 0
+            if nan != "drop" and nan != "mask":
+                self._replace_nonfinite(out, float(nan), backend)
             return out
 
-        size, total = picks.moment.batch_size, len(picks.frames)
-        if len(takes) * nbytes <= _NARROW_BYTES:
-            # An action chunk is so small that calls would cost more than copies.
-            columns: Columns = {self.name: backend.split(make(0, total, None), size)}
-            return columns | {
-                self.name + end: backend.split(masks[0], size) for end in self.suffixes
-            }
+        size, total = indices.context.batch_size, len(indices.frames)
+        if len(takes) * view_bytes <= _SMALL_SAMPLE_BYTES:
+            # For something as small as an action chunk, a call per batch costs more than the copy.
+            values = make(0, total, None)
+            if nan != "mask":
+                return {name: backend.split(values, size)}
+            mask = self._replace_nonfinite(values, 0, backend)
+            return {name: backend.split(values, size), f"{name}_is_nan": backend.split(mask, size)}
 
-        def batches() -> Iterator[Data]:
-            for first in range(0, total, size):
-                yield make(first, size, backend.buffer(self.name, (size, *shape[1:]), dtype))
+        starts, batch_shape = range(0, total, size), (size, *shape[1:])
+        if nan != "mask":
+            return {name: (make(i, size, backend.buffer(name, batch_shape, dtype)) for i in starts)}
 
-        latest = (masks[0] for _ in range(0, total, size))
-        return {self.name: batches()} | {self.name + end: latest for end in self.suffixes}
+        # The values and the mask of a batch are made together, for whichever entry asks first.
+        @lru_cache(maxsize=1)
+        def values_and_mask(start: int) -> tuple[AnyArray, AnyArray]:
+            values = make(start, size, backend.buffer(name, batch_shape, dtype))
+            return values, self._replace_nonfinite(values, 0, backend)
 
-    def _plan_view(self, at: int, picks: SampleIndices, offsets: Array, backend: Backend) -> Take:
-        table, logvar = self.views[at]
-        take = _plan_take(table, picks, offsets, backend)
-        if not self._computes:
+        return {
+            name: (values for values, _ in map(values_and_mask, starts)),
+            f"{name}_is_nan": (mask for _, mask in map(values_and_mask, starts)),
+        }
+
+    def _plan_view(self, i: int, indices: SampleIndices, offsets: Array, backend: Backend) -> Take:
+        """Plan to copy the rows of view `i`, draw from their posterior, and normalise them."""
+        store, logvar = self.views[i]
+        take = backend.plan_rows(store, indices, offsets)
+        if not self._has_arithmetic:
             return take
-        needs_all = self._spec.dtype in _WIDER_THAN_FLOAT32 or backend.floats == "float64"
-        dtype = backend.widest if needs_all else "float32"
+        is_wide = self._spec.dtype in _WIDER_THAN_FLOAT32 or backend.float_dtype == "float64"
+        dtype = backend.widest_float if is_wide else "float32"
         if logvar:
-            take_logvar = _plan_take(logvar, picks, offsets, backend)
-            seeds = noise.seeds(table.rows, picks, offsets)
+            take_logvar = backend.plan_rows(logvar, indices, offsets)
+            seeds = noise.row_seeds(store.rows, indices, offsets)
         if self.stats:
-            normalize = self._plan_normalize(self.stats, at, len(offsets), backend, dtype)
+            normalize = self._plan_normalize(self.stats, i, len(offsets), backend, dtype)
 
-        def compute(first: int, stop: int, _: None) -> Data:
-            rows = backend.cast(take(first, stop, None), dtype)
-            if logvar:
-                spread = backend.cast(take_logvar(first, stop, None), dtype)
-                spread *= 0.5
-                backend.xp.exp(spread, out=spread)
-                spread *= noise.normal(seeds[first:stop], self._width, backend).reshape(rows.shape)
-                rows += spread
+        def compute(start: int, stop: int, _: None) -> AnyArray:
+            rows = backend.cast(take(start, stop, None), dtype)
+            if logvar:  # Add `eps * exp(logvar / 2)`, in place to avoid temporary arrays.
+                term = backend.cast(take_logvar(start, stop, None), dtype)
+                term *= 0.5
+                backend.xp.exp(term, out=term)
+                term *= noise.normal(seeds[start:stop], self._width, backend).reshape(rows.shape)
+                rows += term
             if self.stats:
-                normalize(rows, stop - first)
+                normalize(rows, stop - start)
             return rows
 
         return compute
 
     def _plan_normalize(
-        self, stats: Stats, at: int, rows: int, backend: Backend, dtype: str
-    ) -> Callable[[Data, int], None]:
-        # Short samples go several to a row, since broadcasting along a short axis is slow.
-        size = rows * self._width
-        most = 64 if size < 64 else 1
+        self, stats: Stats, view: int, rows: int, backend: Backend, dtype: str
+    ) -> Callable[[AnyArray, int], None]:
+        """Return `normalize(values, samples)`, which scales one view's rows in place.
 
-        def spread(by: Array) -> Array:
-            whole = np.broadcast_to(by, self._shapes[-1]).astype(dtype)
-            own = whole.reshape(self._block, len(self.views), -1)[:, at]
-            return np.tile(own.ravel(), most * rows // self._block)
+        `rows` is the number of rows in a sample.
+        """
+        # Broadcasting along a short axis is slow. So the statistics are repeated to cover a whole
+        # sample, or up to 64 samples if those are short.
+        sample_size = rows * self._width
+        max_samples = 64 if sample_size < 64 else 1
 
-        mean = backend.constant((self, at, "mean"), lambda: spread(stats.mean))
-        std = backend.constant((self, at, "std"), lambda: spread(stats.std))
+        def repeated(statistic: Array) -> Array:
+            joined = np.broadcast_to(statistic, self._shapes[-1]).astype(dtype)
+            own = joined.reshape(self._block, len(self.views), -1)[:, view]
+            return np.tile(own.ravel(), max_samples * rows // self._block)
 
-        def normalize(values: Data, samples: int) -> None:
-            width = math.gcd(samples, most) * size
+        mean = backend.constant((self, view, "mean"), lambda: repeated(stats.mean))
+        std = backend.constant((self, view, "std"), lambda: repeated(stats.std))
+
+        def normalize(values: AnyArray, samples: int) -> None:
+            width = math.gcd(samples, max_samples) * sample_size
             flat = values.reshape(-1, width)
             flat -= mean[:width]
             flat /= std[:width]
 
         return normalize
 
-    def _within_float16(self, take: Take) -> Take:
-        def checked(first: int, stop: int, out: Data) -> Data:
-            sizes = abs(rows := take(first, stop, out))
-            self._require_float16(((sizes > _LARGEST_FLOAT16) & (sizes < math.inf)).any())
+    def _checked_for_float16(self, take: Take) -> Take:
+        """Wrap `take` to raise an error for any finite value that float16 would make infinite."""
+
+        def checked(start: int, stop: int, out: AnyArray) -> AnyArray:
+            rows = take(start, stop, out)
+            magnitudes = abs(rows)
+            if ((magnitudes > _FLOAT16_MAX) & (magnitudes < math.inf)).any():
+                raise self._float16_error()
             return rows
 
         return checked
 
-    def _require_float16(self, overflows: bool) -> None:
-        if overflows:
-            raise UsageError(
-                f"{self.name!r} has values beyond float16's {_LARGEST_FLOAT16:,}. Use bfloat16 or "
-                "float32, or scale it otherwise."
-            )
+    def _float16_error(self) -> UsageError:
+        return UsageError(
+            f"{self.name!r} has values beyond float16's {_FLOAT16_MAX:,}. Use bfloat16 or "
+            "float32, or scale it otherwise."
+        )
 
-    def _fill_gaps(self, values: Data, backend: Backend) -> Data:
-        """Returns where they were."""
-        gaps = ~backend.xp.isfinite(values)
+    def _replace_nonfinite(self, values: AnyArray, fill: float, backend: Backend) -> AnyArray:
+        """Replace NaN and infinity with `fill` in place, and return a mask of where they were."""
+        mask = ~backend.xp.isfinite(values)
         if self._is_float:
-            values[gaps] = 0 if self.field.nan == "mask" else float(self.field.nan)
-        return gaps
+            values[mask] = fill
+        return mask
 
-    def _join(self, stats: Sequence[Stats]) -> Stats:
-        """Statistics that fit the values as a batch has them, so that they undo the scaling."""
-        given = stats[0]
+    def _join_stats(self, stats: Sequence[Stats]) -> Stats:
+        """Return statistics in the shape that the field has in a batch, for `Samples.stats`."""
+        joined = stats[0]
         if len(stats) > 1:
-            moments = zip(*((each.mean, each.std) for each in stats), strict=True)
-            given = Stats(*(np.reshape(views, self._shapes[1]) for views in moments))
-        fitting = [shape for shape in self._shapes if _broadcasts(given.mean.shape, shape)]
+            means, stds = [each.mean for each in stats], [each.std for each in stats]
+            joined = Stats(np.reshape(means, self._shapes[1]), np.reshape(stds, self._shapes[1]))
+        # A user's own statistics may describe a row, the joined keys, or a whole block.
+        fitting = [shape for shape in self._shapes if _broadcasts(joined.mean.shape, shape)]
         if not fitting:
             raise UsageError(
-                f"The statistics for {self.name!r} have shape {list(given.mean.shape)}, and a row "
-                f"of {self.tables[0].rows.key} has {list(self._spec.shape)}. Give statistics of a "
+                f"The statistics for {self.name!r} have shape {list(joined.mean.shape)}, and a row "
+                f"of {self.stores[0].rows.key} has {list(self._spec.shape)}. Give statistics of a "
                 "row's shape."
             )
         if len(self._shapes) == 1:
-            return given
-        spread = (np.broadcast_to(by, fitting[0]) for by in (given.mean, given.std))
-        return Stats(*(np.resize(by, self._shapes[-1]) for by in spread))
-
-
-def _plan_take(table: RowStore, picks: SampleIndices, offsets: Array, backend: Backend) -> Take:
-    span, run = backend.span(table), 1
-    if table not in picks.located:
-        rows = picks.frames
-        if table.variants > 1:
-            rows = rows * table.variants + picks.moment.below(table.variants, "variant")
-        picks.located[table] = span.starts.take(picks.blocks) + rows * span.step
-    if table.variants == 1 == offsets.shape[1] and _is_run(offsets[:, 0].tolist()):
-        offsets, run = offsets[:1], len(offsets)
-    places = np.empty((len(picks.frames), len(offsets)), np.int64)
-    np.add(picks.located[table], offsets * (table.variants * span.step), out=places.T, order="C")
-    return backend.plan_take(table, places, run)
-
-
-def _is_run(offsets: list[int]) -> bool:
-    return offsets == list(range(offsets[0], offsets[0] + len(offsets)))
+            return joined
+        mean, std = (np.broadcast_to(each, fitting[0]) for each in (joined.mean, joined.std))
+        return Stats(np.resize(mean, self._shapes[-1]), np.resize(std, self._shapes[-1]))
 
 
 def _broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:
-    sides = zip(shape[::-1], onto[::-1], strict=False)
-    return len(shape) <= len(onto) and all(side in (1, other) for side, other in sides)
+    """Tell whether an array of `shape` can be broadcast to the shape `onto`."""
+    axes = zip(shape[::-1], onto[::-1], strict=False)
+    return len(shape) <= len(onto) and all(size in (1, target) for size, target in axes)

@@ -1,1 +1,1 @@
-"""A field bound to a cache: which frames can serve it, and which rows it takes."""
+"""One reader for each type of field. It says which frames can be samples, and what they read."""

@@ -1,4 +1,4 @@
-"""A clip's latents, and the rows of a column between them."""
+"""Read a `Clip`: a clip's latents, or the rows of a column between them."""
 
 from collections.abc import Sequence
 
@@ -7,68 +7,86 @@ import numpy as np
 from latentcache._util import text
 from latentcache._util.types import Array
 from latentcache.errors import UsageError
-from latentcache.sampling.backend import Backend, SampleIndices
+from latentcache.sampling.backend import Backend, BatchEntries, SampleIndices
 from latentcache.sampling.fields import Clip
 from latentcache.sampling.readers.base import Reader, plan_ragged
-from latentcache.sampling.transform import Columns, FieldTransform
+from latentcache.sampling.transform import FieldTransform
 from latentcache.store.clips import RECORD
 from latentcache.store.snapshot import StoredKey
 
 
 class ClipList:
-    """The clips of some episodes, which all the streams must share. Arrays have one per clip."""
+    """The clips of some episodes. All the keys must be divided into the same clips.
 
-    def __init__(self, streams: Sequence[StoredKey], episodes: Array) -> None:
-        self.key, reads = streams[0].key, streams[0].stream.reads
-        self.between: int = reads.get("step", 0) * reads["stride"]
-        """Source frames from one latent to the next, or 0 unless the encoder is causal."""
-        lines, self.texts = [], list[str]()
+    These attributes have an element for each clip: `episodes`, `numbers` (within the episode),
+    `starts` (the first frame), `first_rows` (among the episode's latents), `latents` (their
+    count) and `texts`.
+    """
+
+    def __init__(self, keys: Sequence[StoredKey], episodes: Array) -> None:
+        first, *others = keys
+        self.key = first.key
+        self.frames_per_latent = first.stream.reads.get("step", 0) * first.stream.reads["stride"]
+        """The dataset's frames from one latent to the next, or 0 unless the encoder is causal."""
+        self.texts: list[str] = []
+        table = []
         for position in episodes.tolist():
-            record = streams[0].episode(position, RECORD)
-            if any(not np.array_equal(record, r.episode(position, RECORD)) for r in streams[1:]):
+            record = first.episode(position, RECORD)
+            if any(not np.array_equal(record, key.episode(position, RECORD)) for key in others):
                 raise UsageError(
-                    f"{text.listing({rows.key for rows in streams})} are cut into different clips. "
+                    f"{text.listing({each.key for each in keys})} are cut into different clips. "
                     "Sample them apart, or encode them with one --stride and --clip-frames."
                 )
-            for number, clip in enumerate(streams[0].clips(position)):
-                lines.append((position, number, clip.start, clip.rows.start, clip.rows.stop))
+            for number, clip in enumerate(first.clips(position)):
+                table.append((position, number, clip.start, clip.rows.start, clip.rows.stop))
                 self.texts.append(clip.text)
-        self.episodes, self.numbers, self.starts, self.rows, stops = np.array(lines).T
-        self.latents = stops - self.rows
+        self.episodes, self.numbers, self.starts, self.first_rows, stop_rows = np.array(table).T
+        self.latents = stop_rows - self.first_rows
 
 
 class ClipReader(Reader):
-    def __init__(self, field: Clip, values: FieldTransform, clips: ClipList) -> None:
-        self.values, self.suffixes = values, [*values.suffixes, "_is_pad"]
-        self._episodes, longest = clips.episodes, int(clips.latents.max())
+    """Reads a range of consecutive rows for each clip, and pads the rest with zeros.
+
+    `_first` and `_counts` give each clip's range within its episode's rows.
+    """
+
+    def __init__(self, field: Clip, transform: FieldTransform, clips: ClipList) -> None:
+        self.suffixes = [*transform.suffixes, "_is_pad"]
+        self.transform, self._episodes = transform, clips.episodes
+        longest, step = int(clips.latents.max()), clips.frames_per_latent
         length = field.latents or longest
-        self._offsets: Array
-        if values.tables[0].rows.stream.kind == "clips":
-            if length < longest and not clips.between:
+        if transform.stores[0].rows.stream.kind == "clips":
+            if length < longest and not step:
                 raise UsageError(
                     f"{clips.key} has clips of {longest} latents, and its encoder is not known to "
                     f"be causal, so they cannot be cut to {length}. Give latents={longest} or more."
                 )
-            self._first, self._counts, self._offsets = clips.rows, clips.latents, np.arange(length)
-        elif clips.between:
-            self._first = clips.starts
-            self._counts = (np.minimum(clips.latents, length) - 1) * clips.between
-            self._offsets = (np.arange(length * clips.between) - clips.between).reshape(length, -1)
+            self._first, self._counts = clips.first_rows, clips.latents
+            self._offsets: Array = np.arange(length)
+        elif step:
+            # Each latent gets the `step` rows before it. The first one's offsets are negative,
+            # so it gets only padding.
+            self._first, self._counts = clips.starts, (np.minimum(clips.latents, length) - 1) * step
+            self._offsets = (np.arange(length * step) - step).reshape(length, step)
         else:
             raise UsageError(
                 f"The encoder of {clips.key} is not known to be causal, so no frames lie between "
-                f"its latents. Take {values.name!r} with a Window, from the clip's first frame."
+                f"its latents. Take {transform.name!r} with a Window, from the clip's first frame."
             )
         self.rows = self._offsets.size
 
-    def spoiled_clips(self) -> Array:
-        episodes, frames = self.values.gaps()
-        gaps, first = np.sort(episodes << 32 | frames), self._episodes << 32 | self._first
-        spoiled: Array = np.searchsorted(gaps, first) < np.searchsorted(gaps, first + self._counts)
-        return spoiled
+    def nan_clips(self) -> Array:
+        """Return, for each clip, whether it must be dropped for NaN or infinity in its rows."""
+        episodes, rows = self.transform.nonfinite_rows()
+        # Pack each episode and row into one integer, to search for them as pairs.
+        bad, first = np.sort(episodes << 32 | rows), self._episodes << 32 | self._first
+        has_nan: Array = np.searchsorted(bad, first) < np.searchsorted(bad, first + self._counts)
+        return has_nan
 
-    def plan(self, picks: SampleIndices, backend: Backend) -> Columns:
-        counts = self._counts[picks.clips]
-        # A clip of one frame takes no rows, and may begin where a short column has none.
-        at = SampleIndices(picks.moment, picks.blocks, self._first[picks.clips] * (counts > 0))
-        return plan_ragged(self.values, at, self._offsets, counts, backend)
+    def plan(self, indices: SampleIndices, backend: Backend) -> BatchEntries:
+        counts = self._counts[indices.clips]
+        # A clip of one frame has no rows of a column, and may begin past the end of a column that
+        # is one row short. Such a clip reads row 0, which is then replaced by padding.
+        first_rows = np.where(counts, self._first[indices.clips], 0)
+        first = SampleIndices(indices.context, indices.blocks, first_rows)
+        return plan_ragged(self.transform, first, self._offsets, counts, backend)

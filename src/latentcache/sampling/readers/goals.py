@@ -1,130 +1,140 @@
-"""Rows at drawn offsets, or anywhere in the split."""
+"""Read a `Goal`: the row of a randomly drawn frame. docs/format.md defines the draws."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from latentcache._util.types import Array
+from latentcache.errors import UsageError
 from latentcache.sampling import rng
-from latentcache.sampling.backend import Backend, SampleIndices
-from latentcache.sampling.fields import Goal
-from latentcache.sampling.readers.base import FAR, OffsetReader, ValidRange, in_batches
-from latentcache.sampling.rng import RngContext
-from latentcache.sampling.transform import Columns, FieldTransform
+from latentcache.sampling.backend import Backend, BatchEntries, SampleIndices
+from latentcache.sampling.fields import Goal, Window
+from latentcache.sampling.index import FrameIndex
+from latentcache.sampling.readers import base
+from latentcache.sampling.readers.windows import WindowReader
+from latentcache.sampling.transform import FieldTransform
 
-Anywhere = tuple[int, Callable[[Array, RngContext], SampleIndices]]
-"""How many frames a random goal may be, and how to find them by number."""
+Peers = list[FieldTransform]
+"""The transforms of all the goals that have the same settings, and so must pick the same frame."""
 
 
-class GoalReader(OffsetReader):
+class GoalReader(base.OffsetReader):
+    """Draws a kind of goal and a number of steps for each sample, and reads that frame."""
+
     def __init__(
-        self,
-        field: Goal,
-        values: FieldTransform,
-        peers: Sequence[FieldTransform],
-        anywhere: Anywhere | None,
-        *,
-        pad: bool,
-        training: bool,
+        self, field: Goal, transform: FieldTransform, peers: Peers, *, pad: bool, training: bool
     ) -> None:
-        """`peers` are the values of all goals with the same settings, which pick one frame."""
-        super().__init__(values, peers, pad=pad)
-        self._stride, self._discount, self._anywhere = int(field.stride), field.discount, anywhere
-        self._shares, self._is_mix = shares(field), field.mix is not None
-        # Unequal mixtures, as for an actor and its critic, must not draw alike.
-        self._purpose = f"goal:{settings(field)}" if self._is_mix else "goal"
-        self._looks_ahead = bool(self._shares.keys() & {"uniform", "geometric"})
+        super().__init__(transform, peers, pad)
+        self._stride, self._discount = int(field.stride), field.discount
+        self._is_mix = field.mix is not None
+        self._fractions = field.mix if isinstance(field.mix, Mapping) else {"uniform": 1.0}
+        # Different mixtures, such as an actor's and a critic's, must draw independently.
+        self._purpose = f"goal:{goal_settings(field)}" if self._is_mix else "goal"
+        self._looks_ahead = "uniform" in self._fractions or "geometric" in self._fractions
+        self._random_frames = self._index_frames(peers) if "random" in self._fractions else None
         stages = _stages(field)
-        if not training:  # So that evaluations of one run can be compared.
+        if not training:  # Use the last stage, so that the evaluations of a run can be compared.
             stages = [(0, stages[-1][1])]
         longest = max(1, int(self._last.max()) // self._stride)
-        self._begins = np.array([epoch for epoch, _ in stages])
-        self._most = np.array([min(steps or longest, longest) for _, steps in stages])
-        self.suffixes += ["_offset", *["_reward", "_mask"] * self._is_mix]
+        self._stage_epochs = np.array([epoch for epoch, _ in stages])
+        self._max_steps = np.array([min(steps or longest, longest) for _, steps in stages])
+        self.suffixes += ["_offset", "_reward", "_mask"] if self._is_mix else ["_offset"]
 
-    def reach(self) -> ValidRange | None:
-        ahead = self._stride * self._looks_ahead
-        return self._reach(ahead, ahead)
+    def valid_range(self) -> base.ValidRange | None:
+        nearest = self._stride if self._looks_ahead else 0
+        return self._range_for(nearest, nearest)
 
-    def spoiled(self) -> Iterator[tuple[Array, Array, Array]]:
+    def nan_ranges(self) -> Iterator[base.FrameRanges]:
         if self._looks_ahead:
-            further = range(2 * self._stride, self._most.max() * self._stride + 1, self._stride)
-            yield from self._spoiled([self._stride])
-            yield from self._spoiled(further, pads=False)
-        if "current" in self._shares:
-            yield from self._spoiled([0])
-        if "final" in self._shares:
-            episodes, frames = self.values.gaps()
+            # Only the first step can pass the episode's end. Further steps are drawn if they fit.
+            farthest = self._max_steps.max() * self._stride
+            further = range(2 * self._stride, farthest + 1, self._stride)
+            yield from self._nan_ranges_at([self._stride])
+            yield from self._nan_ranges_at(further, may_pad=False)
+        if "current" in self._fractions:
+            yield from self._nan_ranges_at([0])
+        if "final" in self._fractions:  # A bad last row rules out its whole episode.
+            episodes, frames = self.transform.nonfinite_rows()
             episodes = episodes[frames == self._last[episodes]]
-            yield episodes, np.zeros_like(episodes), np.full_like(episodes, FAR)
+            yield episodes, np.zeros_like(episodes), np.full_like(episodes, base.UNBOUNDED)
 
-    def plan(self, picks: SampleIndices, backend: Backend) -> Columns:
-        name, moment = self.values.name, picks.moment
-        left = self._last.take(picks.blocks) - picks.frames
-        chosen = [self._steps(kind, left, moment) for kind in self._shares]
-        kinds = np.zeros(1, int)
-        if len(chosen) > 1:
-            bounds = np.cumsum(list(self._shares.values()))[:-1] * 2**32
-            kinds = np.searchsorted(bounds, moment.draw(self._purpose, 1), side="right")
-        steps = np.choose(kinds, chosen) if len(chosen) > 1 else chosen[0]
-        wanted, at = steps * self._stride, picks
-        if "final" in self._shares:
-            wanted = np.where(self._is(kinds, "final"), left.clip(min=0), wanted)
-        offsets = self._clamp(picks, wanted)
+    def plan(self, indices: SampleIndices, backend: Backend) -> BatchEntries:
+        name, context = self.transform.name, indices.context
+        frames_left = self._last.take(indices.blocks) - indices.frames
+        steps_by_kind = [self._draw_steps(kind, frames_left, context) for kind in self._fractions]
+        if len(steps_by_kind) > 1:
+            bounds = np.cumsum(list(self._fractions.values()))[:-1] * 2**32
+            kinds = np.searchsorted(bounds, context.draw(self._purpose, 1), side="right")
+            steps = np.choose(kinds, steps_by_kind)
+        else:
+            kinds, steps = np.zeros(1, int), steps_by_kind[0]
+        wanted = steps * self._stride
+        if "final" in self._fractions:
+            wanted = np.where(self._is_kind(kinds, "final"), frames_left.clip(min=0), wanted)
+        origin, offsets = indices, self._clamp(indices, wanted)
         extras = {f"{name}_is_pad": offsets != wanted} if self._pad else {}
         if self._is_mix:
-            blocks, frames = picks.blocks, picks.frames + offsets
-            is_away = offsets > 0  # Padding can put a short column's last row behind the frame.
-            if self._anywhere:
-                size, find = self._anywhere
-                key = rng.keys(self._purpose, moment.seed, moment.epoch)[2]
-                other = find(rng.bits(key, moment.positions) % size, moment)
-                is_random = self._is(kinds, "random")
-                blocks = np.where(is_random, other.blocks, blocks)
-                frames = np.where(is_random, other.frames, frames)
-                extras = {each: is_pad & ~is_random for each, is_pad in extras.items()}
-                is_other = is_random & ((blocks != picks.blocks) | (frames != picks.frames))
-                is_away, steps = is_away | is_other, np.where(is_other, -1, steps)
+            episodes, frames = indices.blocks, indices.frames + offsets
+            # Padding makes an offset negative if a column ends before the sample's frame. That
+            # counts as having reached the goal.
+            is_away = offsets > 0
+            if self._random_frames:
+                key = rng.keys(self._purpose, context.seed, context.epoch)[2]
+                numbers = rng.bits(key, context.positions) % self._random_frames.size
+                drawn = self._random_frames.find(numbers, context)
+                is_random = self._is_kind(kinds, "random")
+                episodes = np.where(is_random, drawn.blocks, episodes)
+                frames = np.where(is_random, drawn.frames, frames)
+                extras = {entry: is_pad & ~is_random for entry, is_pad in extras.items()}
+                is_other = is_random & ((episodes != indices.blocks) | (frames != indices.frames))
+                is_away = is_away | is_other
+                steps = np.where(is_other, -1, steps)
             mask = is_away.astype(np.float32)
-            extras |= {f"{name}_reward": 0 - mask, f"{name}_mask": mask}
-            at, offsets = SampleIndices(moment, blocks, frames), np.zeros(1, int)
-        columns = self.values.plan(at, offsets[None], (), backend)
-        return columns | in_batches({f"{name}_offset": steps} | extras, picks, backend)
+            extras |= {f"{name}_reward": 0 - mask, f"{name}_mask": mask}  # `-mask` would give -0.0.
+            # The goal may be in another episode, so address it directly, at an offset of 0.
+            origin, offsets = SampleIndices(context, episodes, frames), np.zeros(1, int)
+        entries = self.transform.plan(origin, offsets[None], (), backend)
+        return entries | base.as_entries({f"{name}_offset": steps} | extras, indices, backend)
 
-    def _is(self, kinds: Array, kind: str) -> Array:
-        is_kind: Array = np.array([each == kind for each in self._shares])[kinds]
-        return is_kind
+    def _index_frames(self, peers: Peers) -> FrameIndex:
+        """Number the frames that a random goal can be: those with a usable row in every peer."""
+        store, name = self.transform.stores[0], self.transform.name
+        readers = [WindowReader(Window(""), peer, pad=False) for peer in peers]
+        frames = FrameIndex(store.blocks, store.rows.snapshot.lengths, readers)
+        if not frames.size:
+            raise UsageError(f"Every row of {name!r} holds NaN or infinity. Name another key.")
+        return frames
 
-    def _steps(self, kind: str, left: Array, moment: RngContext) -> Array:
-        """`left` counts the frames after the sample's."""
-        if kind == "final":
-            return np.asarray(-(-left.clip(min=0) // self._stride))
+    def _is_kind(self, kinds: Array, kind: str) -> Array:
+        """Return which samples have this kind of goal. `kinds` are indices into the mixture."""
+        return np.array([each == kind for each in self._fractions]).take(kinds)
+
+    def _draw_steps(self, kind: str, frames_left: Array, context: rng.RngContext) -> Array:
+        """Return the number of steps to each sample's goal, if all of them were of this kind."""
+        if kind == "final":  # The number of steps is rounded up.
+            return np.asarray(-(-frames_left.clip(min=0) // self._stride))
         if kind in ("current", "random"):
-            return np.zeros_like(left)
-        most = self._most[0]
-        if len(self._most) > 1:
-            most = self._most[np.searchsorted(self._begins, moment.epochs(), side="right") - 1]
-        limit = np.minimum(np.maximum(left // self._stride, 1), most)
+            return np.zeros_like(frames_left)
+        max_steps = self._max_steps[0]
+        if len(self._max_steps) > 1:
+            stage = np.searchsorted(self._stage_epochs, context.elapsed_epochs(), side="right") - 1
+            max_steps = self._max_steps[stage]
+        limit = np.minimum(np.maximum(frames_left // self._stride, 1), max_steps)
         if kind == "uniform":
-            return moment.below(limit, self._purpose) + 1
-        chance = (moment.draw(self._purpose) + 1) / 2**32
-        steps: Array = np.minimum(np.log(chance) // np.log(self._discount) + 1, limit)
+            return context.below(limit, self._purpose) + 1
+        uniform = (context.draw(self._purpose) + 1) / 2**32
+        steps: Array = np.minimum(np.log(uniform) // np.log(self._discount) + 1, limit)
         return steps.astype(np.int64)
 
 
-def shares(field: Goal) -> Mapping[str, float]:
-    mix = field.mix if isinstance(field.mix, Mapping) else {"uniform": 1.0}
-    return {str(kind): share for kind, share in mix.items()}
-
-
-def settings(field: Goal) -> str:
-    """All that decides which frame a goal is."""
-    chosen = [_stages(field), int(field.stride), field.mix, float(field.discount)]
-    return json.dumps(chosen, separators=(",", ":"))
+def goal_settings(field: Goal) -> str:
+    """Return all that decides which frame a goal is. This text seeds a mixture's random draws."""
+    settings = [_stages(field), int(field.stride), field.mix, float(field.discount)]
+    return json.dumps(settings, separators=(",", ":"))
 
 
 def _stages(field: Goal) -> list[tuple[float, int]]:
-    """Each stage's first epoch and most steps, with 0 for any number."""
+    """Return the first epoch and the `max_steps` of each stage, with 0 for no limit."""
     stages = field.max_steps if isinstance(field.max_steps, Mapping) else {0: field.max_steps}
     return [(float(epoch), int(steps or 0)) for epoch, steps in stages.items()]

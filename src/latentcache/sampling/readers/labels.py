@@ -1,20 +1,22 @@
-"""A labelled sample's class."""
+"""Read a `Label`: the class index of a labelled sample."""
 
 import numpy as np
 
 from latentcache._util import text
 from latentcache._util.types import Array
 from latentcache.errors import NotFoundError
-from latentcache.sampling.backend import Backend, SampleIndices
+from latentcache.sampling.backend import Backend, BatchEntries, SampleIndices
 from latentcache.sampling.fields import Label
-from latentcache.sampling.readers.base import Reader, in_batches
-from latentcache.sampling.transform import Columns
+from latentcache.sampling.readers.base import Reader, as_entries
 from latentcache.store.snapshot import Snapshot
 
 
 class LabelReader(Reader):
+    """Looks up every sample's class once, so that an unknown value fails before training."""
+
     def __init__(self, name: str, field: Label, snapshot: Snapshot, episodes: Array) -> None:
-        self._name, self.suffixes = name, []
+        self.suffixes = []
+        self._name = name
         self._classes = np.zeros(len(snapshot.uids), np.int64)
         for position in episodes.tolist():
             labels = snapshot.sample(position).labels
@@ -29,5 +31,5 @@ class LabelReader(Reader):
                 )
             self._classes[position] = field.classes.index(value)
 
-    def plan(self, picks: SampleIndices, backend: Backend) -> Columns:
-        return in_batches({self._name: self._classes[picks.blocks]}, picks, backend)
+    def plan(self, indices: SampleIndices, backend: Backend) -> BatchEntries:
+        return as_entries({self._name: self._classes[indices.blocks]}, indices, backend)

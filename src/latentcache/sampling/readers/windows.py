@@ -1,35 +1,36 @@
-"""Rows at fixed offsets."""
+"""Read a `Window`: the rows at fixed offsets from the sample's frame."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from latentcache._util.types import Array
-from latentcache.sampling.backend import Backend, SampleIndices
+from latentcache.sampling.backend import Backend, BatchEntries, SampleIndices
 from latentcache.sampling.fields import Window
-from latentcache.sampling.readers.base import OffsetReader, ValidRange, in_batches
-from latentcache.sampling.transform import Columns, FieldTransform
+from latentcache.sampling.readers.base import FrameRanges, OffsetReader, ValidRange, as_entries
+from latentcache.sampling.transform import FieldTransform
 
 
 class WindowReader(OffsetReader):
-    def __init__(self, field: Window, values: FieldTransform, *, pad: bool) -> None:
-        super().__init__(values, [values], pad=pad)
+    """Reads the same offsets for every sample."""
+
+    def __init__(self, field: Window, transform: FieldTransform, *, pad: bool) -> None:
+        super().__init__(transform, [transform], pad)
         offsets = np.array(field.offsets, np.int64)
-        self._lead = offsets.shape
+        self._time_shape = offsets.shape
         self._offsets = np.add.outer(offsets, np.arange(field.block)) if field.block else offsets
         self.rows = self._offsets.size
 
-    def reach(self) -> ValidRange | None:
-        return self._reach(int(self._offsets.min()), int(self._offsets.max()))
+    def valid_range(self) -> ValidRange | None:
+        return self._range_for(int(self._offsets.min()), int(self._offsets.max()))
 
-    def spoiled(self) -> Iterator[tuple[Array, Array, Array]]:
-        return self._spoiled(np.unique(self._offsets).tolist())
+    def nan_ranges(self) -> Iterator[FrameRanges]:
+        return self._nan_ranges_at(np.unique(self._offsets).tolist())
 
-    def plan(self, picks: SampleIndices, backend: Backend) -> Columns:
+    def plan(self, indices: SampleIndices, backend: Backend) -> BatchEntries:
         wanted = self._offsets.reshape(-1, 1)
-        offsets, extras = self._clamp(picks, wanted), {}
+        offsets = self._clamp(indices, wanted)
+        entries = self.transform.plan(indices, offsets, self._time_shape, backend)
         if self._pad:
             is_pad = (offsets != wanted).T.reshape(-1, *self._offsets.shape)
-            extras[f"{self.values.name}_is_pad"] = is_pad
-        columns = self.values.plan(picks, offsets, self._lead, backend)
-        return columns | in_batches(extras, picks, backend)
+            entries |= as_entries({f"{self.transform.name}_is_pad": is_pad}, indices, backend)
+        return entries
