@@ -3,9 +3,9 @@
 `Cache.samples` takes the user's fields (`fields.py`). `query.py` looks up their keys and gives each
 field a reader (`readers/`), and `index.py` numbers the frames that all the readers can serve.
 
-A batch then takes these steps, which `batches.py` drives:
+A batch then takes these steps:
 
-1. `schedule.py` says which positions of the epoch this rank takes.
+1. `batches.py` decides which positions of the epoch this rank takes.
 2. `rng.py` shuffles the positions into sample numbers.
 3. `index.py` turns each sample number into an episode and a frame.
 4. Each reader chooses the rows that its field needs around that frame.

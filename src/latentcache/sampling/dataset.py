@@ -15,9 +15,9 @@ from torch.utils.data import Dataset, default_collate
 from latentcache._util.types import Array
 from latentcache.errors import NotFoundError, UsageError, require_whole, warn
 from latentcache.sampling.backend import Batch
+from latentcache.sampling.batches import resolve_rank
 from latentcache.sampling.fields import Goal
 from latentcache.sampling.rng import RngContext
-from latentcache.sampling.schedule import resolve_rank
 from latentcache.sampling.torch_backend import TensorBackend
 
 if TYPE_CHECKING:

@@ -1,14 +1,15 @@
 """Match the user's fields with a cache: look up and check their keys, and make their readers."""
 
+import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, get_args
 
 import numpy as np
 
 from latentcache._util import text
+from latentcache._util.hashing import Hasher, digest, raw
 from latentcache._util.types import Array
 from latentcache.errors import NotFoundError, UsageError, require_choice
 from latentcache.sampling.backend import Backend, Batch, BatchEntries
@@ -22,7 +23,6 @@ from latentcache.sampling.readers.texts import TextReader
 from latentcache.sampling.readers.windows import WindowReader
 from latentcache.sampling.rng import RngContext
 from latentcache.sampling.row_store import RowStore
-from latentcache.sampling.state import identify
 from latentcache.sampling.stats import Method, Stats
 from latentcache.sampling.transform import FieldTransform, KeyView
 from latentcache.store.snapshot import Snapshot, StoredKey
@@ -33,7 +33,7 @@ GetStats = Callable[[str, Method], Stats]
 """`get_stats(key, method)` returns the statistics to normalise a key with."""
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class SampleSpec:
     """The arguments of `Cache.samples`, and the episodes that it was called on.
 
@@ -92,8 +92,34 @@ class SampleQuery:
 
     @cached_property
     def identity(self) -> dict[str, str]:
-        """The digests by which a saved state recognises these samples."""
-        return identify(self)
+        """The digests by which a saved state recognises these samples.
+
+        There is one for each thing that decides a batch, under the words that an error message uses
+        for it. They stay the same if the cache moves, or if a new version changes only other
+        streams. Users' checkpoints store them, so neither the strings here nor what goes into a
+        digest may ever change.
+        """
+        snapshot, episodes = self.spec.snapshot, self.episodes
+        texts = [(snapshot.tasks(each), snapshot.segments(each)) for each in episodes.tolist()]
+        contents = (snapshot.table[name][episodes] for name in ("uid", "content"))
+        identity = {
+            "the episodes": digest(texts, [Hasher(raw(each)).hexdigest() for each in contents]),
+            "edges": self.spec.edges,
+            "training": str(self.spec.training),
+        }
+        for stored in self.stores:
+            identity[f"the rows of {stored.key}"] = stored.identity(episodes)
+        for name, field in self.spec.fields.items():
+            transform = self.values.get(name)
+            keys = [store.rows.key for store in transform.stores] if transform else []
+            if transform and isinstance(transform.field.key, tuple):
+                keys.append("joined")
+            identity[f"the field {name}"] = digest(type(field).__name__, keys, _options(field))
+            if transform and transform.stats:
+                # Round to float32, because sums in float64 differ from one processor to another.
+                rounded = np.array([transform.stats.mean, transform.stats.std], np.float32)
+                identity[f"the statistics of {name}"] = Hasher(raw(rounded)).hexdigest()
+        return identity
 
     def batches(self, numbers: Array, context: RngContext, backend: Backend) -> Iterator[Batch]:
         """Yield the samples with these numbers, in batches of `context.batch_size`.
@@ -233,3 +259,20 @@ def _complete_episodes(spec: SampleSpec, keys: list[StoredKey]) -> Array:
         elif not is_complete.any():
             stored.require(spec.episodes)
     return spec.episodes.compress(is_complete)
+
+
+def _options(field: Field) -> dict[str, str]:
+    """Return a field's options without those at their default, so that a release can add one."""
+    values = ((option, getattr(field, option.name)) for option in dataclasses.fields(field))
+    return {
+        option.name: _canonical(value)
+        for option, value in values
+        if option.name not in ("key", "normalize") and value != option.default
+    }
+
+
+def _canonical(value: object) -> str:
+    """Write a value as text that is the same for 1, 1.0 and NumPy's numbers."""
+    if isinstance(value, dict | tuple):
+        return str([*map(_canonical, value.items() if isinstance(value, dict) else value)])
+    return repr(float(value)) if isinstance(value, int | float | np.number) else repr(value)

@@ -7,11 +7,10 @@ import numpy as np
 
 from latentcache.errors import UsageError, require_whole
 from latentcache.sampling.backend import Backend
-from latentcache.sampling.batches import Batches, Cursor
+from latentcache.sampling.batches import Batches, Cursor, Schedule, resolve_rank
 from latentcache.sampling.fields import Field
 from latentcache.sampling.query import GetStats, SampleQuery, SampleSpec
 from latentcache.sampling.readahead import Readahead
-from latentcache.sampling.schedule import Schedule, resolve_rank
 from latentcache.sampling.stats import Method, Stats
 
 if TYPE_CHECKING:

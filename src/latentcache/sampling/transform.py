@@ -6,18 +6,20 @@ replace NaN and infinity. A field skips those that it does not ask for.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
 from latentcache._util.types import Array
 from latentcache.errors import UsageError
-from latentcache.sampling import noise
+from latentcache.sampling import rng
 from latentcache.sampling.backend import AnyArray, Backend, BatchEntries, SampleIndices, Take
 from latentcache.sampling.fields import RowField, Window
 from latentcache.sampling.row_store import RowStore
 from latentcache.sampling.stats import Stats
+from latentcache.store.snapshot import StoredKey
 
 _WIDER_THAN_FLOAT32 = ("float64", "int32", "int64", "uint32", "uint64")
 _FLOAT16_MAX = 65504
@@ -25,6 +27,8 @@ _SMALL_SAMPLE_BYTES = 256
 """A field with at most this many bytes in a sample is made for a whole group of batches at once."""
 _CHUNK_BYTES = 8 << 20
 """Rows are converted in chunks of this size, so that they are still in the processor's cache."""
+_NOISE_LEVELS = 1 << 16
+"""A posterior's noise takes this many distinct values."""
 
 
 class KeyView(NamedTuple):
@@ -158,7 +162,7 @@ class FieldTransform:
         dtype = backend.widest_float if is_wide else "float32"
         if logvar:
             take_logvar = backend.plan_rows(logvar, indices, offsets)
-            seeds = noise.row_seeds(store.rows, indices, offsets)
+            seeds = _noise_seeds(store.rows, indices, offsets)
         if self.stats:
             normalize = self._plan_normalize(self.stats, i, len(offsets), backend, dtype)
 
@@ -168,7 +172,7 @@ class FieldTransform:
                 term = backend.cast(take_logvar(start, stop, None), dtype)
                 term *= 0.5
                 backend.xp.exp(term, out=term)
-                term *= noise.normal(seeds[start:stop], self._width, backend).reshape(rows.shape)
+                term *= _normal_noise(seeds[start:stop], self._width, backend).reshape(rows.shape)
                 rows += term
             if self.stats:
                 normalize(rows, stop - start)
@@ -253,3 +257,32 @@ def _broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:
     """Tell whether an array of `shape` can be broadcast to the shape `onto`."""
     axes = zip(shape[::-1], onto[::-1], strict=False)
     return len(shape) <= len(onto) and all(size in (1, target) for size, target in axes)
+
+
+def _noise_seeds(mean: StoredKey, indices: SampleIndices, offsets: Array) -> Array:
+    """Return a 64-bit seed for each sample and offset, as `[samples, T]`.
+
+    It depends only on the run's seed, the epoch, the sample's position and the row's key and frame.
+    So two fields of one sample get the same noise for the same frame, and neither the device nor
+    the batch size changes it.
+    """
+    context = indices.context
+    key = rng.keys(f"noise:{mean.key}", context.seed, context.epoch)[0]
+    frame_ids = mean.snapshot.uids[indices.blocks].view(np.int64) + indices.frames + offsets
+    return np.ascontiguousarray(rng.bits(rng.bits(key, context.positions), frame_ids).T)
+
+
+def _normal_noise(seeds: Array, width: int, backend: Backend) -> AnyArray:
+    """Return `width` standard normal values for each seed, as float32 `[*seeds.shape, width]`."""
+    # Each word of 64 random bits is cut into four 16-bit indices into the table of quantiles.
+    counters = np.arange((width + 3) // 4) * rng.GAMMA
+    words = rng.mix(backend.put(seeds)[..., None] + backend.put(counters))
+    levels = backend.cast(words.view(backend.dtype("int16"))[..., :width], "int32")
+    return backend.constant("quantiles", _normal_quantiles)[levels]
+
+
+@cache
+def _normal_quantiles() -> Array:
+    """Return the standard normal's quantiles at evenly spaced probabilities."""
+    probabilities = (np.arange(_NOISE_LEVELS) + 0.5) / _NOISE_LEVELS
+    return np.array(list(map(NormalDist().inv_cdf, probabilities.tolist())), np.float32)
