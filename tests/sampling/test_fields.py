@@ -290,21 +290,21 @@ def test_a_nan_mask_is_right_whichever_entry_of_a_batch_is_made_first(
     flat_cache, monkeypatch, reuse
 ):
     def put_nan(latents, actions):
-        latents[[3, 34], 0] = np.nan
+        actions[[3, 44], 0] = np.nan
 
     def plan_mask_first(*args, plan=FieldTransform.plan):
         return dict(reversed(plan(*args).items()))
 
     monkeypatch.setattr(FieldTransform, "plan", plan_mask_first)
-    # Thirty rows are too many to be made for several batches at once.
-    samples = flat_cache(40, edit=put_nan).samples(
-        {"z": lc.Window("latents", range(30), nan="mask")}
+    # Forty rows are too many to be made for several batches at once.
+    samples = flat_cache(50, edit=put_nan).samples(
+        {"z": lc.Window("action", range(40), nan="mask")}
     )
 
     found = gather(samples, 2, reuse=reuse)
 
-    frames = found["frame"][:, None] + np.arange(30)
-    is_nan = np.isin(frames, [3, 34])
+    frames = found["frame"][:, None] + np.arange(40)
+    is_nan = np.isin(frames, [3, 44])
     assert list(found)[:2] == ["z_is_nan", "z"]
     np.testing.assert_array_equal(found["z_is_nan"][..., 0], is_nan)
     np.testing.assert_array_equal(found["z"][..., 0], np.where(is_nan, 0, frames))
