@@ -19,7 +19,7 @@ from latentcache.pipeline.partitions import PartitionNotes, read_digests
 from latentcache.pipeline.plan import Plan
 from latentcache.pipeline.publish import publish
 from latentcache.pipeline.result import BuildCounters, BuildResult, free_bytes, losses
-from latentcache.pipeline.worker.messages import WorkResult
+from latentcache.pipeline.worker.protocol import WorkResult
 from latentcache.pipeline.worker.writer import RowWriter
 from latentcache.scan import source_state
 from latentcache.scan.diff import SourceDiff

@@ -17,7 +17,7 @@ from latentcache.pipeline.executors import Executor, ExecutorConfig, Workload
 from latentcache.pipeline.plan import Binding, Plan
 from latentcache.pipeline.request import Request
 from latentcache.pipeline.tasks import Task, by_kind
-from latentcache.pipeline.worker.messages import WorkerConfig, WorkRequest, WorkResult
+from latentcache.pipeline.worker.protocol import WorkerConfig, WorkRequest, WorkResult
 from latentcache.scan.diff import SourceDiff
 from latentcache.sources import Episode, Source
 from latentcache.sources.base import NO_FILES, UPSIDE_DOWN, explain_read_errors, traits_of

@@ -12,8 +12,7 @@ from latentcache._util import text
 from latentcache._util.hashing import digest
 from latentcache._util.types import Json
 from latentcache.pipeline.tasks import Task
-from latentcache.scan.diff import SourceDiff
-from latentcache.scan.matching import new_uids
+from latentcache.scan.diff import SourceDiff, new_uids
 from latentcache.scan.scanner import NUMBERING, EpisodeScan, describe_input
 from latentcache.store.manifest import EncoderEntry, Stream
 from latentcache.store.parts import SHARD_BYTES, BlockCatalog

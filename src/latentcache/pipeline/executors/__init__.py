@@ -10,7 +10,7 @@ from latentcache._util.parallel import count_cores
 from latentcache._util.progress import Advance
 from latentcache.errors import UsageError
 from latentcache.pipeline.tasks import Task
-from latentcache.pipeline.worker.messages import WorkerConfig, WorkRequest, WorkResult
+from latentcache.pipeline.worker.protocol import WorkerConfig, WorkRequest, WorkResult
 
 
 @dataclass(frozen=True)

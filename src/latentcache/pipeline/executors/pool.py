@@ -14,7 +14,7 @@ from latentcache._util import text
 from latentcache.errors import EncoderError, UsageError, warn
 from latentcache.pipeline.executors import Workload
 from latentcache.pipeline.tasks import Task
-from latentcache.pipeline.worker.messages import WorkerConfig, WorkResult
+from latentcache.pipeline.worker.protocol import WorkerConfig, WorkResult
 from latentcache.scan.scanner import Problem
 
 SECONDS_TO_COMMIT = 20

@@ -14,7 +14,7 @@ from typing import Any
 from latentcache._util.signals import terminable
 from latentcache.errors import LatentCacheError
 from latentcache.pipeline.executors.pool import SECONDS_TO_COMMIT, WorkerDied, pack
-from latentcache.pipeline.worker.messages import WorkerConfig
+from latentcache.pipeline.worker.protocol import WorkerConfig
 
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as own; own.serve()"
 

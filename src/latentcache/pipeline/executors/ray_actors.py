@@ -20,7 +20,7 @@ from latentcache._util.import_graph import SourceFiles
 from latentcache.encoders.hub import download
 from latentcache.errors import CacheError, EncoderError, LatentCacheError, UsageError, warn
 from latentcache.pipeline.executors.pool import SECONDS_TO_COMMIT, WorkerDied, pack
-from latentcache.pipeline.worker.messages import WorkerConfig
+from latentcache.pipeline.worker.protocol import WorkerConfig
 
 try:
     import ray

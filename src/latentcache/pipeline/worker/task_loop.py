@@ -13,8 +13,7 @@ from latentcache._util.types import Array
 from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.errors import SourceError
 from latentcache.pipeline.tasks import Task, by_kind
-from latentcache.pipeline.worker.batching import Batcher, PendingBatch, VariantBatcher
-from latentcache.pipeline.worker.clip_batching import ClipBatcher
+from latentcache.pipeline.worker.batching import Batcher, ClipBatcher, PendingBatch, VariantBatcher
 from latentcache.pipeline.worker.inputs import InputChunk, Items, read_items
 from latentcache.scan.diff import SourceDiff
 from latentcache.scan.parent_rows import ParentRows

@@ -14,7 +14,7 @@ from latentcache.errors import MismatchError, SourceError, explain_disk_errors
 from latentcache.pipeline.identity import EncoderVerifier
 from latentcache.pipeline.plan import Binding
 from latentcache.pipeline.tasks import Task
-from latentcache.pipeline.worker.messages import WorkerConfig, WorkRequest, WorkResult, locate
+from latentcache.pipeline.worker.protocol import WorkerConfig, WorkRequest, WorkResult, locate
 from latentcache.pipeline.worker.task_loop import TaskLoop
 from latentcache.pipeline.worker.writer import RowWriter
 from latentcache.scan.scanner import SourceChanged, SourceScanner

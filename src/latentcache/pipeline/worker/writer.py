@@ -11,7 +11,7 @@ from latentcache._util.progress import track
 from latentcache._util.types import Array
 from latentcache.errors import EncoderError, SourceError
 from latentcache.pipeline.tasks import Task
-from latentcache.pipeline.worker.messages import Failures
+from latentcache.pipeline.worker.protocol import Failures
 from latentcache.scan.scanner import Problem, SourceChanged, column_digest
 from latentcache.sources import Source
 from latentcache.sources.base import explain_read_errors
