@@ -14,7 +14,13 @@ from support import blocks, encode
 # Children are forked from a server that has already imported torch, so they start in milliseconds.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
-    ["builders", "h5py", "pytest", "latentcache.pipeline.worker.worker"]
+    [
+        "builders",
+        "h5py",
+        "pytest",
+        "latentcache.pipeline.identity",
+        "latentcache.pipeline.worker.task_loop",
+    ]
 )
 REFUSED = 3
 

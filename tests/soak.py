@@ -23,7 +23,7 @@ import builders
 import clusters
 import latentcache as lc
 from faults import REFUSED, build, build_until_step, exit_code, start
-from latentcache.pipeline import executors
+from latentcache.pipeline import encoder_client, executors
 from support import AT_SCALE, encode, expected_stamps, stamps
 
 ROUNDS_OF_A_CACHE, ROUNDS_BETWEEN_RAY_FAULTS = 10, 40
@@ -162,15 +162,15 @@ def build_with(source, cache, options):
     build(source, cache, AT_SCALE, **options)
 
 
-def in_this_process(staffing, brief, original=executors.ExecutorConfig.hire):
+def in_this_process(config):
     """Encode in this process unless Ray is used.
 
     A job with `--shard` would otherwise start a child process, which takes seconds.
     """
-    return original(staffing, brief) if staffing.ray else executors.LocalExecutor(brief)
+    return (executors.make_executor if config.options.ray else executors.LocalExecutor)(config)
 
 
-executors.ExecutorConfig.hire = in_this_process
+encoder_client.make_executor = in_this_process
 
 
 def main(rounds, seed=0):

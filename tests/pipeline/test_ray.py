@@ -33,9 +33,9 @@ def encode_on_two_nodes(root):
     (code / "encoder.py").write_text("from helper import blocks\n")
 
     def connect(*args, original=ray_actors.connect):
-        hands = original(*args)
+        workers = original(*args)
         shutil.rmtree(code)  # The nodes do not have it.
-        return hands
+        return workers
 
     with clusters.cluster(1, 1) as nodes, mock.patch.object(ray_actors, "connect", connect):
         args = {"log": str(root / "log"), "pause": 0.15}

@@ -107,22 +107,24 @@ def test_sigterm_commits_finished_work_and_status_shows_progress(
 
 def test_every_visible_gpu_gets_a_worker_by_default(source, cache, monkeypatch):
     """With a stand-in for the cards, and no child started."""
-    hired = []
+    started = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6,7")
     monkeypatch.setattr(
-        processes, "SubprocessWorker", lambda brief, environment: (brief, environment)
+        processes, "SubprocessWorker", lambda config, environment: (config, environment)
     )
     monkeypatch.setattr(
         pool,
         "PoolExecutor",
-        lambda hands: hired.extend(hands) or executors.LocalExecutor(pickle.loads(hands[0][0])),
+        lambda workers: (
+            started.extend(workers) or executors.LocalExecutor(pickle.loads(workers[0][0]))
+        ),
     )
 
     encode(source, cache, AT_SCALE)
     encode(source, cache, AT_SCALE, device="cpu")
 
-    assert [environment["CUDA_VISIBLE_DEVICES"] for _, environment in hired] == ["4", "6", "7"]
+    assert [environment["CUDA_VISIBLE_DEVICES"] for _, environment in started] == ["4", "6", "7"]
 
 
 @pytest.mark.parametrize(

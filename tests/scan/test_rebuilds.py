@@ -315,19 +315,19 @@ def test_a_half_appended_column_costs_no_rows(tmp_path, cache):
     assert contents(cache) == before
 
 
-def test_a_rerun_with_nothing_to_do_surveys_nothing_and_still_asks_the_canary(dataset, cache):
+def test_a_rerun_with_nothing_to_do_scans_nothing_and_still_asks_the_canary(dataset, cache):
     encode(dataset, cache)
     shutil.rmtree(cache / "notes")
-    surveyed = encode(dataset, cache)
+    scanned = encode(dataset, cache)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr("latentcache.pipeline.build.SourceDiff")
+        patch.delattr("latentcache.pipeline.build.diff_source")
         recalled = encode(dataset, cache)
         other = functools.wraps(blocks)(lambda pixels: blocks(pixels) / 2)
         with pytest.raises(lc.MismatchError, match="canary"):
             encode(dataset, cache, other)
 
-    assert vars(recalled) | {"free_bytes": 0} == vars(surveyed) | {"free_bytes": 0}
+    assert vars(recalled) | {"free_bytes": 0} == vars(scanned) | {"free_bytes": 0}
 
 
 @pytest.mark.parametrize("layout", ["v3.0", "png"])

@@ -1,35 +1,27 @@
-"""`encode`: run a frozen encoder over a dataset, into a cache."""
+"""The two public functions that fill a cache: `encode` and `import_latents`."""
 
 import inspect
 import os
-import re
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, ParamSpec, Protocol
 
-from latentcache._util.parallel import default_threads
 from latentcache._util.paths import absolute
 from latentcache._util.text import flags
-from latentcache._util.types import Json, to_builtin
-from latentcache.encoders.settings import (
-    parse_sizes,
-    write_sizes,
-)
-from latentcache.encoders.spec import EncoderLike, EncoderSpec, write_value
-from latentcache.errors import UsageError, explain_disk_errors, require_whole
-from latentcache.layouts import Imported, read_layout
+from latentcache._util.types import to_builtin
+from latentcache.encoders.spec import EncoderLike
+from latentcache.errors import explain_disk_errors
+from latentcache.layouts import read_layout
 from latentcache.pipeline.build import Build
 from latentcache.pipeline.encoder_client import EncoderClient
-from latentcache.pipeline.executors import ExecutorConfig
 from latentcache.pipeline.options import EncodeOptions, option_docs
 from latentcache.pipeline.partitioned_build import PartitionedBuild
 from latentcache.pipeline.partitions import Partition
 from latentcache.pipeline.request import Request
 from latentcache.pipeline.result import BuildResult
-from latentcache.scan.location import SourceLike, as_written, resolve_source, source_options
-from latentcache.scan.selection import Selection, parse_cameras
-from latentcache.sources import open_source
+from latentcache.scan import location
+from latentcache.scan.location import SourceLike, SourceLocation
+from latentcache.scan.selection import Selection
 from latentcache.sources.hub import Address
 from latentcache.store.directory import CacheDir
 from latentcache.store.snapshot import Snapshot
@@ -38,6 +30,8 @@ _Options = ParamSpec("_Options")
 
 
 class _Encode(Protocol[_Options]):
+    """The signature that type checkers see for `encode`."""
+
     def __call__(
         self,
         source: SourceLike,
@@ -105,95 +99,30 @@ def encode(
         result = lc.encode("data", "new-cache", "facebook/dinov2-small", size=112, name="dino")
         print(result.encoded, result.keys)
     """
-    given = EncodeOptions(**to_builtin(options))
-    sizes, settings = parse_sizes(given.size), given.settings()
-    require_whole(1, batch_size=given.batch_size, threads=given.threads, workers=given.workers)
-    if sum(option is not None for option in (given.workers, given.shard, given.ray)) > 1:
-        raise UsageError("--workers, --shard and --ray are three ways to share the work. Give one.")
-    share = None if given.shard is None else Partition.parse(given.shard)
-    staffing = ExecutorConfig(
-        workers=given.workers,
-        ray=given.ray,
-        threads=given.threads,
-        is_shard=bool(share),
-        is_dry_run=given.dry_run,
-    )
-    folder, selection = CacheDir(cache), Selection.parse(given.episodes)
-    spec = EncoderSpec.parse(encoder, given.args)
-    name = spec.default_name if given.name is None else given.name
-    if not re.fullmatch(r"\w[\w.+-]*", name):
-        raise UsageError(
-            f"An encoder cannot be named {name!r}. Give --as a name of letters, digits, dots, "
-            "dashes and underscores."
-        )
-    cameras = parse_cameras(given.cameras)
+    given, folder = EncodeOptions(**to_builtin(options)), CacheDir(cache)
+    partition = None if given.shard is None else Partition.parse(given.shard)
+    request = Request.parse(encoder, given)
+    dataset = _locate(source, folder, request)
+    command = request.command(location.as_written(source), dataset.args)
+    client = EncoderClient(request, folder, dataset)
+    build = partial(PartitionedBuild, partition=partition) if partition else Build
+    return build(folder, dataset, request.selection, request.options, command, client).run()
+
+
+def _locate(source: SourceLike, folder: CacheDir, request: Request) -> SourceLocation:
+    """Find the dataset on this machine. For one on the Hub, first fetch what the build reads."""
+    options = request.options
     with explain_disk_errors(folder.path):
         base = folder.latest() if folder.exists() else None
         hub = Address.parse(source)
-        held = Snapshot(folder, base) if hub and base else None
-    filmed = () if given.kind == "texts" or given.parent else cameras
-    path = resolve_source(source, selection, filmed, cache=held, progress=given.progress)
-    command: list[str | None] = ["latentcache", "encode", as_written(source), None]
-    command += flags({"encoder": spec.label, "as": name, "cameras": ",".join(cameras or ())})
-    options = source_options(folder, base, path, given.source_args or {}, replace=given.replace)
-    for flag, pairs in (("--arg", spec.portable_args()), ("--source-arg", options)):
-        for key, value in pairs.items():
-            command += [flag, f"{key}={write_value(value)}"]
-    command += flags(
-        settings.non_default()
-        | {"kind": given.kind, "size": write_sizes(sizes), "fps": given.fps}
-        | {"episodes": None if given.episodes is None else selection}
-        | {"skip_bad": given.skip_bad, "replace": given.replace, "prune": given.prune}
+        cache = Snapshot(folder, base) if hub and base else None
+    cameras = () if options.kind == "texts" or options.parent else options.cameras
+    path = location.resolve_source(
+        source, request.selection, cameras, cache=cache, progress=options.progress
     )
-    means: Json = {
-        "batch_size": given.batch_size,
-        "device": None if given.device == "auto" else given.device,
-    }
-    means |= {"threads": given.threads, "workers": given.workers, "ray": given.ray}
-    request = Request(
-        name=name,
-        spec=spec,
-        given=settings,
-        kind=given.kind,
-        cameras=cameras,
-        sizes={camera: own for camera, own in sizes.items() if camera},
-        fps=given.fps,
-    )
-    opener = partial(_open, path, options)
-    producer = EncoderClient(
-        request=request,
-        open=opener,
-        staffing=staffing,
-        device=str(given.device),
-        batch_size=given.batch_size,
-        replace=given.replace,
-        skip_bad=given.skip_bad,
-        progress=given.progress,
-    )
-    remarks = ["the encoder was an object: repeat the lc.encode call"] * bool(spec.model)
-    build: Callable[..., Build] = partial(PartitionedBuild, shard=share) if share else Build
-    return build(
-        folder=folder,
-        path=path,
-        open=opener,
-        source_args=options,
-        hub=str(hub or ""),
-        producer=producer,
-        selection=selection,
-        command=command,
-        means=flags(means),
-        remark="; ".join(remarks + [f"it ran as shard {share}"] * bool(share)),
-        threads=given.threads or default_threads(shared=bool(share)),
-        skip_bad=given.skip_bad,
-        replace=given.replace,
-        prune=given.prune,
-        dry_run=given.dry_run,
-        progress=given.progress,
-    ).run()
-
-
-def _open(path: Path, options: Json) -> Imported:
-    return Imported(open_source(path, options), (), {})
+    given = options.source_args or {}
+    args = location.source_options(folder, base, path, given, replace=options.replace)
+    return SourceLocation(path, partial(location.open_dataset, path, args), args, str(hub or ""))
 
 
 def import_latents(
@@ -206,20 +135,41 @@ def import_latents(
     prune: bool = False,
     progress: bool = True,
 ) -> BuildResult:
-    """Copy latent files into a cache, or bring the copy up to date. Values keep their type."""
-    source = absolute(path)
-    options = flags({"format": format, "skip_bad": skip_bad, "replace": replace, "prune": prune})
-    return Build(
-        folder=CacheDir(cache),
-        path=source,
-        open=lambda: read_layout(format, source),
-        producer=None,
-        selection=Selection.parse(None),
-        command=["latentcache", "import", str(source), None, *options],
-        threads=1,  # Nothing is decoded, so more would only contend for the interpreter.
-        skip_bad=skip_bad,
-        replace=replace,
-        prune=prune,
-        dry_run=False,
-        progress=progress,
-    ).run()
+    """Copy latents that another script made into a cache, and publish them as a new version.
+
+    No encoder runs, and the values keep their type. Call it again to resume after an interruption,
+    or to bring the cache up to date after the files have changed.
+
+    Args:
+        path: The folder of latent files. For `"belief-pt"`, give one split's file.
+        cache: The cache's folder, which is created if it does not exist.
+        format: The layout of the files: `"flat-npy"`, `"episode-npy"`, `"belief-pt"`, or one that
+            a plugin adds.
+        skip_bad: Leave out episodes that cannot be read, or whose latents hold NaN or infinity,
+            and record them in the cache. By default, a bad episode stops the job.
+        replace: Allow another dataset to replace what the cache holds. By default, that is an
+            error.
+        prune: Remove the episodes that are no longer in the files. By default, they stay in the
+            cache, with a warning.
+        progress: Show progress on stderr.
+
+    Returns:
+        What was copied, reused and skipped, and the keys that the cache now holds. Its `encoded`
+        counts the episodes that were copied.
+
+    Raises:
+        UsageError: No layout of that name can be imported.
+        SourceError: The files cannot be read, or have bad episodes and `skip_bad` is false.
+        MismatchError: The cache holds another dataset, and `replace` is false.
+        CacheError: The folder is not a cache, or cannot be written.
+
+    Example:
+        result = lc.import_latents("latents", "imported-cache", format="flat-npy")
+        print(result.encoded, result.keys)
+    """
+    path = absolute(path)
+    files = SourceLocation(path, partial(read_layout, format, path), args={})
+    options = EncodeOptions(skip_bad=skip_bad, replace=replace, prune=prune, progress=progress)
+    command = ["latentcache", "import", str(path), None, *flags({"format": format})]
+    command += options.flags(runtime=False)
+    return Build(CacheDir(cache), files, Selection.parse(None), options, command).run()

@@ -1,9 +1,10 @@
-"""The one loop behind `encode` and `import`: plan, work, plan again, publish."""
+"""The loop behind `encode` and `import`: plan, run the tasks, plan again, and publish."""
 
+import logging
 import time
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, field
+from enum import Enum
 from pathlib import Path
 
 from latentcache._util import text
@@ -11,208 +12,256 @@ from latentcache._util.hashing import ABSENT, DigestCache, digest
 from latentcache._util.paths import find_location
 from latentcache._util.progress import Tell
 from latentcache._util.signals import terminable
-from latentcache._util.types import Json
 from latentcache.errors import CacheError, MismatchError, SourceError, explain_disk_errors, warn
 from latentcache.layouts import Imported
 from latentcache.pipeline.encoder_client import EncoderClient
+from latentcache.pipeline.options import EncodeOptions
 from latentcache.pipeline.partitions import PartitionNotes, read_digests
-from latentcache.pipeline.plan import Plan
+from latentcache.pipeline.plan import BadEpisodes, Plan
+from latentcache.pipeline.planner import make_plan, measure_tasks
 from latentcache.pipeline.publish import publish
-from latentcache.pipeline.result import BuildCounters, BuildResult, free_bytes, losses
+from latentcache.pipeline.result import BuildCounters, BuildResult, describe_losses, free_bytes
 from latentcache.pipeline.worker.protocol import WorkResult
 from latentcache.pipeline.worker.writer import RowWriter
-from latentcache.scan import source_state
-from latentcache.scan.diff import SourceDiff
-from latentcache.scan.scanner import Problem, SourceChanged, describe_problems
+from latentcache.scan.diff import SourceDiff, diff_source
+from latentcache.scan.location import SourceLocation
+from latentcache.scan.scanner import SourceChanged, describe_problems
 from latentcache.scan.selection import Selection
+from latentcache.scan.source_state import cached_results, record_source_state, source_state
 from latentcache.sources import Episode, Source
 from latentcache.store import jobs, parts
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest
 
-Bad = dict[int, list[Problem]]
-
+_log = logging.getLogger(__name__)
 _MOST_ROUNDS = 100
 _MOST_WORK_ROUNDS = 5
-_DISK_RESERVE = 1 << 20
+_RESERVED_BYTES = 1 << 20
 
 
-@dataclass(kw_only=True)
+class Repeat(Enum):
+    """A reason why a round ends without a result, so that another one begins."""
+
+    TASKS_RUN = "the tasks have been run"
+    BASE_OUTDATED = "the cache changed before this job was registered"
+    CANARY_TAKEN = "another job registered its canary first"
+    PARTS_GONE = "some parts were damaged, or another job has packed them"
+    RACE_LOST = "another job published first"
+
+
+@dataclass
 class Build:
-    folder: CacheDir
-    path: Path
-    open: Callable[[], Imported]
-    source_args: Json = field(default_factory=dict)
-    hub: str = ""
-    """The address that the source was fetched from, if any."""
-    producer: EncoderClient | None
-    selection: Selection
-    command: list[str | None]
-    """What finishes the build, with None for the cache."""
-    means: Sequence[str] = ()
-    """Further flags, which change no row."""
-    remark: str = ""
-    threads: int
-    skip_bad: bool
-    replace: bool
-    prune: bool
-    dry_run: bool
-    progress: bool
+    """One run of `encode` or `import`, which brings a cache up to date with a source.
 
-    _failures: Bad = field(default_factory=dict)
-    _tally: BuildCounters = field(default_factory=BuildCounters)
-    _work_rounds: int = 0
-    _tell: Tell | None = None
-    """Set once the job is on record."""
-    _is_partial: bool = False
-    """Whether it looks at only some of the selected episodes, and so cannot publish."""
-    _source_state: tuple[str, set[Path]] | None = None
+    A build runs in rounds, each of which starts from the source and the cache as they are at that
+    moment. That one rule handles both a source that changes during the work and another job that
+    publishes first. The usual build has two rounds: one runs the tasks, and the next publishes.
+    """
+
+    folder: CacheDir
+    location: SourceLocation
+    selection: Selection
+    options: EncodeOptions
+    command: list[str | None]
+    """The command that finishes this build, without its runtime flags. None is the cache's path."""
+    encoder: EncoderClient | None = None
+    """The encoder, or None for an import."""
+
+    _exit_stack: ExitStack = field(default_factory=ExitStack)
+    _digest_cache: DigestCache = field(default_factory=DigestCache)
+    _counters: BuildCounters = field(default_factory=BuildCounters)
+    _failures: BadEpisodes = field(default_factory=dict)
+    """The episodes that passed the scan, and failed in the work of an earlier round."""
+    _is_registered: bool = False
+    _report_progress: Tell | None = None
+    """Puts a line of progress on the job's record, where `status` finds it."""
+    _work_rounds: int = field(default=0, init=False)
+    _source_state: tuple[str, set[Path]] | None = field(default=None, init=False)
+    """The state of the source's files from before the first scan."""
 
     def run(self) -> BuildResult:
         with (
             explain_disk_errors(self.folder.path),
             terminable(),
-            ExitStack() as job,
-            closing(self.producer or ExitStack()),
+            self._exit_stack,
+            closing(self.encoder or ExitStack()),  # The workers commit before the job ends.
         ):
-            self.folder.exists()
-            digest_cache = DigestCache(read_digests(self.folder))
-            self._source_state = None if self._is_partial else source_state.source_state(self.path)
-            if result := self._recall(digest_cache):
-                return result
-            # Each round starts from the source and the cache as they are now. That one rule
-            # covers a source that changed during the work, and a rival that published first.
-            for _ in range(_MOST_ROUNDS):
-                opened = self.open()
-                with closing(opened.source):
-                    if result := self._round(opened, digest_cache, job):
-                        return result
-            raise CacheError(
-                f"Other jobs keep changing {self.folder.path}. Run the command again when they "
-                "have finished. The work done is kept."
-            )
+            self.folder.exists()  # This raises if the folder holds something other than a cache.
+            self._digest_cache.known = read_digests(self.folder)
+            return self._build()
 
-    def _recall(self, digest_cache: DigestCache) -> BuildResult | None:
-        """The result, if this command has nothing to do for the same reasons as last time."""
-        folder, state = self.folder, self._source_state
-        base = None if self.dry_run or jobs.unfinished(folder.path) else folder.latest()
-        if not (state and base):
-            return None
-        if not (known := source_state.cached_results(folder, base, state[0]).get(self._identity)):
-            return None
-        with suppress(CacheError), closing(self.open().source) as source:
-            for stream in base.streams.values():
-                folder.read_table(stream.index)
-                for shard in stream.shards:
-                    folder.open_shard(stream, shard)
-            producer = self.producer
-            if not producer or producer.has_made(folder, base, source, self.threads, digest_cache):
-                return BuildResult(**known | {"free_bytes": free_bytes(folder.path)})
-        return None
+    def _build(self) -> BuildResult:
+        self._source_state = source_state(self.location.path)
+        return self._cached_result() or self._run_rounds()
 
-    def _round(
-        self, opened: Imported, digest_cache: DigestCache, job: ExitStack
-    ) -> BuildResult | None:
-        plan, bad = self._plan(opened, digest_cache)
-        self._require_disk(plan)
-        if self.dry_run:
-            self._tally.add(plan)
-            self._tally.seconds = self.producer.estimate(plan) if self.producer else 0.0
-            return self._result(plan, bad, plan.diff.base)
-        if not self._tell:
-            self.folder.create()
-            command = [*self.command, *self.means]
-            running = jobs.running(self.folder.path, self._name, command, self.remark)
-            self._tell = job.enter_context(running)
-            # Until the job was on record, `gc` was free to collect what the plan builds on.
+    def _run_rounds(self) -> BuildResult:
+        for _ in range(_MOST_ROUNDS):
+            opened = self.location.open()
+            with closing(source := opened.source):
+                episodes = text.count(len(source.episodes), source.unit)
+                _log.info("Opened %s as %s, with %s.", source.path, source.format, episodes)
+                outcome = self._round(opened)
+            if isinstance(outcome, BuildResult):
+                return outcome
+            _log.info("Planning again, because %s.", outcome.value)
+        raise CacheError(
+            f"Other jobs keep changing {self.folder.path}. Run the command again when they "
+            "have finished. The work done is kept."
+        )
+
+    def _round(self, opened: Imported) -> BuildResult | Repeat:
+        """Make a plan. Then run its tasks if it has any, and otherwise publish it."""
+        plan = self._plan(opened)
+        self._require_disk_space(plan)
+        if self.options.dry_run:
+            self._counters.add(plan)
+            self._counters.seconds = self.encoder.estimate(plan) if self.encoder else 0.0
+            return self._result(plan, plan.diff.base)
+        if not self._is_registered:
+            self._register_job()
+            # Until the job was registered, `gc` was free to delete what the plan builds on.
             base = plan.diff.base
             if self.folder.version_numbers()[-1:] != ([base.version] if base else []):
-                return None
-        if self.producer and plan.binding and not self.producer.settle(self.folder, plan.binding):
-            return None
-        self._take_notes(plan, digest_cache)
+                return Repeat.BASE_OUTDATED
+        if self.encoder and plan.binding and not self.encoder.register_canaries(plan.binding):
+            return Repeat.CANARY_TAKEN
+        self._write_notes(plan)
         if plan.tasks:
-            self._work(plan, opened, self._tell)
-            return None
-        return self._finish(plan, bad, opened, digest_cache)
+            self._run_tasks(plan, opened)
+            return Repeat.TASKS_RUN
+        return self._finish(plan, opened)
 
-    @property
-    def _name(self) -> str:
-        return self.producer.request.name if self.producer else ""
+    def _plan(self, opened: Imported) -> Plan:
+        """Compare the source with the latest version, load the encoder, and plan the next one."""
+        diff = self._diff(opened.source)
+        prune = self._replaces_dataset(diff) or self.options.prune
+        bad = self._bad_episodes(diff)
+        good, encoder = sorted(diff.selected - bad.keys()), self.encoder
+        binding = encoder.bind(diff, good, self._digest_cache) if encoder and good else None
+        if not (self.options.dry_run or self._is_registered):
+            self._discard_damaged_parts(binding.name if binding else None)
+        plan = make_plan(diff, binding, bad, dict(opened.stats), prune=prune)
+        self._check_source_args(plan)
+        measure_tasks(plan, encoder.count_rows if encoder else None)
+        blocks, size = text.count(len(plan.tasks), "block"), text.size(plan.new_bytes())
+        _log.info("The plan has %s to write (%s). Bad episodes: %d.", blocks, size, len(bad))
+        return plan
 
-    @property
-    def _identity(self) -> str:
-        return digest(self.command, str(self.folder.path))
+    def _run_tasks(self, plan: Plan, opened: Imported) -> None:
+        """Copy the columns in this process, and have the workers encode the rest."""
+        self._work_rounds += 1
+        if self._work_rounds > _MOST_WORK_ROUNDS:
+            raise SourceError(
+                f"{opened.source.path} keeps changing while it is read. Run the command again "
+                "once nothing writes to it. Finished work is kept."
+            )
+        self._counters.add(plan)
+        started = time.perf_counter()
+        columns = [task for task in plan.tasks if not task.stream.encoder]
+        source, skip_bad = opened.source, self.options.skip_bad
+        writer = RowWriter(self.folder, source, columns, finite=opened.latents, skip_bad=skip_bad)
+        result = WorkResult(writer.failures)
+        try:
+            with closing(writer):
+                writer.copy_columns(columns, progress=self.options.progress)
+        except SourceChanged as changed:
+            result.changed = str(changed)
+        if self.encoder and not result.changed:
+            result.add(self.encoder.run(plan, self._report_progress))
+        if result.changed:
+            warn(f"{result.changed} changed while it was read. Checking the source again.")
+        self._counters.seconds += time.perf_counter() - started
+        for block, problem in result.failures.items():
+            for number in plan.needed_by[block]:
+                if problem not in self._failures.setdefault(number, []):
+                    self._failures[number].append(problem)
 
-    def _pick(self, source: Source) -> list[Episode]:
-        return self.selection.pick(source.episodes)
-
-    def _take_notes(self, plan: Plan, digest_cache: DigestCache) -> None:
-        if digest_cache.used != digest_cache.known:
-            self.folder.write_note("digests", digest_cache.used)
-            digest_cache.known = dict(digest_cache.used)
-
-    def _finish(
-        self, plan: Plan, bad: Bad, opened: Imported, digest_cache: DigestCache
-    ) -> BuildResult | None:
-        about = {"args": self.source_args, "unit": opened.source.unit, "hub": self.hub}
+    def _finish(self, plan: Plan, opened: Imported) -> BuildResult | Repeat:
+        """Publish a plan that has no tasks left."""
+        about = {"args": self.location.args, "unit": opened.source.unit, "hub": self.location.hub}
         about |= {"latents": list(opened.latents)} if opened.latents else {}
         try:
-            manifest = publish(plan, bad, about)
-        except FileNotFoundError:  # A rival has packed the same parts, or one was damaged.
-            parts.discard_damaged_parts(self.folder, self._name)
-            return None
+            manifest = publish(plan, about)
+        except FileNotFoundError:
+            self._discard_damaged_parts(self._name)
+            return Repeat.PARTS_GONE
         if manifest is None:
-            return None
-        if (notes := PartitionNotes(self.folder, plan.diff.requested, self.selection)).read():
-            self.folder.write_note("digests", digest_cache.used)
+            return Repeat.RACE_LOST
+        if (notes := self._partition_notes(plan)).read():
+            # This version completes a partitioned job, whose notes also hold its digests.
+            self.folder.write_note("digests", self._digest_cache.used)
             notes.clear()
             jobs.forget_dead(self.folder.path, self._name)
-        self._remember_source(plan, bad, manifest)
-        return self._result(plan, bad, manifest)
+        self._record_source_state(plan, manifest)
+        return self._result(plan, manifest)
 
-    def _plan(self, opened: Imported, digest_cache: DigestCache) -> tuple[Plan, Bad]:
-        source, base = opened.source, self.folder.latest()
+    def _diff(self, source: Source) -> SourceDiff:
+        base = self.folder.latest()
         if not source.episodes:
             raise SourceError(
                 f"{source.path} lists no {source.unit}s. Name a dataset that has some."
             )
-        diff = SourceDiff(
+        selected, only_selected = self._episodes_to_scan(source)
+        return diff_source(
             self.folder,
             base,
             source,
-            digest_cache,
-            selected=self._pick(source),
-            only_selected=self._is_partial,
-            requested=self.producer.requested(source, base) if self.producer else {},
-            threads=self.threads,
-            progress=self.progress,
+            self._digest_cache,
+            selected=selected,
+            only_selected=only_selected,
+            requested_streams=self.encoder.requested_streams(source, base) if self.encoder else {},
+            # An import decodes nothing, so more threads would only contend for the interpreter.
+            threads=self.encoder.threads if self.encoder else 1,
+            progress=self.options.progress,
         )
-        another_dataset = self._check_dataset(diff)
-        failed = {n: found for n, found in self._failures.items() if n in diff.selected}
-        bad = dict(sorted((failed | diff.blocking_problems()).items()))
-        good = sorted(diff.selected - bad.keys())
-        if bad and not (self.skip_bad and (good or self._is_partial)):
-            remedy = "Repair or fetch them"
-            if good:
-                remedy += f", or pass --skip-bad to go on with the other {len(good):,}"
-            raise SourceError(
-                f"{source.path} has {text.count(len(bad), f'bad {source.unit}')}:"
-                f"{text.bullets(describe_problems(bad, source.unit))}\n{remedy}."
+
+    def _episodes_to_scan(self, source: Source) -> tuple[list[Episode], bool]:
+        """Return the episodes to encode, and whether to leave the cache's others unscanned."""
+        return self.selection.pick(source.episodes), False
+
+    def _replaces_dataset(self, diff: SourceDiff) -> bool:
+        """Return whether the source is another dataset than the cache's, which needs `replace`.
+
+        It is if it has neither the same location nor any episode in common.
+        """
+        if diff.base is None or diff.matches.by_content:
+            return False
+        old_path = find_location(diff.base.source, self.folder.path)
+        if old_path.exists() and old_path.samefile(diff.source.path):
+            return False
+        if self.location.hub and self.location.hub == diff.base.about("hub"):
+            return False
+        if not self.options.replace:
+            raise MismatchError(
+                f"{self.folder.path} was made from {old_path}, and {diff.source.path} shares no "
+                f"{diff.source.unit} with it. A cache holds one dataset: name a new folder, or "
+                "pass --replace to withdraw all its rows."
             )
-        binding = self.producer.bind(diff, good, digest_cache) if self.producer and good else None
-        if not (self.dry_run or self._tell or self._is_partial):
-            parts.discard_damaged_parts(self.folder, binding.name if binding else None)
-        prune = self.prune or another_dataset
-        count_rows = self.producer.count_rows if self.producer else None
-        plan = Plan(diff, binding, bad=bad, prune=prune, stats=opened.stats, count_rows=count_rows)
-        self._check_source_args(plan)
-        return plan, bad
+        return True
+
+    def _bad_episodes(self, diff: SourceDiff) -> BadEpisodes:
+        """Return the selected episodes that cannot be encoded, or raise if none may be skipped."""
+        failed = {n: problems for n, problems in self._failures.items() if n in diff.selected}
+        bad = dict(sorted((failed | diff.blocking_problems()).items()))
+        good, unit = len(diff.selected) - len(bad), diff.source.unit
+        if bad and not self._may_skip_bad(good):
+            or_skip = f", or pass --skip-bad to go on with the other {good:,}" if good else ""
+            raise SourceError(
+                f"{diff.source.path} has {text.count(len(bad), f'bad {unit}')}:"
+                f"{text.bullets(describe_problems(bad, unit))}\nRepair or fetch them{or_skip}."
+            )
+        return bad
+
+    def _may_skip_bad(self, good_episodes: int) -> bool:
+        return self.options.skip_bad and good_episodes > 0
+
+    def _discard_damaged_parts(self, encoder_name: str | None) -> None:
+        parts.discard_damaged_parts(self.folder, encoder_name)
 
     def _check_source_args(self, plan: Plan) -> None:
-        """All of a cache's encoders read the source alike."""
+        """Refuse reader options that would make latents stale. All encoders share these options."""
         base = plan.diff.base
-        if base and base.about("args") != self.source_args and not self.replace:
+        if base and base.about("args") != self.location.args and not self.options.replace:
             lost = [name for name in plan.losses() if base.streams[name].encoder]
             if lost:
                 raise MismatchError(
@@ -220,44 +269,8 @@ class Build:
                     f"outdate {text.listing(lost)}. Use another cache, or pass --replace."
                 )
 
-    def _remember_source(self, plan: Plan, bad: Bad, manifest: Manifest) -> None:
-        """The state is older than the survey, so if it still holds, so does the survey."""
-        scanner, kept = plan.diff.scanner, {episode.number for episode in plan.episodes}
-        if self._source_state is None or any(
-            found.problems for number, found in scanner.found.items() if number in kept
-        ):
-            return
-        state, files = self._source_state
-        if all(file in files or stamp == ABSENT for file, stamp in scanner.signatures.items()):
-            idle = BuildCounters().result(plan, bad, manifest, dry_run=False)
-            report = asdict(idle) | {"published": False, "recipe_changes": [], "free_bytes": 0}
-            # A command that warns does so each time.
-            is_quiet = not (plan.warnings or losses(plan, bad, dry_run=False))
-            source_state.record_source_state(
-                self.folder, manifest, state, {self._identity: report} if is_quiet else {}
-            )
-
-    def _check_dataset(self, diff: SourceDiff) -> bool:
-        """Whether the source has neither the place nor any content of the cache's own."""
-        if diff.base is None or diff.matches.by_content:
-            return False
-        if self._is_partial and not diff.matches.cached:  # Its own episodes may all be new.
-            return False
-        known = find_location(diff.base.source, self.folder.path)
-        if known.exists() and known.samefile(diff.source.path):
-            return False
-        if self.hub and self.hub == diff.base.about("hub"):
-            return False
-        if not self.replace:
-            raise MismatchError(
-                f"{self.folder.path} was made from {known}, and {diff.source.path} shares no "
-                f"{diff.source.unit} with it. A cache holds one dataset: name a new folder, or "
-                "pass --replace to withdraw all its rows."
-            )
-        return True
-
-    def _require_disk(self, plan: Plan) -> None:
-        needed, free = plan.bytes_needed() + _DISK_RESERVE, free_bytes(self.folder.path)
+    def _require_disk_space(self, plan: Plan) -> None:
+        needed, free = plan.bytes_needed() + _RESERVED_BYTES, free_bytes(self.folder.path)
         if plan.tasks and needed > free:
             raise CacheError(
                 f"{self.folder.path} needs {text.size(needed)} of disk space, for "
@@ -265,36 +278,73 @@ class Build:
                 "is free. Free some, or store less with --pool, --size or --episodes."
             )
 
-    def _work(self, plan: Plan, opened: Imported, tell: Tell) -> None:
-        self._work_rounds += 1
-        if self._work_rounds > _MOST_WORK_ROUNDS:
-            raise SourceError(
-                f"{opened.source.path} keeps changing while it is read. Run the command again "
-                "once nothing writes to it. Finished work is kept."
-            )
-        self._tally.add(plan)
-        started, columns = time.perf_counter(), [t for t in plan.tasks if not t.stream.encoder]
-        sink = RowWriter(
-            self.folder, opened.source, columns, finite=opened.latents, skip_bad=self.skip_bad
-        )
-        outcome = WorkResult(sink.failures)
-        try:
-            with closing(sink):
-                sink.copy_columns(columns, progress=self.progress)
-        except SourceChanged as changed:
-            outcome.changed = str(changed)
-        if self.producer and not outcome.changed:
-            outcome.add(self.producer.run(plan, tell))
-        if outcome.changed:
-            warn(f"{outcome.changed} changed while it was read. Checking the source again.")
-        self._tally.seconds += time.perf_counter() - started
-        for block, problem in outcome.failures.items():
-            for number in plan.users[block]:
-                known = self._failures.setdefault(number, [])
-                known += [problem] * (problem not in known)
+    def _register_job(self) -> None:
+        """Record the job in the cache, so that `gc` waits for it and `status` can report it."""
+        self.folder.create()
+        runtime_flags, remark = self.options.flags(runtime=True), "; ".join(self._remarks())
+        job = jobs.running(self.folder.path, self._name, [*self.command, *runtime_flags], remark)
+        self._report_progress = self._exit_stack.enter_context(job)
+        self._is_registered = True
 
-    def _result(self, plan: Plan, bad: Bad, manifest: Manifest | None) -> BuildResult:
-        if not self._is_partial:
-            for message in [*plan.warnings, *losses(plan, bad, dry_run=self.dry_run)]:
-                warn(message)
-        return self._tally.result(plan, bad, manifest, dry_run=self.dry_run)
+    def _remarks(self) -> list[str]:
+        """Return what someone needs to know besides the command in order to finish the job."""
+        is_object = self.encoder and self.encoder.request.spec.model
+        return ["the encoder was an object: repeat the lc.encode call"] if is_object else []
+
+    def _write_notes(self, plan: Plan) -> None:
+        """Save the scan's digests, so that a resumed job need not read those files again."""
+        if self._digest_cache.used != self._digest_cache.known:
+            self.folder.write_note("digests", self._digest_cache.used)
+            self._digest_cache.known = dict(self._digest_cache.used)
+
+    def _partition_notes(self, plan: Plan) -> PartitionNotes:
+        return PartitionNotes(self.folder, plan.diff.requested_streams, self.selection)
+
+    def _record_source_state(self, plan: Plan, manifest: Manifest) -> None:
+        """Record that the new version is up to date for as long as no file of the source changes.
+
+        The state was taken before the scan, so while the state holds, the scan's results hold too.
+        """
+        scanner, kept = plan.diff.scanner, {episode.number for episode in plan.episodes}
+        has_problems = any(scan.problems for n, scan in scanner.found.items() if n in kept)
+        if self._source_state is None or has_problems:
+            return
+        state, files = self._source_state
+        if all(file in files or found == ABSENT for file, found in scanner.signatures.items()):
+            idle = asdict(BuildCounters().result(plan, manifest, dry_run=False))
+            idle |= {"published": False, "recipe_changes": [], "free_bytes": 0}
+            # A command that warns must do so every time, so its result is not kept.
+            warns = plan.warnings or describe_losses(plan, dry_run=False)
+            record_source_state(self.folder, manifest, state, {} if warns else {self._id: idle})
+
+    def _cached_result(self) -> BuildResult | None:
+        """Return this command's last result, if source, cache and encoder are all unchanged."""
+        folder, state = self.folder, self._source_state
+        base = None if self.options.dry_run or jobs.unfinished(folder.path) else folder.latest()
+        cached = state and base and cached_results(folder, base, state[0]).get(self._id)
+        if not (base and cached):
+            return None
+        with suppress(CacheError), closing(self.location.open().source) as source:
+            for stream in base.streams.values():  # A lost file raises, and a round then repairs it.
+                folder.read_table(stream.index)
+                for shard in stream.shards:
+                    folder.open_shard(stream, shard)
+            if not self.encoder or self.encoder.has_made(base, source, self._digest_cache):
+                _log.info("Nothing has changed since this command last ran.")
+                return BuildResult(**cached | {"free_bytes": free_bytes(folder.path)})
+        return None
+
+    def _result(self, plan: Plan, manifest: Manifest | None) -> BuildResult:
+        for message in [*plan.warnings, *describe_losses(plan, dry_run=self.options.dry_run)]:
+            warn(message)
+        return self._counters.result(plan, manifest, dry_run=self.options.dry_run)
+
+    @property
+    def _name(self) -> str:
+        """The encoder's name, which is empty for an import."""
+        return self.encoder.request.name if self.encoder else ""
+
+    @property
+    def _id(self) -> str:
+        """A digest that identifies this command for this cache."""
+        return digest(self.command, str(self.folder.path))

@@ -1,239 +1,229 @@
-"""The encoder's side of a build. Nothing imports torch until the source has proved sound."""
+"""Connects a build with its encoder, which is loaded in a worker.
 
-from collections.abc import Callable, Sequence
+No worker starts, and torch is not imported, until the source has been scanned and found usable.
+"""
+
+import logging
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 from latentcache._util import text
 from latentcache._util.hashing import DigestCache
 from latentcache._util.kinds import Reads
-from latentcache._util.progress import track
-from latentcache._util.types import Json
+from latentcache._util.parallel import default_threads
+from latentcache._util.progress import Tell, track
 from latentcache.encoders.settings import Settings, Size
 from latentcache.errors import SourceError, UsageError, warn
-from latentcache.layouts import Imported
-from latentcache.pipeline.executors import Executor, ExecutorConfig, Workload
+from latentcache.pipeline.executors import Executor, Workload, make_executor
 from latentcache.pipeline.plan import Binding, Plan
 from latentcache.pipeline.request import Request
 from latentcache.pipeline.tasks import Task, by_kind
 from latentcache.pipeline.worker.protocol import WorkerConfig, WorkRequest, WorkResult
 from latentcache.scan.diff import SourceDiff
-from latentcache.sources import Episode, Source
+from latentcache.scan.location import SourceLocation
+from latentcache.sources import Source
 from latentcache.sources.base import NO_FILES, UPSIDE_DOWN, explain_read_errors, traits_of
 from latentcache.store import jobs, parts
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Stream
 
+_log = logging.getLogger(__name__)
+_EXAMPLE_CANDIDATES = 4
 
-@dataclass(kw_only=True)
+
 class EncoderClient:
-    request: Request
-    open: Callable[[], Imported]
-    staffing: ExecutorConfig
-    device: str
-    batch_size: int | None
-    replace: bool
-    skip_bad: bool
-    progress: bool
-    examples: Sequence[Episode] = ()
-    """The samples that a canary may imitate, if not all."""
-    _settings: Settings | None = None
-    _crew: Executor | None = None
-    _hint: Json = field(init=False)
-    _device: str = field(init=False)
-    _fields: list[str] | None = field(init=False)
-    _bind: Callable[[], Binding] = field(init=False)
+    """All that a build asks of its encoder. It starts an executor when it first needs the model.
 
-    def requested(self, source: Source, base: Manifest | None) -> dict[str, Stream]:
-        is_first = self._settings is None
+    Each round of a build calls `requested_streams`, `bind` and `register_canaries` in that order,
+    and then `run` if the plan has tasks.
+    """
+
+    def __init__(self, request: Request, folder: CacheDir, location: SourceLocation) -> None:
+        self.request, self._folder, self._location = request, folder, location
+        self._options = options = request.options
+        self.threads = options.threads or default_threads(shared=options.shard is not None)
+        self._settings: Settings | None = None
+        self._executor: Executor | None = None
+
+    def requested_streams(self, source: Source, base: Manifest | None) -> dict[str, Stream]:
+        """Return the streams that the command asks for. The first call also gives the warnings."""
+        is_first_call = self._settings is None
         self._settings = self._settings or self.request.settings(source, base)
-        requested = self.request.requested(source, base, self._settings)
-        if is_first:
-            is_filmed = any(draft.camera and not draft.parent for draft in requested.values())
+        streams = self.request.streams(source, base, self._settings)
+        if is_first_call:
+            reads_frames = any(stream.camera and not stream.parent for stream in streams.values())
             for name, reason in source.left_out.items():
-                if reason != NO_FILES or (is_filmed and not self.request.cameras):
+                if reason != NO_FILES or (reads_frames and not self._options.cameras):
                     warn(f"{name} is left out: {reason}.")
             for doubt in source.doubts:
                 warn(doubt)
-            is_turned = self._settings.flip or self._settings.rotate
+            is_reoriented = self._settings.flip or self._settings.rotate
             is_new = not (base and self.request.name in base.encoders)
-            if traits_of(source).upside_down and is_filmed and is_new and not is_turned:
+            if traits_of(source).upside_down and reads_frames and is_new and not is_reoriented:
                 warn(UPSIDE_DOWN)
-        return requested
+        return streams
 
     def bind(self, diff: SourceDiff, episodes: Sequence[int], digest_cache: DigestCache) -> Binding:
-        """Load the encoder, and find or make the streams that the census was asked about."""
+        """Load the encoder, and complete the requested streams for the given good episodes."""
         assert self._settings
-        requested = dict(diff.requested)
-        if self._settings.kind in ("frames", "clips"):
-            for name, draft in requested.items():
-                if draft.camera:
-                    size = _frame_size(diff, episodes, draft, self.request, self._settings)
-                    requested[name] = replace(draft, frame_size=size)
-        found = (diff.scanner.found[number] for number in episodes)
-        if self._settings.kind == "texts" and not any(f.tasks or f.segments for f in found):
+        streams, kind = dict(diff.requested_streams), self._settings.kind
+        for name, stream in streams.items():
+            if stream.camera and kind in ("frames", "clips"):
+                streams[name] = replace(stream, frame_size=self._frame_size(diff, episodes, stream))
+        scans = (diff.scanner.found[number] for number in episodes)
+        if kind == "texts" and not any(scan.tasks or scan.segments for scan in scans):
             raise SourceError(f"{diff.source.path} has no task texts. Name a dataset with some.")
-        crew = self._hire(diff.folder, diff.scanner.threads, digest_cache)
-        if self._settings.kind == "samples" and not self.request.spec.checkpoint:
-            diff.scanner.scan(self.examples)
-            numbers = [episode.number for episode in self.examples] or episodes
-            requested = {
-                n: _with_example(diff, numbers, d, self._fields) for n, d in requested.items()
-            }
-        self._bind = partial(crew.ask, "bind", diff.base, requested, self._hint, self.replace)
-        binding: Binding = self._bind()
-        return binding
+        executor = self._start(digest_cache)
+        if kind == "samples" and not self.request.spec.checkpoint:
+            streams = {name: self._with_example(diff, episodes, s) for name, s in streams.items()}
+        self._bound = diff.base, streams  # `register_canaries` binds the same again.
+        return executor.ask(lambda worker: worker.bind(*self._bound))
 
-    def has_made(
-        self,
-        folder: CacheDir,
-        base: Manifest,
-        source: Source,
-        threads: int,
-        digest_cache: DigestCache,
-    ) -> bool:
-        """Whether the streams that it is asked for are this very encoder's."""
-        streams = {name: base.streams[name] for name in self.requested(source, base)}
-        crew = self._hire(folder, threads, digest_cache)
-        binding: Binding = crew.ask("bind", base, streams, self._hint, self.replace)
-        return not binding.differences and binding.encoder == base.encoders[binding.name]
+    def register_canaries(self, binding: Binding) -> bool:
+        """Store the canaries of new streams. Return False if another job has just stored its own.
 
-    def count_rows(self, tasks: Sequence[Task]) -> list[int]:
-        assert self._crew
-        return list(self._crew.ask("count_rows", tasks))
-
-    def settle(self, folder: CacheDir, binding: Binding) -> bool:
-        """Put new streams' canaries on record, unless another job has just done so.
-
-        Two devices' canaries differ in their last digits. The first is the standard for both.
+        The canaries of two devices differ in their last digits, which would give two lineages. So
+        the first to be stored is the reference for both, and the other job has to bind again.
         """
-        if binding.canaries:
-            with jobs.no_new_jobs(folder.path):
-                if self._bind().streams != binding.streams:
+        if binding.canaries and self._executor:
+            with jobs.no_new_jobs(self._folder.path):
+                if self._executor.ask(lambda w: w.bind(*self._bound)).streams != binding.streams:
                     return False
                 for table in binding.canaries:
-                    folder.write_table(table)
+                    self._folder.write_table(table)
                 for stream in binding.streams.values():
-                    parts.write_label(folder, stream)
+                    parts.write_label(self._folder, stream)
         return True
 
-    def run(self, plan: Plan, tell: Callable[[str], None]) -> WorkResult:
-        """`tell` is given a line of progress now and then."""
-        outcome = WorkResult()
-        self._warn_of_cut_texts(plan)
+    def run(self, plan: Plan, report_progress: Tell | None) -> WorkResult:
+        """Run a plan's encoder tasks. `report_progress` is given a line every few seconds."""
+        self._warn_of_truncated_texts(plan)
 
-        def undone(some: Sequence[Task]) -> list[Task]:
-            names = {task.name for task in some}
-            stocks = {
-                name: parts.BlockCatalog(plan.diff.folder, plan.streams[name]) for name in names
-            }
-            return [task for task in some if task.input not in stocks[task.name]]
+        def unfinished(tasks: Sequence[Task]) -> list[Task]:
+            streams = {task.name: task.stream for task in tasks}
+            on_disk = {name: parts.BlockCatalog(self._folder, s) for name, s in streams.items()}
+            return [task for task in tasks if task.input not in on_disk[task.name]]
 
-        for kind, own in by_kind(plan.encoder_tasks()).items():
-            assert self._crew
-            size = self._crew.size
-            label = (
-                f"Encoding {self.request.name} on {f'{size} workers' if size > 1 else self._device}"
-            )
-            total, unit = sum(task.items for task in own), "frames" if kind == "clips" else kind
-            with track(label, total, unit, progress=self.progress, tell=tell) as advance:
-                load = Workload(own, partial(self._order, plan), undone, advance)
-                outcome.add(self._crew.work(load))
-        return outcome
+        result, progress = WorkResult(), self._options.progress
+        for kind, tasks in by_kind(plan.encoder_tasks()).items():
+            assert self._executor
+            where = f"{self._executor.size} workers" if self._executor.size > 1 else self._device
+            label = f"Encoding {self.request.name} on {where}"
+            total, unit = sum(task.items for task in tasks), "frames" if kind == "clips" else kind
+            with track(label, total, unit, progress=progress, tell=report_progress) as advance:
+                workload = Workload(tasks, partial(WorkRequest.of, plan), unfinished, advance)
+                result.add(self._executor.work(workload))
+        return result
 
     def estimate(self, plan: Plan) -> float:
-        if not (self._crew and (tasks := plan.encoder_tasks())):
+        """Estimate how many seconds `run` would take."""
+        if not (self._executor and (tasks := plan.encoder_tasks())):
             return 0.0
-        self._warn_of_cut_texts(plan)
-        return float(self._crew.ask("estimate", self._order(plan, tasks)))
+        self._warn_of_truncated_texts(plan)
+        return self._executor.ask(lambda worker: worker.estimate(WorkRequest.of(plan, tasks)))
+
+    def count_rows(self, tasks: Sequence[Task]) -> list[int]:
+        """Return the number of rows that each task will give."""
+        assert self._executor
+        return self._executor.ask(lambda worker: worker.count_rows(tasks))
+
+    def has_made(self, base: Manifest, source: Source, digest_cache: DigestCache) -> bool:
+        """Return whether this very encoder made the streams of `base` that the command asks for."""
+        streams = {name: base.streams[name] for name in self.requested_streams(source, base)}
+        binding = self._start(digest_cache).ask(lambda worker: worker.bind(base, streams))
+        return not binding.differences and binding.encoder == base.encoders[binding.name]
 
     def close(self) -> None:
-        if self._crew:
-            self._crew.close()
+        if self._executor:
+            self._executor.close()
 
-    def _hire(self, folder: CacheDir, threads: int, digest_cache: DigestCache) -> Executor:
-        if self._crew is None:
+    def _start(self, digest_cache: DigestCache) -> Executor:
+        """Return the executor. The first call starts it, and waits until the encoder has loaded."""
+        if self._executor is None:
             assert self._settings
-            spec, own = self.request.spec, DigestCache(digest_cache.known)
-            # Before the load, so that an edit to the code during it cannot pass for the original.
-            self._hint = spec.location(folder.path, own)
-            spec.identity(self._settings.kind, own)
-            digest_cache.used |= own.used
-            brief = WorkerConfig(
-                folder=folder,
+            spec, encoder_digests = self.request.spec, DigestCache(digest_cache.known)
+            # Hash the files before loading them, so that an edit during the load cannot pass for
+            # the code that was loaded.
+            encoder_location = spec.location(self._folder.path, encoder_digests)
+            spec.identity(self._settings.kind, encoder_digests)
+            digest_cache.used |= encoder_digests.used
+            config = WorkerConfig(
+                folder=self._folder,
+                source=self._location,
                 name=self.request.name,
                 spec=spec,
+                encoder_location=encoder_location,
+                digests=encoder_digests.used,
                 settings=self._settings,
-                digests=own.used,
-                open=self.open,
-                device=self.device,
-                batch_size=self.batch_size,
-                threads=threads,
+                options=self._options,
+                device=str(self._options.device),
+                threads=self.threads,
             )
-            self._crew = self.staffing.hire(brief)
-            self._device, recipe = self._crew.ask("describe")
-            self._fields = recipe.get("fields")
-        return self._crew
+            self._executor = make_executor(config)
+            self._device, self._recipe = self._executor.ask(lambda worker: worker.describe())
+            _log.info("Loaded the encoder %s on %s.", spec.label, self._device)
+        return self._executor
 
-    def _order(self, plan: Plan, tasks: Sequence[Task]) -> WorkRequest:
-        assert plan.binding
-        return WorkRequest.of(tasks, plan.diff, plan.binding.encoder.recipe, self.skip_bad)
-
-    def _warn_of_cut_texts(self, plan: Plan) -> None:
-        limit, tasks = (
-            self._settings and self._settings.max_tokens,
-            [t for t in plan.tasks if t.text],
-        )
-        if not (limit and tasks and self._crew):
+    def _warn_of_truncated_texts(self, plan: Plan) -> None:
+        limit = self._settings and self._settings.max_tokens
+        tasks = [task for task in plan.tasks if task.text]
+        if not (limit and tasks and self._executor):
             return
-        counts = self._crew.ask("count_tokens", [task.text for task in tasks])
-        lines = [
-            f"{text.episode_list(plan.users[t.name, t.input])}: {text.quote(t.text)} has {tokens:,}"
-            for t, tokens in zip(tasks, counts, strict=True)
-            if tokens > limit
-        ]
+        counts = self._executor.ask(lambda worker: worker.count_tokens([t.text for t in tasks]))
+        lines = []
+        for task, tokens in zip(tasks, counts, strict=True):
+            if tokens > limit:
+                episodes = text.episode_list(plan.needed_by[task.name, task.input])
+                lines.append(f"{episodes}: {text.quote(task.text)} has {tokens:,}")
         if lines:
             warn(f"Texts are cut at {limit} tokens, which --max-tokens sets:{text.bullets(lines)}")
 
+    def _frame_size(self, diff: SourceDiff, episodes: Sequence[int], stream: Stream) -> Size:
+        """Return a camera's commonest size, and check that the encoder gets one valid size."""
+        assert self._settings
+        camera = stream.input
+        sizes: dict[Size, list[int]] = {}
+        for number in episodes:
+            _, height, width = diff.scanner.found[number].cameras[camera]
+            sizes.setdefault((height, width), []).append(number)
+        target = self._settings.size_for(stream.reads)
+        if len(sizes) > 1 and not target:
+            lines = (f"{h}x{w} in {text.episode_list(found)}" for (h, w), found in sizes.items())
+            raise SourceError(
+                f"The frames of {camera} differ in size:{text.bullets(lines)}\n"
+                "Pass --size to bring them to one."
+            )
+        commonest = max(sizes, key=lambda size: len(sizes[size]))
+        height, width = target or self._settings.rotated(commonest)
+        step = self.request.spec.geometry.pixels
+        if height % step or width % step:
+            nearest = "x".join(str(max(1, round(side / step)) * step) for side in (height, width))
+            error, verb = (UsageError, "would be") if target else (SourceError, "is")
+            raise error(
+                f"This VAE takes sides that are multiples of {step}, and {camera} {verb} "
+                f"{height}x{width} in {text.episode_list(episodes)}. "
+                f"Pass such a size, as in --size {nearest}."
+            )
+        return commonest
 
-def _frame_size(
-    diff: SourceDiff, episodes: Sequence[int], draft: Stream, request: Request, settings: Settings
-) -> Size:
-    """A camera's usual size, if what the encoder gets of it is one size that it can take."""
-    camera = draft.input
-    sizes: dict[Size, list[int]] = {}
-    for number in episodes:
-        _, height, width = diff.scanner.found[number].cameras[camera]
-        sizes.setdefault((height, width), []).append(number)
-    target = settings.size_for(draft.reads)
-    if len(sizes) > 1 and not target:
-        lines = (f"{h}x{w} in {text.episode_list(found)}" for (h, w), found in sizes.items())
-        raise SourceError(
-            f"The frames of {camera} differ in size:{text.bullets(lines)}\n"
-            "Pass --size to bring them to one."
-        )
-    usual = max(sizes, key=lambda size: len(sizes[size]))
-    (height, width), step = target or settings.rotated(usual), request.spec.geometry.pixels
-    if height % step or width % step:
-        nearest = "x".join(str(max(1, round(side / step)) * step) for side in (height, width))
-        raise (UsageError if target else SourceError)(
-            f"This VAE takes sides that are multiples of {step}, and {camera} "
-            f"{'would be' if target else 'is'} {height}x{width} in {text.episode_list(episodes)}. "
-            f"Pass such a size, as in --size {nearest}."
-        )
-    return usual
+    def _with_example(self, diff: SourceDiff, episodes: Sequence[int], stream: Stream) -> Stream:
+        """Add a real labelled sample to a stream, for the canary of a user's model to imitate.
 
-
-def _with_example(
-    diff: SourceDiff, episodes: Sequence[int], draft: Stream, fields: list[str] | None
-) -> Stream:
-    """The canary of the user's own model imitates a real sample, whatever their order."""
-    reads: Reads = {} if fields is None else {"fields": fields}
-    found = [f for n in episodes if draft.input in (f := diff.scanner.found[n]).cameras]
-    for each in sorted(found, key=lambda f: (f.cameras[draft.input].digest, f.labels)):
-        with suppress(SourceError), explain_read_errors():
-            images = len(list(diff.source.frames(each.episode, draft.input)))
-            reads["example"] = {"images": images, "labels": each.visible_labels(reads)}
-            return replace(draft, reads=reads, frame_size=each.cameras[draft.input][1:])
-    raise SourceError(f"No sample of {diff.source.path} can be decoded. Fetch its images again.")
+        The sample is chosen by its digest, so that the order of the samples does not matter.
+        """
+        if self._options.shard is not None:  # All partitions must choose the same sample.
+            candidates = self.request.selection.pick(diff.source.episodes)[:_EXAMPLE_CANDIDATES]
+            diff.scanner.scan(candidates)
+            episodes = [episode.number for episode in candidates]
+        camera, fields = stream.input, self._recipe.get("fields")
+        reads: Reads = {} if fields is None else {"fields": fields}
+        scans = [diff.scanner.found[n] for n in episodes if camera in diff.scanner.found[n].cameras]
+        for scan in sorted(scans, key=lambda scan: (scan.cameras[camera].digest, scan.labels)):
+            with suppress(SourceError), explain_read_errors():
+                images = len(list(diff.source.frames(scan.episode, camera)))
+                reads["example"] = {"images": images, "labels": scan.visible_labels(reads)}
+                return replace(stream, reads=reads, frame_size=scan.cameras[camera][1:])
+        path = diff.source.path
+        raise SourceError(f"No sample of {path} can be decoded. Fetch its images again.")

@@ -1,4 +1,4 @@
-"""Whether an encoder is the one that made a cache's streams."""
+"""Checks whether an encoder is the one that made a cache's streams, by its recipe and canary."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -30,47 +30,47 @@ if TYPE_CHECKING:
 
 
 class EncoderVerifier:
-    """A loaded encoder that asks for a name in a cache."""
+    """Compares a loaded encoder with what a cache holds under `name`, and sets up its streams."""
 
     def __init__(self, folder: CacheDir, name: str, loaded: LoadedEncoder) -> None:
         self.folder, self.name, self.loaded = folder, name, loaded
         self._canary = Canary(loaded)
-        self._repeatable: set[str] = set()
-        self._unsaved: dict[str, CanaryOutput] = {}
+        self._repeatable_kinds: set[str] = set()
+        self._unsaved_canaries: dict[str, CanaryOutput] = {}
+        """The canaries that the next binding passes on to be stored, by their digest."""
 
     def differences(self, manifest: Manifest | None, requested: Mapping[str, Stream]) -> list[str]:
-        """How this encoder differs from the one that has the name. Empty if it is the same."""
+        """Say how this encoder differs from the one that has its name. Empty if it does not."""
         if manifest is None or self.name not in manifest.encoders:
             return []
         if found := recipe_differences(manifest.encoders[self.name].recipe, self.loaded.recipe()):
             return found
         own = {n: stream for n, stream in manifest.streams.items() if stream.encoder == self.name}
+        # Texts come last, so that their model stays loaded for the work, where they come first.
         for name, stream in sorted(own.items(), key=lambda item: item[1].kind == "texts"):
-            asked = _as_asked(stream, requested.get(name))
-            if found := recipe_differences(self._intake(stream), self._intake(asked)):
+            current = _as_requested(stream, requested.get(name))
+            if found := recipe_differences(self._inputs(stream), self._inputs(current)):
                 return found
             try:
-                error = self._error(asked, stream.canary) if stream.canary else 0.0
+                error = self._canary_error(current, stream.canary) if stream.canary else 0.0
             except EncoderError:
-                if name not in requested or requested[name].reads == asked.reads:
+                if name not in requested or requested[name].reads == current.reads:
                     raise
-                self._answer(requested[name])
+                self._run_canary(requested[name])  # This raises if the new labels fail too.
                 return ["the canary: the model no longer takes the labels that it took then"]
             if found := _canary_differences(error):
                 return found
         return []
 
     def bind(
-        self,
-        base: Manifest | None,
-        requested: Mapping[str, Stream],
-        hint: Json,
-        *,
-        may_replace: bool,
+        self, base: Manifest | None, requested: Mapping[str, Stream], where: Json, may_replace: bool
     ) -> Binding:
-        """Find or make a stream for each draft."""
+        """Find or make a complete stream for each requested one.
+
+        `where` is the encoder's location, which the manifest records.
+        """
         if self.loaded.settings.dtype is None:
-            self.loaded.choose_dtype(self._answer(next(iter(requested.values()))))
+            self.loaded.choose_dtype(self._run_canary(next(iter(requested.values()))))
         differences = self.differences(base, requested)
         if differences and not may_replace:
             raise MismatchError(
@@ -78,32 +78,26 @@ class EncoderVerifier:
                 f"What changed:{text.bullets(differences)}\n"
                 "Keep both with --as ANOTHER_NAME, or encode everything again with --replace."
             )
-        published, streams = base.streams if base else {}, {}
-        for name, draft in requested.items():
-            old = published.get(name)
-            stream = old if old and not differences else self._new(name, draft, old)
-            # A new recipe need not touch every stream.
-            streams[name] = (
-                _as_asked(old, draft) if old and old.lineage == stream.lineage else stream
-            )
-        return Binding(
-            name=self.name,
-            encoder=EncoderEntry(recipe=self.loaded.recipe(), hint=hint),
-            streams=streams,
-            differences=differences,
-            canaries=[self._unsaved.pop(table) for table in list(self._unsaved)],
-        )
+        streams = {}
+        for name, wanted in requested.items():
+            old = base.streams.get(name) if base else None
+            streams[name] = old if old and not differences else self._new_stream(name, wanted, old)
+            if old and old.lineage == streams[name].lineage:  # A new recipe may not affect it.
+                streams[name] = _as_requested(old, wanted)
+        canaries, self._unsaved_canaries = list(self._unsaved_canaries.values()), {}
+        entry = EncoderEntry(recipe=self.loaded.recipe(), hint=where)
+        return Binding(self.name, entry, streams, differences, canaries)
 
     def differences_from(self, recipe: Json, streams: Iterable[Stream]) -> list[str]:
-        """How it differs from the encoder that a job has bound, which may be in another process."""
+        """Say how this encoder differs from the one that was bound, perhaps by another worker."""
         self.loaded.settings = replace(self.loaded.settings, dtype=recipe["dtype"])
         if found := recipe_differences(recipe, self.loaded.recipe()):
             return found
-        errors = (self._error(stream, stream.canary) for stream in streams if stream.canary)
+        errors = (self._canary_error(stream, stream.canary) for stream in streams if stream.canary)
         return _canary_differences(max(errors, default=0))
 
-    def _intake(self, stream: Stream) -> Json:
-        """What shapes one stream's rows, besides the recipe that all share."""
+    def _inputs(self, stream: Stream) -> Json:
+        """Describe what affects one stream's rows, besides the recipe that all streams share."""
         size = self._size(stream)
         return {
             f"the frames of {stream.input}": size and "x".join(map(str, size)),
@@ -111,64 +105,75 @@ class EncoderVerifier:
         }
 
     def _size(self, stream: Stream) -> Size | None:
-        """Of the frames that the encoder gets."""
+        """Return the size of the frames that the encoder gets."""
         return self.loaded.settings.size_for(stream.reads) or stream.frame_size
 
-    def _new(self, name: str, draft: Stream, old: Stream | None) -> Stream:
-        answer = self._answer(draft)
-        if draft.kind not in self._repeatable:
-            self._canary.require_repeatable(draft.kind, draft.frame_size, draft.reads)
-            self._repeatable.add(draft.kind)
+    def _new_stream(self, name: str, stream: Stream, old: Stream | None) -> Stream:
+        """Complete a requested stream with its canary, lineage and tensors."""
+        output = self._run_canary(stream)
+        if stream.kind not in self._repeatable_kinds:
+            self._canary.require_repeatable(stream.kind, stream.frame_size, stream.reads)
+            self._repeatable_kinds.add(stream.kind)
+        canary = self._earlier_canary(name, stream, old)
+        if canary is None:
+            canary = Hasher(tensorfile.serialize(output)).hexdigest()
+            self._unsaved_canaries[canary] = output
+        lineage, tensors = self._lineage(name, stream, canary), self._tensors(stream, output)
+        return replace(stream, lineage=lineage, tensors=tensors, canary=canary)
 
-        def lineage(table: str) -> str:
-            size = draft.camera and self._size(draft)
-            recipe = self.loaded.recipe(draft.kind)
-            return digest(name, recipe, size, table, *filter(None, [draft.parent]))
+    def _earlier_canary(self, name: str, stream: Stream, old: Stream | None) -> str | None:
+        """Return the digest of a stored canary that this recipe made and this encoder reproduces.
 
-        # An earlier run's rows are ours if it had this recipe and its canary agrees.
-        known = {found: label.canary for found, label in parts.read_labels(self.folder).items()}
-        table = None
-        for found, earlier in (({old.lineage: old.canary} if old else {}) | known).items():
-            if earlier and found == lineage(earlier):
+        Adopting it gives the stream the same lineage as in that run, whose rows are then reused.
+        """
+        canaries = {old.lineage: old.canary} if old else {}
+        canaries |= {key: owner.canary for key, owner in parts.read_labels(self.folder).items()}
+        for lineage, canary in canaries.items():
+            if canary and lineage == self._lineage(name, stream, canary):
                 with suppress(CacheError):
-                    if self._error(draft, earlier) <= CANARY_TOLERANCE:
-                        table = earlier
-                        self._unsaved[table] = self.folder.read_table(table)
-                        break
-        if table is None:
-            table = Hasher(tensorfile.serialize(answer)).hexdigest()
-            self._unsaved[table] = answer
-        stored = str(self.loaded.settings.dtype)
-        tensors = {
-            tensor_name(output): RowSpec(
-                stored if rows.dtype.kind == "f" else rows.dtype.name, rows.shape[1:]
-            )
-            for output, rows in answer.items()
-            if output != COUNTS
-        }
-        if count := self.loaded.settings.variants:
-            tensors |= {
-                variants_of(n): RowSpec(s.dtype, (count, *s.shape)) for n, s in tensors.items()
-            }
-        tensors |= {RECORD: RECORD_SPEC} if draft.kind == "clips" else {}
-        return replace(draft, lineage=lineage(table), tensors=tensors, canary=table)
+                    if self._canary_error(stream, canary) <= CANARY_TOLERANCE:
+                        self._unsaved_canaries[canary] = self.folder.read_table(canary)
+                        return canary
+        return None
+
+    def _lineage(self, name: str, stream: Stream, canary: str) -> str:
+        size, parent = stream.camera and self._size(stream), filter(None, [stream.parent])
+        return digest(name, self.loaded.recipe(stream.kind), size, canary, *parent)
+
+    def _tensors(self, stream: Stream, output: CanaryOutput) -> dict[str, RowSpec]:
+        """Return the type and row shape of each tensor that a stream stores."""
+        tensors = {}
+        for name, rows in output.items():
+            if name != COUNTS:
+                dtype = self.loaded.settings.dtype if rows.dtype.kind == "f" else rows.dtype.name
+                tensors[tensor_name(name)] = RowSpec(str(dtype), rows.shape[1:])
+        if variants := self.loaded.settings.variants:
+            for name, spec in list(tensors.items()):
+                tensors[variants_of(name)] = RowSpec(spec.dtype, (variants, *spec.shape))
+        return tensors | {RECORD: RECORD_SPEC} if stream.kind == "clips" else tensors
 
     def count_rows(self, task: Task) -> int:
-        """Exact for the built-in models. For the user's own clips, a guess from the canary's."""
+        """Return the number of rows that a task will give.
+
+        This is exact for the built-in models. For a user's own encoder of clips, it is extrapolated
+        from the rows that the canary gives.
+        """
         if task.stream.kind == "texts":
             return self.loaded.text_encoder().count_rows(task.text)
         if not (task.cuts and isinstance(encoder := self.loaded.encoder("clips"), ClipEncoder)):
             return task.items
-        rows, frames = len(next(iter(self._answer(task.stream).values()))), encoder.canary_frames
+        rows = len(next(iter(self._run_canary(task.stream).values())))
+        frames = encoder.canary_frames
         if frames == 1:
             return rows * len(task.cuts)
-        return sum(1 + (len(cut.frames) - 1) * (rows - 1) // (frames - 1) for cut in task.cuts)
+        return sum(1 + (len(clip.frames) - 1) * (rows - 1) // (frames - 1) for clip in task.cuts)
 
-    def _answer(self, stream: Stream) -> CanaryOutput:
+    def _run_canary(self, stream: Stream) -> CanaryOutput:
         return self._canary.output(stream.kind, stream.frame_size, stream.reads)
 
-    def _error(self, stream: Stream, table: str) -> float:
-        stored = self.folder.read_table(table)
+    def _canary_error(self, stream: Stream, canary: str) -> float:
+        """Return the relative error against the stored canary that has this digest."""
+        stored = self.folder.read_table(canary)
         return self._canary.error(stored, stream.kind, stream.frame_size, stream.reads)
 
 
@@ -181,11 +186,14 @@ def _canary_differences(error: float) -> list[str]:
     return [line] if error > CANARY_TOLERANCE else []
 
 
-def _as_asked(published: Stream, draft: Stream | None) -> Stream:
-    """A stream as a command sees it now. Samples keep the example that their canary imitates."""
-    if draft is None or "example" in draft.reads:
-        return published
-    return replace(published, frame_size=draft.frame_size, reads=draft.reads, parent=draft.parent)
+def _as_requested(old: Stream, wanted: Stream | None) -> Stream:
+    """Return a published stream with the frame size, options and parent that are requested now.
+
+    A stream of labelled samples stays as it is, so as to keep the example that its canary imitates.
+    """
+    if wanted is None or "example" in wanted.reads:
+        return old
+    return replace(old, frame_size=wanted.frame_size, reads=wanted.reads, parent=wanted.parent)
 
 
 def load_verified_encoder(
@@ -198,7 +206,11 @@ def load_verified_encoder(
     device: "str | torch.device",
     trust_code: bool,
 ) -> LoadedEncoder:
-    """Load the encoder that made a name's streams, and prove that it is the same."""
+    """Load the encoder that made the streams of `name`, and check its recipe and canary.
+
+    `encoder` stands in for the one at the recorded location, and `args` override the recorded
+    arguments. Code that only the cache names is not run without `trust_code`.
+    """
     entry = manifest.encoders[name]
     if encoder is not None:
         spec: EncoderSpec | None = EncoderSpec.like(entry.hint, folder.path, encoder)

@@ -1,7 +1,8 @@
-"""`--shard I/N`: jobs that never meet, and of which the last to finish publishes.
+"""Divides a build among independent jobs (`--shard I/N`), of which the last to finish publishes.
 
-Each leaves a note with its episodes' digests, and marks it once their parts are written. A note
-decides nothing but who publishes and when: publishing checks every episode, as any build does.
+The jobs communicate only through notes in the cache. Each job writes a note with its episodes'
+digests, and marks it as done once their parts are written. The notes decide only who publishes, and
+when. The publisher checks every episode, as any build does.
 """
 
 import itertools
@@ -10,28 +11,26 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from latentcache._util import text
 from latentcache._util.hashing import digest
 from latentcache._util.types import Json
 from latentcache.errors import MismatchError, UsageError, warn
+from latentcache.sources import Episode
 from latentcache.store.atomic import DATA_SUFFIX
 from latentcache.store.directory import SHARD_NOTE, CacheDir
-
-if TYPE_CHECKING:
-    from latentcache.sources import Episode
-
-PartitionLike = str | tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Partition:
+    """One of `count` consecutive runs of episodes. `number` counts from 0."""
+
     number: int
     count: int
 
     @classmethod
-    def parse(cls, shard: PartitionLike) -> "Partition":
+    def parse(cls, shard: str | tuple[int, int]) -> "Partition":
+        """Read `I/N`, a pair of numbers, or `auto` for the rank that torchrun gave this process."""
         written = "/".join(map(str, shard)) if isinstance(shard, tuple | list) else str(shard)
         if written == "auto":
             if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
@@ -47,28 +46,34 @@ class Partition:
     def __str__(self) -> str:
         return f"{self.number}/{self.count}"
 
-    def pick(self, episodes: Sequence["Episode"]) -> list["Episode"]:
-        """Neighbours, which tend to share files, with as many frames as any other shard's."""
+    def pick(self, episodes: Sequence[Episode]) -> list[Episode]:
+        """Return this partition's episodes, which have about as many frames as any other's.
+
+        They are consecutive, because neighbours tend to share files. All frames are divided into
+        `count` equal ranges, and an episode belongs to the range that holds its middle frame.
+        """
         ends = list(itertools.accumulate(max(1, episode.length) for episode in episodes))
-        middles = (2 * end - max(1, e.length) for e, end in zip(episodes, ends, strict=True))
-        owners = (middle * self.count // (2 * ends[-1]) for middle in middles)
+        starts_and_ends = itertools.pairwise([0, *ends])
+        owners = ((start + end) * self.count // (2 * ends[-1]) for start, end in starts_and_ends)
         return [e for e, owner in zip(episodes, owners, strict=True) if owner == self.number]
 
 
 class PartitionNotes:
-    """Those of the shards that fill the same streams from the same selection."""
+    """The notes of all the partitions that fill the same streams from the same selection."""
 
     def __init__(self, folder: CacheDir, streams: Iterable[str], selection: object) -> None:
-        self._folder, self._prefix = folder, f"{digest(sorted(streams), str(selection))[:12]}-"
+        self._folder = folder
+        self._prefix = f"{digest(sorted(streams), str(selection))[:12]}-"
 
     def read(self) -> dict[Path, Json]:
         return self._folder.shard_notes(self._prefix)
 
-    def write(self, shard: Partition, note: Json) -> None:
-        name = f"{SHARD_NOTE}{self._prefix}{shard.number}of{shard.count}"
-        self._folder.write_note(name, note | {"shard": str(shard)})
+    def write(self, partition: Partition, note: Json) -> None:
+        name = f"{SHARD_NOTE}{self._prefix}{partition.number}of{partition.count}"
+        self._folder.write_note(name, note | {"shard": str(partition)})
 
-    def require_agreement(self, lineages: list[str], *, replace: bool) -> None:
+    def require_same_encoder(self, lineages: list[str], *, replace: bool) -> None:
+        """Raise if another partition has other lineages, or with `replace`, delete its note."""
         others = {p: n for p, n in self.read().items() if n["lineages"] not in ([], lineages)}
         if not (others and lineages):
             return
@@ -89,7 +94,7 @@ class PartitionNotes:
 
 
 def read_digests(folder: CacheDir) -> Json:
-    """All that builds and shards have remembered."""
+    """Return all the digests that earlier builds and partitions have saved."""
     digests = folder.read_note("digests")
     for note in folder.shard_notes().values():
         digests |= note.get("digests", {})
@@ -97,11 +102,11 @@ def read_digests(folder: CacheDir) -> Json:
 
 
 def describe_unfinished(folder: CacheDir) -> Iterator[str]:
-    """A line for each encoder whose shards' parts wait to be published."""
+    """Yield a line for each encoder of which some partitions are done, but not published."""
     done: dict[str, list[str]] = {}
     for note in folder.shard_notes().values():
-        parts = (folder.parts.glob(f"{own}/*{DATA_SUFFIX}") for own in note.get("lineages", ()))
-        if note.get("done") and any(map(any, parts)):
+        patterns = (f"{lineage}/*{DATA_SUFFIX}" for lineage in note.get("lineages", ()))
+        if note.get("done") and any(any(folder.parts.glob(pattern)) for pattern in patterns):
             done.setdefault(note["name"], []).append(note["shard"])
     for name, shards in done.items():
         numbers = text.spans(int(shard.partition("/")[0]) for shard in shards)

@@ -1,43 +1,46 @@
-"""Turning a plan whose work is done into the cache's next version."""
+"""Turns a plan whose tasks are all done into the cache's next version."""
 
-from collections.abc import Mapping, Sequence
+import logging
 
 from latentcache._util.paths import location_of
 from latentcache._util.types import Json
 from latentcache.pipeline.plan import Plan
-from latentcache.scan.scanner import Problem
 from latentcache.sources.hub import unfetched
 from latentcache.store.manifest import SOURCE_DEFAULTS, Manifest
 from latentcache.store.parts import BlockCatalog
 from latentcache.store.tables import episodes_to_table, pack_json
 
+_log = logging.getLogger(__name__)
 
-def publish(plan: Plan, bad: Mapping[int, Sequence[Problem]], about: Json) -> Manifest | None:
-    """Return the new version, the base if nothing differs, or None if the race was lost.
 
-    `about` has the entries of the source that a manifest holds only where they are unusual.
+def publish(plan: Plan, about: Json) -> Manifest | None:
+    """Pack the parts into shards, and write the next version's manifest.
+
+    `about` has those facts about the source that a manifest holds only if they are not the default.
+    The result is the new version, the old one if nothing differs, or None if another job has
+    published first. A part that is damaged or has vanished raises `FileNotFoundError`.
     """
     diff, binding = plan.diff, plan.binding
     folder, base, source = diff.folder, diff.base, diff.source
     streams = {}
     for name, stream in plan.streams.items():
         inputs = plan.inputs[name]
-        if name not in plan.stocks and inputs == diff.inputs[name]:
+        if name not in plan.catalogs and inputs == diff.inputs[name]:
             streams[name] = stream
             continue
-        stock = plan.stocks.get(name) or BlockCatalog(folder, stream)
-        # Another encoder's rows may lie in a lost shard. Its own next build makes them again.
-        inputs = {uid: digest for uid, digest in inputs.items() if digest in stock}
+        catalog = plan.catalogs.get(name) or BlockCatalog(folder, stream)
+        # Another encoder's rows may lie in a lost shard. That encoder's next build restores them.
+        inputs = {uid: digest for uid, digest in inputs.items() if digest in catalog}
         if inputs or stream.encoder:
-            streams[name] = stock.publish(inputs)
+            streams[name] = catalog.publish(inputs)
     in_use = {stream.encoder for stream in streams.values()}
     encoders = {n: entry for n, entry in (base.encoders if base else {}).items() if n in in_use}
     if binding:
         encoders[binding.name] = binding.encoder
-    skipped = _skips(plan, bad)
+    skipped = _skipped(plan)
     accounted = {e.name for e in plan.episodes if not e.departed} | {s["name"] for s in skipped}
-    every = sorted([*source.episodes, *unfetched(source.path)], key=lambda episode: episode.number)
-    unselected = [episode.name for episode in every if episode.name not in accounted]
+    episodes = sorted([*source.episodes, *unfetched(source.path)], key=lambda e: e.number)
+    unselected = [episode.name for episode in episodes if episode.name not in accounted]
     manifest = Manifest(
         source={
             "format": source.format,
@@ -54,12 +57,14 @@ def publish(plan: Plan, bad: Mapping[int, Sequence[Problem]], about: Json) -> Ma
     )
     latest = base if manifest == base else folder.publish(manifest, base)
     if latest:
-        for name, stock in plan.stocks.items():
-            stock.clear(plan.inputs[name].values())
+        _log.info("%s version %d.", "Kept" if latest is base else "Published", latest.version)
+        for name, catalog in plan.catalogs.items():
+            catalog.clear(plan.inputs[name].values())
     return latest
 
 
-def _skips(plan: Plan, bad: Mapping[int, Sequence[Problem]]) -> list[Json]:
+def _skipped(plan: Plan) -> list[Json]:
+    """List this build's bad episodes, and those skipped earlier that it has not tried again."""
     diff = plan.diff
     encoder = plan.binding.name if plan.binding else None
     numbers = {episode.name: episode.number for episode in diff.source.episodes}
@@ -69,7 +74,7 @@ def _skips(plan: Plan, bad: Mapping[int, Sequence[Problem]]) -> list[Json]:
         if skip["name"] in numbers
         and not (skip["encoder"] == encoder and numbers[skip["name"]] in diff.selected)
     ]
-    for number, problems in bad.items():
+    for number, problems in plan.bad.items():
         name, reason = diff.scanner.found[number].episode.name, "; ".join(map(str, problems))
         skips.append({"episode": number, "name": name, "encoder": encoder, "reason": reason})
     return sorted(skips, key=lambda skip: (skip["episode"], skip["encoder"] or ""))

@@ -1,133 +1,173 @@
-"""The streams that an `encode` command asks for, as far as they are known without its model."""
+"""Works out what an `encode` command asks for, as far as that is known without its model."""
 
 import math
-from collections.abc import Mapping, Sequence
+import re
 from dataclasses import dataclass, replace
 from typing import cast
 
 from latentcache._util import text
 from latentcache._util.kinds import Kind, Parent, Reads, StreamKind
+from latentcache._util.types import Json
 from latentcache.encoders.defaults import fill_defaults
-from latentcache.encoders.settings import Settings, Size
-from latentcache.encoders.spec import EncoderSpec
+from latentcache.encoders.settings import Settings, Size, parse_sizes, write_sizes
+from latentcache.encoders.spec import EncoderLike, EncoderSpec, write_value
 from latentcache.errors import NotFoundError, SourceError, UsageError, warn
+from latentcache.pipeline.options import EncodeOptions
+from latentcache.scan.selection import Selection, parse_cameras
 from latentcache.sources import Source
 from latentcache.sources.names import resolve_camera
 from latentcache.store.manifest import Manifest, Stream
 
-_TEXT_INPUT = "task"
 
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Request:
+    """What one `encode` command asks for: which encoder, under which name, for which episodes."""
+
     name: str
+    """The encoder's name in the cache."""
     spec: EncoderSpec
-    given: Settings
-    kind: Kind | None
-    cameras: Sequence[str] | None
-    sizes: Mapping[str, Size]
-    """Of the cameras that have their own."""
-    fps: float | None
+    selection: Selection
+    options: EncodeOptions
+    """The user's options, in forms that can be written as flags and sent to a worker."""
+
+    @classmethod
+    def parse(cls, encoder: EncoderLike, given: EncodeOptions) -> "Request":
+        """Read the arguments of `encode`. This downloads a model that is named on the Hub."""
+        selection = Selection.parse(given.episodes)
+        spec = EncoderSpec.parse(encoder, given.args)
+        name = spec.default_name if given.name is None else given.name
+        if not re.fullmatch(r"\w[\w.+-]*", name):
+            raise UsageError(
+                f"An encoder cannot be named {name!r}. Give --as a name of letters, digits, dots, "
+                "dashes and underscores."
+            )
+        episodes = None if given.episodes is None else str(selection)
+        options = replace(given, episodes=episodes, cameras=parse_cameras(given.cameras))
+        options = replace(options, args=spec.portable_args(), device=str(given.device))
+        return cls(name, spec, selection, options)
+
+    def command(self, source: str, source_args: Json) -> list[str | None]:
+        """Write the command that asks for the same, without its runtime flags.
+
+        None stands for the cache's path, so that the command stays right if the cache is moved.
+        """
+        options, cameras = self.options, ",".join(self.options.cameras or ())
+        words = ["latentcache", "encode", source, None]
+        words += text.flags({"encoder": self.spec.label, "as": self.name, "cameras": cameras})
+        for flag, pairs in (("--arg", options.args or {}), ("--source-arg", source_args)):
+            for key, value in pairs.items():
+                words += [flag, f"{key}={write_value(value)}"]
+        as_given = {"kind": options.kind, "size": write_sizes(parse_sizes(options.size))}
+        words += text.flags(options.settings().non_default() | as_given)
+        return words + options.flags(runtime=False)
 
     def settings(self, source: Source, base: Manifest | None) -> Settings:
-        """Fill the open choices, some of which depend on the source."""
-        settings = replace(self.given, kind=self._kind(source))
-        if self.sizes and settings.kind != "clips":
+        """Return the encoder's settings with all defaults filled in. Some depend on the source."""
+        settings = replace(self.options.settings(), kind=self._kind(source))
+        if self._camera_sizes and settings.kind != "clips":
             raise UsageError("Only clips take a size for each camera. Give --size one size.")
-        if self.fps is not None:
-            settings = replace(settings, stride=_stride(source, self.fps, settings))
-        settings = fill_defaults(settings, self.spec, resized=bool(self.sizes))
+        if self.options.fps is not None:
+            settings = replace(settings, stride=_stride(source, self.options.fps, settings))
+        settings = fill_defaults(settings, self.spec, resized=bool(self._camera_sizes))
         if settings.kind != "rows":
             return settings
         if not settings.parent:
             raise UsageError("A head is given the rows of a cached key. Name it with --parent.")
-        return replace(settings, parent=self._parent(settings.parent, base)[0])
+        full_key, *_ = self._find_parent(settings.parent, base)
+        return replace(settings, parent=full_key)
 
-    def requested(self, source: Source, base: Manifest | None, s: Settings) -> dict[str, Stream]:
-        """By name, with texts last. They still lack their lineage and tensors."""
-        if self.cameras and s.kind in ("rows", "texts"):
-            raise UsageError(f"--cameras does not apply to an encoder of {s.kind}. Leave it out.")
-        requested = []
-        if s.parent:
-            requested.append(self._head(s.parent, base))
-        elif s.kind != "texts" and s.kind != "rows":
-            sizes = {_camera(source, name): size for name, size in self.sizes.items()}
+    def streams(self, source: Source, base: Manifest | None, chosen: Settings) -> dict[str, Stream]:
+        """Return the streams to fill by name, with texts last. `chosen` is from `settings`.
+
+        Their lineage and tensors are still empty, because only the loaded model can tell those.
+        """
+        kind = chosen.kind
+        if self.options.cameras and kind in ("rows", "texts"):
+            raise UsageError(f"--cameras does not apply to an encoder of {kind}. Leave it out.")
+        streams = []
+        if chosen.parent:
+            streams.append(self._head_stream(chosen.parent, base))
+        elif kind != "texts" and kind != "rows":
+            sizes = {_camera(source, name): size for name, size in self._camera_sizes.items()}
             for camera in self._cameras(source):
-                requested.append(self._draft(s.kind, camera, self._reads(s, sizes.get(camera))))
-        if s.kind == "texts" or s.max_tokens:
-            requested.append(self._draft("texts", _TEXT_INPUT, {}))
-        return {f"{self.name}/{draft.input}": draft for draft in requested}
+                streams.append(self._stream(kind, camera, self._reads(chosen, sizes.get(camera))))
+        if kind == "texts" or chosen.max_tokens:
+            streams.append(self._stream("texts", "task", {}))
+        return {f"{self.name}/{stream.input}": stream for stream in streams}
+
+    @property
+    def _camera_sizes(self) -> dict[str, Size]:
+        """The sizes of the cameras that were given one of their own."""
+        return {camera: size for camera, size in parse_sizes(self.options.size).items() if camera}
 
     def _kind(self, source: Source) -> Kind:
-        checkpoint, labelled = self.spec.checkpoint, source.unit == "sample"
-        usual: Kind = "samples" if labelled else "frames"
-        usual = self.spec.family.kinds[0] if checkpoint else usual
-        kind = self.kind or ("rows" if self.given.parent else usual)
-        if kind != "rows" and labelled != (kind == "samples"):
-            remedy = "a vision-language model, or your own" if labelled else "a label file"
+        is_labelled = source.unit == "sample"
+        usual: Kind = "samples" if is_labelled else "frames"
+        usual = self.spec.family.kinds[0] if self.spec.checkpoint else usual
+        kind = self.options.kind or ("rows" if self.options.parent else usual)
+        if kind != "rows" and is_labelled != (kind == "samples"):
+            remedy = "a vision-language model, or your own" if is_labelled else "a label file"
             raise UsageError(
                 f"{source.path} holds {source.unit}s, which an encoder of {kind} cannot take. "
                 f"Name {remedy}."
             )
         return kind
 
-    def _draft(self, kind: StreamKind, input: str, reads: Reads) -> Stream:
-        return Stream(
-            kind=kind, encoder=self.name, input=input, reads=reads, lineage="", tensors={}
-        )
+    def _stream(self, kind: StreamKind, input: str, reads: Reads) -> Stream:
+        name = self.name
+        return Stream(kind=kind, encoder=name, input=input, reads=reads, lineage="", tensors={})
 
-    def _reads(self, s: Settings, own_size: Size | None) -> Reads:
+    def _reads(self, settings: Settings, camera_size: Size | None) -> Reads:
         reads = {
-            "stride": s.stride,
-            "window": s.clip_frames,
+            "stride": settings.stride,
+            "window": settings.clip_frames,
             "step": self.spec.geometry.frames,
-            "size": list(own_size) if own_size and own_size != s.size else None,
-            "prompt": s.prompt,
+            "size": list(camera_size) if camera_size and camera_size != settings.size else None,
+            "prompt": settings.prompt,
         }
         return cast(Reads, {name: value for name, value in reads.items() if value is not None})
 
-    def _head(self, key: str, base: Manifest | None) -> Stream:
-        """It follows its parent's input, so whatever outdates the one outdates the other."""
-        _, name, parent, tensor = self._parent(key, base)
+    def _head_stream(self, key: str, base: Manifest | None) -> Stream:
+        """Return a head's stream. It has its parent's input, so that both go stale together."""
+        _, name, parent, tensor = self._find_parent(key, base)
         reads: Reads = parent.reads | {"row": list(parent.tensors[tensor].shape)}
-        link: Parent = {
-            "stream": name,
-            "tensor": tensor,
-            "lineages": parent.ancestors | {name: parent.lineage},
-        }
-        return replace(self._draft(parent.kind, parent.input, reads), parent=link)
+        lineages = parent.ancestors | {name: parent.lineage}
+        link = Parent(stream=name, tensor=tensor, lineages=lineages)
+        return replace(self._stream(parent.kind, parent.input, reads), parent=link)
 
-    def _parent(self, key: str, base: Manifest | None) -> tuple[str, str, Stream, str]:
-        """The full key, its stream's name, that stream, and the tensor."""
-        known = {
+    def _find_parent(self, key: str, base: Manifest | None) -> tuple[str, str, Stream, str]:
+        """Return the full form of `key`, its stream's name, that stream, and its tensor's name.
+
+        `key` may also be an encoder's name. This encoder's own streams and their heads are no
+        candidates, as they would form a cycle.
+        """
+        candidates = {
             full: (full, name, stream, tensor)
             for name, stream in (base.streams if base else {}).items()
             if stream.encoder and stream.kind in ("frames", "samples")
             if not any(each.startswith(f"{self.name}/") for each in (name, *stream.ancestors))
             for full, tensor in stream.keys(name).items()
         }
-        if not known:
+        if not candidates:
             raise NotFoundError(
                 "--parent names another encoder's latents of frames or samples, and the cache has "
                 "none. Encode those first, and give the head a name of its own with --as."
             )
-        own = [full for full in known if full.partition("/")[0] == key]
-        if len(own) > 1:
-            raise NotFoundError(
-                f"The parent {key!r} is ambiguous. Use one of: {text.listing(own)}."
-            )
-        return known[own[0] if own else text.resolve(key, known, "parent")]
+        of_encoder = [full for full in candidates if full.partition("/")[0] == key]
+        if len(of_encoder) > 1:
+            choices = text.listing(of_encoder)
+            raise NotFoundError(f"The parent {key!r} is ambiguous. Use one of: {choices}.")
+        return candidates[of_encoder[0] if of_encoder else text.resolve(key, candidates, "parent")]
 
     def _cameras(self, source: Source) -> list[str]:
-        chosen = [_camera(source, name) for name in self.cameras or source.cameras]
-        refused = (
-            [name for name in chosen if name in source.left_out] if chosen else source.left_out
-        )
-        if refused or not chosen:
-            reasons = text.bullets(f"{name}: {source.left_out[name]}" for name in refused)
+        """Return the full names of the cameras to encode, or say why the source left them out."""
+        chosen = [_camera(source, name) for name in self.options.cameras or source.cameras]
+        unusable = [name for name in chosen or source.left_out if name in source.left_out]
+        if unusable or not chosen:
+            reasons = text.bullets(f"{name}: {source.left_out[name]}" for name in unusable)
             others = f", or choose among: {text.listing(source.cameras)}" if source.cameras else ""
             raise SourceError(
-                f"{source.path} has no frames to encode{' for' if refused else '.'}{reasons}\n"
+                f"{source.path} has no frames to encode{' for' if unusable else '.'}{reasons}\n"
                 f"Fetch the dataset's RGB frames{others}."
             )
         return sorted(set(chosen))
@@ -138,6 +178,7 @@ def _camera(source: Source, name: str) -> str:
 
 
 def _stride(source: Source, fps: float, settings: Settings) -> int:
+    """Return the stride that comes closest to `fps`, with a warning if it is off by over 1%."""
     if settings.kind != "clips" or settings.stride:
         raise UsageError("--fps chooses the stride of clips. Give it for clips, without --stride.")
     if source.fps is None:

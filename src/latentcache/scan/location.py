@@ -1,10 +1,10 @@
-"""From a source as someone names it, to its place on this machine."""
+"""Finds a source on this machine, fetches it from the Hub if necessary, and opens it."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from latentcache._util import text
 from latentcache._util.paths import absolute, find_location
@@ -21,6 +21,18 @@ from latentcache.store.snapshot import Snapshot
 SourceLike = str | os.PathLike[str]
 
 
+class SourceLocation(NamedTuple):
+    """Where a build's source is, and how to open it."""
+
+    path: Path
+    open: Callable[[], Imported]
+    """Opens the source as it is at the time of the call."""
+    args: Json
+    """The options of the source's reader."""
+    hub: str = ""
+    """The address that the source was fetched from, if any."""
+
+
 def resolve_source(
     source: SourceLike,
     selection: Selection,
@@ -29,14 +41,18 @@ def resolve_source(
     cache: Snapshot | None = None,
     progress: bool,
 ) -> Path:
-    """From the Hub, fetches these episodes of these cameras, or with None, of all."""
+    """Return the path of a source, after fetching what is needed if it is on the Hub.
+
+    That is the selected episodes of `cameras`, where None means all cameras. If `cache` is given,
+    the episodes that it holds are fetched too, unless they are known to be unchanged.
+    """
     if (address := Address.parse(source)) is None:
         return absolute(source)
     checkout = Checkout(address, progress=progress)
     if cache:
-        # Rows whose files are absent are taken to be current. At another commit they may not be.
-        is_new = checkout.commit not in Path(cache.manifest.source["path"]).parts
-        if is_new or unfetched(checkout.path):
+        # Rows whose files are absent count as current, which at another commit they may not be.
+        is_new_commit = checkout.commit not in Path(cache.manifest.source["path"]).parts
+        if is_new_commit or unfetched(checkout.path):
             _fetch_cached(checkout, cache)
     return checkout.fetch(selection.pick, cameras)
 
@@ -44,7 +60,7 @@ def resolve_source(
 def source_path(
     folder: CacheDir, manifest: Manifest, given: SourceLike | None, *, progress: bool = False
 ) -> Path:
-    """Where a cache's source is: as given, or else where it was, which may be gone."""
+    """Return the path of a cache's source: `given`, or the recorded one, which may be gone."""
     if given is None:
         return find_location(manifest.source, folder.path)
     if address := Address.parse(given):
@@ -56,18 +72,19 @@ def source_path(
 
 
 def as_written(source: SourceLike) -> str:
-    """For a command that holds in any working folder."""
+    """Write a source's address or path so that a command with it works in any folder."""
     return str(Address.parse(source) or absolute(source))
 
 
 def _fetch_cached(checkout: Checkout, cache: Snapshot) -> Path:
+    """Fetch the episodes and cameras that a cache holds, and return the dataset's path."""
     numbers = set(cache.numbers.tolist())
 
     def pick(episodes: Sequence[Episode]) -> list[Episode]:
         return [episode for episode in episodes if episode.number in numbers]
 
     for camera in {stream.camera for stream in cache.manifest.streams.values() if stream.camera}:
-        with suppress(NotFoundError):  # The survey will find that the source has lost it.
+        with suppress(NotFoundError):  # The scan will report that the source has lost the camera.
             checkout.fetch(pick, [camera])
     return checkout.fetch(pick, ())
 
@@ -75,22 +92,25 @@ def _fetch_cached(checkout: Checkout, cache: Snapshot) -> Path:
 def source_options(
     folder: CacheDir, base: Manifest | None, path: Path, given: Mapping[str, Any], *, replace: bool
 ) -> Json:
-    """A given None forgets its key. A source in another format inherits nothing."""
-    own = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
-    kept = {k: v for k, v in base.about("args").items() if k not in own} if base else {}
-    own = {key: value for key, value in own.items() if value is not None}
+    """Return the options for a source's reader: those given, and those that the cache remembers.
+
+    Giving the value None forgets an option. A source in another format inherits none.
+    """
+    kept = {k: v for k, v in base.about("args").items() if k not in given} if base else {}
+    given = {key: value for key, value in given.items() if value is not None}
+    new = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
     if base and kept and find_location(base.source, folder.path) != path:
-        if _format(path, kept | own) != base.source["format"]:
+        if _detect_format(path, kept | new) != base.source["format"]:
             kept = {}
         elif replace:
             warn(
                 f"{path} is read with the {text.listing(kept)} that the cache remembers. If it is "
                 "another dataset, give each a value, or forget it with --source-arg KEY=null."
             )
-    return dict(sorted((kept | own).items()))
+    return dict(sorted((kept | new).items()))
 
 
-def _format(path: Path, options: Json) -> str | None:
+def _detect_format(path: Path, options: Json) -> str | None:
     try:
         with closing(open_source(path, options)) as source:
             return source.format
@@ -98,7 +118,13 @@ def _format(path: Path, options: Json) -> str | None:
         return None
 
 
+def open_dataset(path: Path, args: Json) -> Imported:
+    """Open a dataset in the form that an imported layout has, so that a build can take either."""
+    return Imported(open_source(path, args), latents=(), stats={})
+
+
 def reopen(manifest: Manifest, path: Path) -> Imported:
+    """Open the source at `path` in the same way as the build that published `manifest` did."""
     if manifest.source["imported"]:
         return read_layout(manifest.source["format"], path)
-    return Imported(open_source(path, manifest.about("args")), (), {})
+    return open_dataset(path, manifest.about("args"))

@@ -1,4 +1,4 @@
-"""What a source holds now: a digest of every input, or what is wrong with it."""
+"""Scans a source: computes a digest of every input, or finds out what is wrong with it."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ from latentcache._util.progress import track
 from latentcache._util.types import Array, Json
 from latentcache.encoders.prompts import visible_labels
 from latentcache.errors import SourceError
-from latentcache.scan.clip_spans import ClipSpan, clip_spans
+from latentcache.scan.clip_spans import clip_spans
 from latentcache.sources import Episode, EpisodeData, FramesInfo, Source
 from latentcache.sources.base import Unverifiable, count_mismatch, explain_read_errors
 from latentcache.store.manifest import Stream
@@ -25,20 +25,25 @@ from latentcache.store.shards import RowSpec
 from latentcache.store.texts import SampleLabels, Segments, Tasks, read_sample
 
 NUMBERING = {"index", "episode_index", "task_index", "ep_idx", "episode_idx"}
+"""The columns that only number things, and so change whenever a dataset is renumbered."""
 CLOCKS = {"timestamp", "frame_index", "step_idx"}
+"""The columns that only count time, and so may be the same in unrelated episodes."""
 
 
 class SourceChanged(Exception):
-    """A file was written to after its digest was taken."""
+    """A file was written to after its digest was computed. The message is the file's path."""
 
 
 class Problem(NamedTuple):
+    """A reason why one input of an episode cannot be read or encoded."""
+
     camera: str | None
+    """The camera that has the problem, or None for the episode's columns, texts and labels."""
     cause: str
     missing: str | None = None
-    """The absent file."""
+    """The file that is absent, if that is the cause."""
     inconclusive: bool = False
-    """Whether the input may well be what it was, as when its file is absent or locked."""
+    """Whether the input may well be unchanged, as when its file is absent or locked."""
 
     def __str__(self) -> str:
         where = f"camera {self.camera}: " if self.camera else ""
@@ -46,6 +51,8 @@ class Problem(NamedTuple):
 
 
 class Column(NamedTuple):
+    """What a scan keeps of one column of one episode: the values' digest, type and shape."""
+
     digest: str
     spec: RowSpec
     rows: int
@@ -53,26 +60,28 @@ class Column(NamedTuple):
 
 @dataclass(slots=True)
 class EpisodeScan:
-    """One episode."""
+    """What a scan found in one episode."""
 
     episode: Episode
     content: str | None = None
-    """Digest of the length, the labels and the columns, less those that only number things."""
+    """A digest of the length, the labels, and all columns except those in `NUMBERING`. It is None
+    if the columns cannot be read."""
     distinctive: bool = False
-    """Whether `content` covers a column that varies, other than a clock."""
+    """Whether `content` can tell episodes apart: it covers a varying column that is no clock."""
     tasks: Tasks = ()
     segments: Segments = ()
     labels: str = ""
-    """A sample's `Labelled.line`."""
+    """A labelled sample's labels, as `SampleLabels.line` writes them."""
     columns: dict[str, Column] = field(default_factory=dict)
     cameras: dict[str, FramesInfo] = field(default_factory=dict)
     problems: dict[str | None, Problem] = field(default_factory=dict)
-    """By camera, with None for the rows."""
+    """The problems by camera. The key None is for the columns, texts and labels."""
     inherited: dict[str, str] = field(default_factory=dict)
-    """By parent stream, the input digest that its heads take over while the frames are away."""
+    """The stored input digest of each parent stream whose frames cannot be read at present. The
+    parent's heads use it in place of a digest of the frames."""
 
     def input_digest(self, stream: Stream) -> str | None:
-        """Of all that the episode's block in a stream is made from. None if that is unknown."""
+        """Return a digest of all that the episode's block in `stream` is made from, if known."""
         if not stream.encoder:
             return column.digest if (column := self.columns.get(stream.input)) else None
         if stream.parent and stream.parent["stream"] in self.inherited:
@@ -81,7 +90,7 @@ class EpisodeScan:
             return None
         if stream.kind == "frames":
             return frames_info.digest
-        rest = self._besides_pixels(stream)
+        rest = self._input_besides_frames(stream)
         return None if isinstance(rest, Problem) else digest(frames_info.digest, rest)
 
     def gives(self, stream: Stream, input_digest: str | None) -> bool:
@@ -89,32 +98,37 @@ class EpisodeScan:
         return input_digest is not None and self.input_digest(stream) == input_digest
 
     def problem(self, stream: Stream) -> Problem | None:
+        """Return the reason why the episode's input to `stream` is unusable, if there is one."""
         if stream.parent and stream.parent["stream"] in self.inherited:
             return None
-        if (found := self.problems.get(stream.camera)) or stream.kind in ("frames", "texts"):
-            return found
-        return rest if isinstance(rest := self._besides_pixels(stream), Problem) else None
-
-    def cuts(self, stream: Stream) -> list[ClipSpan]:
-        return clip_spans(self.episode.length, self.segments, stream.reads)
+        if stream.camera in self.problems or stream.kind in ("frames", "texts"):
+            return self.problems.get(stream.camera)
+        return rest if isinstance(rest := self._input_besides_frames(stream), Problem) else None
 
     def visible_labels(self, reads: Reads) -> Json:
+        """Return those of a sample's labels that the encoder is given."""
         sample = read_sample(self.labels)
         return visible_labels(sample.labels, sample.metadata, reads)
 
-    def _besides_pixels(self, stream: Stream) -> object:
-        """A clip stream's cuts or a sample's visible labels, or else the `Problem` with them."""
+    def _input_besides_frames(self, stream: Stream) -> object:
+        """Return the clips' boundaries or a sample's visible labels, or the `Problem` with them."""
         if None in self.problems:
             return self.problems[None]
         try:
             if stream.kind == "clips":
-                return [(*cut[:3], len(cut.frames)) for cut in self.cuts(stream)]
+                clips = clip_spans(self.episode.length, self.segments, stream.reads)
+                return [(clip.segment, clip.start, clip.end, len(clip.frames)) for clip in clips]
             return self.visible_labels(stream.reads)
         except SourceError as error:
             return Problem(None, str(error))
 
 
 class SourceScanner:
+    """Scans the episodes of an open source, each at most once, and keeps the results.
+
+    A digest is taken from `digest_cache` if the files behind it still have the same stat signature.
+    """
+
     def __init__(
         self,
         source: Source,
@@ -125,72 +139,79 @@ class SourceScanner:
         progress: bool,
     ) -> None:
         self.source, self.threads = source, threads
-        self.name, self.cameras = os.urandom(8).hex(), sorted(set(cameras))
+        self.cameras = sorted(set(cameras))
+        self.id = os.urandom(8).hex()
         self.found: dict[int, EpisodeScan] = {}
+        """The episodes that have been scanned, in the order of their numbers."""
         self.signatures: dict[Path, str] = {}
-        """Taken at first sight, so that no digest is ever older than its stamp."""
+        """Each file's stat signature from before its first read, so that any later write shows."""
         self._digest_cache, self._progress = digest_cache, progress
 
     def scan(self, episodes: Iterable[Episode]) -> None:
+        """Scan those of `episodes` that have not been scanned yet, and add them to `found`."""
         new = [episode for episode in episodes if episode.number not in self.found]
-        feed = ParallelReader(new, self._examine, frames=lambda e: e.length, threads=self.threads)
+        reader = ParallelReader(new, self._scan, frames=lambda e: e.length, threads=self.threads)
         with (
             track("Checking the source", len(new), "episodes", progress=self._progress) as advance,
-            closing(feed.pieces()) as pieces,
+            closing(reader.pieces()) as scans,
         ):
-            for findings in pieces:
-                self.found[findings.episode.number] = findings
+            for scan in scans:
+                self.found[scan.episode.number] = scan
                 advance(1)
         self.found = dict(sorted(self.found.items()))
 
     def frames_info(self, episode: Episode, camera: str) -> FramesInfo | Problem:
+        """Return the digest and size of one camera's frames, or the reason why they are unknown."""
         if camera not in self.source.cameras:
-            return Problem(
-                camera, "the source no longer has it", "all its files", inconclusive=True
-            )
-        facts = self._recall(episode, camera, lambda: tuple(self.source.probe(episode, camera)))
+            cause = "the source no longer has it"
+            return Problem(camera, cause, "all its files", inconclusive=True)
+        facts = self._cached(episode, camera, lambda: tuple(self.source.probe(episode, camera)))
         return facts if isinstance(facts, Problem) else FramesInfo(*facts)
 
     def require_unchanged(self, episode: Episode, camera: str | None) -> None:
+        """Raise `SourceChanged` if a file of this input has been written to since the scan."""
         for file in self.source.locate(episode, camera).files:
             if stat_signature([file]) != self.signatures.get(file):
                 raise SourceChanged(file)
 
-    def _examine(self, episode: Episode) -> Iterator[EpisodeScan]:
-        findings = EpisodeScan(episode)
+    def _scan(self, episode: Episode) -> Iterator[EpisodeScan]:
+        """Scan one episode. This yields its one result, because `ParallelReader` iterates."""
+        scan = EpisodeScan(episode)
         if not episode.length:
             problem = Problem(None, episode.fault or "it is empty")
-            findings.problems = dict.fromkeys([None, *self.cameras], problem)
-            yield findings
+            scan.problems = dict.fromkeys([None, *self.cameras], problem)
+            yield scan
             return
-        facts = self._recall(episode, None, lambda: _describe(self.source.rows(episode)))
+        facts = self._cached(episode, None, lambda: _summarise(self.source.rows(episode)))
         if isinstance(facts, Problem):
-            findings.problems[None] = facts
+            scan.problems[None] = facts
         else:
-            tasks, segments, findings.labels, columns, findings.distinctive = facts
-            findings.tasks = tuple((frame, task) for frame, task in tasks)
-            findings.segments = tuple((start, end, words) for start, end, words in segments)
-            findings.columns = {
-                name: Column(values, RowSpec(dtype, tuple(shape[1:])), shape[0])
-                for name, (values, dtype, shape) in columns.items()
-            }
-            content = {name: columns[name][0] for name in columns.keys() - NUMBERING}
-            labels = filter(None, [read_sample(findings.labels).labels])
-            findings.content = digest(episode.length, content, *labels)
+            # The digest cache is stored as JSON, which turns tuples into lists.
+            tasks, segments, scan.labels, columns, scan.distinctive = facts
+            scan.tasks = tuple((frame, task) for frame, task in tasks)
+            scan.segments = tuple((start, end, words) for start, end, words in segments)
+            for name, (values_digest, dtype, shape) in columns.items():
+                spec = RowSpec(dtype, tuple(shape[1:]))
+                scan.columns[name] = Column(values_digest, spec, rows=shape[0])
+            content = {name: scan.columns[name].digest for name in columns.keys() - NUMBERING}
+            labels = filter(None, [read_sample(scan.labels).labels])
+            scan.content = digest(episode.length, content, *labels)
         for camera in self.cameras:
             frames_info = self.frames_info(episode, camera)
             if isinstance(frames_info, Problem):
-                findings.problems[camera] = frames_info
+                scan.problems[camera] = frames_info
             else:
-                findings.cameras[camera] = frames_info
-        yield findings
+                scan.cameras[camera] = frames_info
+        yield scan
 
-    def _recall(self, episode: Episode, camera: str | None, compute: Callable[[], Any]) -> Any:
+    def _cached(self, episode: Episode, camera: str | None, compute: Callable[[], Any]) -> Any:
+        """Return `compute()` for one input, from the digest cache if possible, or a `Problem`."""
         try:
             with explain_read_errors():
                 files, selector = self.source.locate(episode, camera)
                 for file in files:
                     if file not in self.signatures:
+                        # If two threads get here at once, the earlier signature must stay.
                         self.signatures.setdefault(file, stat_signature([file]))
                     if self.signatures[file] == ABSENT:
                         path = self.source.path
@@ -204,43 +225,48 @@ class SourceScanner:
 
 
 def column_digest(values: Array) -> str:
+    """Return a digest of a column's type, shape and values."""
     return digest(values.dtype.str, values.shape, Hasher(raw(values)).hexdigest())
 
 
-def _describe(rows: EpisodeData) -> tuple[object, ...]:
+def _summarise(data: EpisodeData) -> tuple[object, ...]:
+    """Reduce all of an episode but its frames to values that the digest cache can store."""
     columns = {
         name: (column_digest(values), values.dtype.name, values.shape)
-        for name, values in rows.columns.items()
+        for name, values in data.columns.items()
     }
-    own = (rows.columns[name] for name in rows.columns.keys() - NUMBERING - CLOCKS)
-    varies = any(raw(values[1:]) != raw(values[:-1]) for values in own)
-    labels = (
-        ""
-        if rows.labels is None
-        else SampleLabels(dict(rows.labels), rows.metadata, rows.pictures).line()
-    )
-    return list(rows.tasks), list(rows.segments), labels, columns, varies
+    measured = (data.columns[name] for name in data.columns.keys() - NUMBERING - CLOCKS)
+    varies = any(raw(values[1:]) != raw(values[:-1]) for values in measured)
+    labels = ""
+    if data.labels is not None:
+        labels = SampleLabels(dict(data.labels), data.metadata, data.pictures).line()
+    return list(data.tasks), list(data.segments), labels, columns, varies
 
 
 def describe_input(stream: Stream) -> str:
+    """Name what a stream's rows are made from, for a message that says that it has changed."""
     also = {"clips": " or its segments", "samples": " or the labels that the model sees"}
     return stream.input + also.get(stream.kind, "")
 
 
 def describe_problems(problems: Mapping[int, Sequence[Problem]], unit: str) -> list[str]:
+    """Return one line for each distinct problem, which names the episodes that have it."""
     return [f"{text.episode_list(numbers, unit)}: {p}" for numbers, p in group_problems(problems)]
 
 
 def group_problems(problems: Mapping[int, Sequence[Problem]]) -> list[tuple[list[int], Problem]]:
-    """Each distinct fault, with all the episodes that have it."""
+    """Return each distinct problem with the numbers of the episodes that have it.
+
+    Problems that differ only in which file is missing count as one.
+    """
     groups: dict[Problem, list[tuple[int, Problem]]] = {}
-    for number, found in sorted(problems.items()):
-        for problem in found:
+    for number, episode_problems in sorted(problems.items()):
+        for problem in episode_problems:
             groups.setdefault(problem._replace(missing=None), []).append((number, problem))
     grouped = []
     for members in groups.values():
-        first = members[0][1]
-        if first.missing and first != members[-1][1]:
+        first, last = members[0][1], members[-1][1]
+        if first.missing and first != last:
             first = first._replace(missing=f"{first.missing} and others")
         grouped.append(([number for number, _ in members], first))
     return grouped
@@ -253,8 +279,12 @@ def read_frames(
     prepare: Callable[[Array], Array],
     wanted: Array,
 ) -> Iterator[Array]:
-    """Decode an episode once. Its last wanted frames come only once count and files prove right."""
-    held, count = [], 0
+    """Decode an episode once, and yield its `wanted` frames in chunks, passed through `prepare`.
+
+    `wanted` holds frame numbers in ascending order. The last chunk is held back until the frame
+    count has proved right and the files unchanged, so that a bad episode never completes a block.
+    """
+    held_back, count = [], 0
     with explain_read_errors():
         for frames in scanner.source.frames(episode, camera):
             first, stop = np.searchsorted(wanted, (count, count + len(frames)))
@@ -263,8 +293,8 @@ def read_frames(
             if first < stop < len(wanted):
                 yield prepare(kept)
             elif first < stop:
-                held.append(prepare(kept))
+                held_back.append(prepare(kept))
     if count != episode.length:
         raise count_mismatch(count, episode.length)
     scanner.require_unchanged(episode, camera)
-    yield from held
+    yield from held_back

@@ -1,215 +1,261 @@
-"""Stations in other processes, any of which may die. Each takes its next order when it is free."""
+"""Runs workers in other processes, any of which may die. Each takes more tasks when it is free."""
 
 import itertools
+import logging
+import math
 import pickle
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from operator import methodcaller
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, cast
 
 from latentcache._util import text
+from latentcache._util.types import Json
 from latentcache.errors import EncoderError, UsageError, warn
-from latentcache.pipeline.executors import Workload
+from latentcache.pipeline.executors import T, Workload
+from latentcache.pipeline.plan import Binding
 from latentcache.pipeline.tasks import Task
-from latentcache.pipeline.worker.protocol import WorkerConfig, WorkResult
+from latentcache.pipeline.worker.protocol import WorkerApi, WorkerConfig, WorkRequest, WorkResult
+from latentcache.pipeline.worker.worker import Worker
 from latentcache.scan.scanner import Problem
+from latentcache.store.manifest import Manifest, Stream
 
+_log = logging.getLogger(__name__)
 SECONDS_TO_COMMIT = 20
+"""How long a worker that has been told to stop may take to commit, before it is killed."""
 _TRIES = 3
-_ORDER_SECONDS = 60
-"""Between orders the decoders run dry, so an order should be long beside an episode."""
+_SECONDS_PER_REQUEST = 60
+"""The decoders idle between two requests, so a request should take much longer than an episode."""
 
 EpisodeTasks = list[Task]
-"""The tasks of one episode."""
+"""The tasks of one episode, which always go to the same worker."""
 
 
 class WorkerDied(Exception):
-    """A station's process has ended. The message says how."""
+    """A worker's process has ended. The message says how."""
 
 
-class WorkerHandle(Protocol):
-    """The way to one station."""
+class WorkerHandle(WorkerApi, Protocol):
+    """Stands for a `Worker` in another process, and sends each call there.
+
+    A subclass starts and stops the process, and implements `send`. Any call may raise `WorkerDied`,
+    after which `is_ready` starts a new process.
+    """
 
     @property
-    def is_started(self) -> bool: ...
+    def is_started(self) -> bool:
+        """Whether the worker has a process, which may still be loading the encoder."""
 
     def is_ready(self) -> bool:
-        """Start the station unless it is started, and wait a moment for it."""
+        """Start the worker if necessary, wait a moment, and return whether it takes calls."""
 
-    def call(self, method: str, *args: Any) -> Iterator[Any]:
-        """As `Station.call`."""
+    def send(self, call: partial[Any]) -> Iterator[Any]:
+        """Pickle a call for `Worker.answer` to run, and return the messages that come back."""
 
     def stop(self) -> None:
-        """Ask it to commit and end. Any thread may call this."""
+        """Ask the worker to commit and end. Any thread may call this."""
 
     def close(self) -> None:
-        """Wait a little for that, and then end it."""
+        """Wait a little for the worker to stop, and then kill it."""
+
+    def describe(self) -> tuple[str, Json]:
+        return self._ask(partial(Worker.describe))
+
+    def bind(self, base: Manifest | None, streams: Mapping[str, Stream]) -> Binding:
+        return self._ask(partial(Worker.bind, base=base, streams=streams))
+
+    def count_rows(self, tasks: Sequence[Task]) -> list[int]:
+        return self._ask(partial(Worker.count_rows, tasks=tasks))
+
+    def count_tokens(self, texts: Sequence[str]) -> list[int]:
+        return self._ask(partial(Worker.count_tokens, texts=texts))
+
+    def estimate(self, request: WorkRequest) -> float:
+        return self._ask(partial(Worker.estimate, request=request))
+
+    def work(self, request: WorkRequest) -> Iterator[int | WorkResult]:
+        return self.send(partial(Worker.work, request=request))
+
+    def _ask(self, call: partial[T]) -> T:
+        [answer] = self.send(call)
+        return cast(T, answer)
 
 
-def pack(brief: WorkerConfig) -> bytes:
+def pickle_config(config: WorkerConfig) -> bytes:
+    """Pickle a worker's config, or explain why an encoder object cannot go to another process."""
     try:
-        if b"__main__" in (packed := pickle.dumps(brief)) and brief.spec.model:
+        if b"__main__" in (pickled := pickle.dumps(config)) and config.spec.model:
             raise pickle.PicklingError("it is defined in the main script")
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise UsageError(
             f"The encoder cannot be sent to other processes ({error}). Name a function that makes "
             'it, as in encoder="file.py:factory".'
         ) from error
-    return packed
+    return pickled
 
 
 class PoolExecutor:
-    def __init__(
-        self, hands: Sequence[WorkerHandle], dismiss: Callable[[], None] = lambda: None
-    ) -> None:
-        self._hands, self._dismiss, self.size = hands, dismiss, len(hands)
-        self._threads = ThreadPoolExecutor(self.size, "latentcache-crew")
+    """An `Executor` whose workers run in other processes. One thread here serves each worker."""
 
-    def ask(self, method: str, *args: Any) -> Any:
+    def __init__(
+        self, workers: Sequence[WorkerHandle], disconnect: Callable[[], None] = lambda: None
+    ) -> None:
+        self._workers, self._disconnect, self.size = workers, disconnect, len(workers)
+        self._threads = ThreadPoolExecutor(self.size, "latentcache-pool")
+        _log.info("Using %d x %s.", self.size, type(workers[0]).__name__)
+
+    def ask(self, question: Callable[[WorkerApi], T]) -> T:
         for _ in range(_TRIES + self.size - 1):
             try:
-                # One is enough, and any will do: another may wait for a node that never comes.
-                while not (hand := next(filter(methodcaller("is_ready"), self._started()), None)):
-                    pass
-                [answer] = hand.call(method, *args)
-                return answer
-            except WorkerDied as lost:
-                cause = lost
+                return question(self._any_ready_worker())
+            except WorkerDied as died:
+                cause = died
         raise _keeps_dying(cause)
 
-    def work(self, load: Workload) -> WorkResult:
-        board = _WorkQueue(load, self.size)
+    def work(self, workload: Workload) -> WorkResult:
+        queue = _WorkQueue(workload, self.size)
         try:
-            for shift in as_completed(self._threads.submit(board.serve, h) for h in self._hands):
-                shift.result()
+            for future in as_completed(self._threads.submit(queue.serve, w) for w in self._workers):
+                future.result()
         finally:
-            board.end()
-        if board.deaths:
+            queue.end()
+        if queue.deaths:
             warn(
-                f"{text.count(len(board.deaths), 'worker')} ended early ({board.deaths[0]}). "
+                f"{text.count(len(queue.deaths), 'worker')} ended early ({queue.deaths[0]}). "
                 "Their unfinished episodes were tried again."
             )
-        return board.outcome
+        return queue.result
 
     def close(self) -> None:
-        for hand in self._hands:
-            hand.stop()
-        for hand in self._hands:
-            hand.close()
+        for worker in self._workers:
+            worker.stop()
+        for worker in self._workers:
+            worker.close()
         self._threads.shutdown()
-        self._dismiss()
+        self._disconnect()
 
-    def _started(self) -> Sequence[WorkerHandle]:
-        return [hand for hand in self._hands if hand.is_started] or self._hands[:1]
+    def _any_ready_worker(self) -> WorkerHandle:
+        """Wait for whichever worker is ready first, as another may never get a node."""
+        while True:
+            for worker in [w for w in self._workers if w.is_started] or self._workers[:1]:
+                if worker.is_ready():
+                    return worker
 
 
 class _WorkQueue:
-    """The episodes that wait, and those that a dead worker left."""
+    """Deals out episodes to the workers, and retries those that a dead worker left unfinished."""
 
-    def __init__(self, load: Workload, hands: int) -> None:
-        self._load, self._hands = load, hands
-        self._waiting = deque(_by_episode(load.tasks))
-        self._left = sum(task.items for task in load.tasks)
-        self._suspects: deque[list[EpisodeTasks]] = deque()
-        self._strikes: Counter[Task] = Counter()
-        self._busy, self._finished, self._ended = 0, 0, False
-        self._changed = threading.Condition()
-        self.outcome, self.deaths = WorkResult(), list[str]()
+    def __init__(self, workload: Workload, workers: int) -> None:
+        self._workload, self._workers = workload, workers
+        self._waiting = deque(_by_episode(workload.tasks))
+        self._waiting_items = sum(task.items for task in workload.tasks)
+        self._retries: deque[list[EpisodeTasks]] = deque()
+        self._attempts: Counter[Task] = Counter()
+        """How often a worker has died while it had only this task's episode."""
+        self._running_requests = self._finished_requests = 0
+        self._ended = False
+        self._lock = threading.Condition()
+        self.result = WorkResult()
+        self.deaths: list[str] = []
 
-    def serve(self, hand: WorkerHandle) -> None:
-        """Keep one hand busy until nothing is left."""
-        items, stillborn = 0.0, 0
+    def serve(self, worker: WorkerHandle) -> None:
+        """Keep one worker busy until nothing is left."""
+        items, start_failures = 0.0, 0
         while not self._is_over():
             try:
-                if not hand.is_ready():
+                if not worker.is_ready():
                     continue
-            except WorkerDied as lost:
-                if (stillborn := stillborn + 1) == _TRIES:
-                    raise _keeps_dying(lost) from None
+            except WorkerDied as died:
+                start_failures += 1
+                if start_failures == _TRIES:
+                    raise _keeps_dying(died) from None
                 continue
-            stillborn = 0
-            if lots := self._take(items):
+            start_failures = 0
+            if episodes := self._take(items):
                 started = time.monotonic()
-                done = self._run(hand, lots)
-                # The first orders are short, to learn the rate.
-                items = min(8 * done, _ORDER_SECONDS * done / (time.monotonic() - started))
+                done = self._run(worker, episodes)
+                # Requests start small and grow by at most 8 times, while the rate becomes known.
+                items = min(8 * done, _SECONDS_PER_REQUEST * done / (time.monotonic() - started))
 
     def end(self) -> None:
-        with self._changed:
+        """Make every `serve` return after its current request."""
+        with self._lock:
             self._ended = True
-            self._changed.notify_all()
+            self._lock.notify_all()
 
     def _is_over(self) -> bool:
-        return self._ended or not (self._waiting or self._suspects or self._busy)
+        return self._ended or not (self._waiting or self._retries or self._running_requests)
 
     def _take(self, items: float) -> list[EpisodeTasks]:
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._suspects or self._is_over())
+        """Wait for episodes, and take about `items` worth of them. Return none once all is over."""
+        with self._lock:
+            self._lock.wait_for(lambda: self._waiting or self._retries or self._is_over())
             if self._is_over():
                 return []
-            self._busy += 1
-            if self._suspects:
-                return self._suspects.popleft()
-            # Orders shrink towards the end, so that the hands finish together.
-            lots, stop = (
-                list[EpisodeTasks](),
-                self._left - min(items, self._left / (2 * self._hands)),
-            )
-            while self._waiting and (not lots or self._left > stop):
-                lots.append(self._waiting.popleft())
-                self._left -= sum(task.items for task in lots[-1])
-            return lots
+            self._running_requests += 1
+            if self._retries:
+                return self._retries.popleft()
+            # Requests shrink towards the end, so that the workers finish together.
+            leave = self._waiting_items - min(items, self._waiting_items / (2 * self._workers))
+            episodes: list[EpisodeTasks] = []
+            while self._waiting and (not episodes or self._waiting_items > leave):
+                episodes.append(self._waiting.popleft())
+                self._waiting_items -= sum(task.items for task in episodes[-1])
+            return episodes
 
-    def _run(self, hand: WorkerHandle, lots: list[EpisodeTasks]) -> int:
-        """Returns how many items it got through."""
-        tasks, counted = [task for lot in lots for task in lot], 0
-        with self._changed:  # Sources may build their tables on first use.
-            order = self._load.order(tasks)
+    def _run(self, worker: WorkerHandle, episodes: list[EpisodeTasks]) -> int:
+        """Have a worker run some episodes. Return the number of items done, or 0 if it died."""
+        tasks, done = list(itertools.chain(*episodes)), 0
+        with self._lock:  # A source may build its tables on first use.
+            request = self._workload.make_request(tasks)
         try:
-            for news in hand.call("work", order):
-                with self._changed:
-                    if isinstance(news, WorkResult):
-                        self.outcome.add(news)
-                        self._finished += 1
+            for message in worker.work(request):
+                with self._lock:
+                    if isinstance(message, WorkResult):
+                        self.result.add(message)
+                        self._finished_requests += 1
                     else:
-                        self._load.advance(news)
-                        counted += news
-        except WorkerDied as lost:
-            undone = [] if self._ended else self._load.undone(tasks)
-            with self._changed:
-                saved = sum(task.items for task in tasks) - sum(task.items for task in undone)
-                self._load.advance(saved - counted)
-                self._suspect(_by_episode(undone), lost, was_alone=len(lots) == 1)
-            counted = 0
-        with self._changed:
-            self._busy -= 1
-            self._changed.notify_all()
-        return counted
+                        self._workload.advance(message)
+                        done += message
+        except WorkerDied as died:
+            unfinished = [] if self._ended else self._workload.unfinished(tasks)
+            with self._lock:
+                saved = sum(task.items for task in tasks) - sum(task.items for task in unfinished)
+                self._workload.advance(saved - done)  # Take back what was counted but not saved.
+                self._retry(_by_episode(unfinished), died, was_alone=len(episodes) == 1)
+            done = 0
+        with self._lock:
+            self._running_requests -= 1
+            self._lock.notify_all()
+        return done
 
-    def _suspect(self, lots: list[EpisodeTasks], lost: WorkerDied, *, was_alone: bool) -> None:
-        """Try them again in smaller orders, until one episode has a worker to itself."""
-        self.deaths.append(str(lost))
-        if was_alone and lots:
-            self._strikes.update(lots[0])
-            if self._strikes[lots[0][0]] == _TRIES:
-                cause = f"its worker died {_TRIES} times while it read or encoded it ({lost})"
-                for task in lots.pop():
-                    self.outcome.failures[task.name, task.input] = Problem(None, cause)
-        if not self._finished and len(self.deaths) > _TRIES * (self._hands + _TRIES):
-            raise _keeps_dying(lost)
-        step = max(1, -(-len(lots) // 4))
-        self._suspects += (lots[at : at + step] for at in range(0, len(lots), step))
+    def _retry(self, episodes: list[EpisodeTasks], died: WorkerDied, *, was_alone: bool) -> None:
+        """Queue a dead worker's episodes in smaller requests, to find the one that kills workers.
+
+        An episode counts as bad once it has had a worker to itself and killed it `_TRIES` times.
+        """
+        self.deaths.append(str(died))
+        if was_alone and episodes:
+            self._attempts.update(episodes[0])
+            if self._attempts[episodes[0][0]] == _TRIES:
+                cause = f"its worker died {_TRIES} times while it read or encoded it ({died})"
+                for task in episodes.pop():
+                    self.result.failures[task.name, task.input] = Problem(None, cause)
+        if not self._finished_requests and len(self.deaths) > _TRIES * (self._workers + _TRIES):
+            raise _keeps_dying(died)
+        step = max(1, math.ceil(len(episodes) / 4))
+        self._retries += (episodes[at : at + step] for at in range(0, len(episodes), step))
 
 
 def _by_episode(tasks: Sequence[Task]) -> list[EpisodeTasks]:
-    return [list(lot) for _, lot in itertools.groupby(tasks, lambda task: task.episode.number)]
+    return [list(group) for _, group in itertools.groupby(tasks, lambda task: task.episode.number)]
 
 
-def _keeps_dying(lost: WorkerDied) -> EncoderError:
+def _keeps_dying(died: WorkerDied) -> EncoderError:
     return EncoderError(
-        f"The workers keep dying ({lost}). If memory runs out, use fewer workers or a smaller "
+        f"The workers keep dying ({died}). If memory runs out, use fewer workers or a smaller "
         "--batch-size. Otherwise encode in one process, to see the fault. Finished work is kept."
     )

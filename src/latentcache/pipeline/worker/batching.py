@@ -1,4 +1,8 @@
-"""Passing items through an encoder, in batches that fit its device."""
+"""Passes items through an encoder, in batches that fit its device.
+
+A batcher only starts work on the device, and leaves it to another thread to wait for the rows. So
+an accelerator never idles while rows are written.
+"""
 
 import time
 from collections import deque
@@ -31,55 +35,59 @@ _TEXTS_OR_SAMPLES_PER_BATCH = 8
 
 
 class TaskRows(NamedTuple):
-    """The next rows of a task's block."""
+    """The next rows of one task's block."""
 
     task: Task
     tensors: dict[str, Array]
     items: int
-    """How many of the task's items gave them."""
+    """The number of the task's items that gave these rows."""
 
 
 PendingBatch = Callable[[], Iterable[TaskRows]]
-"""Waits for work that has been started on the device. Any thread may call it."""
+"""Waits for a batch that runs on the device, and returns its rows. Any thread may call it."""
+_Wait = Callable[[], dict[str, Array]]
 
 
 class Batcher:
-    """Fills batches across episodes and cameras."""
+    """Encodes items that are independent of each other, in batches that span tasks."""
 
     _frames_per_cpu_batch = 8
-    """Of the usual size. With twice as many, a ViT's activations keep faulting in fresh pages."""
+    """For frames of 224x224. With twice as many, a ViT's activations cause constant page faults."""
 
     def __init__(self, encoder: Encoder, batch_size: int | None) -> None:
         self.encoder, self._limit = encoder, batch_size
         self.passes_per_item = 1 + (encoder.settings.variants or 0)
-        self.on_cpu, self._cuda = (encoder.device.type == kind for kind in ("cpu", "cuda"))
+        self.on_cpu, self._cuda = encoder.device.type == "cpu", encoder.device.type == "cuda"
 
-    def launches(self, pieces: Iterator[InputChunk]) -> Iterator[PendingBatch]:
-        for batch in self._batches(pieces):
+    def start_batches(self, chunks: Iterator[InputChunk]) -> Iterator[PendingBatch]:
+        """Start a batch whenever one is full, and yield a function that waits for its rows."""
+        for batch in self._batches(chunks):
             try:
-                wait = self._fetch(self._encode(self._stack([piece.items for piece in batch])))
+                wait = self._fetch(self._encode(self._stack([chunk.items for chunk in batch])))
             except EncoderError:
-                for task, items in batch:  # Find out whom the model fails on.
-                    with naming(task):
+                for task, items in batch:  # Find the task that the model fails on.
+                    with _naming_errors(task):
                         self._encode(self._stack([items]))
                 raise
-            yield partial(_share_out, [(task, len(items)) for task, items in batch], wait)
+            yield partial(_split_by_task, [(task, len(items)) for task, items in batch], wait)
 
     def seconds_per_item(self, first: Items) -> float:
-        """Time the model on copies of one item."""
-        batch, count = self._trial(first)
+        """Time the model on a batch of copies of the first item."""
+        batch, count = self._timing_batch(first)
         self.encoder.model()
         for _ in range(1 if self.on_cpu else 2):  # An accelerator needs warming up.
             started = time.perf_counter()
             self._fetch(self._encode(batch))()
         return (time.perf_counter() - started) / count
 
-    def _trial(self, first: Items) -> tuple[Batch, int]:
-        few = 4 if isinstance(first, np.ndarray) else 1  # These keep a CPU busy.
-        count = few if self.on_cpu else self._batch_size(first)
+    def _timing_batch(self, first: Items) -> tuple[Batch, int]:
+        """Return a batch to time the model on, and the number of items in it."""
+        enough_for_a_cpu = 4 if isinstance(first, np.ndarray) else 1
+        count = enough_for_a_cpu if self.on_cpu else self._batch_size(first)
         return self._stack([first[:1]] * count), count
 
     def _batch_size(self, items: Items) -> int:
+        """Return the user's batch size, or else one that is smaller for larger frames."""
         if not isinstance(items, np.ndarray):
             return self._limit or _TEXTS_OR_SAMPLES_PER_BATCH
         kind = "cpu" if self.on_cpu else "accelerator"
@@ -87,55 +95,59 @@ class Batcher:
         fitting = usual * _VALUES_PER_FRAME // items[0].size
         return self._limit or max(1, min(fitting, _MOST_ITEMS_PER_BATCH[kind]))
 
-    def _batches(self, pieces: Iterator[InputChunk]) -> Iterator[list[InputChunk]]:
+    def _batches(self, chunks: Iterator[InputChunk]) -> Iterator[list[InputChunk]]:
+        """Regroup chunks into batches. Only arrays of one shape and type can share a batch."""
         filling: dict[object, list[InputChunk]] = {}
-        for task, items in pieces:
-            alike = (items.shape[1:], items.dtype) if isinstance(items, np.ndarray) else None
+        for task, items in chunks:
+            group = (items.shape[1:], items.dtype) if isinstance(items, np.ndarray) else None
             while len(items):
-                batch = filling.setdefault(alike, [])
-                room = max(1, self._batch_size(items) - sum(len(piece.items) for piece in batch))
+                batch = filling.setdefault(group, [])
+                room = max(1, self._batch_size(items) - sum(len(chunk.items) for chunk in batch))
                 batch.append(InputChunk(task, items[:room]))
                 if room <= len(items):
-                    yield filling.pop(alike)
+                    yield filling.pop(group)
                 items = items[room:]
         yield from filling.values()
 
-    def _stack(self, pieces: Sequence[Items]) -> Batch:
-        if not isinstance(first := pieces[0], np.ndarray):
-            return [item for piece in pieces for item in piece]
-        shape = (sum(map(len, pieces)), *first.shape[1:])
+    def _stack(self, chunks: Sequence[Items]) -> Batch:
+        if not isinstance(first := chunks[0], np.ndarray):
+            return [item for chunk in chunks for item in chunk]
+        shape = (sum(map(len, chunks)), *first.shape[1:])
         batch = torch.empty(shape, dtype=getattr(torch, first.dtype.name), pin_memory=self._cuda)
-        np.concatenate(pieces, out=batch.numpy())
+        np.concatenate(chunks, out=batch.numpy())
         return batch
 
     def _encode(self, batch: Batch) -> Outputs:
-        parts, done = [], 0
+        """Encode a batch, in several slices if it has to be smaller to fit in memory."""
+        results, done = [], 0
         while done < len(batch):
-            part = batch[done : done + (self._limit or len(batch))]
-            if outputs := self._try(partial(self.encoder.encode, part), len(part), least=1):
-                parts.append(outputs)
-                done += len(part)
-        return join(parts) if len(parts) > 1 else parts[0]
+            items = batch[done : done + (self._limit or len(batch))]
+            if outputs := self._try(partial(self.encoder.encode, items), len(items), least=1):
+                results.append(outputs)
+                done += len(items)
+        return join(results) if len(results) > 1 else results[0]
 
     def _try(self, encode: Callable[[], Outputs], count: int, *, least: int) -> Outputs | None:
-        """None if the device ran out of memory, which halves the batch size for good."""
+        """Encode `count` items. If memory runs out, halve the batch size for good, and return None.
+
+        A batch of only `least` items cannot be made smaller, so then the error is raised.
+        """
         try:
             return encode()
         except EncoderError as error:
             if count <= least or not isinstance(error.__cause__, torch.OutOfMemoryError):
                 raise
-        # Only here, outside the handler, has the traceback let go of the activations.
+        # The traceback refers to the activations, so they can be freed only outside the handler.
         torch.cuda.empty_cache()
         self._limit = count // 2
         warn(f"{self.encoder.device} ran out of memory. Going on with batches of {self._limit}.")
         return None
 
-    def _fetch(self, outputs: Outputs) -> Callable[[], dict[str, Array]]:
+    def _fetch(self, outputs: Outputs) -> _Wait:
         """Start copying outputs to the CPU. The returned function waits for them."""
         copies = {name: rows.to("cpu", non_blocking=self._cuda) for name, rows in outputs.items()}
-        copied = (
-            torch.cuda.current_stream(self.encoder.device).record_event() if self._cuda else None
-        )
+        device = self.encoder.device
+        copied = torch.cuda.current_stream(device).record_event() if self._cuda else None
 
         def wait() -> dict[str, Array]:
             if copied is not None:
@@ -146,31 +158,36 @@ class Batcher:
 
 
 class VariantBatcher(Batcher):
-    """Variants pass through the model as frames, each after its own, and are then set apart."""
+    """Encodes frames together with their variants.
 
-    def launches(self, pieces: Iterator[InputChunk]) -> Iterator[PendingBatch]:
-        waiting: dict[Task, dict[str, Array]] = {}
-        each = self.passes_per_item
+    The model gets each frame followed by its variants, as if all were frames. The variants' rows
+    are then moved to tensors of their own, of shape `[frames, variants, ...]`.
+    """
 
-        def regroup(launch: PendingBatch) -> Iterator[TaskRows]:
-            for task, tensors, _ in launch():
-                if early := waiting.pop(task, None):
+    def start_batches(self, chunks: Iterator[InputChunk]) -> Iterator[PendingBatch]:
+        leftovers: dict[Task, dict[str, Array]] = {}
+        passes = self.passes_per_item
+
+        def regroup(pending: PendingBatch) -> Iterator[TaskRows]:
+            for task, tensors, _ in pending():
+                if early := leftovers.pop(task, None):
                     tensors = {n: np.concatenate([early[n], rows]) for n, rows in tensors.items()}
-                frames, rest = divmod(len(next(iter(tensors.values()))), each)
+                frames, rest = divmod(len(next(iter(tensors.values()))), passes)
                 if rest:  # The batch ended among a frame's variants.
-                    waiting[task] = {name: rows[-rest:] for name, rows in tensors.items()}
-                apart: dict[str, Array] = {}
+                    leftovers[task] = {name: rows[-rest:] for name, rows in tensors.items()}
+                separated: dict[str, Array] = {}
                 for name, rows in tensors.items():
-                    grouped = rows[: frames * each].reshape(frames, each, *rows.shape[1:])
-                    apart |= {name: grouped[:, 0], variants_of(name): grouped[:, 1:]}
+                    grouped = rows[: frames * passes].reshape(frames, passes, *rows.shape[1:])
+                    separated |= {name: grouped[:, 0], variants_of(name): grouped[:, 1:]}
                 if frames:
-                    yield TaskRows(task, apart, frames)
+                    yield TaskRows(task, separated, frames)
 
-        return (partial(regroup, launch) for launch in super().launches(pieces))
+        return (partial(regroup, pending) for pending in super().start_batches(chunks))
 
 
 @contextmanager
-def naming(task: Task) -> Iterator[None]:
+def _naming_errors(task: Task) -> Iterator[None]:
+    """Add to an `EncoderError` which episode, sample or text it occurred on."""
     try:
         yield
     except EncoderError as error:
@@ -179,9 +196,11 @@ def naming(task: Task) -> Iterator[None]:
         raise EncoderError(f"On {what.get(kind, f'episode {number}')}: {error}") from error
 
 
-def _share_out(
-    owners: list[tuple[Task, int]], wait: Callable[[], dict[str, Array]]
-) -> Iterator[TaskRows]:
+def _split_by_task(owners: list[tuple[Task, int]], wait: _Wait) -> Iterator[TaskRows]:
+    """Divide a batch's rows among its tasks. `owners` has each task's number of items.
+
+    An item gives one row, unless the output `COUNTS` says otherwise, as it does for tokens.
+    """
     tensors, item, start = wait(), 0, 0
     counts = tensors.pop(tensor_name(COUNTS), None)
     for task, items in owners:
@@ -192,98 +211,109 @@ def _share_out(
 
 @dataclass(eq=False)
 class _ClipProgress:
-    cut: ClipSpan
+    """How far the encoding of one clip has got."""
+
+    span: ClipSpan
     done: int = 0
-    """Frames encoded."""
+    """The number of frames that the encoder has been given."""
     waiting: list[Array] = field(default_factory=list)
+    """The frames that are decoded, but too few for the encoder's next chunk."""
     state: list[Any] = field(default_factory=list)
-    launched: list[PendingBatch] = field(default_factory=list)
+    """What a causal model carries over from one chunk to the next."""
+    pending: list[PendingBatch] = field(default_factory=list)
+    """The chunks that were started on the device, and have not been passed on to be written."""
 
     @property
     def finished(self) -> bool:
-        return self.done == len(self.cut.frames)
+        return self.done == len(self.span.frames)
 
 
-class _Pass:
-    """Segments may overlap or be out of order, so several clips can be under way."""
+class _EpisodeClips:
+    """The clips of one task, during a single pass over its episode's frames.
+
+    Segments may overlap or be out of order, so several clips can be under way at once.
+    """
 
     def __init__(self, task: Task) -> None:
         self.unwritten = deque(map(_ClipProgress, task.cuts))
-        self._unstarted = deque(sorted(self.unwritten, key=lambda clip: clip.cut.start))
+        self._unstarted = deque(sorted(self.unwritten, key=lambda clip: clip.span.start))
         self._started: list[_ClipProgress] = []
         self._numbers = iter(wanted_frames(task).tolist())
 
-    def deal(self, frames: Items) -> list[_ClipProgress]:
-        """Hand each frame to the clips that hold it, and return all that are under way."""
+    def distribute(self, frames: Items) -> list[_ClipProgress]:
+        """Give each frame to the clips that contain it, and return the clips that are under way."""
         self._started = [clip for clip in self._started if not clip.finished]
         for frame, number in zip(frames, self._numbers, strict=False):
-            while self._unstarted and self._unstarted[0].cut.start <= number:
+            while self._unstarted and self._unstarted[0].span.start <= number:
                 self._started.append(self._unstarted.popleft())
             for clip in self._started:
-                if number in clip.cut.frames:
+                if number in clip.span.frames:
                     clip.waiting.append(frame[None])
         return self._started
 
 
 class ClipBatcher(Batcher):
-    """Each clip has a state of its own. For a causal model, a batch is its next few frames."""
+    """Encodes all clips of an episode while its frames are decoded once.
+
+    A batch never mixes clips. For a causal model, it is the next few frames of one clip.
+    """
 
     encoder: ClipEncoder
     _frames_per_cpu_batch = 16
 
-    def launches(self, pieces: Iterator[InputChunk]) -> Iterator[PendingBatch]:
-        passes: dict[Task, _Pass] = {}
-        for task, frames in pieces:
-            if task not in passes:
-                passes[task] = _Pass(task)
-            for clip in passes[task].deal(frames):
-                with naming(task):
+    def start_batches(self, chunks: Iterator[InputChunk]) -> Iterator[PendingBatch]:
+        episodes: dict[Task, _EpisodeClips] = {}
+        for task, frames in chunks:
+            if task not in episodes:
+                episodes[task] = _EpisodeClips(task)
+            for clip in episodes[task].distribute(frames):
+                with _naming_errors(task):
                     self._advance(task, clip)
-            # A block holds its clips in the source's order.
-            unwritten = passes[task].unwritten
+            # A block holds its clips in the source's order, so a clip waits for those before it.
+            unwritten = episodes[task].unwritten
             while unwritten:
-                yield from unwritten[0].launched
-                unwritten[0].launched.clear()
+                yield from unwritten[0].pending
+                unwritten[0].pending.clear()
                 if not unwritten[0].finished:
                     break
                 unwritten.popleft()
             if not unwritten or not len(frames):
-                del passes[task]
+                del episodes[task]
 
     def _advance(self, task: Task, clip: _ClipProgress) -> None:
-        frames = clip.cut.frames
+        """Start as many chunks of a clip as its waiting frames can fill."""
+        frames = clip.span.frames
         while clip.waiting:
-            count = self.encoder.next_chunk(
-                clip.done, len(frames), self._batch_size(clip.waiting[0])
-            )
+            batch_size = self._batch_size(clip.waiting[0])
+            count = self.encoder.next_chunk(clip.done, len(frames), batch_size)
             if count > len(clip.waiting):
                 return
-            encode = partial(
-                self.encoder.encode_chunk, self._stack(clip.waiting[:count]), clip.state
-            )
+            chunk = self._stack(clip.waiting[:count])
+            encode = partial(self.encoder.encode_chunk, chunk, clip.state)
             least = self.encoder.next_chunk(clip.done, len(frames), 1)
             if outputs := self._try(encode, count, least=least):
                 rows = len(next(iter(outputs.values())))
-                record = _record(clip.cut, frames[clip.done :][:count], rows, task.stream.reads)
-                clip.launched.append(partial(_share, task, self._fetch(outputs), record, count))
+                record = _record(clip.span, frames[clip.done :][:count], rows, task.stream.reads)
+                clip.pending.append(partial(_clip_rows, task, self._fetch(outputs), record, count))
                 del clip.waiting[:count]
                 clip.done += count
         if clip.finished:
             clip.state.clear()
 
-    def _trial(self, first: Items) -> tuple[Batch, int]:
+    def _timing_batch(self, first: Items) -> tuple[Batch, int]:
         count = self.encoder.canary_frames
         return [self._stack([first[:1]] * count)], count
 
 
-def _record(cut: ClipSpan, frames: range, rows: int, reads: Reads) -> Array:
-    """Unless a model is known to be causal, any of its rows may depend on all the frames."""
+def _record(clip: ClipSpan, frames: range, rows: int, reads: Reads) -> Array:
+    """Return each row's segment, its clip's start and end, and its own first and last frame.
+
+    Unless the model is known to be causal, any row may depend on all of the frames.
+    """
     each = len(frames) // rows
     spans = [frames[r * each :][:each] for r in range(rows)] if "step" in reads else [frames] * rows
-    return np.array([(*cut[:3], span[0], span[-1]) for span in spans], np.int64)
+    return np.array([(clip.segment, clip.start, clip.end, s[0], s[-1]) for s in spans], np.int64)
 
 
-def _share(
-    task: Task, wait: Callable[[], dict[str, Array]], record: Array, frames: int
-) -> list[TaskRows]:
+def _clip_rows(task: Task, wait: _Wait, record: Array, frames: int) -> list[TaskRows]:
     return [TaskRows(task, wait() | {RECORD: record}, frames)]

@@ -1,4 +1,4 @@
-"""What an encoder is given for a task, read and prepared on the CPU."""
+"""Reads a task's input and prepares it for the encoder, on the CPU."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -10,16 +10,17 @@ from latentcache._util.types import Array
 from latentcache.encoders.base import Encoder
 from latentcache.encoders.kinds import Sample, SampleEncoder
 from latentcache.encoders.variants import prepare_variants
-from latentcache.pipeline.tasks import Task
-from latentcache.scan.parent_rows import ParentRows
-from latentcache.scan.scanner import SourceScanner, read_frames
+from latentcache.pipeline.tasks import Task, TaskInputs
+from latentcache.scan.scanner import read_frames
 from latentcache.sources.base import PIECE_BYTES, explain_read_errors
 
 Items = Array | Sequence[Any]
-"""Frames or rows as an array, and texts or samples as a list."""
+"""Some of a task's input: an array of frames or rows, or a list of texts or samples."""
 
 
 class InputChunk(NamedTuple):
+    """The next items of one task."""
+
     task: Task
     items: Items
 
@@ -31,21 +32,19 @@ class InputChunk(NamedTuple):
         return sum(image.nbytes for sample in samples for image in sample.images)
 
 
-def read_items(
-    scanner: SourceScanner, parents: ParentRows, task: Task, encoder: Encoder
-) -> Iterator[Items]:
-    """Yield a task's items in order. Raises `SourceError` for a bad episode."""
-    stream = task.stream
+def read_items(inputs: TaskInputs, task: Task, encoder: Encoder) -> Iterator[Items]:
+    """Yield a task's items in order, a few at a time. A bad episode raises `SourceError`."""
+    stream, scanner = task.stream, inputs.scanner
     prepare = partial(encoder.prepare, reads=stream.reads)
     if encoder.settings.variants:
-        # Seeded by the input, so that blocks of one input stay interchangeable.
+        # The input's digest is the seed, so that two blocks of one input stay interchangeable.
         prepare = partial(prepare_variants, seed=task.input, settings=encoder.settings)
     if stream.kind == "texts":
         yield [task.text]
     elif stream.parent:
-        rows = parents.rows(stream, task.input)
-        few = max(1, PIECE_BYTES // rows[:1].nbytes)
-        yield from (rows[at : at + few].astype(np.float32) for at in range(0, len(rows), few))
+        rows = inputs.parents.rows(stream, task.input)
+        step = max(1, PIECE_BYTES // rows[:1].nbytes)
+        yield from (rows[at : at + step].astype(np.float32) for at in range(0, len(rows), step))
     elif isinstance(encoder, SampleEncoder):
         with explain_read_errors():
             images = [prepare(one)[0] for one in scanner.source.frames(task.episode, stream.input)]
@@ -56,6 +55,6 @@ def read_items(
 
 
 def wanted_frames(task: Task) -> Array:
-    """Ascending, and each once however many clips hold it."""
-    spans = [cut.frames for cut in task.cuts] or [range(task.episode.length)]
+    """Return the numbers of the frames that a task needs, in ascending order and each once."""
+    spans = [clip.frames for clip in task.cuts] or [range(task.episode.length)]
     return np.unique(np.concatenate([np.arange(s.start, s.stop, s.step) for s in spans]))

@@ -1,4 +1,4 @@
-"""Where finished rows go: checked, gathered into blocks, and written as parts."""
+"""Checks finished rows, gathers them into blocks, and writes those as parts."""
 
 import itertools
 import time
@@ -11,7 +11,6 @@ from latentcache._util.progress import track
 from latentcache._util.types import Array
 from latentcache.errors import EncoderError, SourceError
 from latentcache.pipeline.tasks import Task
-from latentcache.pipeline.worker.protocol import Failures
 from latentcache.scan.scanner import Problem, SourceChanged, column_digest
 from latentcache.sources import Source
 from latentcache.sources.base import explain_read_errors
@@ -22,11 +21,16 @@ from latentcache.store.shards import ROWS, BlockBuffer
 from latentcache.store.tensorfile import nonfinite_rows
 
 PART_SECONDS = 3.0
-"""How much finished work a kill may cost, besides the episodes in progress."""
+"""The time between commits. A killed job loses this much work, and its episodes in progress."""
 
 
 class RowWriter:
-    """Used by one thread at a time. Closing it commits every finished block."""
+    """Writes the rows of some tasks. Closing it commits every finished block.
+
+    Only one thread at a time may use it. Latents must hold no NaN or infinity, and neither must the
+    columns that `finite` names. With `skip_bad`, such a value fails its episode, and otherwise it
+    raises.
+    """
 
     def __init__(
         self,
@@ -37,14 +41,14 @@ class RowWriter:
         finite: Collection[str],
         skip_bad: bool,
     ) -> None:
-        """`finite` names the columns that, like latents, must hold no NaN or infinity."""
-        self.failures: Failures = {}
-        self._failed: set[int] = set()
+        self.failures: dict[tuple[str, str], Problem] = {}
+        """The problem of each task that failed, by its stream's name and its input digest."""
+        self._failed_episodes: set[int] = set()
         self._source, self._finite, self._skip_bad = source, finite, skip_bad
         self._unit = source.unit
-        self._committed = time.monotonic()
+        self._last_commit = time.monotonic()
         self._buffers: dict[Task, BlockBuffer] = {}
-        self._items: Counter[Task] = Counter()
+        self._items_done: Counter[Task] = Counter()
         self._writers: dict[str, parts.PartWriter] = {}
         for name, stream in {task.name: task.stream for task in tasks}.items():
             parts.write_label(folder, stream)
@@ -52,7 +56,7 @@ class RowWriter:
 
     def write(self, task: Task, tensors: Mapping[str, Array], items: int) -> None:
         """Add the rows that the next `items` of a task gave."""
-        if task.episode.number in self._failed:
+        if task.episode.number in self._failed_episodes:
             return
         stream = task.stream
         found = {name: (rows.dtype.name, rows.shape[1:]) for name, rows in tensors.items()}
@@ -64,30 +68,33 @@ class RowWriter:
         if task not in self._buffers:
             self._buffers[task] = self._writers[task.name].begin(task.input)
         buffer = self._buffers[task]
-        bad = {row for rows in tensors.values() for row in nonfinite_rows(rows).tolist()}
-        if bad and (stream.encoder or task.name in self._finite):
-            frame = tensors[RECORD][min(bad), -1] if task.cuts else buffer.rows + min(bad)
+        bad_rows = {row for rows in tensors.values() for row in nonfinite_rows(rows).tolist()}
+        if bad_rows and (stream.encoder or task.name in self._finite):
+            row = min(bad_rows)
+            frame = tensors[RECORD][row, -1] if task.cuts else buffer.rows + row
             self._refuse_nonfinite(task, frame)
             return
-        buffer.append(tensors, len(bad))
-        self._items[task] += items
-        if self._items[task] == task.items:
+        buffer.append(tensors, len(bad_rows))
+        self._items_done[task] += items
+        if self._items_done[task] == task.items:
             self._writers[task.name].add(self._buffers.pop(task))
-            if time.monotonic() - self._committed > PART_SECONDS:
+            if time.monotonic() - self._last_commit > PART_SECONDS:
                 self.commit()
 
     def fail(self, task: Task, problem: Problem) -> None:
+        """Record a task's problem, and drop all unfinished blocks of its episode."""
         self.failures[task.name, task.input] = problem
-        self._failed.add(task.episode.number)
+        self._failed_episodes.add(task.episode.number)
         for other in [t for t in self._buffers if t.episode == task.episode]:
             self._buffers.pop(other).close()
 
     def copy_columns(self, tasks: Iterable[Task], *, progress: bool) -> None:
+        """Run the tasks of columns, which need no encoder. Each episode is read only once."""
         ordered = sorted(tasks, key=lambda task: task.episode.number)
-        episodes = [list(own) for _, own in itertools.groupby(ordered, lambda task: task.episode)]
+        episodes = [list(group) for _, group in itertools.groupby(ordered, lambda t: t.episode)]
         with track("Copying", len(episodes), "episodes", progress=progress) as advance:
-            for own in episodes:
-                self._copy_episode(own)
+            for episode_tasks in episodes:
+                self._copy_episode(episode_tasks)
                 advance(1)
 
     def _copy_episode(self, tasks: list[Task]) -> None:
@@ -95,7 +102,7 @@ class RowWriter:
         try:
             with explain_read_errors():
                 columns = source.rows(episode).columns
-        except SourceError as error:  # They could be read a moment ago.
+        except SourceError as error:  # The scan could still read these columns.
             raise SourceChanged(source.path) from error
         for task in tasks:
             values = columns.get(task.name)
@@ -105,10 +112,11 @@ class RowWriter:
             self.write(task, {ROWS: values.astype(dtype, copy=False)}, len(values))
 
     def commit(self) -> None:
+        """Write the finished blocks to disk as parts, where they survive a kill."""
         with ExitStack() as stack:  # One stream's failure must not cost the others their work.
             for writer in self._writers.values():
                 stack.callback(writer.commit)
-        self._committed = time.monotonic()
+        self._last_commit = time.monotonic()
 
     def close(self) -> None:
         with ExitStack() as stack:
@@ -117,12 +125,13 @@ class RowWriter:
             self.commit()
 
     def _refuse_nonfinite(self, task: Task, frame: int) -> None:
+        """Fail the episode that holds NaN or infinity if it may be skipped, and otherwise raise."""
         stream = task.stream
         types = {stream.tensors[tensor].dtype for tensor in stream.keys("").values()}
-        row = {"texts": f"the text {text.quote(task.text)} in", "samples": "its row of"}
-        where = row.get(stream.kind, f"frame {frame} of")
+        by_kind = {"texts": f"the text {text.quote(task.text)} in", "samples": "its row of"}
+        where = by_kind.get(stream.kind, f"frame {frame} of")
         cause = f"{where} {task.name} holds NaN or infinity as {text.listing(types)}"
-        # Every episode needs the empty text, so none can be skipped in its place.
+        # Every episode needs the empty text, so skipping one episode would not get around it.
         if self._skip_bad and (task.text or stream.kind != "texts"):
             self.fail(task, Problem(None, cause))
         elif stream.encoder:
