@@ -9,7 +9,7 @@ import torch
 
 import builders
 import latentcache as lc
-from latentcache.bundle.checksums import write_sums
+from latentcache.bundle.checksums import write_checksums
 
 SIZE = 32, 48
 ENCODER = """
@@ -139,7 +139,7 @@ class Lab:
 
     def reseal(self):
         """Write new checksums, so that an edited bundle passes as intact."""
-        write_sums(self.out)
+        write_checksums(self.out)
 
 
 def join(batch, group):

@@ -25,7 +25,7 @@ from latentcache.pipeline.partitions import Partition
 from latentcache.scan.selection import Selection
 from latentcache.sources import Episode, names, open_source
 from latentcache.sources.folders.patterns import compile_pattern, find_layout
-from latentcache.sources.hub import Address
+from latentcache.sources.hub import HubAddress
 from latentcache.sources.io.json_files import read_lines
 from latentcache.sources.lerobot import templates
 from latentcache.store.tensorfile import TensorFile
@@ -73,7 +73,7 @@ def edited(tree, place, value):
         Selection.parse,
         parse_sizes,
         Partition.parse,
-        Address.parse,
+        HubAddress.parse,
         compile_pattern,
         _days,
         lambda written: prompts.render(written, {"a": 1.5, "x": {"a": "b"}}),
@@ -163,9 +163,9 @@ def test_numbered_files_are_ordered_and_numbered_by_value(tmp_path_factory, numb
 
 @given(NAMES, NAMES, st.none() | NAMES, st.lists(NAMES, max_size=2))
 def test_an_address_reads_back(owner, name, revision, inside):
-    address = Address(f"{owner}/{name}", revision, "/".join(inside))
+    address = HubAddress(f"{owner}/{name}", revision, "/".join(inside))
 
-    assert Address.parse(str(address)) == address
+    assert HubAddress.parse(str(address)) == address
 
 
 @quick
@@ -239,7 +239,7 @@ def test_any_edit_to_a_set_file_is_read_or_explained(tmp_path, edit):
     (tmp_path / "set.yaml").write_text(json.dumps(edited(content, *edit)))
 
     with contextlib.chdir(tmp_path), contextlib.suppress(lc.UsageError, lc.BundleError):
-        assert set_file.read_set(tmp_path / "set.yaml", None).runs[0].entry.views
+        assert set_file.read_set(tmp_path / "set.yaml", None).runs[0].config.views
 
 
 def test_any_edit_to_a_manifest_opens_or_is_called_damage(source, cache):
@@ -278,8 +278,8 @@ def test_a_line_added_to_checksums_is_reported_or_refused(tmp_path, name):
     shutil.rmtree(root := tmp_path / "bundle", ignore_errors=True)
     root.mkdir()
     (root / "a").write_text("content")
-    checksums.write_sums(root)
-    with (root / checksums.SUMS).open("a") as file:
+    checksums.write_checksums(root)
+    with (root / checksums.CHECKSUMS).open("a") as file:
         file.write(f"{'0' * 64}  {name}\n")
 
     with contextlib.suppress(lc.BundleError):

@@ -18,7 +18,7 @@ from latentcache.errors import (
     require_choice,
     require_whole,
 )
-from latentcache.sampling.compute_stats import measure
+from latentcache.sampling.compute_stats import compute_stats
 from latentcache.sampling.fields import Field
 from latentcache.sampling.query import Edges, Missing, SampleSpec
 from latentcache.sampling.rng import validation_mask
@@ -221,7 +221,7 @@ class Cache:
             for clip in lc.open("video-cache").clips("wan/top", episode=0):
                 print(clip.start, clip.end, clip.text)
         """
-        return self._snapshot.rows(key).clips(self._position(episode))
+        return self._snapshot.stored_key(key).clips(self._position(episode))
 
     def read(self, key: str, episode: int, *, clip: int | None = None) -> Array:
         """Read one episode's latents, or its rows of a column.
@@ -248,7 +248,7 @@ class Cache:
             latents = cache.read("dino/top", episode=3)  # [33, 16, D]
             actions = cache.read("action", episode=3)  # [33, 2]
         """
-        stored, position = self._snapshot.rows(key), self._position(episode)
+        stored, position = self._snapshot.stored_key(key), self._position(episode)
         if clip is None:
             return stored.episode(position).copy()
         clips = stored.clips(position)
@@ -276,7 +276,7 @@ class Cache:
         Example:
             embedding = lc.open("video-cache").read_text("wan/task", "push")
         """
-        return self._snapshot.rows(key).text(text).copy()
+        return self._snapshot.stored_key(key).text(text).copy()
 
     def select(self, episodes: "Iterable[int] | str | Cache") -> "Cache":
         """Keep only some of the episodes.
@@ -367,7 +367,7 @@ class Cache:
             scaled = cache.stats("action", "minmax").normalize(cache.read("action", episode=3))
         """
         require_choice("method", method, get_args(Method))
-        stored = self._snapshot.rows(key)
+        stored = self._snapshot.stored_key(key)
         if (stored.key, method) not in self._stats:
             episodes = self._positions if self._training is None else self._training
             if stored.stream.stats and method == "zscore" and len(episodes) == len(stored.present):
@@ -375,7 +375,7 @@ class Cache:
             else:
                 if not stored.present[episodes].any():
                     stored.require(episodes)
-                self._stats[stored.key, method] = measure(stored, episodes, method)
+                self._stats[stored.key, method] = compute_stats(stored, episodes, method)
         return self._stats[stored.key, method]
 
     def samples(
@@ -465,7 +465,7 @@ class Cache:
         from latentcache.pipeline.identity import load_verified_encoder
 
         folder, manifest = self._snapshot.folder, self._snapshot.manifest
-        self._snapshot.require_current()
+        self._snapshot.require_on_disk()
         name = text.resolve(name, manifest.encoders, "encoder")
         args = dict(to_builtin(args or {}))
         loaded = load_verified_encoder(

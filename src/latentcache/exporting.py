@@ -17,7 +17,7 @@ from latentcache.layouts import writer
 from latentcache.layouts.context import ExportContext
 from latentcache.layouts.staging import ExportResult
 from latentcache.scan import source_state
-from latentcache.scan.freshness import source_drift
+from latentcache.scan.freshness import source_changes
 from latentcache.scan.location import reopen, source_path
 from latentcache.store.directory import CacheDir
 from latentcache.store.snapshot import Snapshot
@@ -87,7 +87,7 @@ def export(
         manifest = folder.published()
         snapshot, path = Snapshot(folder, manifest), source_path(folder, manifest, source)
         named = _named_keys(snapshot, to_builtin(streams))
-        keys = [snapshot.rows(key) for key in snapshot.keys]
+        keys = [snapshot.stored_key(key) for key in snapshot.keys]
         latents = [stored for stored in keys if snapshot.is_latent(stored.key)]
         columns = [stored for stored in keys if stored not in latents]
         dataset = None
@@ -120,7 +120,7 @@ def _require_up_to_date(snapshot: Snapshot, source: Path, *, progress: bool) -> 
     if source_state.source_unchanged(folder, manifest, source):
         return
     digest_cache = DigestCache(folder.read_note("digests"))
-    stale, _ = source_drift(folder, manifest, source, digest_cache, progress=progress)
+    stale, _ = source_changes(folder, manifest, source, digest_cache, progress=progress)
     if stale:
         raise MismatchError(
             f"{folder.path} is behind its source:{text.bullets(stale)}\n"

@@ -221,7 +221,7 @@ def test_an_interrupted_build_resumes_to_the_same_bytes(tmp_path, cache, wan, mo
     original = RowWriter.write
 
     def interrupt(self, task, *rows):
-        if task.cuts and task.episode.number == 2:
+        if task.clips and task.episode.number == 2:
             raise KeyboardInterrupt
         original(self, task, *rows)
 

@@ -10,7 +10,7 @@ import builders
 import latentcache as lc
 import writers
 from builders import TOP, WRIST, episodes
-from latentcache.sources.io.video import Video
+from latentcache.sources.io.video import VideoIndex
 from support import DATA, edit_json, edit_parquet, encode, expected_stamps, stamps, tree
 
 WRITERS = {
@@ -131,14 +131,14 @@ def test_an_episode_in_the_middle_of_a_video_is_found_by_itself(tmp_path, cache)
 @pytest.mark.parametrize("joined", [True, False])
 def test_each_frame_is_decoded_once(joined, tmp_path, cache, monkeypatch):
     source = builders.write_lerobot(tmp_path / "data", episodes(*[10] * 8), "v3.0", joined=joined)
-    decoded, original = [], Video._decode_from
+    decoded, original = [], VideoIndex._decode_from
 
     def counting(video, entry):
         for frame in original(video, entry):
             decoded.append(frame.pts)
             yield frame
 
-    monkeypatch.setattr(Video, "_decode_from", counting)
+    monkeypatch.setattr(VideoIndex, "_decode_from", counting)
     encode(source, cache, threads=1)
 
     assert len(decoded) == len(set(decoded)) == 80

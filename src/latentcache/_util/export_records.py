@@ -6,7 +6,7 @@ Sources read them so that they do not mistake exported files for part of the dat
 import json
 from pathlib import Path
 
-RECEIPT = ".latentcache-exports.json"
+EXPORT_RECORD = ".latentcache-exports.json"
 """The name of the file that lists the paths that each export wrote."""
 FILLED_SEGMENTS = ".latentcache-segments.json"
 """The name of the file that records the `action_config` that exports added to a dataset.
@@ -15,13 +15,13 @@ For each episode, `wrote` holds the new value and `was` holds the value that it 
 """
 
 
-def read_receipt(folder: Path) -> dict[str, list[str]]:
+def read_export_record(folder: Path) -> dict[str, list[str]]:
     """Return the paths that each export wrote, relative to the folder.
 
     Paths that lead out of the folder are dropped. A missing or damaged record counts as empty.
     """
     try:
-        exports = json.loads((folder / RECEIPT).read_bytes())
+        exports = json.loads((folder / EXPORT_RECORD).read_bytes())
         return {export: list(filter(_is_inside, names)) for export, names in exports.items()}
     except (OSError, ValueError, TypeError, AttributeError):
         return {}
@@ -29,7 +29,7 @@ def read_receipt(folder: Path) -> dict[str, list[str]]:
 
 def exported_files(folder: Path) -> set[str]:
     """Return the relative paths of all files that exports wrote into the folder."""
-    return {name for names in read_receipt(folder).values() for name in names}
+    return {name for names in read_export_record(folder).values() for name in names}
 
 
 def _is_inside(name: str) -> bool:

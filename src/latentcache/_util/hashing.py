@@ -30,7 +30,7 @@ ABSENT = digest([()])
 """The `stat_signature` of one file that does not exist."""
 
 
-def raw(array: "NDArray[Any]") -> memoryview:
+def array_bytes(array: "NDArray[Any]") -> memoryview:
     """Return an array's bytes in C order, without a copy if the array is contiguous."""
     return array.ravel().view("u1").data
 
@@ -96,7 +96,7 @@ class DigestCache:
         self.known = known or {}
         self.used: dict[str, Any] = {}
 
-    def recall(self, signature: str, what: object, compute: Callable[[], T]) -> T:
+    def get_or_compute(self, signature: str, what: object, compute: Callable[[], T]) -> T:
         """Return the remembered result, or call `compute` and remember what it returns.
 
         `signature` is the `stat_signature` of the files that `compute` reads. `what` is a JSON-like
@@ -109,4 +109,4 @@ class DigestCache:
 
     def file(self, path: Path) -> str:
         """Return the digest of a file's content, reading the file only if it has changed."""
-        return self.recall(stat_signature([path]), "file", lambda: file_digest(path))
+        return self.get_or_compute(stat_signature([path]), "file", lambda: file_digest(path))

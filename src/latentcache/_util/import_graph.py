@@ -44,8 +44,8 @@ class SourceFiles:
             self._add_with_packages(root, parts)
         return ".".join(parts).removesuffix(".__init__")
 
-    def add_files(self, paths: Iterable[str | Path], *, but: Path) -> None:
-        """Add files and folders that no import statement names, except those under `but`."""
+    def add_files(self, paths: Iterable[str | Path], *, exclude: Path) -> None:
+        """Add files and folders that no import statement names, except those under `exclude`."""
         for path in map(absolute, paths):
             path = path.parent.resolve() / path.name
             root = next((root for root in self._roots if path.is_relative_to(root)), None)
@@ -55,10 +55,10 @@ class SourceFiles:
                     "beside the policy's source."
                 )
             for file in files_under(path):
-                if not file.is_relative_to(but):
+                if not file.is_relative_to(exclude):
                     self._add_file(file, root)
 
-    def home(self) -> Path | None:
+    def local_root(self) -> Path | None:
         """Return a folder on this machine that has all the files unchanged, if there is one."""
         for root in self._roots if self.files else ():
             expected = {root / name: content for name, content in self.files.items()}

@@ -47,14 +47,14 @@ class ParallelReader(Generic[Item, Piece]):
         frames: Callable[[Item], int],
         threads: int,
         ahead: int = 64,
-        weigh: Callable[[Piece], int] = lambda _: 1,
+        size_of: Callable[[Piece], int] = lambda _: 1,
     ) -> None:
         """`frames(item)` is an item's length, which is used to divide the work evenly.
 
         `weigh(piece)` is a piece's size, such as its bytes. A thread pauses while the pieces that
         wait in its queue have a total size of `ahead` or more.
         """
-        self._items, self._read, self._ahead, self._weigh = items, read, ahead, weigh
+        self._items, self._read, self._ahead, self._size_of = items, read, ahead, size_of
         self._runs = _split_into_runs([frames(item) for item in items], threads)
         self._queues: list[deque[tuple[int, Piece]]] = [deque() for _ in range(threads)]
         self._sizes = [0] * threads
@@ -98,7 +98,7 @@ class ParallelReader(Generic[Item, Piece]):
                 return None
             number = min(heads)[1]
             taken = self._queues[number].popleft()
-            self._sizes[number] -= self._weigh(taken[1])
+            self._sizes[number] -= self._size_of(taken[1])
             self._room[number].notify()
             return taken
 
@@ -125,7 +125,7 @@ class ParallelReader(Generic[Item, Piece]):
         """Queue a piece and wait for room. Returns False if the consumer has stopped."""
         with self._ready:
             self._queues[number].append((position, piece))
-            self._sizes[number] += self._weigh(piece)
+            self._sizes[number] += self._size_of(piece)
             self._ready.notify()
             self._room[number].wait_for(lambda: self._stopped or self._sizes[number] < self._ahead)
             return not self._stopped

@@ -12,7 +12,7 @@ from latentcache._util import text
 
 Advance = Callable[[int], None]
 """A function that is called with the number of items that have just been finished."""
-Tell = Callable[[str], None]
+StatusCallback = Callable[[str], None]
 """A function that is called with a line of text that describes the progress."""
 
 _SECONDS_BETWEEN_PRINTS, _SECONDS_BETWEEN_CALLBACKS = 15, 2
@@ -21,13 +21,13 @@ _log = logging.getLogger(__name__)
 
 @contextmanager
 def track(
-    label: str, total: int, unit: str, *, progress: bool, tell: Tell | None = None
+    label: str, total: int, unit: str, *, progress: bool, on_status: StatusCallback | None = None
 ) -> Iterator[Advance]:
     """Track one phase of work on `total` items, and log its start and its duration.
 
     This yields a function that adds to the count of finished items. Call it from one thread at a
-    time. `unit` is the items' plural noun. `progress` shows the count on stderr. `tell` receives
-    a line at the start and then every few seconds, whether or not `progress` is set.
+    time. `unit` is the items' plural noun. `progress` shows the count on stderr. `on_status`
+    receives a line at the start and then every few seconds, whether or not `progress` is set.
     """
     if not total:
         yield lambda _: None
@@ -40,7 +40,7 @@ def track(
         left = text.duration((total - done) / rate) if done else "?"
         return f"{done:,}/{total:,} {unit}, {text.rate(rate)} {unit}/s, {left} left"
 
-    def every(seconds: float, write: Tell) -> Callable[[], None]:
+    def every(seconds: float, write: StatusCallback) -> Callable[[], None]:
         """Return a function that writes a line, unless the last is less than `seconds` old."""
         written = time.monotonic()
 
@@ -61,9 +61,9 @@ def track(
     _log.info("%s: starting on %s %s", label, f"{total:,}", unit)
     updates = []
     with ExitStack() as stack:
-        if tell:
-            tell(f"{label}: {summary()}")
-            updates.append(every(_SECONDS_BETWEEN_CALLBACKS, tell))
+        if on_status:
+            on_status(f"{label}: {summary()}")
+            updates.append(every(_SECONDS_BETWEEN_CALLBACKS, on_status))
         if progress and sys.stderr.isatty():
             move_bar = stack.enter_context(_bar(label, total, summary))
             updates.append(lambda: move_bar(done))
@@ -74,7 +74,7 @@ def track(
     _log.info("%s: took %s", label, text.duration(time.monotonic() - started))
 
 
-def slow_downloads() -> Any:
+def delayed_bar_class() -> Any:
     """Return a `tqdm_class` for huggingface_hub whose bars appear only after three seconds."""
     from huggingface_hub.utils.tqdm import tqdm
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from latentcache._util import text
 from latentcache.errors import BundleError
 
-SUMS = "SHA256SUMS"
+CHECKSUMS = "SHA256SUMS"
 
 
 class ChecksumAudit(NamedTuple):
@@ -31,13 +31,13 @@ class ChecksumAudit(NamedTuple):
         return [f"{kind}: {name}" for kind in kinds for name in getattr(self, kind)]
 
 
-def write_sums(root: Path) -> None:
+def write_checksums(root: Path) -> None:
     """Write the checksums of all files under `root`."""
     names = sorted(_file_names(root))
     if unlistable := [name for name in names if not name.isprintable() or "\\" in name]:
         raise BundleError(f"A bundle cannot list the file {text.quote(unlistable[0])}. Rename it.")
     lines = (f"{_sha256(root / name)}  {name}\n" for name in names)
-    (root / SUMS).write_bytes("".join(lines).encode())
+    (root / CHECKSUMS).write_bytes("".join(lines).encode())
 
 
 def audit(root: Path) -> ChecksumAudit:
@@ -68,11 +68,13 @@ def path_inside(root: Path, name: str) -> Path:
 def _read_checksums(root: Path) -> dict[str, str]:
     """Return the listed checksums by file name."""
     listed = {}
-    for number, line in enumerate((root / SUMS).read_bytes().splitlines(), start=1):
+    for number, line in enumerate((root / CHECKSUMS).read_bytes().splitlines(), start=1):
         if match := re.fullmatch(r"([0-9a-f]{64}) [ *](?:\./)?(.+)", line.decode(errors="replace")):
             listed[match[2]] = match[1]
         elif line.strip():
-            raise BundleError(f"Line {number} of {root / SUMS} is garbled. Copy the bundle again.")
+            raise BundleError(
+                f"Line {number} of {root / CHECKSUMS} is garbled. Copy the bundle again."
+            )
     return listed
 
 
@@ -81,7 +83,7 @@ def _file_names(root: Path) -> Iterator[str]:
     for folder, folders, files in os.walk(root):
         links = (name for name in folders if Path(folder, name).is_symlink())
         names = (Path(folder, name).relative_to(root).as_posix() for name in (*files, *links))
-        yield from (name for name in names if name != SUMS)
+        yield from (name for name in names if name != CHECKSUMS)
 
 
 def _sha256(file: Path) -> str:

@@ -16,7 +16,7 @@ from typing import Any
 import latentcache
 from latentcache._util import text
 from latentcache._util.paths import absolute
-from latentcache.bundle.checksums import SUMS, audit, path_inside
+from latentcache.bundle.checksums import CHECKSUMS, audit, path_inside
 from latentcache.errors import BundleError
 
 FORMAT = 1
@@ -37,8 +37,8 @@ class BundleDir:
         is_policy = not is_bundle(given) and is_bundle(given.parent) and given.is_dir()
         self.root = given.parent if is_policy else given
         self._label = given.name if is_policy else None
-        if not (self.root / SUMS).is_file():
-            cause = f"{given} has no {SUMS}, so it is no whole bundle. Name one, or copy it"
+        if not (self.root / CHECKSUMS).is_file():
+            cause = f"{given} has no {CHECKSUMS}, so it is no whole bundle. Name one, or copy it"
             if is_bundle(backup := backup_path(given)):
                 cause = f"An export to {given} was cut off. Rename {backup} back to it, or export"
             raise BundleError(f"{cause} again.")
@@ -83,7 +83,7 @@ class BundleDir:
 
 
 def is_bundle(folder: Path) -> bool:
-    return (folder / SUMS).is_file() and (folder / MARKER).is_file()
+    return (folder / CHECKSUMS).is_file() and (folder / MARKER).is_file()
 
 
 def backup_path(out: Path) -> Path:

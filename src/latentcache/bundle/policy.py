@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from latentcache._util.types import Array
 from latentcache._util.user_code import explain_failure
 from latentcache.bundle.contract import Contract, FieldSpec
-from latentcache.encoders.base import Model, eval_mode
+from latentcache.encoders.base import DeviceModel, eval_mode
 from latentcache.encoders.devices import without_tf32
 from latentcache.errors import BundleError
 from latentcache.sampling.stats import Stats
@@ -31,7 +31,7 @@ class PolicyCaller:
     device: torch.device
 
     def __post_init__(self) -> None:
-        model = Model(self.module, self.device)  # This also moves the module to the device.
+        model = DeviceModel(self.module, self.device)  # This also moves the module to the device.
         self.exact = model.exact
         """Whether the weights allow float32 arithmetic."""
         self.weights_dtype = str(model.input_dtype).removeprefix("torch.")

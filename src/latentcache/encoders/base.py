@@ -20,13 +20,13 @@ from latentcache.errors import EncoderError
 
 Outputs = dict[str, Tensor]
 """A model's output tensors by name. If it returns a single tensor, that has the empty name."""
-Batch = Any
+EncoderBatch = Any
 """The prepared items of one call to a model: a tensor with a row for each, or a list."""
 COUNTS = "/counts"
 """The name of an extra output that holds each item's number of rows, if that can vary."""
 
 
-class Model:
+class DeviceModel:
     """A loaded module or other callable. Creating this moves the module to the device."""
 
     def __init__(self, call: Callable[..., Any], device: torch.device) -> None:
@@ -52,34 +52,34 @@ class Encoder(ABC):
 
     item: ClassVar[str]
     """The word for one input in messages, such as "frame"."""
-    model: Callable[[], Model]
+    model: Callable[[], DeviceModel]
     """A function that returns the model, and loads it first if it is not in memory."""
     settings: Settings
     device: torch.device
 
     @abstractmethod
-    def canary(self, frame_size: Size | None, reads: Reads) -> Batch:
+    def canary(self, frame_size: Size | None, reads: Reads) -> EncoderBatch:
         """Return the canary's fixed input for a stream, preprocessed as its real input is."""
 
     @abstractmethod
-    def _call(self, model: Model, batch: Batch) -> Outputs:
+    def _call(self, model: DeviceModel, batch: EncoderBatch) -> Outputs:
         """Call the model in the way that this kind of item needs."""
 
     def prepare(self, frames: Array, reads: Reads) -> Array:
         """Flip, rotate and resize uint8 frames `[N, H, W, 3]` on the CPU, in any thread."""
         return prepare(frames, self.settings.size_for(reads), self.settings)
 
-    def encode(self, batch: Batch, *, exactly: bool = False) -> Outputs:
+    def encode(self, batch: EncoderBatch, *, float32: bool = False) -> Outputs:
         """Encode prepared items, and return the outputs on the device in their storage type.
 
-        With `exactly`, compute and return float32, whatever the settings say.
+        With `float32`, compute and return float32, whatever the settings say.
         """
-        return self._run(lambda model: self._call(model, batch), exactly=exactly)
+        return self._run(lambda model: self._call(model, batch), float32=float32)
 
-    def _run(self, call: Callable[[Model], Outputs], *, exactly: bool) -> Outputs:
+    def _run(self, call: Callable[[DeviceModel], Outputs], *, float32: bool) -> Outputs:
         """Run `call` in eval mode and the compute type, and convert its outputs for storage."""
-        precision = "float32" if exactly else self.settings.precision
-        stored = getattr(torch, "float32" if exactly else self.settings.dtype or "float32")
+        precision = "float32" if float32 else self.settings.precision
+        stored = getattr(torch, "float32" if float32 else self.settings.dtype or "float32")
         model = self.model()
         with (
             torch.no_grad(),
@@ -96,7 +96,7 @@ class Encoder(ABC):
                 for name, out in call(model).items()
             }
 
-    def _pixels(self, model: Model, prepared: Tensor) -> Tensor:
+    def _pixels(self, model: DeviceModel, prepared: Tensor) -> Tensor:
         return to_unit_range(prepared, self.device).to(model.input_dtype)
 
     def _to_outputs(self, result: Any, count: int | None) -> Outputs:
@@ -136,7 +136,7 @@ class Encoder(ABC):
         return outputs
 
 
-def join(parts: list[Outputs]) -> Outputs:
+def concatenate(parts: list[Outputs]) -> Outputs:
     """Concatenate the rows of several calls, for each output."""
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 

@@ -13,7 +13,7 @@ import numpy as np
 from latentcache._util.kinds import Reads, StreamKind
 from latentcache._util.types import Array
 from latentcache.encoders import compare
-from latentcache.encoders.base import Batch, Encoder
+from latentcache.encoders.base import Encoder, EncoderBatch
 from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.encoders.settings import Size
 from latentcache.errors import EncoderError
@@ -66,8 +66,8 @@ class Canary:
             )
 
 
-def _encode(encoder: Encoder, batch: Batch) -> CanaryOutput:
-    return {name: rows.cpu().numpy() for name, rows in encoder.encode(batch, exactly=True).items()}
+def _encode(encoder: Encoder, batch: EncoderBatch) -> CanaryOutput:
+    return {name: rows.cpu().numpy() for name, rows in encoder.encode(batch, float32=True).items()}
 
 
 def _largest_error(found: CanaryOutput, expected: CanaryOutput) -> float:

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from latentcache._util import text
-from latentcache._util.progress import slow_downloads
+from latentcache._util.progress import delayed_bar_class
 from latentcache.encoders.checkpoint import TOKENIZER_FILES, WEIGHTS, Checkpoint
 from latentcache.encoders.families import family_of
 from latentcache.errors import EncoderError
@@ -41,7 +41,7 @@ def _fetch(name: str, revision: str | None, *patterns: str) -> Path:
 
     try:
         folder = snapshot_download(
-            name, revision=revision, allow_patterns=list(patterns), tqdm_class=slow_downloads()
+            name, revision=revision, allow_patterns=list(patterns), tqdm_class=delayed_bar_class()
         )
     except Exception as error:
         cause = text.first_line(error)

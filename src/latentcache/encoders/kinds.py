@@ -13,7 +13,14 @@ import torch
 
 from latentcache._util.kinds import Reads
 from latentcache._util.types import Array, Json
-from latentcache.encoders.base import COUNTS, Batch, Encoder, Model, Outputs, join
+from latentcache.encoders.base import (
+    COUNTS,
+    DeviceModel,
+    Encoder,
+    EncoderBatch,
+    Outputs,
+    concatenate,
+)
 from latentcache.encoders.settings import Size
 from latentcache.errors import SourceError
 
@@ -26,10 +33,10 @@ class FrameEncoder(Encoder):
 
     item = "frame"
 
-    def canary(self, frame_size: Size | None, reads: Reads) -> Batch:
+    def canary(self, frame_size: Size | None, reads: Reads) -> EncoderBatch:
         return torch.from_numpy(_prepared_canary(self, frame_size, reads))
 
-    def _call(self, model: Model, batch: Batch) -> Outputs:
+    def _call(self, model: DeviceModel, batch: EncoderBatch) -> Outputs:
         return self._to_outputs(model.call(self._pixels(model, batch)), len(batch))
 
 
@@ -43,7 +50,7 @@ class ClipEncoder(Encoder):
         """The number of frames in the canary's clip."""
         return self.settings.clip_frames or _CANARY_CLIP_FRAMES
 
-    def canary(self, frame_size: Size | None, reads: Reads) -> Batch:
+    def canary(self, frame_size: Size | None, reads: Reads) -> EncoderBatch:
         pair = torch.from_numpy(_prepared_canary(self, frame_size, reads))
         # Every third frame is the second image, and each frame is shifted further sideways.
         frames = [pair[at % 3 // 2].roll(3 * at, -1) for at in range(self.canary_frames)]
@@ -63,20 +70,22 @@ class ClipEncoder(Encoder):
         caller can try again with fewer frames after running out of memory.
         """
         new_state = list(state)
-        outputs = self._run(lambda m: self._call_on_chunk(m, prepared, new_state), exactly=False)
+        outputs = self._run(lambda m: self._call_on_chunk(m, prepared, new_state), float32=False)
         state[:] = new_state
         return outputs
 
-    def _call(self, model: Model, batch: Batch) -> Outputs:
+    def _call(self, model: DeviceModel, batch: EncoderBatch) -> Outputs:
         parts = []
         for clip in batch:
             done, state = 0, list[Any]()
             while done < len(clip) and (count := self.next_chunk(done, len(clip), 4)):
                 parts.append(self._call_on_chunk(model, clip[done : done + count], state))
                 done += count
-        return join(parts)
+        return concatenate(parts)
 
-    def _call_on_chunk(self, model: Model, prepared: torch.Tensor, state: list[Any]) -> Outputs:
+    def _call_on_chunk(
+        self, model: DeviceModel, prepared: torch.Tensor, state: list[Any]
+    ) -> Outputs:
         return self._to_outputs(model.call(self._pixels(model, prepared)), None)
 
 
@@ -94,7 +103,9 @@ class CausalClipEncoder(ClipEncoder):
     def next_chunk(self, done: int, length: int, most: int) -> int:
         return min(max(most, self.step), length - done) // self.step * self.step if done else 1
 
-    def _call_on_chunk(self, model: Model, prepared: torch.Tensor, state: list[Any]) -> Outputs:
+    def _call_on_chunk(
+        self, model: DeviceModel, prepared: torch.Tensor, state: list[Any]
+    ) -> Outputs:
         return {"": model.call(self._pixels(model, prepared), state)}
 
 
@@ -103,7 +114,7 @@ class TextEncoder(Encoder):
 
     item = "text"
 
-    def canary(self, frame_size: Size | None, reads: Reads) -> Batch:
+    def canary(self, frame_size: Size | None, reads: Reads) -> EncoderBatch:
         return list(_CANARY_TEXTS)
 
     def count_tokens(self, text: str) -> int:
@@ -118,16 +129,16 @@ class TextEncoder(Encoder):
         padded = self.settings.text_padding == "model"
         return limit if padded else min(limit, self.count_tokens(text))
 
-    def _call(self, model: Model, batch: Batch) -> Outputs:
+    def _call(self, model: DeviceModel, batch: EncoderBatch) -> Outputs:
         result = model.call(list(batch))
         if not isinstance(result, list) or len(result) != len(batch):
             return self._to_outputs(result, len(batch))
         parts = [self._to_outputs(rows, None) for rows in result]
         counts = [len(next(iter(part.values()))) for part in parts]
-        return join(parts) | {COUNTS: torch.tensor(counts)}
+        return concatenate(parts) | {COUNTS: torch.tensor(counts)}
 
 
-class Sample(NamedTuple):
+class PreparedSample(NamedTuple):
     """One labelled sample, prepared for a model."""
 
     images: list[Array]
@@ -141,19 +152,19 @@ class SampleEncoder(Encoder):
 
     item = "sample"
 
-    def sample(self, images: list[Array], labels: Json) -> Sample:
+    def sample(self, images: list[Array], labels: Json) -> PreparedSample:
         """Make one item of a batch from prepared images, which must all have the same size."""
         if len({image.shape for image in images}) > 1:
             raise SourceError("its images differ in size; pass --size to bring them to one")
-        return Sample(images, labels)
+        return PreparedSample(images, labels)
 
-    def canary(self, frame_size: Size | None, reads: Reads) -> Batch:
+    def canary(self, frame_size: Size | None, reads: Reads) -> EncoderBatch:
         # The user's code may rely on real labels and on the number of images, so copy an example.
         pair, example = _prepared_canary(self, frame_size, reads), reads["example"]
         orders = ([pair[(at + n) % 2] for at in range(example["images"])] for n in range(2))
-        return [Sample(images, example["labels"]) for images in orders]
+        return [PreparedSample(images, example["labels"]) for images in orders]
 
-    def _call(self, model: Model, batch: Batch) -> Outputs:
+    def _call(self, model: DeviceModel, batch: EncoderBatch) -> Outputs:
         images = [self._pixels(model, torch.from_numpy(np.stack(s.images))) for s in batch]
         labels = [copy.deepcopy(sample.labels) for sample in batch]
         return self._to_outputs(model.call(images, labels), len(batch))
@@ -162,16 +173,16 @@ class SampleEncoder(Encoder):
 class VlmEncoder(SampleEncoder):
     """Calls a vision-language model, whose own processor takes uint8 images of any size."""
 
-    def sample(self, images: list[Array], labels: Json) -> Sample:
+    def sample(self, images: list[Array], labels: Json) -> PreparedSample:
         rounded = [i if i.dtype == np.uint8 else np.rint(i).astype(np.uint8) for i in images]
-        return Sample(rounded, labels)
+        return PreparedSample(rounded, labels)
 
-    def canary(self, frame_size: Size | None, reads: Reads) -> Batch:
+    def canary(self, frame_size: Size | None, reads: Reads) -> EncoderBatch:
         # The prompts differ in length, so comparing the batch with single items tests the padding.
         pairs = zip(_prepared_canary(self, (96, 128), reads), _CANARY_TEXTS, strict=True)
         return [self.sample([image], {"prompt": words}) for image, words in pairs]
 
-    def _call(self, model: Model, batch: Batch) -> Outputs:
+    def _call(self, model: DeviceModel, batch: EncoderBatch) -> Outputs:
         return {"": model.call([s.images for s in batch], [s.labels for s in batch])}
 
 
@@ -180,11 +191,11 @@ class HeadEncoder(Encoder):
 
     item = "row"
 
-    def canary(self, frame_size: Size | None, reads: Reads) -> Batch:
+    def canary(self, frame_size: Size | None, reads: Reads) -> EncoderBatch:
         noise = _noise(2, *reads["row"])
         return torch.from_numpy(((noise - 127.5) / 64).astype(np.float32))
 
-    def _call(self, model: Model, batch: Batch) -> Outputs:
+    def _call(self, model: DeviceModel, batch: EncoderBatch) -> Outputs:
         return self._to_outputs(model.call(batch.to(self.device, model.input_dtype)), len(batch))
 
 

@@ -10,7 +10,7 @@ from latentcache._util import text
 from latentcache._util.kinds import Reads
 from latentcache._util.types import Array, Json, to_builtin
 from latentcache.encoders.base import COUNTS, Outputs
-from latentcache.encoders.kinds import Sample, SampleEncoder
+from latentcache.encoders.kinds import PreparedSample, SampleEncoder
 from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.encoders.prompts import visible_labels
 from latentcache.errors import SourceError, UsageError
@@ -121,7 +121,7 @@ class LiveEncoder:
 
 def _prepare_sample(
     encoder: SampleEncoder, images: Any, labels: Json, metadata: list[str], reads: Reads
-) -> Sample:
+) -> PreparedSample:
     prepared = [encoder.prepare(_checked_pixels(image)[None], reads)[0] for image in images]
     try:
         return encoder.sample(prepared, visible_labels(labels, metadata, reads))

@@ -18,7 +18,7 @@ from latentcache._util.kinds import Kind, Reads, StreamKind
 from latentcache._util.types import Array, Json
 from latentcache._util.user_code import explain_failure
 from latentcache.encoders import kinds
-from latentcache.encoders.base import Encoder, Model, Outputs
+from latentcache.encoders.base import DeviceModel, Encoder, Outputs
 from latentcache.encoders.devices import Device, pick_device
 from latentcache.encoders.factories import call_factory
 from latentcache.encoders.settings import Settings
@@ -53,7 +53,7 @@ class LoadedEncoder:
     ) -> None:
         self.spec, self.settings, self.device = spec, settings, pick_device(device)
         self._identity = spec.identity(settings.kind, digests)
-        self._models: dict[Kind, Model] = {}
+        self._models: dict[Kind, DeviceModel] = {}
         if spec.checkpoint:
             # Language models are too large to keep in float32 unless that is what they run in.
             has_language = settings.max_tokens or settings.kind == "samples"
@@ -118,7 +118,7 @@ class LoadedEncoder:
         is_posterior = {"mu", "logvar"} <= outputs.keys()
         self.settings = replace(self.settings, dtype="float32" if is_posterior else "float16")
 
-    def model(self, kind: Kind | None = None) -> Model:
+    def model(self, kind: Kind | None = None) -> DeviceModel:
         """Return the model for `kind`, or for `settings.kind`. Load it if it is not in memory."""
         kind = kind or self.settings.kind
         if kind not in self._models:
@@ -127,7 +127,7 @@ class LoadedEncoder:
                 gc.collect()
                 torch.cuda.empty_cache()
             _log.info("Loading %s on %s, to encode %s", self.spec.label, self.device, kind)
-            self._models[kind] = Model(self._load(kind), self.device)
+            self._models[kind] = DeviceModel(self._load(kind), self.device)
         return self._models[kind]
 
     def _load(self, kind: Kind) -> Callable[..., Any]:

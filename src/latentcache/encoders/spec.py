@@ -103,7 +103,9 @@ class EncoderSpec:
         return cls(module=module, factory=location["factory"], args=_stored_args(location, cache))
 
     @classmethod
-    def like(cls, location: Json, cache: Path, encoder: EncoderLike) -> "EncoderSpec":
+    def parse_with_stored_args(
+        cls, location: Json, cache: Path, encoder: EncoderLike
+    ) -> "EncoderSpec":
         """Parse an encoder that replaces a stored one. A factory gets the stored arguments."""
         spec = cls.parse(encoder)
         return replace(spec, args=_stored_args(location, cache)) if spec.factory else spec

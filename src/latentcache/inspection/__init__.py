@@ -25,8 +25,13 @@ from latentcache.scan.location import resolve_source
 from latentcache.scan.scanner import EpisodeScan, Problem, SourceScanner
 from latentcache.scan.selection import EpisodesLike, Selection, parse_cameras
 from latentcache.sources import Episode, Source, open_source
-from latentcache.sources.base import NO_FILES, UPSIDE_DOWN, explain_read_errors, traits_of
-from latentcache.sources.hub import Address, unfetched
+from latentcache.sources.base import (
+    NO_VIDEO_FILES,
+    UPSIDE_DOWN_WARNING,
+    explain_read_errors,
+    traits_of,
+)
+from latentcache.sources.hub import HubAddress, undownloaded
 from latentcache.sources.names import resolve_camera
 
 _HUB_PREVIEW_EPISODES = 3
@@ -138,11 +143,11 @@ def inspect(
     source_args = to_builtin(source_args or {})
     selection = Selection.parse(to_builtin(episodes))
     named_cameras = parse_cameras(cameras)
-    is_preview = episodes is None and Address.parse(source) is not None
+    is_preview = episodes is None and HubAddress.parse(source) is not None
     to_inspect = _FirstEpisodes() if is_preview else selection
     path = resolve_source(source, to_inspect, named_cameras, progress=progress)
     with closing(open_source(path, source_args)) as dataset:
-        result = _describe_source(dataset, str(Address.parse(source) or os.fspath(source)))
+        result = _describe_source(dataset, str(HubAddress.parse(source) or os.fspath(source)))
         if not dataset.episodes:
             result.problems.append(f"It lists no {dataset.unit}s. Name a dataset that has some.")
             return result
@@ -154,10 +159,10 @@ def inspect(
         advice = EncodeAdvice.from_scan(scanner, selection.pick(dataset.episodes))
     _describe_episodes(result, scanner)
     result.notes += advice.notes()
-    not_fetched = len(unfetched(path))
+    not_fetched = len(undownloaded(path))
     if is_preview and result.inspected < result.episodes + not_fetched:
         result.notes.append(
-            f"Only {text.episode_list(scanner.found)} came from the Hub. --episodes 0: checks all."
+            f"Only {text.episode_list(scanner.scans)} came from the Hub. --episodes 0: checks all."
             + (f" The counts and sizes leave out {not_fetched:,} more." if not_fetched else "")
         )
     if not deep:
@@ -193,7 +198,7 @@ def _describe_source(source: Source, name: str) -> Inspection:
         fps=source.fps,
         splits=dict(sorted(splits.items())),
         warnings=list(source.doubts),
-        notes=[*traits.notes, UPSIDE_DOWN] if traits.upside_down else list(traits.notes),
+        notes=[*traits.notes, UPSIDE_DOWN_WARNING] if traits.upside_down else list(traits.notes),
     )
 
 
@@ -202,11 +207,11 @@ def _choose_cameras(result: Inspection, source: Source, named: Sequence[str] | N
     declared = [*source.cameras, *source.left_out]
     chosen = [resolve_camera(name, declared) for name in named] if named else source.cameras
     for name, reason in source.left_out.items():
-        remedy = " Fetch its files, if you need it." if reason == NO_FILES else ""
+        remedy = " Fetch its files, if you need it." if reason == NO_VIDEO_FILES else ""
         if name in chosen:
             result.problems.append(f"{name} cannot be encoded: {reason}. Choose another camera.")
         # A user who names the cameras is not warned that another camera has no files.
-        elif not (named and reason == NO_FILES):
+        elif not (named and reason == NO_VIDEO_FILES):
             result.warnings.append(f"{name} is left out: {reason}.{remedy}")
     if not chosen:
         result.problems.append("It has no frames to encode. Fetch the dataset's RGB frames.")
@@ -229,7 +234,7 @@ def _read_values(result: Inspection, scanner: SourceScanner, *, deep: bool, prog
                 columns = {name: summarise_column(name, array) for name, array in arrays.items()}
         yield scan, columns, summarise_frames(source, scan) if deep else {}
 
-    scans = list(scanner.found.values())
+    scans = list(scanner.scans.values())
     reader = ParallelReader(scans, read, frames=lambda s: s.episode.length, threads=scanner.threads)
     label = "Decoding every frame" if deep else "Checking the columns"
     with (
@@ -251,7 +256,7 @@ def _read_values(result: Inspection, scanner: SourceScanner, *, deep: bool, prog
 def _decode_one_frame_per_camera(scanner: SourceScanner) -> None:
     """Try each camera's episodes until a frame decodes, to find a codec that is not supported."""
     for camera in scanner.cameras:
-        for scan in (scan for scan in scanner.found.values() if camera in scan.cameras):
+        for scan in (scan for scan in scanner.scans.values() if camera in scan.cameras):
             try:
                 with explain_read_errors():
                     next(scanner.source.frames(scan.episode, camera))
@@ -262,7 +267,7 @@ def _decode_one_frame_per_camera(scanner: SourceScanner) -> None:
 
 def _describe_episodes(result: Inspection, scanner: SourceScanner) -> None:
     """Report the problems, task texts and frame sizes of the scanned episodes."""
-    scans = scanner.found.values()
+    scans = scanner.scans.values()
     result.inspected = len(scans)
     result.bad = [scan.episode.number for scan in scans if scan.problems]
     result.problems += describe_bad_episodes(scanner)

@@ -11,7 +11,7 @@ from latentcache.scan.scanner import SourceScanner, group_problems
 from latentcache.sources import Episode
 from latentcache.sources.base import traits_of
 from latentcache.sources.names import words
-from latentcache.store.texts import read_sample
+from latentcache.store.texts import parse_labels
 
 _FRAME_ENCODER = "facebook/dinov2-small"
 _ROW_BYTES_BY_POOL = {"cls": 384 * 2, "4x4": 16 * 384 * 2, "patches": 256 * 384 * 2}
@@ -26,7 +26,7 @@ _MIN_TRIAL_EPISODES = 20
 
 def describe_bad_episodes(scanner: SourceScanner) -> Iterator[str]:
     """Yield a message for each distinct problem, with the episodes that have it and a remedy."""
-    problems = {n: list(dict.fromkeys(scan.problems.values())) for n, scan in scanner.found.items()}
+    problems = {n: list(dict.fromkeys(scan.problems.values())) for n, scan in scanner.scans.items()}
     for numbers, problem in group_problems(problems):
         line = f"{text.some_episodes(numbers, scanner.source.unit)}: {str(problem).rstrip('.')}."
         if "; " not in problem.cause:  # A cause with a semicolon already ends in its remedy.
@@ -107,7 +107,7 @@ class EncodeAdvice:
 
 def _bad_episodes(scanner: SourceScanner, cameras: Sequence[str]) -> set[int]:
     """Return the episodes with a problem in one of these cameras, or in the rows (the key None)."""
-    return {n for n, scan in scanner.found.items() if {None, *cameras} & scan.problems.keys()}
+    return {n for n, scan in scanner.scans.items() if {None, *cameras} & scan.problems.keys()}
 
 
 def _best_cameras(scanner: SourceScanner) -> list[str]:
@@ -118,7 +118,7 @@ def _best_cameras(scanner: SourceScanner) -> list[str]:
     """
 
     def count_videos(cameras: Sequence[str]) -> int:
-        return len(cameras) * (len(scanner.found) - len(_bad_episodes(scanner, cameras)))
+        return len(cameras) * (len(scanner.scans) - len(_bad_episodes(scanner, cameras)))
 
     ranked = sorted(scanner.cameras, key=lambda camera: -count_videos([camera]))
     best = max((ranked[:count] for count in range(len(ranked), -1, -1)), key=count_videos)
@@ -127,7 +127,7 @@ def _best_cameras(scanner: SourceScanner) -> list[str]:
 
 def _suggest_prompt(scanner: SourceScanner) -> str:
     """Return a template such as "{goal}", for a text label that every good sample has, or ""."""
-    samples = [read_sample(scan.labels) for scan in scanner.found.values() if not scan.problems]
+    samples = [parse_labels(scan.labels) for scan in scanner.scans.values() if not scan.problems]
     names = (name for name in (samples[0].metadata if samples else ()) if name.isidentifier())
     texts = (name for name in names if all(isinstance(s.labels.get(name), str) for s in samples))
     best = max(texts, key=lambda name: bool(words(name) & _PROMPT_WORDS), default=None)

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from latentcache._util import text
-from latentcache._util.hashing import Hasher, raw
+from latentcache._util.hashing import Hasher, array_bytes
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.scan.scanner import EpisodeScan, Problem
@@ -58,7 +58,7 @@ def _summarise_video(chunks: Iterable[Array]) -> VideoSummary:
     longest_run = range(0)
     run_start, run_cells = 0, None  # The first frame of the current run of similar frames.
     for at, frame in enumerate(frame for chunk in chunks for frame in chunk):
-        hasher.update(raw(frame))
+        hasher.update(array_bytes(frame))
         cells = np.asarray(Image.fromarray(frame).resize(_GRID, Image.Resampling.BOX), np.int16)
         if cells.max() <= _BLACK_LEVEL:
             black_frames += 1

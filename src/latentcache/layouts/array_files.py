@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from latentcache._util.hashing import raw
+from latentcache._util.hashing import array_bytes
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
 
@@ -21,7 +21,7 @@ def write_npy(path: Path, shape: tuple[int, ...], dtype: str, blocks: Iterable[A
     header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": shape}
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
-        written = sum(file.write(raw(block.astype(dtype, copy=False))) for block in blocks)
+        written = sum(file.write(array_bytes(block.astype(dtype, copy=False))) for block in blocks)
     assert written == math.prod(shape) * np.dtype(dtype).itemsize
 
 

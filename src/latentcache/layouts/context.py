@@ -80,7 +80,8 @@ class ExportContext:
     def current(self) -> Array:
         """Return the positions of the episodes that the source still has, and warn of the rest."""
         if len(departed := np.flatnonzero(self.snapshot.table["departed"])):
-            warn(f"The export leaves out {self.snapshot.name(departed)}, gone from the source.")
+            episodes = self.snapshot.name_episodes(departed)
+            warn(f"The export leaves out {episodes}, gone from the source.")
         return np.setdiff1d(self.everything, departed)
 
     def aligned(self) -> Array:
@@ -101,7 +102,7 @@ class ExportContext:
                 "them out of the source."
             )
         if snapshot.manifest.skipped or snapshot.folder.unselected_names(snapshot.manifest):
-            warn(f"The export ends early: the cache has only {snapshot.name(positions)}.")
+            warn(f"The export ends early: the cache has only {snapshot.name_episodes(positions)}.")
         return positions
 
     def only(
@@ -162,8 +163,8 @@ class ExportContext:
                 block = rows.astype(dtype, copy=False)
             if dtype == "float16" and len(nonfinite_rows(block)) > stored.nonfinite[position]:
                 raise CacheError(
-                    f"In {snapshot.name(np.array([position]))}, {stored.key} exceeds the range of "
-                    f"float16, in which {self.format} stores it. Choose another format."
+                    f"In {snapshot.name_episodes(np.array([position]))}, {stored.key} exceeds the "
+                    f"range of float16, in which {self.format} stores it. Choose another format."
                 )
             if pad and len(block) < snapshot.lengths[position]:
                 block = np.concatenate([block, np.full_like(block[:1], np.nan)])

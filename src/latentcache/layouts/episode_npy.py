@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from latentcache._util import text
-from latentcache._util.hashing import Hasher, raw
+from latentcache._util.hashing import Hasher, array_bytes
 from latentcache._util.types import Array
 from latentcache.errors import CacheError, SourceError, UsageError, warn
 from latentcache.layouts import Imported
@@ -15,7 +15,7 @@ from latentcache.layouts.array_files import write_npy
 from latentcache.layouts.context import ExportContext
 from latentcache.sources.io.array_source import ArraySource
 from latentcache.sources.io.arrays import RawFrames
-from latentcache.sources.npy import flat_npy, npy_shape, read_folder
+from latentcache.sources.npy import npy_shape, open_npy, open_npy_folder
 from latentcache.store.snapshot import StoredKey
 
 _MADE_FROM = re.compile(r"Made from (?P<camera>\S+) (?P<hash>[0-9a-f]{32})")
@@ -39,10 +39,10 @@ def read(path: Path) -> Imported:
             "Write the odd ones again, or move them away."
         )
     episodes, length = first[:2]
-    arrays, left_out = read_folder(path, episodes, length)
+    arrays, left_out = open_npy_folder(path, episodes, length)
     arrays = {name: array for name, array in arrays.items() if not RawFrames.fits(array)}
     for name in names:
-        arrays[name] = array = flat_npy(path / f"{name}.npy", by_episode=True)
+        arrays[name] = array = open_npy(path / f"{name}.npy", by_episode=True)
         last = array.rows - 1
         if array.rows and array.fetch(0, 1).any() and not array.fetch(last, last + 1).any():
             warn(f"{name}.npy ends in zeros, as if the script that wrote it was killed.")
@@ -66,7 +66,10 @@ def write(context: ExportContext, out: Path) -> None:
         raise UsageError(f"{mu.key} and {logvar.key} are of two posteriors. Name those of one.")
     if len(lengths := np.unique(snapshot.lengths[positions])) > 1:
         groups = (positions[snapshot.lengths[positions] == length] for length in lengths)
-        lines = [f"{snapshot.name(group)}: {snapshot.lengths[group[0]]} frames" for group in groups]
+        lines = [
+            f"{snapshot.name_episodes(group)}: {snapshot.lengths[group[0]]} frames"
+            for group in groups
+        ]
         raise CacheError(
             f"episode-npy needs episodes of one length, and these differ:{text.bullets(lines[:8])}"
             "\nTrain from the cache itself, or export to swm-hdf5 or flat-npy."
@@ -92,7 +95,9 @@ def _made_from(mu: StoredKey, positions: Array) -> str:
     if not mu.stream.encoder:
         return ""
     lines = np.searchsorted(mu.index["episode"], mu.snapshot.uids[positions])
-    return f"Made from {mu.stream.input} {Hasher(raw(mu.index['input'][lines])).hexdigest()}."
+    return (
+        f"Made from {mu.stream.input} {Hasher(array_bytes(mu.index['input'][lines])).hexdigest()}."
+    )
 
 
 def _choose_key(context: ExportContext, name: str) -> StoredKey:

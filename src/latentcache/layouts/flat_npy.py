@@ -16,7 +16,7 @@ from latentcache.layouts.array_files import write_npy
 from latentcache.layouts.context import ExportContext
 from latentcache.sources.io.array_source import ArraySource
 from latentcache.sources.io.arrays import LazyArray
-from latentcache.sources.npy import flat_npy
+from latentcache.sources.npy import open_npy
 
 _COLUMNS = {"latents": "latents.npy", "action": "actions.npy"}
 _BOUNDS = ("ep_offset.npy", "ep_len.npy")
@@ -28,7 +28,7 @@ def read(path: Path) -> Imported:
         raise SourceError(
             f"{path} lacks {text.listing(missing)}. Name the folder that holds the flat-npy files."
         )
-    arrays = {key: flat_npy(path / name, by_episode=False) for key, name in _COLUMNS.items()}
+    arrays = {key: open_npy(path / name, by_episode=False) for key, name in _COLUMNS.items()}
     starts, lengths = (np.load(path / name).astype(int).ravel() for name in _BOUNDS)
     if len(starts) != len(lengths):
         raise SourceError(

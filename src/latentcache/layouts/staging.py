@@ -17,7 +17,7 @@ from functools import cached_property
 from pathlib import Path
 
 from latentcache._util import text
-from latentcache._util.export_records import RECEIPT, exported_files, read_receipt
+from latentcache._util.export_records import EXPORT_RECORD, exported_files, read_export_record
 from latentcache._util.hashing import CACHE_MARKER
 from latentcache.errors import LatentCacheError, UsageError, warn
 from latentcache.sources import Source, open_source
@@ -127,7 +127,7 @@ def open_stage(
     atomic.make_folder(folder)
     with atomic.lock(folder / _LOCK):
         ownership = Ownership(folder, exported_files(folder), source, replace=replace)
-        stage = Stage(folder, name, read_receipt(folder), ownership, result)
+        stage = Stage(folder, name, read_export_record(folder), ownership, result)
         try:
             yield stage
             stage.commit()
@@ -290,4 +290,4 @@ class Stage:
         """List these files as this export's in the export record, unless it says so already."""
         if self._record.get(self._name) != sorted(names):
             self._record[self._name] = sorted(names)
-            atomic.write(self.folder / RECEIPT, json.dumps(self._record, indent=1).encode())
+            atomic.write(self.folder / EXPORT_RECORD, json.dumps(self._record, indent=1).encode())

@@ -13,7 +13,7 @@ from pathlib import Path
 from latentcache._util import text
 from latentcache.errors import CacheError, UsageError, explain_disk_errors
 from latentcache.store import jobs, parts
-from latentcache.store.atomic import DATA_SUFFIX, DRAFT_SUFFIX
+from latentcache.store.atomic import DATA_SUFFIX, TEMPORARY_SUFFIX
 from latentcache.store.directory import STATS_NOTE, CacheDir
 from latentcache.store.manifest import Manifest
 
@@ -49,7 +49,7 @@ def drop(cache: str | os.PathLike[str], name: str) -> list[str]:
             while True:  # Start again if another job publishes a version before this one does.
                 base, unfinished = folder.latest(), jobs.unfinished(folder.path)
                 streams = base.streams if base else {}
-                notes = folder.shard_notes()
+                notes = folder.partition_notes()
                 known = {*streams, *(base.encoders if base else ()), *(j.name for j in unfinished)}
                 known |= {note.get("name", "") for note in notes.values()}
                 name = text.resolve(name, known - {""}, "encoder or stream")
@@ -62,12 +62,12 @@ def drop(cache: str | os.PathLike[str], name: str) -> list[str]:
                 if not (base and dropped) or folder.publish(_without(base, set(dropped)), base):
                     break
             # Delete the unfinished work: job records, the notes of partitions, and parts.
-            jobs.forget_dead(folder.path, name)
+            jobs.forget_interrupted(folder.path, name)
             for path, note in notes.items():
                 if note.get("name") == name:
                     path.unlink(missing_ok=True)
             lineages = {stream.lineage for stream in dropped.values() if stream.encoder}
-            for lineage, owner in parts.read_labels(folder).items():
+            for lineage, owner in parts.read_owners(folder).items():
                 if owner.encoder == name or lineage in lineages:
                     shutil.rmtree(folder.parts / lineage)
     return [key for stream_name, stream in dropped.items() for key in stream.keys(stream_name)]
@@ -183,17 +183,17 @@ def _unneeded_files(folder: CacheDir, kept: list[Manifest], cutoff: float) -> It
     """
     needed = {folder.table_path(table) for manifest in kept for table in manifest.tables()}
     needed |= {folder.shard_path(*shard) for manifest in kept for shard in manifest.shards()}
-    for lineage, owner in parts.read_labels(folder).items():
+    for lineage, owner in parts.read_owners(folder).items():
         part_files = list((folder.parts / lineage).glob(f"*{DATA_SUFFIX}"))
         if any(part.stat().st_mtime > cutoff for part in part_files):
             # A job that resumes needs the canary to recognise these parts as its own.
             needed.add(folder.table_path(owner.canary or ""))
         else:
-            yield from (*part_files, parts.label_path(folder, lineage))
+            yield from (*part_files, parts.owner_path(folder, lineage))
     for pattern in (f"tables/*{DATA_SUFFIX}", f"shards/*/*{DATA_SUFFIX}"):
         yield from (path for path in folder.path.glob(pattern) if path not in needed)
-    notes = (*folder.notes.glob(f"{STATS_NOTE}*.json"), *folder.shard_notes())
+    notes = (*folder.notes.glob(f"{STATS_NOTE}*.json"), *folder.partition_notes())
     yield from (note for note in notes if note.stat().st_mtime <= cutoff)
     # No job is running, so every temporary file is left over from one that was killed.
     for subfolder in ("versions", "tables", "notes", "jobs", "shards/*", "parts/*"):
-        yield from folder.path.glob(f"{subfolder}/.*{DRAFT_SUFFIX}")
+        yield from folder.path.glob(f"{subfolder}/.*{TEMPORARY_SUFFIX}")

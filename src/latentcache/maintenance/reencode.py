@@ -71,10 +71,10 @@ class _RowComparer:
     def add_tasks(self, diff: SourceDiff, name: str, stream: Stream, count: int) -> None:
         """Choose `count` evenly spaced episodes of a stream, and add the tasks that encode them."""
         snapshot = self._snapshot
-        keys = {tensor: snapshot.rows(key) for key, tensor in stream.keys(name).items()}
+        keys = {tensor: snapshot.stored_key(key) for key, tensor in stream.keys(name).items()}
         stored = next(iter(keys.values()))  # Any key can read all tensors of its stream.
         episodes = [
-            (diff.scanner.found[number], self._positions[cached.uid])
+            (diff.scanner.scans[number], self._positions[cached.uid])
             for number, cached in sorted(diff.matches.cached.items())
             if stored.present[self._positions[cached.uid]]
         ]

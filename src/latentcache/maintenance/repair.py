@@ -21,7 +21,7 @@ from latentcache.scan.scanner import SourceChanged
 from latentcache.store import jobs, parts
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Shard, Stream
-from latentcache.store.shards import ShardWriter, is_sound, read_block
+from latentcache.store.shards import ShardWriter, block_is_intact, read_block
 from latentcache.store.tensorfile import TensorFile
 from latentcache.store.texts import text_digest, texts_of
 
@@ -83,7 +83,7 @@ def repair_shards(
         return rebuilt
     finally:
         # A repair that failed or was killed leaves nothing to finish, so it needs no job record.
-        jobs.forget_dead(cache, _JOB_NAME)
+        jobs.forget_interrupted(cache, _JOB_NAME)
 
 
 def _next_damaged_stream(folder: _DirWithDamagedShards, base: Manifest) -> str | None:
@@ -97,7 +97,7 @@ def _next_damaged_stream(folder: _DirWithDamagedShards, base: Manifest) -> str |
 def _salvage_blocks(folder: _DirWithDamagedShards, stream: Stream) -> None:
     """Copy the intact blocks of a stream's damaged shards into parts."""
     parts.discard_damaged_parts(folder, stream.encoder)
-    parts.write_label(folder, stream)
+    parts.write_owner(folder, stream)
     entries = sorted(set(folder.read_index(stream).values()), key=lambda entry: entry.block.start)
     for position, path in enumerate(folder.shard_paths(stream)):
         if path not in folder.damaged_shards:
@@ -107,7 +107,7 @@ def _salvage_blocks(folder: _DirWithDamagedShards, stream: Stream) -> None:
         with suppress(FileNotFoundError, ValueError, KeyError):
             file = TensorFile(path, whole=False)
             blocks = (block for shard, block in entries if shard == position)
-            intact = [block for block in blocks if is_sound(file, block, stream.tensors)]
+            intact = [block for block in blocks if block_is_intact(file, block, stream.tensors)]
         _log.info("Salvaging %d intact blocks from %s", len(intact), path)
         if intact:
             writer = ShardWriter(folder.parts / stream.lineage, stream.tensors)
@@ -148,7 +148,7 @@ def _rebuild_blocks(
 def _tasks_for_inputs(diff: SourceDiff, name: str, digests: set[str]) -> Iterator[Task]:
     """Yield a task for each episode or text in the source that has one of these input digests."""
     stream = diff.streams[name]
-    for scan in diff.scanner.found.values():
+    for scan in diff.scanner.scans.values():
         if stream.kind == "texts":
             for words in ("", *texts_of(scan.tasks, scan.segments)):
                 if text_digest(words) in digests:

@@ -171,7 +171,7 @@ def _describe_version(result: Status, snapshot: Snapshot) -> None:
     result.encoders = {name: entry.recipe for name, entry in manifest.encoders.items()}
     for name, stream in manifest.streams.items():
         for key in stream.keys(name):
-            stored = snapshot.rows(key)
+            stored = snapshot.stored_key(key)
             result.streams[key] = {
                 "encoder": stream.encoder,
                 "kind": stream.kind,
@@ -184,9 +184,11 @@ def _describe_version(result: Status, snapshot: Snapshot) -> None:
         # All keys of a stream have rows for the same episodes, so the last key stands for all.
         if len(missing := np.flatnonzero(~stored.present)):
             if stream.encoder:
-                result.problems.append(stored.describe_lack(missing) + ".")
+                result.problems.append(stored.describe_missing(missing) + ".")
             else:
-                result.notes.append(f"The column {name} has no rows for {snapshot.name(missing)}.")
+                result.notes.append(
+                    f"The column {name} has no rows for {snapshot.name_episodes(missing)}."
+                )
         for shard in stream.shards:
             try:
                 folder.open_shard(stream, shard)
@@ -200,7 +202,9 @@ def _describe_version(result: Status, snapshot: Snapshot) -> None:
     if unselected := len(folder.unselected_names(manifest)):
         result.notes.append(f"--episodes left out {text.count(unselected, manifest.unit)}.")
     if len(gone := np.flatnonzero(snapshot.table["departed"])):
-        result.notes.append(f"The source no longer has {snapshot.name(gone)}, kept until --prune.")
+        result.notes.append(
+            f"The source no longer has {snapshot.name_episodes(gone)}, kept until --prune."
+        )
 
 
 def _check_encoder(
@@ -211,7 +215,7 @@ def _check_encoder(
     if given is None:
         spec = EncoderSpec.from_location(entry.hint, cache, fetch=False)
     else:
-        spec = EncoderSpec.like(entry.hint, cache, given)
+        spec = EncoderSpec.parse_with_stored_args(entry.hint, cache, given)
     if spec is None or spec.lacks_files(entry.hint):
         reason = "was a Python object" if "object" in entry.hint else "is not where it was"
         result.unchecked.append(f"The encoder of {name}: it {reason}.")
@@ -234,12 +238,12 @@ def _check_source(
     result: Status, snapshot: Snapshot, path: Path, digests: DigestCache, *, progress: bool
 ) -> None:
     """Scan the dataset at `path`, and report how it differs from what was encoded."""
-    from latentcache.scan.freshness import source_drift
+    from latentcache.scan.freshness import source_changes
 
     _log.info("The files of %s may have changed, so its episodes are scanned", path)
     folder, manifest = snapshot.folder, snapshot.manifest
     try:
-        stale, unchecked = source_drift(folder, manifest, path, digests, progress=progress)
+        stale, unchecked = source_changes(folder, manifest, path, digests, progress=progress)
     except CacheError:
         raise  # This is a fault of the cache, and must not be blamed on the source.
     except LatentCacheError as error:

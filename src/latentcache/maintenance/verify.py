@@ -28,7 +28,7 @@ from latentcache.scan.location import source_path
 from latentcache.store import atomic
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Shard, Stream
-from latentcache.store.shards import is_sound
+from latentcache.store.shards import block_is_intact
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.tensorfile import TensorFile
 
@@ -282,7 +282,9 @@ class _Verifier:
         return [
             numbers[uid]
             for uid, (at, block) in self.folder.read_index(stream).items()
-            if at == position and uid in numbers and not is_sound(file, block, stream.tensors)
+            if at == position
+            and uid in numbers
+            and not block_is_intact(file, block, stream.tensors)
         ]
 
     def _selected_encoders(self) -> list[str]:

@@ -20,7 +20,7 @@ from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.encoders.settings import Settings
 from latentcache.encoders.spec import EncoderSpec
 from latentcache.errors import NotFoundError, SourceError, UsageError
-from latentcache.layouts.lingbot_va.latent_files import Reference, read_reference
+from latentcache.layouts.lingbot_va.latent_files import ReferenceLatents, read_reference
 from latentcache.maintenance.wan_diagnosis import ClipAttempt, diagnose_text, diagnose_video
 from latentcache.scan.location import reopen
 from latentcache.scan.scanner import EpisodeScan, SourceScanner
@@ -46,7 +46,7 @@ _Result = tuple[RowError, str | None] | str
 class ReferenceCheck:
     """Compares a reference's text embedding and video latents with what an encoder computes."""
 
-    reference: Reference
+    reference: ReferenceLatents
     loaded: LoadedEncoder
     open_dataset: Callable[[], Source]
     """Opens the dataset that has the reference's frames. It is not called for a text alone."""
@@ -168,7 +168,7 @@ class ReferenceCheck:
                 "episode_NUMBER_START_END.pth."
             )
         scanner.scan(episode for episode in scanner.source.episodes if episode.number == number)
-        scan = scanner.found.get(number)
+        scan = scanner.scans.get(number)
         if scan is None or scanner.cameras[0] in scan.problems:
             problem = scan.problems[scanner.cameras[0]] if scan else "there is no such episode"
             raise SourceError(

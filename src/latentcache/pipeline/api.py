@@ -22,7 +22,7 @@ from latentcache.pipeline.result import BuildResult
 from latentcache.scan import location
 from latentcache.scan.location import SourceLike, SourceLocation
 from latentcache.scan.selection import Selection
-from latentcache.sources.hub import Address
+from latentcache.sources.hub import HubAddress
 from latentcache.store.directory import CacheDir
 from latentcache.store.snapshot import Snapshot
 
@@ -103,7 +103,7 @@ def encode(
     partition = None if given.shard is None else Partition.parse(given.shard)
     request = Request.parse(encoder, given)
     dataset = _locate(source, folder, request)
-    command = request.command(location.as_written(source), dataset.args)
+    command = request.command(location.portable_source(source), dataset.args)
     client = EncoderClient(request, folder, dataset)
     build = partial(PartitionedBuild, partition=partition) if partition else Build
     return build(folder, dataset, request.selection, request.options, command, client).run()
@@ -114,7 +114,7 @@ def _locate(source: SourceLike, folder: CacheDir, request: Request) -> SourceLoc
     options = request.options
     with explain_disk_errors(folder.path):
         base = folder.latest() if folder.exists() else None
-        hub = Address.parse(source)
+        hub = HubAddress.parse(source)
         cache = Snapshot(folder, base) if hub and base else None
     cameras = () if options.kind == "texts" or options.parent else options.cameras
     path = location.resolve_source(

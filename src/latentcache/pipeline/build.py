@@ -10,7 +10,7 @@ from pathlib import Path
 from latentcache._util import text
 from latentcache._util.hashing import ABSENT, DigestCache, digest
 from latentcache._util.paths import find_location
-from latentcache._util.progress import Tell
+from latentcache._util.progress import StatusCallback
 from latentcache._util.signals import terminable
 from latentcache.errors import CacheError, MismatchError, SourceError, explain_disk_errors, warn
 from latentcache.layouts import Imported
@@ -73,7 +73,7 @@ class Build:
     _failures: BadEpisodes = field(default_factory=dict)
     """The episodes that passed the scan, and failed in the work of an earlier round."""
     _is_registered: bool = False
-    _report_progress: Tell | None = None
+    _report_progress: StatusCallback | None = None
     """Puts a line of progress on the job's record, where `status` finds it."""
     _work_rounds: int = field(default=0, init=False)
     _source_state: tuple[str, set[Path]] | None = field(default=None, init=False)
@@ -191,7 +191,7 @@ class Build:
             # This version completes a partitioned job, whose notes also hold its digests.
             self.folder.write_note("digests", self._digest_cache.used)
             notes.clear()
-            jobs.forget_dead(self.folder.path, self._name)
+            jobs.forget_interrupted(self.folder.path, self._name)
         self._record_source_state(plan, manifest)
         return self._result(plan, manifest)
 
@@ -306,7 +306,7 @@ class Build:
         The state was taken before the scan, so while the state holds, the scan's results hold too.
         """
         scanner, kept = plan.diff.scanner, {episode.number for episode in plan.episodes}
-        has_problems = any(scan.problems for n, scan in scanner.found.items() if n in kept)
+        has_problems = any(scan.problems for n, scan in scanner.scans.items() if n in kept)
         if self._source_state is None or has_problems:
             return
         state, files = self._source_state

@@ -13,7 +13,7 @@ from latentcache._util import text
 from latentcache._util.hashing import DigestCache
 from latentcache._util.kinds import Reads
 from latentcache._util.parallel import default_threads
-from latentcache._util.progress import Tell, track
+from latentcache._util.progress import StatusCallback, track
 from latentcache.encoders.settings import Settings, Size
 from latentcache.errors import SourceError, UsageError, warn
 from latentcache.pipeline.executors import Executor, Workload, make_executor
@@ -24,7 +24,12 @@ from latentcache.pipeline.worker.protocol import WorkerConfig, WorkRequest, Work
 from latentcache.scan.diff import SourceDiff
 from latentcache.scan.location import SourceLocation
 from latentcache.sources import Source
-from latentcache.sources.base import NO_FILES, UPSIDE_DOWN, explain_read_errors, traits_of
+from latentcache.sources.base import (
+    NO_VIDEO_FILES,
+    UPSIDE_DOWN_WARNING,
+    explain_read_errors,
+    traits_of,
+)
 from latentcache.store import jobs, parts
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Stream
@@ -55,14 +60,14 @@ class EncoderClient:
         if is_first_call:
             reads_frames = any(stream.camera and not stream.parent for stream in streams.values())
             for name, reason in source.left_out.items():
-                if reason != NO_FILES or (reads_frames and not self._options.cameras):
+                if reason != NO_VIDEO_FILES or (reads_frames and not self._options.cameras):
                     warn(f"{name} is left out: {reason}.")
             for doubt in source.doubts:
                 warn(doubt)
             is_reoriented = self._settings.flip or self._settings.rotate
             is_new = not (base and self.request.name in base.encoders)
             if traits_of(source).upside_down and reads_frames and is_new and not is_reoriented:
-                warn(UPSIDE_DOWN)
+                warn(UPSIDE_DOWN_WARNING)
         return streams
 
     def bind(self, diff: SourceDiff, episodes: Sequence[int], digest_cache: DigestCache) -> Binding:
@@ -72,14 +77,14 @@ class EncoderClient:
         for name, stream in streams.items():
             if stream.camera and kind in ("frames", "clips"):
                 streams[name] = replace(stream, frame_size=self._frame_size(diff, episodes, stream))
-        scans = (diff.scanner.found[number] for number in episodes)
+        scans = (diff.scanner.scans[number] for number in episodes)
         if kind == "texts" and not any(scan.tasks or scan.segments for scan in scans):
             raise SourceError(f"{diff.source.path} has no task texts. Name a dataset with some.")
         executor = self._start(digest_cache)
         if kind == "samples" and not self.request.spec.checkpoint:
             streams = {name: self._with_example(diff, episodes, s) for name, s in streams.items()}
-        self._bound = diff.base, streams  # `register_canaries` binds the same again.
-        return executor.ask(lambda worker: worker.bind(*self._bound))
+        self._query = diff.base, streams  # `register_canaries` binds the same again.
+        return executor.ask(lambda worker: worker.bind(*self._query))
 
     def register_canaries(self, binding: Binding) -> bool:
         """Store the canaries of new streams. Return False if another job has just stored its own.
@@ -89,15 +94,15 @@ class EncoderClient:
         """
         if binding.canaries and self._executor:
             with jobs.no_new_jobs(self._folder.path):
-                if self._executor.ask(lambda w: w.bind(*self._bound)).streams != binding.streams:
+                if self._executor.ask(lambda w: w.bind(*self._query)).streams != binding.streams:
                     return False
                 for table in binding.canaries:
                     self._folder.write_table(table)
                 for stream in binding.streams.values():
-                    parts.write_label(self._folder, stream)
+                    parts.write_owner(self._folder, stream)
         return True
 
-    def run(self, plan: Plan, report_progress: Tell | None) -> WorkResult:
+    def run(self, plan: Plan, report_progress: StatusCallback | None) -> WorkResult:
         """Run a plan's encoder tasks. `report_progress` is given a line every few seconds."""
         self._warn_of_truncated_texts(plan)
 
@@ -112,7 +117,7 @@ class EncoderClient:
             where = f"{self._executor.size} workers" if self._executor.size > 1 else self._device
             label = f"Encoding {self.request.name} on {where}"
             total, unit = sum(task.items for task in tasks), "frames" if kind == "clips" else kind
-            with track(label, total, unit, progress=progress, tell=report_progress) as advance:
+            with track(label, total, unit, progress=progress, on_status=report_progress) as advance:
                 workload = Workload(tasks, partial(WorkRequest.of, plan), unfinished, advance)
                 result.add(self._executor.work(workload))
         return result
@@ -186,7 +191,7 @@ class EncoderClient:
         camera = stream.input
         sizes: dict[Size, list[int]] = {}
         for number in episodes:
-            _, height, width = diff.scanner.found[number].cameras[camera]
+            _, height, width = diff.scanner.scans[number].cameras[camera]
             sizes.setdefault((height, width), []).append(number)
         target = self._settings.size_for(stream.reads)
         if len(sizes) > 1 and not target:
@@ -219,7 +224,7 @@ class EncoderClient:
             episodes = [episode.number for episode in candidates]
         camera, fields = stream.input, self._recipe.get("fields")
         reads: Reads = {} if fields is None else {"fields": fields}
-        scans = [diff.scanner.found[n] for n in episodes if camera in diff.scanner.found[n].cameras]
+        scans = [diff.scanner.scans[n] for n in episodes if camera in diff.scanner.scans[n].cameras]
         for scan in sorted(scans, key=lambda scan: (scan.cameras[camera].digest, scan.labels)):
             with suppress(SourceError), explain_read_errors():
                 images = len(list(diff.source.frames(scan.episode, camera)))

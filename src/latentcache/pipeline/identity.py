@@ -127,7 +127,7 @@ class EncoderVerifier:
         Adopting it gives the stream the same lineage as in that run, whose rows are then reused.
         """
         canaries = {old.lineage: old.canary} if old else {}
-        canaries |= {key: owner.canary for key, owner in parts.read_labels(self.folder).items()}
+        canaries |= {key: owner.canary for key, owner in parts.read_owners(self.folder).items()}
         for lineage, canary in canaries.items():
             if canary and lineage == self._lineage(name, stream, canary):
                 with suppress(CacheError):
@@ -160,13 +160,13 @@ class EncoderVerifier:
         """
         if task.stream.kind == "texts":
             return self.loaded.text_encoder().count_rows(task.text)
-        if not (task.cuts and isinstance(encoder := self.loaded.encoder("clips"), ClipEncoder)):
+        if not (task.clips and isinstance(encoder := self.loaded.encoder("clips"), ClipEncoder)):
             return task.items
         rows = len(next(iter(self._run_canary(task.stream).values())))
         frames = encoder.canary_frames
         if frames == 1:
-            return rows * len(task.cuts)
-        return sum(1 + (len(clip.frames) - 1) * (rows - 1) // (frames - 1) for clip in task.cuts)
+            return rows * len(task.clips)
+        return sum(1 + (len(clip.frames) - 1) * (rows - 1) // (frames - 1) for clip in task.clips)
 
     def _run_canary(self, stream: Stream) -> CanaryOutput:
         return self._canary.output(stream.kind, stream.frame_size, stream.reads)
@@ -213,7 +213,9 @@ def load_verified_encoder(
     """
     entry = manifest.encoders[name]
     if encoder is not None:
-        spec: EncoderSpec | None = EncoderSpec.like(entry.hint, folder.path, encoder)
+        spec: EncoderSpec | None = EncoderSpec.parse_with_stored_args(
+            entry.hint, folder.path, encoder
+        )
     else:
         spec = EncoderSpec.from_location(entry.hint, folder.path, fetch=True)
     if spec is None:

@@ -18,7 +18,7 @@ from latentcache._util.types import Json
 from latentcache.errors import MismatchError, UsageError, warn
 from latentcache.sources import Episode
 from latentcache.store.atomic import DATA_SUFFIX
-from latentcache.store.directory import SHARD_NOTE, CacheDir
+from latentcache.store.directory import PARTITION_NOTE, CacheDir
 
 
 @dataclass(frozen=True)
@@ -66,10 +66,10 @@ class PartitionNotes:
         self._prefix = f"{digest(sorted(streams), str(selection))[:12]}-"
 
     def read(self) -> dict[Path, Json]:
-        return self._folder.shard_notes(self._prefix)
+        return self._folder.partition_notes(self._prefix)
 
     def write(self, partition: Partition, note: Json) -> None:
-        name = f"{SHARD_NOTE}{self._prefix}{partition.number}of{partition.count}"
+        name = f"{PARTITION_NOTE}{self._prefix}{partition.number}of{partition.count}"
         self._folder.write_note(name, note | {"shard": str(partition)})
 
     def require_same_encoder(self, lineages: list[str], *, replace: bool) -> None:
@@ -96,7 +96,7 @@ class PartitionNotes:
 def read_digests(folder: CacheDir) -> Json:
     """Return all the digests that earlier builds and partitions have saved."""
     digests = folder.read_note("digests")
-    for note in folder.shard_notes().values():
+    for note in folder.partition_notes().values():
         digests |= note.get("digests", {})
     return digests
 
@@ -104,7 +104,7 @@ def read_digests(folder: CacheDir) -> Json:
 def describe_unfinished(folder: CacheDir) -> Iterator[str]:
     """Yield a line for each encoder of which some partitions are done, but not published."""
     done: dict[str, list[str]] = {}
-    for note in folder.shard_notes().values():
+    for note in folder.partition_notes().values():
         patterns = (f"{lineage}/*{DATA_SUFFIX}" for lineage in note.get("lineages", ()))
         if note.get("done") and any(any(folder.parts.glob(pattern)) for pattern in patterns):
             done.setdefault(note["name"], []).append(note["shard"])

@@ -33,7 +33,7 @@ def make_plan(
     plan = Plan(diff, binding, bad, active=diff.selected - bad.keys())
     _add_encoder_streams(plan)
     cached = diff.matches.cached
-    scans = [scan for n, scan in diff.scanner.found.items() if n in plan.active or n in cached]
+    scans = [scan for n, scan in diff.scanner.scans.items() if n in plan.active or n in cached]
     uids = {number: episode.uid for number, episode in cached.items()}
     uids |= diff.new_uids([scan for scan in scans if scan.episode.number not in cached])
 
@@ -62,7 +62,7 @@ def make_plan(
 
 def measure_tasks(plan: Plan, count_rows: Callable[[Sequence[Task]], list[int]] | None) -> None:
     """Fill in `bytes_by_stream`. Only the encoder's `count_rows` knows a text's or clip's rows."""
-    unknown = [task for task in plan.tasks if task.cuts or task.stream.kind == "texts"]
+    unknown = [task for task in plan.tasks if task.clips or task.stream.kind == "texts"]
     rows = dict(zip(unknown, count_rows(unknown), strict=True)) if unknown and count_rows else {}
     sizes = {name: row_bytes(stream.tensors) for name, stream in plan.streams.items()}
     for task in plan.tasks:
@@ -164,7 +164,7 @@ def _plan_text(plan: Plan, name: str, words: str, number: int) -> bool:
     new = plan.inputs[name][text_uid(words)] = text_digest(words)
     if new in plan.catalogs[name]:
         return False
-    episode = plan.diff.scanner.found[number].episode
+    episode = plan.diff.scanner.scans[number].episode
     _add_task(plan, Task.for_text(name, plan.streams[name], episode, words))
     return True
 

@@ -5,7 +5,7 @@ import logging
 from latentcache._util.paths import location_of
 from latentcache._util.types import Json
 from latentcache.pipeline.plan import Plan
-from latentcache.sources.hub import unfetched
+from latentcache.sources.hub import undownloaded
 from latentcache.store.manifest import SOURCE_DEFAULTS, Manifest
 from latentcache.store.parts import BlockCatalog
 from latentcache.store.tables import episodes_to_table, pack_json
@@ -39,7 +39,7 @@ def publish(plan: Plan, about: Json) -> Manifest | None:
         encoders[binding.name] = binding.encoder
     skipped = _skipped(plan)
     accounted = {e.name for e in plan.episodes if not e.departed} | {s["name"] for s in skipped}
-    episodes = sorted([*source.episodes, *unfetched(source.path)], key=lambda e: e.number)
+    episodes = sorted([*source.episodes, *undownloaded(source.path)], key=lambda e: e.number)
     unselected = [episode.name for episode in episodes if episode.name not in accounted]
     manifest = Manifest(
         source={
@@ -75,6 +75,6 @@ def _skipped(plan: Plan) -> list[Json]:
         and not (skip["encoder"] == encoder and numbers[skip["name"]] in diff.selected)
     ]
     for number, problems in plan.bad.items():
-        name, reason = diff.scanner.found[number].episode.name, "; ".join(map(str, problems))
+        name, reason = diff.scanner.scans[number].episode.name, "; ".join(map(str, problems))
         skips.append({"episode": number, "name": name, "encoder": encoder, "reason": reason})
     return sorted(skips, key=lambda skip: (skip["episode"], skip["encoder"] or ""))

@@ -90,9 +90,9 @@ class BuildCounters:
                 self._texts.add(task.text)
             else:
                 frames[episode.number] += task.items
-            if task.cuts:
-                segments = plan.diff.scanner.found[episode.number].segments
-                trimmed = count_trimmed(episode.length, segments, task.cuts)
+            if task.clips:
+                segments = plan.diff.scanner.scans[episode.number].segments
+                trimmed = count_trimmed(episode.length, segments, task.clips)
                 self._trimmed |= dict.fromkeys(plan.needed_by[task.name, task.input], trimmed)
         self._frames = {**frames, **self._frames}
         self._bytes = max(self._bytes, plan.new_bytes())

@@ -30,7 +30,7 @@ class Task:
     """The digest of the block's input, by which the block is found."""
     items: int
     """The number of frames, texts, samples or rows that go into the block."""
-    cuts: Sequence[ClipSpan] = ()
+    clips: Sequence[ClipSpan] = ()
     """The episode's clips, for a stream of clips."""
     labels: Json | None = None
     """The labels that the model sees, for a labelled sample."""
@@ -43,7 +43,7 @@ class Task:
         episode = scan.episode
         if stream.kind == "clips":
             clips = clip_spans(episode.length, scan.segments, stream.reads)
-            return cls(name, stream, episode, input, sum(len(c.frames) for c in clips), cuts=clips)
+            return cls(name, stream, episode, input, sum(len(c.frames) for c in clips), clips=clips)
         items = episode.length if stream.encoder else scan.columns[name].rows
         sees_labels = stream.kind == "samples" and stream.encoder and not stream.parent
         labels = scan.visible_labels(stream.reads) if sees_labels else None

@@ -148,8 +148,8 @@ def choose_targets(snapshot: Snapshot, names: str | Sequence[str] | None) -> lis
         names = [names]
     if names:
         resolved = dict.fromkeys(text.resolve(name, keys, "column") for name in names)
-        return [snapshot.rows(key) for key in resolved]
-    columns = [snapshot.rows(key) for key in sorted(set(keys) - NUMBERING - CLOCKS)]
+        return [snapshot.stored_key(key) for key in resolved]
+    columns = [snapshot.stored_key(key) for key in sorted(set(keys) - NUMBERING - CLOCKS)]
     columns = [column for column in columns if np.prod(column.spec.shape) <= subsample.MAX_WIDTH]
     columns = [column for column in columns if not words(column.key) & _EXCLUDED_WORDS]
     preferred = [column for column in columns if words(column.key) & _PREFERRED_WORDS]

@@ -95,14 +95,14 @@ class KeySummary(NamedTuple):
 def latent_keys(snapshot: Snapshot) -> list[StoredKey]:
     """Return the keys to report on. A posterior is represented by its mean alone."""
     keys = set(filter(snapshot.is_latent, snapshot.keys)) - set(snapshot.posteriors.values())
-    return [snapshot.rows(key) for key in sorted(keys)]
+    return [snapshot.stored_key(key) for key in sorted(keys)]
 
 
 def summarize(stored: StoredKey, suite: ProbeSuite, frames: SourceFrames) -> KeySummary:
     """Read a subsample of a key, and compute everything about it except its probe scores."""
     snapshot = stored.snapshot
     logvar_key = snapshot.posteriors.get(stored.key)
-    logvar = snapshot.rows(logvar_key) if logvar_key else None
+    logvar = snapshot.stored_key(logvar_key) if logvar_key else None
     if stored.stream.kind == "texts" or not stored.present.any():
         return KeySummary(stored, logvar)
     positions = subsample.shuffled(stored, np.flatnonzero(stored.present))

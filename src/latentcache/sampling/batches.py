@@ -244,7 +244,7 @@ def _launch_all(
             yield {name: values[:0] for name, values in batch.items()}
 
     for epoch in epochs:
-        query.spec.snapshot.require_current()
+        query.spec.snapshot.require_on_disk()
         for group in schedule.groups(start.position if epoch == start.epoch else 0):
             make_next = partial(next, make_batches(group, epoch))
             for end in group.ends:

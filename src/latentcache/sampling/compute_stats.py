@@ -22,7 +22,7 @@ _MIN_BYTES_TO_SAVE = 8 << 20
 """The statistics of fewer bytes are quick to compute again, so they are not saved."""
 
 
-def measure(stored: StoredKey, episodes: Array, method: Method) -> Stats:
+def compute_stats(stored: StoredKey, episodes: Array, method: Method) -> Stats:
     """Return the statistics of a key over those of the episodes for which it has rows.
 
     A result that was slow to compute is saved as a note in the cache, if that is writable.

@@ -147,7 +147,7 @@ class SampleDataset(Dataset[Batch]):
         positions = numbers + size * self._count_reads(numbers)
         epoch = max(self._epoch[0], 0)
         context = RngContext(self._seed, epoch, positions, len(numbers), epoch_size=math.inf)
-        batches = self.samples._bound.batches(numbers, context, self._backend)
+        batches = self.samples._query.batches(numbers, context, self._backend)
         return self._backend.launch(batches.__next__)()
 
     def _count_reads(self, numbers: Array) -> Array | int:

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from latentcache._util import text
-from latentcache._util.hashing import Hasher, digest, raw
+from latentcache._util.hashing import Hasher, array_bytes, digest
 from latentcache._util.types import Array
 from latentcache.errors import NotFoundError, UsageError, require_choice
 from latentcache.sampling.backend import Backend, Batch, BatchEntries
@@ -73,7 +73,7 @@ class SampleQuery:
         """The rows of each key. Fields that read the same key use the same store."""
         self.stats: dict[tuple[str, Method], Stats] = {}
         """The results of `get_stats`, which a pickle keeps."""
-        self.values = {
+        self.transforms = {
             name: self._make_transform(name, field, keys[name], get_stats)
             for name, field in spec.fields.items()
             if not isinstance(field, Label)
@@ -103,22 +103,24 @@ class SampleQuery:
         texts = [(snapshot.tasks(each), snapshot.segments(each)) for each in episodes.tolist()]
         contents = (snapshot.table[name][episodes] for name in ("uid", "content"))
         identity = {
-            "the episodes": digest(texts, [Hasher(raw(each)).hexdigest() for each in contents]),
+            "the episodes": digest(
+                texts, [Hasher(array_bytes(each)).hexdigest() for each in contents]
+            ),
             "edges": self.spec.edges,
             "training": str(self.spec.training),
         }
         for stored in self.stores:
             identity[f"the rows of {stored.key}"] = stored.identity(episodes)
         for name, field in self.spec.fields.items():
-            transform = self.values.get(name)
-            keys = [store.rows.key for store in transform.stores] if transform else []
+            transform = self.transforms.get(name)
+            keys = [store.stored.key for store in transform.stores] if transform else []
             if transform and isinstance(transform.field.key, tuple):
                 keys.append("joined")
             identity[f"the field {name}"] = digest(type(field).__name__, keys, _options(field))
             if transform and transform.stats:
                 # Round to float32, because sums in float64 differ from one processor to another.
                 rounded = np.array([transform.stats.mean, transform.stats.std], np.float32)
-                identity[f"the statistics of {name}"] = Hasher(raw(rounded)).hexdigest()
+                identity[f"the statistics of {name}"] = Hasher(array_bytes(rounded)).hexdigest()
         return identity
 
     def batches(self, numbers: Array, context: RngContext, backend: Backend) -> Iterator[Batch]:
@@ -172,7 +174,7 @@ class SampleQuery:
     def _make_reader(self, name: str, field: Field) -> Reader:
         if isinstance(field, Label):
             return LabelReader(name, field, self.spec.snapshot, self.episodes)
-        transform, pad = self.values[name], self.spec.edges == "pad"
+        transform, pad = self.transforms[name], self.spec.edges == "pad"
         if isinstance(field, Text):
             return TextReader(field, transform, self.clips, training=self.spec.training)
         if isinstance(field, Window):
@@ -181,7 +183,7 @@ class SampleQuery:
             assert self.clips
             return ClipReader(field, transform, self.clips)
         peers = [
-            self.values[other]
+            self.transforms[other]
             for other, goal in self.spec.fields.items()
             if isinstance(goal, Goal) and goal_settings(goal) == goal_settings(field)
         ]
@@ -202,7 +204,7 @@ def _look_up(snapshot: Snapshot, field: Field) -> list[list[StoredKey]]:
         return []
     keys = [field.key] if isinstance(field.key, str) else field.key
     is_drawn = isinstance(field, RowField) and field.draw
-    views = [_posterior(snapshot, key) if is_drawn else [snapshot.rows(key)] for key in keys]
+    views = [_posterior(snapshot, key) if is_drawn else [snapshot.stored_key(key)] for key in keys]
     first = views[0][0]
     of_clips = first.stream.kind == "clips"
     for stored in (stored for view in views for stored in view):
@@ -224,7 +226,7 @@ def _posterior(snapshot: Snapshot, key: str) -> list[StoredKey]:
         )
     mean_keys = {snapshot.keys[each][0]: each for each in pairs} | {each: each for each in pairs}
     mean_key = mean_keys[text.resolve(key, mean_keys, "posterior")]
-    mean, logvar = snapshot.rows(mean_key), snapshot.rows(pairs[mean_key])
+    mean, logvar = snapshot.stored_key(mean_key), snapshot.stored_key(pairs[mean_key])
     if mean.spec != logvar.spec:
         raise UsageError(
             f"{mean.key} has rows of {mean.spec}, and {logvar.key} of {logvar.spec}, so draw=True "

@@ -53,7 +53,7 @@ class RowStore:
     """
 
     def __init__(self, rows: StoredKey, episodes: Array, *, augment: bool = False) -> None:
-        self.rows, self.spec = rows, rows.spec
+        self.stored, self.spec = rows, rows.spec
         self.width = math.prod(rows.spec.shape)
         self.blocks = episodes
         """The blocks that may be read."""
@@ -95,7 +95,7 @@ class RowStore:
             blocks = self.blocks[self.shards[self.blocks] == shard]
             first = int(self.starts[blocks].min()) * self.spec.nbytes
             stop = int((self.starts[blocks] + self.counts[blocks]).max()) * self.spec.nbytes
-            file = self.rows.file(shard)
+            file = self.stored.file(shard)
             yield Extent(file.path, file.offsets[self._tensor] + first, stop - first)
 
     def scan(self) -> Iterator[Array]:
@@ -106,7 +106,7 @@ class RowStore:
     def nonfinite_rows(self) -> tuple[Array, Array]:
         """The episode and the frame of each row that holds NaN or infinity."""
         # The stream's index counts such rows for each episode, so clean episodes are never read.
-        expected = self.rows.nonfinite
+        expected = self.stored.nonfinite
         left = self.blocks[expected[self.blocks] > 0]
         episodes, frames = [], []
         # Recorders often leave NaN in the last action or the first reward. If an episode has only
@@ -127,7 +127,7 @@ class RowStore:
 
     def _map(self, shard: int) -> Array:
         """Return all the rows of a shard, memory-mapped, as `[rows, width]`."""
-        return self.rows.array(shard, self._tensor).reshape(-1, self.width)
+        return self.stored.array(shard, self._tensor).reshape(-1, self.width)
 
     def _find_nonfinite(self, blocks: Array, first: Array | int, counts: Array) -> Array:
         """Return the indices of the rows with NaN or infinity, among those that `_scan` yields."""

@@ -58,11 +58,11 @@ class Samples:
     """The numbers of the episodes that give no sample at all."""
 
     def __init__(self, spec: SampleSpec, get_stats: GetStats) -> None:
-        self._bound = query = SampleQuery(spec, get_stats)
+        self._query = query = SampleQuery(spec, get_stats)
         if not query.index.size:
             raise UsageError(_why_empty(query))
         self.fields, self.training = spec.fields, spec.training
-        transforms = query.values.values()
+        transforms = query.transforms.values()
         self.stats = {t.name: t.stats for t in transforms if t.stats}
         self.filled = {t.name: t.count_nonfinite() for t in transforms if t.field.nan != "drop"}
         index, lengths = query.index, spec.snapshot.lengths
@@ -74,7 +74,7 @@ class Samples:
         self._resident_rows: dict[torch.device, ResidentRows] = {}
 
     def __len__(self) -> int:
-        return self._bound.index.size
+        return self._query.index.size
 
     def __repr__(self) -> str:
         dropped = ", ".join(f"{count:,} for {why}" for why, count in self.dropped.items() if count)
@@ -82,7 +82,7 @@ class Samples:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle holds no rows and no index. It holds the statistics, which are slow to compute.
-        return _rebuild, (self._bound.spec, self._bound.stats)
+        return _rebuild, (self._query.spec, self._query.stats)
 
     def batches(
         self,
@@ -168,9 +168,9 @@ class Samples:
             world_size=int(world_size),
             shuffle=bool(shuffle),
             drop_last=drop_last,
-            rows_per_sample=sum(reader.rows for reader in self._bound.readers.values()),
+            rows_per_sample=sum(reader.rows_per_sample for reader in self._query.readers.values()),
         )
-        self._bound.spec.snapshot.require_current()
+        self._query.spec.snapshot.require_on_disk()
         if not numpy:
             backend = self._tensor_backend(dtype, device, resident=resident)
         elif resident or str(device) != "cpu":
@@ -181,7 +181,7 @@ class Samples:
             prefetch = 0 if backend.on_cpu else _ACCELERATOR_PREFETCH
         if reuse and backend.on_cpu:  # An accelerator's allocator reuses memory safely by itself.
             backend.reuse(prefetch + 1)
-        return Batches(self._bound, backend, schedule, cursor, prefetch)
+        return Batches(self._query, backend, schedule, cursor, prefetch)
 
     def dataset(self, *, seed: int = 0, dtype: "torch.dtype | str" = "float32") -> "SampleDataset":
         """Wrap the samples as a map-style torch `Dataset`, for a trainer that needs one.
@@ -215,7 +215,7 @@ class Samples:
         if not resident:
             return torch_backend.TensorBackend(dtype, self._readahead, device)
         backend = torch_backend.ResidentBackend(dtype, self._readahead, device)
-        backend.load(self._bound.stores.values(), self._resident_rows.setdefault(device, {}))
+        backend.load(self._query.stores.values(), self._resident_rows.setdefault(device, {}))
         return backend
 
 

@@ -34,7 +34,7 @@ _NOISE_LEVELS = 1 << 16
 class KeyView(NamedTuple):
     """One of the keys that a field joins, which is usually one camera."""
 
-    table: RowStore
+    store: RowStore
     """The key's rows. For a posterior, these are the means."""
     logvar: RowStore | None = None
     """The log-variances, if the field draws from a posterior."""
@@ -50,7 +50,7 @@ class FieldTransform:
         self.name, self.field, self.views = name, field, views
         self.stores = [store for view in views for store in view if store]
         self.suffixes = ["_is_nan"] if field.nan == "mask" else []
-        self._spec, self._width = views[0].table.spec, views[0].table.width
+        self._spec, self._width = views[0].store.spec, views[0].store.width
         shape = self._spec.shape
         self._shapes = [shape]
         """A row's shape, then the shapes after joining keys and a `block`, where those apply."""
@@ -76,7 +76,7 @@ class FieldTransform:
 
     def count_nonfinite(self) -> int:
         """Count the rows with NaN or infinity, whatever the field does with them."""
-        return sum(int(store.rows.nonfinite[store.blocks].sum()) for store, _ in self.views)
+        return sum(int(store.stored.nonfinite[store.blocks].sum()) for store, _ in self.views)
 
     def plan(
         self,
@@ -162,7 +162,7 @@ class FieldTransform:
         dtype = backend.widest_float if is_wide else "float32"
         if logvar:
             take_logvar = backend.plan_rows(logvar, indices, offsets)
-            seeds = _noise_seeds(store.rows, indices, offsets)
+            seeds = _noise_seeds(store.stored, indices, offsets)
         if self.stats:
             normalize = self._plan_normalize(self.stats, i, len(offsets), backend, dtype)
 
@@ -244,8 +244,8 @@ class FieldTransform:
         if not fitting:
             raise UsageError(
                 f"The statistics for {self.name!r} have shape {list(joined.mean.shape)}, and a row "
-                f"of {self.stores[0].rows.key} has {list(self._spec.shape)}. Give statistics of a "
-                "row's shape."
+                f"of {self.stores[0].stored.key} has {list(self._spec.shape)}. Give statistics of "
+                "a row's shape."
             )
         if len(self._shapes) == 1:
             return joined

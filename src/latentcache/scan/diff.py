@@ -19,7 +19,7 @@ from latentcache.sources import Episode, FramesInfo, Source
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Stream
 from latentcache.store.tables import CachedEpisode, table_to_episodes
-from latentcache.store.texts import read_sample
+from latentcache.store.texts import parse_labels
 
 
 class Matches(NamedTuple):
@@ -66,7 +66,7 @@ class SourceDiff:
         """Return the problems of each selected episode that cannot be encoded, by number."""
         bad = {}
         for number in sorted(self.selected):
-            scan = self.scanner.found[number]
+            scan = self.scanner.scans[number]
             of_streams = (self.blocking_problem(scan, s) for s in self.requested_streams.values())
             if problems := list(filter(None, [scan.problems.get(None), *of_streams])):
                 bad[number] = list(dict.fromkeys(problems))
@@ -114,7 +114,7 @@ class SourceDiff:
         A uid depends on no choice of cameras or encoder, so that all caches of a dataset agree.
         """
         taken = {episode.uid for episode in self.cached}
-        contents = Counter(scan.content for scan in self.scanner.found.values())
+        contents = Counter(scan.content for scan in self.scanner.scans.values())
         uids = {}
         for scan in new_episodes:
             identity = [scan.content]
@@ -131,7 +131,7 @@ class SourceDiff:
     @cached_property
     def _names_are_stable(self) -> bool:
         """Whether nothing suggests that a name has passed from one episode to another."""
-        scans = self.scanner.found
+        scans = self.scanner.scans
         same_names = all(scans[n].episode.name == e.name for n, e in self.matches.cached.items())
         return same_names and all(episode.departed for episode in self.departed())
 
@@ -168,7 +168,7 @@ def diff_source(
     diff = SourceDiff(folder, base, source, scanner, cached, streams, inputs, numbers, requested)
     diff.matches = _match(diff)
     all_found = all(episode.uid in diff.matches.by_content for episode in expected)
-    if not all_found and len(scanner.found) < len(source.episodes):
+    if not all_found and len(scanner.scans) < len(source.episodes):
         # The missing episodes may have been renumbered, and so lie outside the selection.
         scanner.scan(source.episodes)
         diff.matches = _match(diff)
@@ -182,7 +182,7 @@ def _inherit_inputs(diff: SourceDiff, parent: str) -> None:
     """Let the heads of `parent` run without the frames, unless those seem to have changed."""
     stream = diff.streams[parent]
     for number, cached in diff.matches.cached.items():
-        scan, old = diff.scanner.found[number], diff.inputs[parent].get(cached.uid)
+        scan, old = diff.scanner.scans[number], diff.inputs[parent].get(cached.uid)
         problem = scan.problem(stream)
         if old and problem and problem.inconclusive and diff.seems_unchanged(scan, stream.kind):
             scan.inherited[parent] = old
@@ -207,7 +207,7 @@ def _match(diff: SourceDiff) -> Matches:
         episode_name = None if episode.departed else episode.name
         old[episode] = _MatchKeys(episode_name, episode.content, episode.labels, stored)
     new: dict[int, _MatchKeys] = {}
-    for number, scan in diff.scanner.found.items():
+    for number, scan in diff.scanner.scans.items():
         scanned = {name: scan.input_digest(diff.streams[name]) for name in camera_streams}
         new[number] = _MatchKeys(scan.episode.name, scan.content, scan.labels, scanned)
     matched: dict[int, CachedEpisode] = {}
@@ -233,11 +233,11 @@ def _match(diff: SourceDiff) -> Matches:
     for name in camera_streams:
         pair_by_input(name)
     for number, keys in new.items():
-        if not diff.scanner.found[number].distinctive:
+        if not diff.scanner.scans[number].distinctive:
             new[number] = keys._replace(content=None)
     pair(lambda keys: (keys.content,), unique=True)
     by_content = {episode.uid for episode in matched.values()}
     # Only names are left: those of a labelled sample's images, and then the episode's own.
-    pair(lambda k: (digest(read_sample(k.labels).pictures) if k.labels else None,), unique=True)
+    pair(lambda k: (digest(parse_labels(k.labels).pictures) if k.labels else None,), unique=True)
     pair(lambda keys: (keys.name,))
     return Matches(matched, by_content)

@@ -11,7 +11,7 @@ from latentcache.scan.diff import SourceDiff, diff_source
 from latentcache.scan.location import reopen
 from latentcache.scan.scanner import Problem, SourceScanner, describe_input, describe_problems
 from latentcache.sources import Episode, Source
-from latentcache.sources.hub import unfetched
+from latentcache.sources.hub import undownloaded
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest
 from latentcache.store.snapshot import StoredKey
@@ -29,7 +29,7 @@ def diff_against_source(
         yield diff_source(folder, manifest, source, digest_cache, progress=progress)
 
 
-def source_drift(
+def source_changes(
     folder: CacheDir, manifest: Manifest, path: Path, digest_cache: DigestCache, *, progress: bool
 ) -> tuple[list[str], list[str]]:
     """Return two lists of sentences: what is out of date, and what could not be checked."""
@@ -37,14 +37,14 @@ def source_drift(
     with closing(opened.source) as source:
         diff = diff_source(folder, manifest, source, digest_cache, progress=progress)
 
-    unit, scans = source.unit, diff.scanner.found
+    unit, scans = source.unit, diff.scanner.scans
     stale = [f"The source differs in {line}." for line in text.by_reason(_changes(diff), unit)]
     problems = {n: list(dict.fromkeys(scans[n].problems.values())) for n in diff.matches.cached}
     faulty = {n: [p for p in found if not p.missing] for n, found in problems.items()}
     stale += [f"The source is faulty in {line}." for line in describe_problems(faulty, unit)]
 
     left_out = {*folder.unselected_names(manifest), *(skip["name"] for skip in manifest.skipped)}
-    only_on_hub, cached_names = unfetched(path), {episode.name for episode in diff.cached}
+    only_on_hub, cached_names = undownloaded(path), {episode.name for episode in diff.cached}
     uncached = [episode for episode in source.episodes if episode.number not in diff.matches.cached]
     uncached += [episode for episode in only_on_hub if episode.name not in cached_names]
     if new := [episode.number for episode in uncached if episode.name not in left_out]:
@@ -67,7 +67,7 @@ def _changes(diff: SourceDiff) -> dict[int, str]:
     """Say what has changed in each cached episode, by the source's episode number."""
     changed: dict[int, list[str]] = {}
     for number, cached in diff.matches.cached.items():
-        scan = diff.scanner.found[number]
+        scan = diff.scanner.scans[number]
         for name, stream in diff.streams.items():
             old = diff.inputs[name].get(cached.uid)
             if old and not scan.gives(stream, old) and not scan.problem(stream):
@@ -95,5 +95,5 @@ def scan_if_unchanged(
     cameras = (key.stream.input for key in keys)
     scanner = SourceScanner(source, cameras, DigestCache(), threads=1, progress=False)
     scanner.scan([episode])
-    scan = scanner.found[episode.number]
+    scan = scanner.scans[episode.number]
     return scanner if all(scan.gives(k.stream, k.input_digest(position)) for k in keys) else None

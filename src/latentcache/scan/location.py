@@ -13,7 +13,7 @@ from latentcache.errors import LatentCacheError, NotFoundError, UsageError, warn
 from latentcache.layouts import Imported, read_layout
 from latentcache.scan.selection import Selection
 from latentcache.sources import Episode, open_source
-from latentcache.sources.hub import Address, Checkout, unfetched
+from latentcache.sources.hub import HubAddress, HubCheckout, undownloaded
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest
 from latentcache.store.snapshot import Snapshot
@@ -46,13 +46,13 @@ def resolve_source(
     That is the selected episodes of `cameras`, where None means all cameras. If `cache` is given,
     the episodes that it holds are fetched too, unless they are known to be unchanged.
     """
-    if (address := Address.parse(source)) is None:
+    if (address := HubAddress.parse(source)) is None:
         return absolute(source)
-    checkout = Checkout(address, progress=progress)
+    checkout = HubCheckout(address, progress=progress)
     if cache:
         # Rows whose files are absent count as current, which at another commit they may not be.
         is_new_commit = checkout.commit not in Path(cache.manifest.source["path"]).parts
-        if is_new_commit or unfetched(checkout.path):
+        if is_new_commit or undownloaded(checkout.path):
             _fetch_cached(checkout, cache)
     return checkout.fetch(selection.pick, cameras)
 
@@ -63,20 +63,20 @@ def source_path(
     """Return the path of a cache's source: `given`, or the recorded one, which may be gone."""
     if given is None:
         return find_location(manifest.source, folder.path)
-    if address := Address.parse(given):
-        return _fetch_cached(Checkout(address, progress=progress), Snapshot(folder, manifest))
+    if address := HubAddress.parse(given):
+        return _fetch_cached(HubCheckout(address, progress=progress), Snapshot(folder, manifest))
     path = absolute(given)
     if not path.exists():
         raise UsageError(f"There is no dataset at {path}. Check the path given as the source.")
     return path
 
 
-def as_written(source: SourceLike) -> str:
+def portable_source(source: SourceLike) -> str:
     """Write a source's address or path so that a command with it works in any folder."""
-    return str(Address.parse(source) or absolute(source))
+    return str(HubAddress.parse(source) or absolute(source))
 
 
-def _fetch_cached(checkout: Checkout, cache: Snapshot) -> Path:
+def _fetch_cached(checkout: HubCheckout, cache: Snapshot) -> Path:
     """Fetch the episodes and cameras that a cache holds, and return the dataset's path."""
     numbers = set(cache.numbers.tolist())
 

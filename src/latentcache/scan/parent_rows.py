@@ -27,14 +27,14 @@ class ParentRows:
         """Return the rows that the parent of `head` made from this input."""
         assert head.parent
         stored, lines = self._open(head)
-        return stored.line(lines[input_digest], head.parent["tensor"])
+        return stored.block_at(lines[input_digest], head.parent["tensor"])
 
     def _open(self, head: Stream) -> tuple[StoredKey, dict[str, int]]:
         """Return a parent's rows, and the line of its index for each input digest."""
         assert head.parent and self._base
         if (name := head.parent["stream"]) not in self._opened:
             key = next(iter(self._base.streams[name].keys(name)))
-            stored = Snapshot(self._folder, self._base).rows(key)
+            stored = Snapshot(self._folder, self._base).stored_key(key)
             digests = array_to_digests(stored.index["input"])
             self._opened[name] = stored, {digest: line for line, digest in enumerate(digests)}
         return self._opened[name]

@@ -10,7 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latentcache._util import text
-from latentcache._util.hashing import ABSENT, DigestCache, Hasher, digest, raw, stat_signature
+from latentcache._util.hashing import (
+    ABSENT,
+    DigestCache,
+    Hasher,
+    array_bytes,
+    digest,
+    stat_signature,
+)
 from latentcache._util.kinds import Reads
 from latentcache._util.parallel import ParallelReader
 from latentcache._util.progress import track
@@ -22,7 +29,7 @@ from latentcache.sources import Episode, EpisodeData, FramesInfo, Source
 from latentcache.sources.base import Unverifiable, count_mismatch, explain_read_errors
 from latentcache.store.manifest import Stream
 from latentcache.store.shards import RowSpec
-from latentcache.store.texts import SampleLabels, Segments, Tasks, read_sample
+from latentcache.store.texts import SampleLabels, Segments, Tasks, parse_labels
 
 NUMBERING = {"index", "episode_index", "task_index", "ep_idx", "episode_idx"}
 """The columns that only number things, and so change whenever a dataset is renumbered."""
@@ -107,7 +114,7 @@ class EpisodeScan:
 
     def visible_labels(self, reads: Reads) -> Json:
         """Return those of a sample's labels that the encoder is given."""
-        sample = read_sample(self.labels)
+        sample = parse_labels(self.labels)
         return visible_labels(sample.labels, sample.metadata, reads)
 
     def _input_besides_frames(self, stream: Stream) -> object:
@@ -141,7 +148,7 @@ class SourceScanner:
         self.source, self.threads = source, threads
         self.cameras = sorted(set(cameras))
         self.id = os.urandom(8).hex()
-        self.found: dict[int, EpisodeScan] = {}
+        self.scans: dict[int, EpisodeScan] = {}
         """The episodes that have been scanned, in the order of their numbers."""
         self.signatures: dict[Path, str] = {}
         """Each file's stat signature from before its first read, so that any later write shows."""
@@ -149,16 +156,16 @@ class SourceScanner:
 
     def scan(self, episodes: Iterable[Episode]) -> None:
         """Scan those of `episodes` that have not been scanned yet, and add them to `found`."""
-        new = [episode for episode in episodes if episode.number not in self.found]
+        new = [episode for episode in episodes if episode.number not in self.scans]
         reader = ParallelReader(new, self._scan, frames=lambda e: e.length, threads=self.threads)
         with (
             track("Checking the source", len(new), "episodes", progress=self._progress) as advance,
             closing(reader.pieces()) as scans,
         ):
             for scan in scans:
-                self.found[scan.episode.number] = scan
+                self.scans[scan.episode.number] = scan
                 advance(1)
-        self.found = dict(sorted(self.found.items()))
+        self.scans = dict(sorted(self.scans.items()))
 
     def frames_info(self, episode: Episode, camera: str) -> FramesInfo | Problem:
         """Return the digest and size of one camera's frames, or the reason why they are unknown."""
@@ -194,7 +201,7 @@ class SourceScanner:
                 spec = RowSpec(dtype, tuple(shape[1:]))
                 scan.columns[name] = Column(values_digest, spec, rows=shape[0])
             content = {name: scan.columns[name].digest for name in columns.keys() - NUMBERING}
-            labels = filter(None, [read_sample(scan.labels).labels])
+            labels = filter(None, [parse_labels(scan.labels).labels])
             scan.content = digest(episode.length, content, *labels)
         for camera in self.cameras:
             frames_info = self.frames_info(episode, camera)
@@ -219,14 +226,16 @@ class SourceScanner:
                         kind = "a file" if camera else "a data file"
                         return Problem(camera, f"{kind} is missing", where, inconclusive=True)
                 signatures = "".join(self.signatures[file] for file in files)
-                return self._digest_cache.recall(signatures, (camera is None, selector), compute)
+                return self._digest_cache.get_or_compute(
+                    signatures, (camera is None, selector), compute
+                )
         except SourceError as error:
             return Problem(camera, str(error), inconclusive=isinstance(error, Unverifiable))
 
 
 def column_digest(values: Array) -> str:
     """Return a digest of a column's type, shape and values."""
-    return digest(values.dtype.str, values.shape, Hasher(raw(values)).hexdigest())
+    return digest(values.dtype.str, values.shape, Hasher(array_bytes(values)).hexdigest())
 
 
 def _summarise(data: EpisodeData) -> tuple[object, ...]:
@@ -236,7 +245,7 @@ def _summarise(data: EpisodeData) -> tuple[object, ...]:
         for name, values in data.columns.items()
     }
     measured = (data.columns[name] for name in data.columns.keys() - NUMBERING - CLOCKS)
-    varies = any(raw(values[1:]) != raw(values[:-1]) for values in measured)
+    varies = any(array_bytes(values[1:]) != array_bytes(values[:-1]) for values in measured)
     labels = ""
     if data.labels is not None:
         labels = SampleLabels(dict(data.labels), data.metadata, data.pictures).line()

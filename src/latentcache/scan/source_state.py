@@ -9,7 +9,7 @@ from pathlib import Path
 
 from latentcache._util.hashing import digest, files_under, stat_signature
 from latentcache._util.types import Json
-from latentcache.sources.names import companions
+from latentcache.sources.names import companion_patterns
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest
 
@@ -18,7 +18,9 @@ _MOST_FILES = 200_000
 
 def source_state(path: Path) -> tuple[str, set[Path]] | None:
     """Return a source's state and the files that it covers, or None if there are too many."""
-    beside = {other for pattern in companions(path.name) for other in path.parent.glob(pattern)}
+    beside = {
+        other for pattern in companion_patterns(path.name) for other in path.parent.glob(pattern)
+    }
     all_files = (file for root in sorted({path} | beside) for file in files_under(root))
     files = list(itertools.islice(all_files, _MOST_FILES + 1))
     if len(files) > _MOST_FILES:

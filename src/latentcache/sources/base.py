@@ -13,12 +13,12 @@ from latentcache.errors import LatentCacheError, SourceError
 
 PIECE_BYTES = 1 << 20
 """About how many bytes of pixels a source yields at a time."""
-UPSIDE_DOWN = (
+UPSIDE_DOWN_WARNING = (
     "The frames are stored upside down. --flip vertical makes them upright, and some trainers "
     "take --rotate 180."
 )
 """The warning for a source that has `SourceTraits.upside_down` set."""
-NO_FILES = "it is declared in meta/info.json, but has no video files"
+NO_VIDEO_FILES = "it is declared in meta/info.json, but has no video files"
 """The reason in `Source.left_out` for a LeRobot camera that has no video at all."""
 
 _ACCESS_ERRNOS = (EACCES, EAGAIN, EPERM, EIO, EMFILE, ENFILE, ESTALE)

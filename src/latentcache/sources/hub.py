@@ -13,10 +13,10 @@ from functools import partial
 from pathlib import Path
 
 from latentcache._util import text
-from latentcache._util.progress import slow_downloads, track
+from latentcache._util.progress import delayed_bar_class, track
 from latentcache.errors import SourceError, UsageError
 from latentcache.sources.base import Episode, explain_read_errors
-from latentcache.sources.names import companions, is_label_file
+from latentcache.sources.names import companion_patterns, is_label_file
 
 EpisodePicker = Callable[[Sequence[Episode]], Iterable[Episode]]
 """A function that takes all episodes of a dataset, and returns those to download."""
@@ -29,7 +29,7 @@ _PARALLEL_DOWNLOADS = 8
 
 
 @dataclass(frozen=True)
-class Address:
+class HubAddress:
     """A dataset's address on the Hub, written as `hf://OWNER/NAME@REVISION/FOLDER`."""
 
     repository: str
@@ -40,7 +40,7 @@ class Address:
     """The file or folder within the repository. It is empty for the whole repository."""
 
     @classmethod
-    def parse(cls, source: str | os.PathLike[str]) -> "Address | None":
+    def parse(cls, source: str | os.PathLike[str]) -> "HubAddress | None":
         """Parse an address, or return None if `source` is a local path."""
         written = os.fspath(source)
         # One slash after `hf:` is accepted, because `Path` removes the second.
@@ -59,14 +59,14 @@ class Address:
         return f"hf://{self.repository}{revision}/{self.subpath}".rstrip("/")
 
 
-class Checkout:
+class HubCheckout:
     """One commit of a dataset on the Hub, opened for downloading.
 
     Opening it resolves the revision to `commit`, and lists the files. `path` is the dataset's
     path in the Hub's cache, which holds only the files that have been downloaded.
     """
 
-    def __init__(self, address: Address, *, progress: bool) -> None:
+    def __init__(self, address: HubAddress, *, progress: bool) -> None:
         from huggingface_hub import get_cached_repo_tree, snapshot_download
 
         self.address, self._progress = address, progress
@@ -78,7 +78,7 @@ class Checkout:
                 revision=address.revision,
                 # Every repository has .gitattributes, so the library never warns of no match.
                 allow_patterns=[f"{glob.escape(self._prefix)}meta/info.json", ".gitattributes"],
-                tqdm_class=slow_downloads(),
+                tqdm_class=delayed_bar_class(),
             )
             self._root = Path(folder)
             self.commit = commit = self._root.name
@@ -117,7 +117,7 @@ class Checkout:
         from huggingface_hub import hf_hub_download
 
         repository, commit = self.address.repository, self.commit
-        bars = slow_downloads()
+        bars = delayed_bar_class()
         download = partial(
             hf_hub_download, repository, repo_type="dataset", revision=commit, tqdm_class=bars
         )
@@ -144,7 +144,7 @@ class Checkout:
             ) from error
 
 
-def unfetched(path: Path) -> list[Episode]:
+def undownloaded(path: Path) -> list[Episode]:
     """Return the episodes of a partly downloaded ALOHA dataset that exist only on the Hub.
 
     ALOHA has no metadata that lists its episodes, so the source itself does not know of them.
@@ -185,5 +185,5 @@ def _may_be_read(file: str, subpath: str) -> bool:
     if parts[: len(folders)] != folders or len(parts) == len(folders):
         return False
     # A label file may name any file in its folder.
-    patterns = ["*"] if is_label_file(name) else [glob.escape(name), *companions(name)]
+    patterns = ["*"] if is_label_file(name) else [glob.escape(name), *companion_patterns(name)]
     return any(fnmatchcase(parts[len(folders)], pattern) for pattern in patterns)

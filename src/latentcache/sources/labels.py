@@ -15,7 +15,7 @@ from latentcache.errors import SourceError
 from latentcache.sources import Episode, EpisodeData, FramesInfo, Location, Source
 from latentcache.sources.io.images import decode_image, open_image, read_image
 from latentcache.sources.io.json_files import parse_json, parsing, read_lines, read_text
-from latentcache.sources.io.video import Video
+from latentcache.sources.io.video import VideoIndex
 from latentcache.sources.names import is_label_file
 
 
@@ -76,7 +76,7 @@ class LabelSource:
             Episode(number, f"sample_{number:06d}", 1) for number in range(len(self._samples))
         ]
         # Neighbouring samples usually share a video, or some of their images.
-        self._scan_video = lru_cache(64)(Video.scan)
+        self._scan_video = lru_cache(64)(VideoIndex.scan)
         self._probe_image = lru_cache(4096)(_probe_image)
 
     def locate(self, episode: Episode, camera: str | None) -> Location:
@@ -105,8 +105,10 @@ class LabelSource:
             infos = [self._probe_image(file) for file in files]
         else:
             video = self._scan_video(files[0])
-            if max(frames) >= len(video.shown):
-                raise SourceError(f"{files[0].name} has frames 0 to {len(video.shown) - 1} only")
+            if max(frames) >= len(video.frame_packets):
+                raise SourceError(
+                    f"{files[0].name} has frames 0 to {len(video.frame_packets) - 1} only"
+                )
             infos = [video.probe(frame, 1) for frame in frames]
         return infos[0]._replace(digest=digest([info.digest for info in infos]))
 
@@ -115,7 +117,7 @@ class LabelSource:
         if frames is None:
             yield from (decode_image(read_image(file)) for file in files)
         else:
-            decoded = self._scan_video(files[0]).pick(frames)
+            decoded = self._scan_video(files[0]).decode_frames(frames)
             yield from (decoded[frame][None] for frame in frames)
 
     def close(self) -> None:

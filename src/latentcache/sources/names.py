@@ -95,7 +95,7 @@ def at_most_one(found: Collection[Path], folder: Path, what: str) -> Path | None
     return next(iter(found), None)
 
 
-def companions(name: str) -> list[str]:
+def companion_patterns(name: str) -> list[str]:
     """Return glob patterns for the neighbouring files and folders that are read with `name`.
 
     They need not exist yet. A label file is not covered, because it may name any file.

@@ -28,14 +28,14 @@ def detect(path: Path) -> Source | None:
     if not frames_file.is_file():
         return None
     shape = npy_shape(frames_file)
-    if len(shape) != 5 or not RawFrames.fits(flat_npy(frames_file, by_episode=True)):
+    if len(shape) != 5 or not RawFrames.fits(open_npy(frames_file, by_episode=True)):
         raise SourceError(
             f"{frames_file} has shape {list(shape)}. Store it as [episodes, frames, height, "
             "width, 3], in uint8."
         )
     episodes, length = shape[:2]
     limits.require_count(episodes, limits.EPISODES, "episodes")
-    arrays, left_out = read_folder(folder, episodes, length)
+    arrays, left_out = open_npy_folder(folder, episodes, length)
     return ArraySource(
         format="frames-npy",
         path=folder,
@@ -46,7 +46,7 @@ def detect(path: Path) -> Source | None:
     )
 
 
-def read_folder(folder: Path, episodes: int, length: int) -> tuple[LazyArrays, dict[str, str]]:
+def open_npy_folder(folder: Path, episodes: int, length: int) -> tuple[LazyArrays, dict[str, str]]:
     """Open the `.npy` files whose shape starts with `[episodes, length]`, or one row fewer.
 
     Return those arrays by name, and for each other file the reason why it is left out. Hidden
@@ -63,7 +63,7 @@ def read_folder(folder: Path, episodes: int, length: int) -> tuple[LazyArrays, d
             left_out[file.stem] = "it is truncated, or holds pickled objects"
             continue
         if shape[:2] in ((episodes, length), (episodes, length - 1)) and shape[1]:
-            arrays[file.stem] = flat_npy(file, by_episode=True)
+            arrays[file.stem] = open_npy(file, by_episode=True)
         else:
             left_out[file.stem] = (
                 f"its shape, {list(shape)}, starts with neither [{episodes}, {length}] "
@@ -72,7 +72,7 @@ def read_folder(folder: Path, episodes: int, length: int) -> tuple[LazyArrays, d
     return arrays, left_out
 
 
-def flat_npy(file: Path, *, by_episode: bool) -> LazyArray:
+def open_npy(file: Path, *, by_episode: bool) -> LazyArray:
     """Open a `.npy` file of shape `[rows, ...]`, or with `by_episode`, `[episodes, rows, ...]`.
 
     Either way, the result has a single axis of rows, in which the episodes follow one another.

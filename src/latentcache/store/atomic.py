@@ -11,7 +11,7 @@ from latentcache._util.hashing import file_digest
 if TYPE_CHECKING:
     from filelock import BaseFileLock
 
-DRAFT_SUFFIX = ".tmp"
+TEMPORARY_SUFFIX = ".tmp"
 """The suffix of a temporary file that is still being written."""
 DATA_SUFFIX = ".safetensors"
 _NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
@@ -26,7 +26,7 @@ class AtomicFile:
 
     def __init__(self, folder: Path) -> None:
         make_folder(folder)
-        self.path = folder / f".{os.urandom(8).hex()}{DRAFT_SUFFIX}"
+        self.path = folder / f".{os.urandom(8).hex()}{TEMPORARY_SUFFIX}"
         self.file = self.path.open("xb+")
 
     def __enter__(self) -> Self:

@@ -12,14 +12,14 @@ from latentcache._util.paths import absolute
 from latentcache._util.types import Json
 from latentcache.errors import CacheError, UsageError
 from latentcache.store import atomic, jobs, tensorfile
-from latentcache.store.atomic import DATA_SUFFIX, DRAFT_SUFFIX
+from latentcache.store.atomic import DATA_SUFFIX, TEMPORARY_SUFFIX
 from latentcache.store.manifest import FORMAT, Manifest, Shard, Stream
 from latentcache.store.tables import IndexEntry, Table, table_to_index, unpack_json
 from latentcache.store.tensorfile import TensorFile
 
 STATS_NOTE = "stats-"
 """The prefix of the notes that hold a key's statistics."""
-SHARD_NOTE = "shard-"
+PARTITION_NOTE = "shard-"
 """The prefix of the notes in which the partitions of a `--shard` job report to each other."""
 _IGNORED_NAMES = ("lost+found", ".DS_Store")
 """Operating systems create these, so a folder that holds nothing else counts as empty."""
@@ -50,7 +50,7 @@ class CacheDir:
         if marker.is_file():
             self._read_json(marker)
             return True
-        names = [n for n in names if not (n.startswith(".") and n.endswith(DRAFT_SUFFIX))]
+        names = [n for n in names if not (n.startswith(".") and n.endswith(TEMPORARY_SUFFIX))]
         names = sorted(name for name in names if name not in _IGNORED_NAMES)
         if names or self.path.is_file():
             found = f"it holds {text.listing(names[:5])}" if names else "it is a file"
@@ -149,7 +149,7 @@ class CacheDir:
         if not atomic.is_intact(path):
             raise self.damaged(path, "its checksum fails" if path.exists() else "it is missing")
         file = TensorFile(path)
-        return {name: file.read(name) for name in file.layout}
+        return {name: file.read(name) for name in file.specs}
 
     def shard_path(self, lineage: str, digest: str) -> Path:
         return self.shards / lineage / f"{digest}{DATA_SUFFIX}"
@@ -168,7 +168,7 @@ class CacheDir:
                 raise ValueError(f"it has {size:,} bytes, and should have {shard.nbytes:,}")
             file = TensorFile(path)
             for name, spec in stream.tensors.items():
-                if file.layout.get(name) != (spec.dtype, (shard.rows, *spec.shape)):
+                if file.specs.get(name) != (spec.dtype, (shard.rows, *spec.shape)):
                     raise ValueError("its tensors are not those in the manifest")
         except (FileNotFoundError, ValueError) as error:
             problem = "it is missing" if isinstance(error, OSError) else error
@@ -192,9 +192,9 @@ class CacheDir:
         except (OSError, ValueError, TypeError):
             return {}
 
-    def shard_notes(self, prefix: str = "") -> dict[Path, Json]:
+    def partition_notes(self, prefix: str = "") -> dict[Path, Json]:
         """Return the notes of `--shard` partitions whose names continue with `prefix`."""
-        paths = sorted(self.notes.glob(f"{SHARD_NOTE}{prefix}*.json"))
+        paths = sorted(self.notes.glob(f"{PARTITION_NOTE}{prefix}*.json"))
         return {path: note for path in paths if (note := self.read_note(path.stem))}
 
     def write_note(self, name: str, note: Json) -> None:

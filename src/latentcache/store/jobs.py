@@ -63,7 +63,7 @@ def unfinished(cache: Path) -> list[Job]:
     return found
 
 
-def forget_dead(cache: Path, name: str) -> None:
+def forget_interrupted(cache: Path, name: str) -> None:
     """Delete the records of the interrupted jobs that have this name."""
     for job in unfinished(cache):
         if job.name == name and not job.is_running():
@@ -98,7 +98,7 @@ def running(
             atomic.make_folder(path.parent)
             lock.acquire()
             atomic.write(path, json.dumps(record).encode())
-            forget_dead(cache, name)
+            forget_interrupted(cache, name)
         yield report_progress
         path.unlink()
     finally:

@@ -107,7 +107,7 @@ class BlockCatalog:
 
     def _register(self, file: TensorFile) -> None:
         """Add the blocks that a file's receipt lists."""
-        _, shape = file.layout[next(iter(self._stream.tensors))]
+        _, shape = file.specs[next(iter(self._stream.tensors))]
         self._row_counts[file.path] = shape[0]
         self._receipts[file.path] = receipt = shards.read_receipt(file)
         self._blocks.update({block.input: _LocatedBlock(file, block) for block in receipt})
@@ -228,19 +228,19 @@ class PartOwner(NamedTuple):
     canary: str | None
 
 
-def label_path(folder: CacheDir, lineage: str) -> Path:
+def owner_path(folder: CacheDir, lineage: str) -> Path:
     """Return the path of the file that holds a lineage's `PartOwner`."""
     return folder.parts / lineage / _OWNER_FILE
 
 
-def write_label(folder: CacheDir, stream: Stream) -> None:
+def write_owner(folder: CacheDir, stream: Stream) -> None:
     """Record the owner of a stream's parts, unless that has been done."""
     owner = PartOwner(stream.encoder, stream.canary)
-    if not (path := label_path(folder, stream.lineage)).exists():
+    if not (path := owner_path(folder, stream.lineage)).exists():
         atomic.write(path, json.dumps(owner._asdict()).encode())
 
 
-def read_labels(folder: CacheDir) -> dict[str, PartOwner]:
+def read_owners(folder: CacheDir) -> dict[str, PartOwner]:
     """Return the owner of each folder of parts, by lineage."""
     owners = {}
     for path in sorted(folder.parts.glob(f"*/{_OWNER_FILE}")):
@@ -254,7 +254,7 @@ def discard_damaged_parts(folder: CacheDir, encoder: str | None) -> None:
 
     A job calls this before it relies on the parts that earlier jobs left.
     """
-    for lineage, owner in read_labels(folder).items():
+    for lineage, owner in read_owners(folder).items():
         if owner.encoder in (None, encoder):
             for path in (folder.parts / lineage).glob(f"*{DATA_SUFFIX}"):
                 with suppress(FileNotFoundError):

@@ -15,7 +15,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from latentcache._util.hashing import Hasher, digest, raw
+from latentcache._util.hashing import Hasher, array_bytes, digest
 from latentcache._util.types import Array
 from latentcache.store import tensorfile
 from latentcache.store.atomic import AtomicFile
@@ -132,7 +132,7 @@ def read_block(shard: TensorFile, block: Block, specs: Specs) -> Iterator[tuple[
         raise ChecksumError
 
 
-def is_sound(shard: TensorFile, block: Block, specs: Specs) -> bool:
+def block_is_intact(shard: TensorFile, block: Block, specs: Specs) -> bool:
     """Read a block, and return whether it matches its checksum."""
     try:
         for _ in read_block(shard, block, specs):
@@ -165,7 +165,7 @@ class BlockBuffer:
     def append(self, tensors: Mapping[str, Array], nonfinite: int = 0) -> None:
         """Add the same number of rows to each tensor. `nonfinite` of them hold NaN or infinity."""
         for name, array in tensors.items():
-            data = raw(array)
+            data = array_bytes(array)
             self._hashers[name].update(data)
             self._spools[name].write(data)
         self.rows += len(array)
@@ -238,7 +238,7 @@ class ShardWriter:
                 side_file.seek(0)
                 shutil.copyfileobj(side_file, file)
             for column in blocks_to_table(self._blocks).values():
-                file.write(raw(column))
+                file.write(array_bytes(column))
             file.seek(0)
             file.write(self._header(self._rows, len(self._blocks), self._header_bytes))
             return self._temporary.save_by_digest()

@@ -14,7 +14,7 @@ from typing import get_args
 import numpy as np
 
 from latentcache._util import text
-from latentcache._util.hashing import Hasher, digest, raw
+from latentcache._util.hashing import Hasher, array_bytes, digest
 from latentcache._util.kinds import StreamKind
 from latentcache._util.types import Array
 from latentcache.errors import CacheError, NotFoundError, UsageError, explain_disk_errors
@@ -24,7 +24,7 @@ from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Stream
 from latentcache.store.tables import Table, label_lines, segment_lists, task_lists
 from latentcache.store.tensorfile import TensorFile, numpy_dtype
-from latentcache.store.texts import SampleLabels, Segments, Tasks, read_sample, text_uid, texts_of
+from latentcache.store.texts import SampleLabels, Segments, Tasks, parse_labels, text_uid, texts_of
 
 _MEAN_KEY = re.compile(r"(?<=/)(mu|mean)$|^mu")
 """Matches the name of a posterior's mean, as in the key `vae/top/mu` or the imported `mu_v1`."""
@@ -56,13 +56,13 @@ class Snapshot:
         # Memory maps cannot be pickled, so the receiving process opens the files itself.
         return Snapshot, (self.folder, self.manifest)
 
-    def require_current(self) -> None:
+    def require_on_disk(self) -> None:
         """Raise `CacheError` if `gc` has deleted this version, or the cache has moved."""
         self.folder.require_version(self.manifest.version)
 
-    def rows(self, key: str) -> "StoredKey":
+    def stored_key(self, key: str) -> "StoredKey":
         """Return the object that reads a key's rows. The key may be abbreviated."""
-        self.require_current()
+        self.require_on_disk()
         key = text.resolve(key, self.keys, "key")
         if key not in self._stored_keys:
             name, tensor = self.keys[key]
@@ -96,9 +96,9 @@ class Snapshot:
 
     def sample(self, position: int) -> SampleLabels:
         """Return the labels of a labelled sample."""
-        return read_sample(self._label_lines[position])
+        return parse_labels(self._label_lines[position])
 
-    def name(self, positions: Array) -> str:
+    def name_episodes(self, positions: Array) -> str:
         """Return the words for these episodes in a message, such as "episodes 0-3, 7"."""
         return text.episode_list(self.numbers[positions].tolist(), self.manifest.unit)
 
@@ -232,7 +232,7 @@ class StoredKey:
         if self.stream.kind != "texts":
             lines, _ = _look_up(self.index, self.snapshot.uids[positions])
             checksums = checksums[lines]
-        return digest(self.stream.lineage, Hasher(raw(checksums)).hexdigest())
+        return digest(self.stream.lineage, Hasher(array_bytes(checksums)).hexdigest())
 
     def file(self, shard: int) -> TensorFile:
         return self.snapshot.file(self.stream, shard)
@@ -275,7 +275,7 @@ class StoredKey:
         start = self.start[position]
         return self.array(int(self.shard[position]), tensor)[start : start + self.counts[position]]
 
-    def line(self, line: int, tensor: str = "") -> Array:
+    def block_at(self, line: int, tensor: str = "") -> Array:
         """Return a read-only view of the block that one line of the index describes."""
         shard, start, rows = (int(self.index[name][line]) for name in ("shard", "start", "rows"))
         return self.array(shard, tensor)[start : start + rows]
@@ -297,7 +297,7 @@ class StoredKey:
 
     def text(self, words: str) -> Array:
         """Return a read-only view of one text's rows."""
-        return self.line(self.text_line(words))
+        return self.block_at(self.text_line(words))
 
     def clips(self, position: int) -> list[ClipInfo]:
         """Return the clips of one episode in a clip stream."""
@@ -318,11 +318,11 @@ class StoredKey:
         `alternative` is appended to the message, to offer the user a second remedy.
         """
         if len(missing := positions[~self.present[positions]]):
-            raise NotFoundError(f"{self.describe_lack(missing)}{alternative}.")
+            raise NotFoundError(f"{self.describe_missing(missing)}{alternative}.")
 
-    def describe_lack(self, positions: Array) -> str:
+    def describe_missing(self, positions: Array) -> str:
         """Return a message, without a final full stop, that says these episodes have no rows."""
-        numbers = self.snapshot.name(positions)
+        numbers = self.snapshot.name_episodes(positions)
         departed = self.snapshot.table["departed"][positions].any()
         return (
             f"{self.key} is partial: its rows for {numbers} were never made, or were withdrawn. "

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from latentcache._util.hashing import raw
+from latentcache._util.hashing import array_bytes
 from latentcache._util.types import Array
 
 TensorSpecs = Mapping[str, tuple[str, tuple[int, ...]]]
@@ -77,7 +77,7 @@ def pieces(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> Iterato
     # Tensors with wider types come first, so that each starts at a multiple of its item size.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
     yield memoryview(header({name: (a.dtype.name, a.shape) for name, a in ordered}, metadata))
-    yield from (raw(array) for _, array in ordered)
+    yield from (array_bytes(array) for _, array in ordered)
 
 
 class TensorFile:
@@ -100,9 +100,9 @@ class TensorFile:
         try:
             entries = json.loads(body)
             self.metadata: dict[str, str] = entries.pop("__metadata__", {})
-            self.layout = {n: (_DTYPES[e["dtype"]], tuple(e["shape"])) for n, e in entries.items()}
+            self.specs = {n: (_DTYPES[e["dtype"]], tuple(e["shape"])) for n, e in entries.items()}
             self.offsets = {n: data_start + int(e["data_offsets"][0]) for n, e in entries.items()}
-            ends = (self.offsets[name] + nbytes(*self.layout[name]) for name in entries)
+            ends = (self.offsets[name] + nbytes(*self.specs[name]) for name in entries)
             needed = max(ends, default=data_start)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError("its header is garbled") from error
@@ -111,13 +111,13 @@ class TensorFile:
 
     def read(self, name: str) -> Array:
         """Read a whole tensor into memory."""
-        dtype, shape = self.layout[name]
+        dtype, shape = self.specs[name]
         count, offset = math.prod(shape), self.offsets[name]
         return np.fromfile(self.path, numpy_dtype(dtype), count, offset=offset).reshape(shape)
 
     def map(self, name: str) -> Array:
         """Return a read-only view of a tensor, whose pages are read from disk as they are used."""
-        dtype, shape = self.layout[name]
+        dtype, shape = self.specs[name]
         return np.ndarray(shape, numpy_dtype(dtype), self._memory, self.offsets[name])
 
     @cached_property

@@ -50,6 +50,6 @@ class SampleLabels(NamedTuple):
         return json.dumps(self._asdict(), sort_keys=True, separators=(",", ":"))
 
 
-def read_sample(line: str) -> SampleLabels:
+def parse_labels(line: str) -> SampleLabels:
     """Parse the result of `SampleLabels.line`. An ordinary episode's empty line gives no labels."""
     return SampleLabels(**json.loads(line)) if line else SampleLabels({}, (), None)

@@ -157,7 +157,7 @@ def _read_statistics(file: TensorFile, contract: Contract) -> tuple[dict[str, St
         return stats, {name: read(f"columns/{name}", "low", "mean", "high") for name in columns}
     except KeyError as error:
         raise BundleError(
-            f"Its statistics lack {error}, and hold {text.listing(file.layout)}. Export it again."
+            f"Its statistics lack {error}, and hold {text.listing(file.specs)}. Export it again."
         ) from None
 
 

@@ -12,7 +12,7 @@ from latentcache._util.types import Array, Json
 from latentcache.bundle.contract import FieldKind, FieldSpec, KeySpec
 from latentcache.cache import Cache
 from latentcache.errors import UsageError
-from latentcache.sampling.compute_stats import measure
+from latentcache.sampling.compute_stats import compute_stats
 from latentcache.sampling.fields import Goal, RowField, Text, Window
 from latentcache.sampling.samples import Samples
 from latentcache.store.snapshot import Snapshot
@@ -39,8 +39,8 @@ class TrainingData:
     """Each column's lowest and highest value, for a cache that lacks the training episodes."""
 
     def __post_init__(self) -> None:
-        self.snapshot = self.samples._bound.spec.snapshot
-        self.episodes = self.samples._bound.episodes
+        self.snapshot = self.samples._query.spec.snapshot
+        self.episodes = self.samples._query.episodes
         """The positions in the cache of the training episodes."""
 
     def samples_of(self, episodes: Array, *, for_replay: bool = False) -> Samples:
@@ -58,7 +58,7 @@ class TrainingData:
         """Return the entry of `provenance.json` that says which cache and episodes were used."""
         numbers = self.snapshot.numbers[self.episodes].tolist()
         cache = {"name": self.snapshot.folder.path.name, "version": self.snapshot.manifest.version}
-        lineages = {name: self.snapshot.rows(name).stream.lineage for name in self.keys}
+        lineages = {name: self.snapshot.stored_key(name).stream.lineage for name in self.keys}
         return {"cache": cache | {"episodes": text.spans(numbers), "lineages": lineages}}
 
     def statistics(self) -> dict[str, Array]:
@@ -67,11 +67,15 @@ class TrainingData:
         for name, stats in self.samples.stats.items():
             arrays |= {f"fields/{name}/mean": stats.mean, f"fields/{name}/std": stats.std}
         for name in (name for name, key in self.keys.items() if key.kind == "column"):
-            rows = self.snapshot.rows(name)
+            rows = self.snapshot.stored_key(name)
             # The statistics of "minmax" are the middle of the range and half its width.
-            span = measure(rows, self.episodes, "minmax")
+            span = compute_stats(rows, self.episodes, "minmax")
             low, high = (self.ranges or {}).get(name, (span.mean - span.std, span.mean + span.std))
-            values = {"low": low, "mean": measure(rows, self.episodes, "zscore").mean, "high": high}
+            values = {
+                "low": low,
+                "mean": compute_stats(rows, self.episodes, "zscore").mean,
+                "high": high,
+            }
             arrays |= {f"columns/{name}/{part}": np.asarray(values[part]) for part in values}
         return arrays
 
@@ -80,7 +84,7 @@ class TrainingData:
         stated: float | None = self.snapshot.manifest.source["fps"]
         if "timestamp" not in self.snapshot.keys:
             return stated
-        rows = self.snapshot.rows("timestamp")
+        rows = self.snapshot.stored_key("timestamp")
         timed = self.episodes[rows.present[self.episodes]][:_MOST_EPISODES_TIMED].tolist()
         by_episode = (np.diff(rows.episode(position).ravel().astype(float)) for position in timed)
         intervals = np.concatenate([[], *by_episode])
@@ -102,11 +106,11 @@ def describe(
         raise UsageError('inputs is empty. Name the fields that the policy takes: ["context"].')
     groups = [_field_names(group) for group in (*listed, target)]
     origins = {name: _origin(samples, name) for group in groups for name in group}
-    query = samples._bound
+    query = samples._query
     fields = {name: samples.fields[name] for name, _ in origins.values()}
     for name, field in fields.items():
         if isinstance(field, Text):  # Texts stay padded to the length that they had in training.
-            fields[name] = replace(field, tokens=query.readers[name].rows)
+            fields[name] = replace(field, tokens=query.readers[name].rows_per_sample)
     samples = _derive(samples, episodes=query.episodes, fields=fields, training=False)
     batch = next(samples.batches(1, numpy=True, world_size=1))
     specs = [[_field_spec(samples, n, *origins[n], batch[n][0]) for n in group] for group in groups]
@@ -121,7 +125,7 @@ def describe(
 
 def _derive(samples: Samples, **changes: Any) -> Samples:
     """Return samples with a changed `SampleSpec` and the same statistics."""
-    query = samples._bound
+    query = samples._query
     return Samples(replace(query.spec, **changes), lambda key, method: query.stats[key, method])
 
 
@@ -135,7 +139,7 @@ def _field_names(group: Any) -> list[str]:
 def _origin(samples: Samples, name: str) -> tuple[str, str | None]:
     """Return the field behind an entry of a batch, and which of its masks the entry is, if any."""
     usable: dict[str, tuple[str, str | None]] = {}
-    for field, reader in samples._bound.readers.items():
+    for field, reader in samples._query.readers.items():
         if kind := _KINDS.get(type(samples.fields[field])):
             usable[field] = field, None
             for mask in ["nan"] if kind == "goal" else ["nan", "pad"]:
@@ -151,7 +155,7 @@ def _origin(samples: Samples, name: str) -> tuple[str, str | None]:
 
 def _field_spec(samples: Samples, name: str, origin: str, mask: Any, example: Array) -> FieldSpec:
     """Describe the batch entry `name` of the field `origin`. `example` is one sample's value."""
-    field, transform = samples.fields[origin], samples._bound.values[origin]
+    field, transform = samples.fields[origin], samples._query.transforms[origin]
     offsets = [0]
     if isinstance(field, Window):
         offsets = np.add.outer(np.array(field.offsets), range(field.block or 1)).ravel().tolist()
@@ -159,7 +163,7 @@ def _field_spec(samples: Samples, name: str, origin: str, mask: Any, example: Ar
     return FieldSpec(
         name=name,
         kind=_KINDS[type(field)],
-        keys=[view.table.rows.key for view in transform.views],
+        keys=[view.store.stored.key for view in transform.views],
         offsets=offsets,
         mask=mask,
         fill=None if nan == "drop" else 0.0 if nan == "mask" else float(nan),
@@ -171,7 +175,7 @@ def _field_spec(samples: Samples, name: str, origin: str, mask: Any, example: Ar
 
 def _key_specs(snapshot: Snapshot, key: str) -> dict[str, KeySpec]:
     """Describe a key. If it is a head's output, its ancestors come first in the result."""
-    rows = snapshot.rows(key)
+    rows = snapshot.stored_key(key)
     stream = rows.stream
     if stream.kind == "samples" or snapshot.manifest.source["imported"]:
         raise UsageError(

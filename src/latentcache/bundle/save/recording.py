@@ -46,7 +46,7 @@ def record(data: TrainingData, policy: PolicyCaller, dataset: Path) -> Json:
         position, episode = _unchanged_episode(data, source)
         cases = list(_cases(data, position, policy))
         _add_observations(cases, policy.contract, source, episode)
-    files = {key: snapshot.rows(key).stream.canary for key in data.keys}
+    files = {key: snapshot.stored_key(key).stream.canary for key in data.keys}
     canaries = {key: snapshot.folder.read_table(file) for key, file in files.items() if file}
     return {"cases": cases, "device": policy.device.type, "canaries": canaries}
 
@@ -57,8 +57,10 @@ def _unchanged_episode(data: TrainingData, source: Source) -> tuple[int, Episode
     Returns its position in the cache, and the episode in the source.
     """
     episodes = {episode.number: episode for episode in source.episodes}
-    keys = [data.snapshot.rows(name) for name, key in data.keys.items() if key.kind == "frames"]
-    for position in np.unique(data.samples._bound.index.episodes).tolist():
+    keys = [
+        data.snapshot.stored_key(name) for name, key in data.keys.items() if key.kind == "frames"
+    ]
+    for position in np.unique(data.samples._query.index.episodes).tolist():
         episode = episodes.get(int(data.snapshot.numbers[position]))
         if episode and scan_if_unchanged(source, episode, keys, position):
             return position, episode
@@ -73,7 +75,7 @@ def _cases(data: TrainingData, position: int, policy: PolicyCaller) -> Iterator[
     snapshot, contract = data.snapshot, policy.contract
 
     def step(keys: Collection[str], frame: int) -> Json:
-        blocks = {key: snapshot.rows(key).episode(position) for key in keys}
+        blocks = {key: snapshot.stored_key(key).episode(position) for key in keys}
         # A column may have one row fewer than the episode has frames.
         rows = {key: to_tensor(block[min(frame, len(block) - 1)]) for key, block in blocks.items()}
         return {"rows": rows, "frame": frame}
@@ -94,7 +96,9 @@ def _cases(data: TrainingData, position: int, policy: PolicyCaller) -> Iterator[
             "steps": {at: step([key for key in read if at in read[key]], at) for at in frames},
             "goal": step(contract.offsets("goal"), frame + goal_offset),
             "task": task,
-            "text": {k: to_tensor(snapshot.rows(k).text(task)) for k in contract.offsets("text")},
+            "text": {
+                k: to_tensor(snapshot.stored_key(k).text(task)) for k in contract.offsets("text")
+            },
             "actions": actions,
             "draws_noise": not np.allclose(actions, other_actions, rtol=1e-4, atol=1e-6),
         }

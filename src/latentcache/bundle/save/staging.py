@@ -83,7 +83,7 @@ def _swap(new: Path, out: Path) -> None:
             audit = checksums.audit(out)
             edited = audit.changed + audit.unexpected
         except BundleError:
-            edited = [checksums.SUMS]
+            edited = [checksums.CHECKSUMS]
         if not _exchange(new, out):
             backup = out.rename(backup_path(out))
             try:

@@ -76,7 +76,7 @@ def score(policy: PolicyCaller, samples: Samples, mean: Array) -> Json:
             predictions.append(policy.act(batch)[:, 0])
             targets.append(policy.target_actions(batch)[:, 0])
     target = np.concatenate(targets).astype(float)
-    query = samples._bound
+    query = samples._query
     return {
         "episodes": text.spans(query.spec.snapshot.numbers[query.episodes].tolist()),
         "columns": policy.contract.actions,

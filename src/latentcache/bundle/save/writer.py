@@ -139,7 +139,7 @@ class BundleWriter:
 
         maker = add("build", options.build)
         call = options.call and add("call", options.call)
-        sources.add_files(options.files, but=self._out)
+        sources.add_files(options.files, exclude=self._out)
         sources.write(self.root / directory.RUNTIME)
         self._libraries |= sources.libraries
         factory = FactoryCall.store(maker, options.args, self.root, all_files=False)
@@ -222,7 +222,7 @@ class BundleWriter:
         marker = {"format": directory.FORMAT, "created": created, "versions": versions}
         write_json(self.root / directory.MARKER, marker)
         write_json(self.root / directory.MANIFEST, self._manifest)
-        checksums.write_sums(self.root)
+        checksums.write_checksums(self.root)
         bundle = BundleDir(self.root)
         self.report = check.check_files(bundle)
         check.add_replay(self.report, bundle, str(self._device), timed=False)

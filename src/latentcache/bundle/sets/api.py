@@ -95,7 +95,7 @@ def _add_run(
     writer: BundleWriter, run: TrainingRun, write_pickles: bool, trust_code: bool, progress: bool
 ) -> tuple[str, Json]:
     """Load a run's checkpoint and write its policy's folder. Return its label and its card."""
-    config = run.entry
+    config = run.config
     options = SaveOptions(
         **{name: getattr(config, name) for name in _SAVE_KEYS},
         source=config.dataset,

@@ -65,7 +65,7 @@ def read_checkpoint(file: Path, importer: BundleImporter, main: str) -> Training
             opened.seek(0)
             if file.suffix == ".safetensors":
                 stored = TensorFile(Path(f"/dev/fd/{opened.fileno()}"))
-                weights = {name: to_tensor(stored.read(name)) for name in stored.layout}
+                weights = {name: to_tensor(stored.read(name)) for name in stored.specs}
                 content: Any = {**stored.metadata, "model": weights}
             else:
                 content = _unpickle(opened, importer, main)

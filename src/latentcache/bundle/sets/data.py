@@ -23,7 +23,7 @@ from latentcache.errors import BundleError, SourceError, UsageError
 from latentcache.pipeline.api import encode
 from latentcache.sampling.fields import Field, Goal, Text, Window
 from latentcache.sampling.stats import Stats
-from latentcache.scan.location import as_written, resolve_source
+from latentcache.scan.location import portable_source, resolve_source
 from latentcache.scan.selection import Selection
 from latentcache.sources import Episode, Source, open_source
 from latentcache.sources.base import explain_read_errors
@@ -65,7 +65,9 @@ def describe_run(
     groups: dict[str, InputGroup] = {}
     vectors = {"proprio": (config.proprio_fields, past), "action": (config.act_fields, future)}
     for group, (columns, offsets) in vectors.items():
-        widths = [int(np.prod(cache.train._snapshot.rows(name).spec.shape)) for name in columns]
+        widths = [
+            int(np.prod(cache.train._snapshot.stored_key(name).spec.shape)) for name in columns
+        ]
         pairs = zip(columns, _normalizers(config, group, policy, widths), strict=True)
         windows = {f"{group}:{n}": Window(n, offsets, block=1, normalize=how) for n, how in pairs}
         fields |= windows
@@ -123,7 +125,7 @@ def _encode_cache(config: RunConfig, scratch: Path, progress: bool) -> RunCache:
         raise UsageError(
             "without a cache, `val` cannot be a share. Name the episodes, as in [3, 7]."
         )
-    dataset = as_written(str(config.dataset))
+    dataset = portable_source(str(config.dataset))
     with _open_dataset(config) as source:
         picked = Selection.parse(config.val).pick(source.episodes)
     episodes = [episode.number for episode in (picked[:1] if config.val is None else picked)]
@@ -202,7 +204,7 @@ def _statistic(given: Any, policy: nn.Module) -> Any:
 
 def _require_tokens(config: RunConfig, cache: Cache, views: list[str]) -> None:
     """Raise if the run's `tokens` is not the number of tokens in one frame, over all views."""
-    shape = cache._snapshot.rows(views[0]).spec.shape
+    shape = cache._snapshot.stored_key(views[0]).spec.shape
     per_view = shape[0] if len(shape) > 1 else 1
     if config.tokens not in (None, per_view * len(views)):
         raise BundleError(

@@ -85,7 +85,7 @@ class TrainingRun:
     """One run of a set file, with its checkpoint found and its references resolved."""
 
     name: str
-    entry: RunConfig
+    config: RunConfig
     checkpoint: Path
     hydra_yaml: bytes | None
     """The bytes of the run's Hydra config, if it has one."""

@@ -95,7 +95,7 @@ def _choose_streams(context: ExportContext) -> tuple[list[StoredKey], StoredKey]
     # Prefer the texts that the user named, and then those of the same encoder.
     found = [s for s in context.latents if s.stream.kind == "texts" and len(s.spec.shape) == 1]
     named = [stored for stored in found if stored.key in context.named]
-    same_encoder = [snapshot.rows(key) for key in snapshot.keys if key == f"{wan}/task"]
+    same_encoder = [snapshot.stored_key(key) for key in snapshot.keys if key == f"{wan}/task"]
     remedy = "Encode with a folder that has `text_encoder`"
     texts = context.only("the texts", named or same_encoder or found, remedy)
     for video in videos:
@@ -107,7 +107,7 @@ def _choose_streams(context: ExportContext) -> tuple[list[StoredKey], StoredKey]
                 f"LingBot-VA takes sides that are multiples of "
                 f"{size[0] // height * _TRANSFORMER_PATCH}, and {video.key} was encoded at "
                 f"{size[0]}x{size[1]}, a grid of {height}x{width}, in "
-                f"{snapshot.name(context.everything)}. Encode again with such a --size."
+                f"{snapshot.name_episodes(context.everything)}. Encode again with such a --size."
             )
     return videos, texts
 

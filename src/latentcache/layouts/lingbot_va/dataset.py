@@ -165,7 +165,7 @@ def _fill_in_segments(source: LeRobotSource, stage: Stage, tasks: Mapping[int, s
     for record in before:
         number = int(record["episode_index"])
         task = tasks.get(number) or next(iter(source.meta.records[number].tasks), "")
-        original = source.meta.own_segments(record)
+        original = source.meta.original_segments(record)
         spans = original or [{"start_frame": 0, "end_frame": record["length"]}]
         config = [s | {"action_text": task} if s.get("action_text") is None else s for s in spans]
         after.append(record | {"action_config": config})

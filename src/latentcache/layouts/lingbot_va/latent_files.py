@@ -24,7 +24,7 @@ def latent_file(episode: int, chunk_size: int, camera: str, start: int, end: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reference:
+class ReferenceLatents:
     """The content of a latent file, or of `empty_emb.pt`, which has only a text's embedding."""
 
     path: Path
@@ -41,21 +41,21 @@ class Reference:
     text: str | None = None
 
 
-def read_reference(path: Path) -> Reference:
+def read_reference(path: Path) -> ReferenceLatents:
     """Read a latent file. A file with a single tensor is taken as the empty text's embedding."""
     if not path.is_file():
         raise SourceError(f"There is no file {path}. Name a latent file, or empty_emb.pt.")
     saved = load_torch(path)
     try:
         if not isinstance(saved, dict):
-            return Reference(path=path, embedding=_to_matrix(saved), text="")
+            return ReferenceLatents(path=path, embedding=_to_matrix(saved), text="")
         ids = [int(frame) for frame in saved["frame_ids"]]
         frames = range(ids[0], ids[-1] + 1, ids[1] - ids[0] if len(ids) > 1 else 1)
         if list(frames) != ids or ids[0] < 0:
             raise ValueError("`frame_ids` do not ascend evenly from 0 or more")
         grid, tokens = [int(saved[name]) for name in _GRID], _to_matrix(saved["latent"])
         named = re.search(r"episode_(?P<episode>[0-9]+)_(?P<start>[0-9]+)_[0-9]+", path.name)
-        return Reference(
+        return ReferenceLatents(
             path=path,
             video=tokens.reshape(*grid, tokens.shape[1]).transpose(0, 3, 1, 2),
             frames=frames,

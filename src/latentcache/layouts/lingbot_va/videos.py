@@ -10,7 +10,7 @@ import numpy as np
 
 from latentcache._util.types import Array
 from latentcache.sources import Episode
-from latentcache.sources.io.video import Video, open_video
+from latentcache.sources.io.video import VideoIndex, open_video
 from latentcache.sources.lerobot.dataset import LeRobotSource
 
 _FRAMES_FOR_STATISTICS = 8
@@ -40,23 +40,25 @@ def write_video(source: LeRobotSource, episode: Episode, camera: str, target: Pa
         output.mux(stream.encode())
 
 
-def _is_self_contained(video: Video, first: int, count: int) -> bool:
+def _is_self_contained(video: VideoIndex, first: int, count: int) -> bool:
     """Return whether these frames' packets are consecutive, and start with a keyframe."""
-    packets = video.shown[first : first + count]
-    return bool(packets[0] == video.entry(first) == packets.min() == packets.max() - count + 1)
+    packets = video.frame_packets[first : first + count]
+    return bool(
+        packets[0] == video.keyframe_for(first) == packets.min() == packets.max() - count + 1
+    )
 
 
-def _copy_packets(video: Video, first: int, count: int, output: Any, rate: Fraction) -> None:
+def _copy_packets(video: VideoIndex, first: int, count: int, output: Any, rate: Fraction) -> None:
     """Copy the packets of `count` frames, and give frame i the timestamp i / fps."""
     # Packets are stored in decoding order, which may differ from the order of the frames.
-    frames = np.argsort(video.shown[first : first + count])
+    frames = np.argsort(video.frame_packets[first : first + count])
     # Decoding times are shifted back by this much, so that none is later than its display time.
     delay = int((np.arange(count) - frames).max())
     with open_video(video.path) as container:
         original = container.streams.video[0]
         stream = output.add_stream_from_template(original, opaque=True)
         stream.time_base = 1 / rate
-        packets = (p for p in video.packets_from(container, video.entry(first)) if p.size)
+        packets = (p for p in video.packets_from(container, video.keyframe_for(first)) if p.size)
         for position, (frame, packet) in enumerate(zip(frames.tolist(), packets, strict=False)):
             packet.stream, packet.time_base = stream, 1 / rate
             packet.pts, packet.dts, packet.duration = frame, position - delay, 1
@@ -89,7 +91,7 @@ def sample_frames(source: LeRobotSource, episode: Episode, camera: str) -> Array
     wanted = set(np.linspace(0, episode.length - 1, _FRAMES_FOR_STATISTICS).astype(int).tolist())
     if source.is_video(camera):
         video, first = source.find_frames(episode, camera)
-        picked = list(video.pick(first + frame for frame in wanted).values())
+        picked = list(video.decode_frames(first + frame for frame in wanted).values())
     else:
         frames = itertools.chain.from_iterable(source.frames(episode, camera))
         picked = [pixels for number, pixels in enumerate(frames) if number in wanted]

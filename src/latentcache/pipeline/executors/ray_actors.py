@@ -167,7 +167,7 @@ class _Actor:
         if spec.checkpoint and spec.hub_name and not spec.checkpoint.weight_files():
             spec = replace(spec, checkpoint=download(spec.hub_name, spec.checkpoint.folder.name))
         # Prefer the user's own folder if this node has the same code there, as data may lie in it.
-        if root := self._code.home() or self._write_code():
+        if root := self._code.local_root() or self._write_code():
             sys.path.insert(0, str(root))
             if isinstance(spec.module, Path):
                 spec = replace(spec, module=root / f"{self._module.replace('.', '/')}.py")

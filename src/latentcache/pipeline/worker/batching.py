@@ -19,7 +19,7 @@ from latentcache._util import text
 from latentcache._util.arrays import to_array
 from latentcache._util.kinds import Reads
 from latentcache._util.types import Array
-from latentcache.encoders.base import COUNTS, Batch, Encoder, Outputs, join
+from latentcache.encoders.base import COUNTS, Encoder, EncoderBatch, Outputs, concatenate
 from latentcache.encoders.kinds import ClipEncoder
 from latentcache.errors import EncoderError, warn
 from latentcache.pipeline.tasks import Task
@@ -80,7 +80,7 @@ class Batcher:
             self._fetch(self._encode(batch))()
         return (time.perf_counter() - started) / count
 
-    def _timing_batch(self, first: Items) -> tuple[Batch, int]:
+    def _timing_batch(self, first: Items) -> tuple[EncoderBatch, int]:
         """Return a batch to time the model on, and the number of items in it."""
         enough_for_a_cpu = 4 if isinstance(first, np.ndarray) else 1
         count = enough_for_a_cpu if self.on_cpu else self._batch_size(first)
@@ -109,7 +109,7 @@ class Batcher:
                 items = items[room:]
         yield from filling.values()
 
-    def _stack(self, chunks: Sequence[Items]) -> Batch:
+    def _stack(self, chunks: Sequence[Items]) -> EncoderBatch:
         if not isinstance(first := chunks[0], np.ndarray):
             return [item for chunk in chunks for item in chunk]
         shape = (sum(map(len, chunks)), *first.shape[1:])
@@ -117,7 +117,7 @@ class Batcher:
         np.concatenate(chunks, out=batch.numpy())
         return batch
 
-    def _encode(self, batch: Batch) -> Outputs:
+    def _encode(self, batch: EncoderBatch) -> Outputs:
         """Encode a batch, in several slices if it has to be smaller to fit in memory."""
         results, done = [], 0
         while done < len(batch):
@@ -125,7 +125,7 @@ class Batcher:
             if outputs := self._try(partial(self.encoder.encode, items), len(items), least=1):
                 results.append(outputs)
                 done += len(items)
-        return join(results) if len(results) > 1 else results[0]
+        return concatenate(results) if len(results) > 1 else results[0]
 
     def _try(self, encode: Callable[[], Outputs], count: int, *, least: int) -> Outputs | None:
         """Encode `count` items. If memory runs out, halve the batch size for good, and return None.
@@ -235,7 +235,7 @@ class _EpisodeClips:
     """
 
     def __init__(self, task: Task) -> None:
-        self.unwritten = deque(map(_ClipProgress, task.cuts))
+        self.unwritten = deque(map(_ClipProgress, task.clips))
         self._unstarted = deque(sorted(self.unwritten, key=lambda clip: clip.span.start))
         self._started: list[_ClipProgress] = []
         self._numbers = iter(wanted_frames(task).tolist())
@@ -300,7 +300,7 @@ class ClipBatcher(Batcher):
         if clip.finished:
             clip.state.clear()
 
-    def _timing_batch(self, first: Items) -> tuple[Batch, int]:
+    def _timing_batch(self, first: Items) -> tuple[EncoderBatch, int]:
         count = self.encoder.canary_frames
         return [self._stack([first[:1]] * count)], count
 

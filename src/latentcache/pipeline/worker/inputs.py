@@ -8,7 +8,7 @@ import numpy as np
 
 from latentcache._util.types import Array
 from latentcache.encoders.base import Encoder
-from latentcache.encoders.kinds import Sample, SampleEncoder
+from latentcache.encoders.kinds import PreparedSample, SampleEncoder
 from latentcache.encoders.variants import prepare_variants
 from latentcache.pipeline.tasks import Task, TaskInputs
 from latentcache.scan.scanner import read_frames
@@ -28,7 +28,7 @@ class InputChunk(NamedTuple):
     def nbytes(self) -> int:
         if isinstance(self.items, np.ndarray):
             return self.items.nbytes
-        samples = (item for item in self.items if isinstance(item, Sample))
+        samples = (item for item in self.items if isinstance(item, PreparedSample))
         return sum(image.nbytes for sample in samples for image in sample.images)
 
 
@@ -56,5 +56,5 @@ def read_items(inputs: TaskInputs, task: Task, encoder: Encoder) -> Iterator[Ite
 
 def wanted_frames(task: Task) -> Array:
     """Return the numbers of the frames that a task needs, in ascending order and each once."""
-    spans = [clip.frames for clip in task.cuts] or [range(task.episode.length)]
+    spans = [clip.frames for clip in task.clips] or [range(task.episode.length)]
     return np.unique(np.concatenate([np.arange(s.start, s.stop, s.step) for s in spans]))

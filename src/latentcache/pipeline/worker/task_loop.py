@@ -114,7 +114,7 @@ def _run(batcher: Batcher, inputs: TaskInputs, tasks: list[Task], to: Destinatio
         frames=lambda task: task.items,
         threads=inputs.scanner.threads,
         ahead=_BYTES_AHEAD_PER_THREAD,
-        weigh=lambda chunk: chunk.nbytes if isinstance(chunk, InputChunk) else 0,
+        size_of=lambda chunk: chunk.nbytes if isinstance(chunk, InputChunk) else 0,
     )
     writes: deque[Future[Any]] = deque()
     with ThreadPoolExecutor(1, "latentcache-write") as writer, closing(reader.pieces()) as decoded:

@@ -51,7 +51,7 @@ class RowWriter:
         self._items_done: Counter[Task] = Counter()
         self._writers: dict[str, parts.PartWriter] = {}
         for name, stream in {task.name: task.stream for task in tasks}.items():
-            parts.write_label(folder, stream)
+            parts.write_owner(folder, stream)
             self._writers[name] = parts.PartWriter(folder, stream)
 
     def write(self, task: Task, tensors: Mapping[str, Array], items: int) -> None:
@@ -71,7 +71,7 @@ class RowWriter:
         bad_rows = {row for rows in tensors.values() for row in nonfinite_rows(rows).tolist()}
         if bad_rows and (stream.encoder or task.name in self._finite):
             row = min(bad_rows)
-            frame = tensors[RECORD][row, -1] if task.cuts else buffer.rows + row
+            frame = tensors[RECORD][row, -1] if task.clips else buffer.rows + row
             self._refuse_nonfinite(task, frame)
             return
         buffer.append(tensors, len(bad_rows))

@@ -32,7 +32,7 @@ class Reader(ABC):
 
     suffixes: list[str]
     """The reader adds `<field><suffix>` to a batch for each of these, such as `_is_pad`."""
-    rows = 1
+    rows_per_sample = 1
     """The number of rows that it reads for one sample."""
 
     @abstractmethod
@@ -54,7 +54,7 @@ class OffsetReader(Reader):
     def __init__(self, transform: FieldTransform, peers: list[FieldTransform], pad: bool) -> None:
         """The reader stays within the rows that all of `peers` have. They include `transform`."""
         self.transform, self._pad = transform, pad
-        counts = (store.rows.counts for peer in peers for store in peer.stores)
+        counts = (store.stored.counts for peer in peers for store in peer.stores)
         self._last: Array = reduce(np.minimum, counts) - 1
         """The last row of each episode that can be read."""
         self.suffixes = [*transform.suffixes, "_is_pad"] if pad else [*transform.suffixes]

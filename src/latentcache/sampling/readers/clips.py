@@ -55,7 +55,7 @@ class ClipReader(Reader):
         self.transform, self._episodes = transform, clips.episodes
         longest, step = int(clips.latents.max()), clips.frames_per_latent
         length = field.latents or longest
-        if transform.stores[0].rows.stream.kind == "clips":
+        if transform.stores[0].stored.stream.kind == "clips":
             if length < longest and not step:
                 raise UsageError(
                     f"{clips.key} has clips of {longest} latents, and its encoder is not known to "
@@ -73,7 +73,7 @@ class ClipReader(Reader):
                 f"The encoder of {clips.key} is not known to be causal, so no frames lie between "
                 f"its latents. Take {transform.name!r} with a Window, from the clip's first frame."
             )
-        self.rows = self._offsets.size
+        self.rows_per_sample = self._offsets.size
 
     def nan_clips(self) -> Array:
         """Return, for each clip, whether it must be dropped for NaN or infinity in its rows."""

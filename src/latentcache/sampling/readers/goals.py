@@ -101,7 +101,7 @@ class GoalReader(base.OffsetReader):
         """Number the frames that a random goal can be: those with a usable row in every peer."""
         store, name = self.transform.stores[0], self.transform.name
         readers = [WindowReader(Window(""), peer, pad=False) for peer in peers]
-        frames = FrameIndex(store.blocks, store.rows.snapshot.lengths, readers)
+        frames = FrameIndex(store.blocks, store.stored.snapshot.lengths, readers)
         if not frames.size:
             raise UsageError(f"Every row of {name!r} holds NaN or infinity. Name another key.")
         return frames

@@ -21,7 +21,7 @@ class LabelReader(Reader):
         for position in episodes.tolist():
             labels = snapshot.sample(position).labels
             if (value := text.nested(labels, field.name)) not in field.classes:
-                where = snapshot.name(np.array([position]))
+                where = snapshot.name_episodes(np.array([position]))
                 raise NotFoundError(
                     f"There is no label {field.name!r} in {where}. Use one of: "
                     f"{text.listing(labels)}, or select the samples that have it."

@@ -22,9 +22,9 @@ class TextReader(Reader):
         self.transform = transform
         self._token_counts = transform.stores[0].counts
         self._dropout = field.dropout if training else 0
-        stored, longest = transform.stores[0].rows, int(self._token_counts.max())
-        self.rows = field.tokens or longest
-        if self.rows < longest:
+        stored, longest = transform.stores[0].stored, int(self._token_counts.max())
+        self.rows_per_sample = field.tokens or longest
+        if self.rows_per_sample < longest:
             raise UsageError(
                 f"{stored.key} has a text of {longest} tokens, and its rows hold only as a whole. "
                 f"Give tokens={longest} or more, or encode with a lower --max-tokens."
@@ -52,4 +52,4 @@ class TextReader(Reader):
             blocks[indices.context.draw("dropout") < self._dropout * 2**32] = self._empty_block
         first = SampleIndices(indices.context, blocks, np.zeros_like(blocks))
         counts = self._token_counts[blocks]
-        return plan_ragged(self.transform, first, np.arange(self.rows), counts, backend)
+        return plan_ragged(self.transform, first, np.arange(self.rows_per_sample), counts, backend)

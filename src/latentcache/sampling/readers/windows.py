@@ -18,7 +18,7 @@ class WindowReader(OffsetReader):
         offsets = np.array(field.offsets, np.int64)
         self._time_shape = offsets.shape
         self._offsets = np.add.outer(offsets, np.arange(field.block)) if field.block else offsets
-        self.rows = self._offsets.size
+        self.rows_per_sample = self._offsets.size
 
     def valid_range(self) -> ValidRange | None:
         return self._range_for(int(self._offsets.min()), int(self._offsets.max()))

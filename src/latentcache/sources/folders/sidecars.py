@@ -12,7 +12,7 @@ from pathlib import Path
 from latentcache.sources.io.arrays import LazyArray, LazyArrays
 from latentcache.sources.io.json_files import parsing, read_text
 from latentcache.sources.names import visible_files
-from latentcache.sources.npy import flat_npy, is_pickled, read_npz
+from latentcache.sources.npy import is_pickled, open_npy, read_npz
 
 _SUFFIXES = (".npz", ".npy", ".txt")
 _TASK_FILES = ("task.txt", "instruction.txt")
@@ -49,7 +49,7 @@ def read_arrays(files: Iterable[Path], bases: Collection[Path]) -> LazyArrays:
     for file in files:
         arrays = read_npz(file) if file.suffix == ".npz" else {}
         if file.suffix == ".npy" and not is_pickled(file):
-            arrays = {file.stem: flat_npy(file, by_episode=False)}
+            arrays = {file.stem: open_npy(file, by_episode=False)}
         # A column must have the same name in every episode, so it cannot be named after one.
         is_episode_name = any(file.stem == base.name for base in bases)
         for name, array in arrays.items():

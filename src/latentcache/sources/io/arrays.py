@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from latentcache._util import limits
-from latentcache._util.hashing import Hasher, digest, raw
+from latentcache._util.hashing import Hasher, array_bytes, digest
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources.base import PIECE_BYTES, FramesInfo, explain_read_errors
@@ -141,7 +141,7 @@ class RawFrames:
         # A compressed chunk may span several episodes, so hash the pixels and not the chunks.
         hasher = Hasher()
         for piece in self.frames(start, stop):
-            hasher.update(raw(piece))
+            hasher.update(array_bytes(piece))
         return FramesInfo(digest("pixels", *self._size, hasher.hexdigest()), *self._size)
 
     def frames(self, start: int, stop: int) -> Iterator[Array]:

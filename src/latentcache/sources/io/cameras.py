@@ -8,7 +8,7 @@ from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources.base import Episode, FramesInfo, Location, Unverifiable, count_mismatch
 from latentcache.sources.io.images import decode_image, probe_images, read_image
-from latentcache.sources.io.video import Video, VideoOpener, VideoReader
+from latentcache.sources.io.video import VideoIndex, VideoOpener, VideoReader
 
 ImageFiles = Sequence[tuple[int, str]]
 """The frame number and the relative path of each image in an episode, sorted by number."""
@@ -35,11 +35,11 @@ class VideoCamera:
             raise Unverifiable("its video is missing")
         return self._files[episode.number], None
 
-    def _video(self, episode: Episode) -> Video:
+    def _video(self, episode: Episode) -> VideoIndex:
         """Scan an episode's video, and check its number of frames."""
         video = self._reader.video(self._name, *self._find_video(episode))
-        if len(video.shown) != episode.length:
-            raise count_mismatch(len(video.shown), episode.length)
+        if len(video.frame_packets) != episode.length:
+            raise count_mismatch(len(video.frame_packets), episode.length)
         return video
 
 

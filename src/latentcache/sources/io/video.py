@@ -22,7 +22,7 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from latentcache._util import limits
-from latentcache._util.hashing import Hasher, digest, raw
+from latentcache._util.hashing import Hasher, array_bytes, digest
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources.base import PIECE_BYTES, FramesInfo
@@ -37,7 +37,7 @@ VideoOpener = Callable[[], IO[bytes]]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Video:
+class VideoIndex:
     """The list of a video's packets, which `scan` reads without decoding any of them."""
 
     path: Path
@@ -55,12 +55,12 @@ class Video:
     """The positions of the packets at which decoding can start."""
     digests: Array
     """The digest of each packet, by position, as uint8 `[packets, 16]`."""
-    shown: Array
+    frame_packets: Array
     """The position of each frame's packet, by frame number. Its length is the number of frames,
     because packets that the container marks as discarded are left out."""
 
     @classmethod
-    def scan(cls, path: Path, opener: VideoOpener | None = None) -> "Video":
+    def scan(cls, path: Path, opener: VideoOpener | None = None) -> "VideoIndex":
         """Read and hash all packets of a video."""
         pts, keyframes, discarded, digests = [], [], [], bytearray()
         with open_video(path, opener) as container:
@@ -92,28 +92,31 @@ class Video:
             pts=np.array(pts, np.int64),
             keyframes=np.array(keyframes or [0]),
             digests=np.frombuffer(digests, np.uint8).reshape(-1, 16),
-            shown=order[~np.isin(order, discarded)],
+            frame_packets=order[~np.isin(order, discarded)],
         )
 
     @cached_property
     def times(self) -> Array:
         """The time of each frame in seconds, by frame number."""
-        return self.pts[self.shown] * self.time_base
+        return self.pts[self.frame_packets] * self.time_base
 
-    def pick(self, frames: Iterable[int]) -> dict[int, Array]:
+    def decode_frames(self, frames: Iterable[int]) -> dict[int, Array]:
         """Decode the frames with these numbers. Return each as uint8 RGB `[height, width, 3]`."""
         picked = {}
         with closing(_DecodeCursor(self)) as cursor:
             for frame in sorted(set(frames)):
                 # Seek only if there is a keyframe ahead, so that seeking saves some decoding.
-                if cursor.next_frame is None or self.entry(frame) > self.shown[cursor.next_frame]:
+                if (
+                    cursor.next_frame is None
+                    or self.keyframe_for(frame) > self.frame_packets[cursor.next_frame]
+                ):
                     cursor.seek(frame)
                 picked[frame] = cursor.read(frame)
         return picked
 
-    def entry(self, frame: int) -> int:
+    def keyframe_for(self, frame: int) -> int:
         """Return the position of the keyframe at which decoding must start to reach `frame`."""
-        packet = self.shown[frame]
+        packet = self.frame_packets[frame]
         earlier = self.keyframes[: np.searchsorted(self.keyframes, packet, side="right")]
         # In an open group of pictures, a frame may be stored after a keyframe but displayed before
         # it. Such a frame also depends on the previous keyframe.
@@ -124,16 +127,16 @@ class Video:
 
         The digest does not depend on where in the file those packets are.
         """
-        packets, entry = self.shown[first : first + count], self.entry(first)
-        hasher = Hasher(raw(self.digests[entry : packets.max() + 1]))
-        hasher.update(raw((packets - entry).astype("<i8")))
+        packets, entry = self.frame_packets[first : first + count], self.keyframe_for(first)
+        hasher = Hasher(array_bytes(self.digests[entry : packets.max() + 1]))
+        hasher.update(array_bytes((packets - entry).astype("<i8")))
         return FramesInfo(digest(self.codec_digest, hasher.hexdigest()), self.height, self.width)
 
     def decode(self, first: int) -> Generator[av.VideoFrame, None, None]:
         """Yield the frames from number `first` on. Asking for one past the last is an error."""
-        expected = self.pts[self.shown[first:]]
+        expected = self.pts[self.frame_packets[first:]]
         count = 0
-        for frame in self._decode_from(self.entry(first)):
+        for frame in self._decode_from(self.keyframe_for(first)):
             if count == 0 and frame.pts is not None and frame.pts < expected[0]:
                 continue
             if frame.pts != expected[count] or frame.is_corrupt:
@@ -181,17 +184,17 @@ class VideoReader:
     def __init__(self) -> None:
         self._cursors: dict[tuple[int, str], _DecodeCursor] = {}
 
-    def video(self, camera: str, path: Path, opener: VideoOpener | None = None) -> Video:
+    def video(self, camera: str, path: Path, opener: VideoOpener | None = None) -> VideoIndex:
         """Make the video at `path` this thread's current one for `camera`, and return it."""
         key = threading.get_ident(), camera
         cursor = self._cursors.get(key)
         if cursor is None or cursor.video.path != path:
             if cursor:
                 cursor.close()
-            cursor = self._cursors[key] = _DecodeCursor(Video.scan(path, opener))
+            cursor = self._cursors[key] = _DecodeCursor(VideoIndex.scan(path, opener))
         return cursor.video
 
-    def frames(self, camera: str, video: Video, first: int, count: int) -> Iterator[Array]:
+    def frames(self, camera: str, video: VideoIndex, first: int, count: int) -> Iterator[Array]:
         """Yield `count` frames from number `first` on, as uint8 RGB `[n, height, width, 3]`.
 
         `video` must be this thread's current video for `camera`.
@@ -213,7 +216,7 @@ class VideoReader:
 class _DecodeCursor:
     """A decoder that moves forward through one video."""
 
-    def __init__(self, video: Video) -> None:
+    def __init__(self, video: VideoIndex) -> None:
         self.video = video
         self.next_frame: int | None = None
         """The number of the frame that is decoded next, or None if `seek` must be called first."""

@@ -10,11 +10,11 @@ from latentcache._util.hashing import digest
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources import Episode, EpisodeData, FramesInfo, Location, names
-from latentcache.sources.base import NO_FILES, SourceTraits, count_mismatch
+from latentcache.sources.base import NO_VIDEO_FILES, SourceTraits, count_mismatch
 from latentcache.sources.common import task_changes
 from latentcache.sources.io.arrays import LazyArray, RawFrames
 from latentcache.sources.io.images import decode_image, probe_images
-from latentcache.sources.io.video import Video, VideoReader
+from latentcache.sources.io.video import VideoIndex, VideoReader
 from latentcache.sources.lerobot.locations import FileLocator, first_frame
 from latentcache.sources.lerobot.meta import LeRobotMeta, find_cameras
 from latentcache.sources.lerobot.parquet import ParquetDataFile
@@ -42,7 +42,7 @@ class LeRobotSource:
         videos = {c: f for c, f in self._feature_of.items() if meta.features[f]["dtype"] == "video"}
         self._video_locators = {camera: FileLocator(meta, f) for camera, f in videos.items()}
         self._data_locator = FileLocator(meta, None)
-        left_out |= {camera: NO_FILES for camera in videos if not self._has_videos(camera)}
+        left_out |= {camera: NO_VIDEO_FILES for camera in videos if not self._has_videos(camera)}
         self.cameras: Sequence[str] = [name for name in self._feature_of if name not in left_out]
         self.left_out: Mapping[str, str] = left_out
         self.traits = SourceTraits(version=meta.version, notes=list(_wrong_totals(meta)))
@@ -127,7 +127,7 @@ class LeRobotSource:
             return None
         return {locator.file(record) for locator in locators for record in records}
 
-    def find_frames(self, episode: Episode, camera: str) -> tuple[Video, int]:
+    def find_frames(self, episode: Episode, camera: str) -> tuple[VideoIndex, int]:
         """Return an episode's video, and the number of the episode's first frame in it.
 
         It is an error unless the video has exactly one frame for each of the episode's rows.
@@ -136,8 +136,8 @@ class LeRobotSource:
         video = self._reader.video(camera, locator.file(record))
         if span := locator.time_range(record):
             return video, first_frame(video, span, episode.length, self.meta.fps)
-        if len(video.shown) != episode.length:
-            raise count_mismatch(len(video.shown), episode.length)
+        if len(video.frame_packets) != episode.length:
+            raise count_mismatch(len(video.frame_packets), episode.length)
         return video, 0
 
     def _embedded_images(self, episode: Episode, camera: str) -> Iterator[Any]:

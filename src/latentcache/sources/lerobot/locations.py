@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from latentcache.errors import SourceError
 from latentcache.sources.base import count_mismatch
 from latentcache.sources.io.arrow import to_numpy
-from latentcache.sources.io.video import Video, measure_video
+from latentcache.sources.io.video import VideoIndex, measure_video
 from latentcache.sources.lerobot import templates
 from latentcache.sources.lerobot.meta import EpisodeMeta, LeRobotMeta
 from latentcache.sources.lerobot.parquet import require_within_limits
@@ -193,7 +193,7 @@ class FileLocator:
             raise SourceError(f"`{self._template_key}` in {file} {fault}. Correct it.") from None
 
 
-def first_frame(video: Video, span: TimeRange, length: int, fps: float) -> int:
+def first_frame(video: VideoIndex, span: TimeRange, length: int, fps: float) -> int:
     """Return the number of an episode's first frame in a video that it shares with others.
 
     It is an error unless the video has exactly `length` frames for the episode.
@@ -232,13 +232,13 @@ def first_frame(video: Video, span: TimeRange, length: int, fps: float) -> int:
     return first
 
 
-def _is_shifted(video: Video, boundary: int, lost: int) -> bool:
+def _is_shifted(video: VideoIndex, boundary: int, lost: int) -> bool:
     """Return whether the keyframes show that the `lost` frames were lost before `boundary`.
 
     LeRobot encodes episodes separately and joins them, so each starts at a keyframe. If frames
     were lost before the frame number at which an episode should start, its keyframe is early by
     that many. Evenly spaced keyframes come from encoding the video in one go, and show nothing.
     """
-    keyframes = np.flatnonzero(np.isin(video.shown, video.keyframes))
+    keyframes = np.flatnonzero(np.isin(video.frame_packets, video.keyframes))
     is_joined = len(keyframes) == 2 or len(set(np.diff(keyframes))) > 1
     return is_joined and boundary not in keyframes and boundary - lost in keyframes

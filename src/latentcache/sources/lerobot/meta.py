@@ -90,7 +90,7 @@ class LeRobotMeta:
             )
             return {_get_int(row, "task_index"): _to_text(row["task"], "task") for row in completed}
 
-    def own_segments(self, row: Json) -> list[Json]:
+    def original_segments(self, row: Json) -> list[Json]:
         """Return the `action_config` of an episode's entry as the dataset's author wrote it.
 
         If `export` filled it in and it has not been edited since, return what it was before.
@@ -130,7 +130,7 @@ class LeRobotMeta:
                     number=_get_int(row, "episode_index"),
                     length=length,
                     tasks=tuple(_to_text(task, "tasks") for task in tasks),
-                    segments=tuple(map(_parse_segment, self.own_segments(row))),
+                    segments=tuple(map(_parse_segment, self.original_segments(row))),
                     fields=row if self.is_v3 or "episode_file" in row else {},
                 )
 
