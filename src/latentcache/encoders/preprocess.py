@@ -1,4 +1,11 @@
-"""Flips, rotates and resizes frames, then scales them to 0..1, for cached and live input alike."""
+"""Flips, rotates and resizes frames, then scales them to 0..1, for cached and live input alike.
+
+It also makes variants: randomly cropped and recoloured copies of frames, to encode beside them.
+Existing caches hold the latents of those pixels, so the pixels for a given seed must never change.
+"""
+
+import hashlib
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -57,3 +64,63 @@ def _resize(frames: Array, size: Size, settings: Settings) -> Array:
         padded[..., top : top + target[0], left : left + target[1]] = scaled
         return padded
     return scaled[..., top : top + rows, left : left + columns]
+
+
+_LUMA = np.array([0.299, 0.587, 0.114])
+"""The weights of red, green and blue in a grey of the same brightness."""
+_COLOUR_BITS = 8
+"""The fractional bits of a colour matrix. Integer arithmetic is the same on result processor."""
+
+
+class Variant(NamedTuple):
+    """One crop and one colour change, applied to all frames of an episode from one camera."""
+
+    crop_fraction: float
+    """The fraction of the height and of the width that the crop keeps."""
+    position: tuple[float, float]
+    """How far down and to the right the crop lies, each from 0 to 1."""
+    colours: Array
+    """A `[3, 3]` matrix from old RGB values to new ones. It keeps black, and so padding, black."""
+
+    @classmethod
+    def draw(cls, seed: str, number: int, settings: Settings) -> "Variant":
+        """Draw variant `number` for a seed."""
+        # A hash gives the same draws in result version of NumPy, which its generators need not.
+        random_bytes = hashlib.shake_128(f"variant:{seed}:{number}".encode()).digest(32)
+        draws = np.frombuffer(random_bytes, "<u4") / 2**32
+        shifts = (2 * draws[3:] - 1) * (settings.variant_color or 0)
+        brightness, saturation, balance = 1 + shifts[0], 1 + shifts[1], 1 + shifts[2:] / 4
+        mixed = (saturation * np.eye(3) + (1 - saturation) * _LUMA) * balance[:, None] * brightness
+        colours = np.rint(mixed * 2**_COLOUR_BITS).astype(np.int32)
+        crop_fraction = 1 - draws[0] * (1 - (settings.variant_crop or 1))
+        return cls(crop_fraction, tuple(draws[1:3]), colours)
+
+    def crop(self, frames: Array) -> Array:
+        """Return the cropped view of frames `[N, H, W, 3]`."""
+        slices = []
+        for side, position in zip(frames.shape[1:3], self.position, strict=True):
+            kept = max(1, round(side * self.crop_fraction))
+            start = int(position * (side - kept + 1))
+            slices.append(slice(start, start + kept))
+        return frames[:, slices[0], slices[1]]
+
+    def recolour(self, planes: Array) -> Array:
+        """Apply the colour matrix to `[N, 3, H, W]`, and round to whole numbers in 0..255."""
+        pixels = planes if planes.dtype == np.uint8 else np.rint(planes).astype(np.uint8)
+        mixed = sum(self.colours[:, at, None, None] * pixels[:, at, None] for at in range(3))
+        return np.asarray((mixed + 2 ** (_COLOUR_BITS - 1)) >> _COLOUR_BITS).clip(0, 255)
+
+
+def prepare_variants(frames: Array, seed: str, settings: Settings) -> Array:
+    """Prepare frames as `prepare` does, and put each frame's variants directly after it.
+
+    The result is `[N * (1 + variants), 3, H, W]`. `seed` is the digest of the episode's input.
+    """
+    plain = prepare(frames, settings.size, settings)
+    result = np.empty((len(plain), 1 + (settings.variants or 0), *plain.shape[1:]), plain.dtype)
+    result[:, 0] = plain
+    size = plain.shape[2], plain.shape[3]
+    for number in range(1, result.shape[1]):
+        variant = Variant.draw(seed, number, settings)
+        result[:, number] = variant.recolour(prepare(variant.crop(frames), size, settings))
+    return result.reshape(-1, *plain.shape[1:])

@@ -16,9 +16,9 @@ from latentcache.scan.diff import SourceDiff
 from latentcache.scan.freshness import diff_against_source
 from latentcache.scan.scanner import Problem, SourceChanged
 from latentcache.store.manifest import Stream
+from latentcache.store.records import texts_of
 from latentcache.store.shards import variants_of
 from latentcache.store.snapshot import Snapshot
-from latentcache.store.texts import texts_of
 
 
 def compare_episodes(

@@ -21,9 +21,9 @@ from latentcache.scan.scanner import SourceChanged
 from latentcache.store import jobs, parts
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Shard, Stream
+from latentcache.store.records import text_digest, texts_of
 from latentcache.store.shards import ShardWriter, block_is_intact, read_block
 from latentcache.store.tensorfile import TensorFile
-from latentcache.store.texts import text_digest, texts_of
 
 if TYPE_CHECKING:
     from latentcache.encoders.loaded import LoadedEncoder

@@ -20,9 +20,9 @@ from latentcache.errors import CacheError, EncoderError, MismatchError
 from latentcache.pipeline.plan import Binding
 from latentcache.pipeline.tasks import Task
 from latentcache.store import parts, tensorfile
-from latentcache.store.clips import RECORD, RECORD_SPEC
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import EncoderEntry, Manifest, Stream
+from latentcache.store.records import RECORD, RECORD_SPEC
 from latentcache.store.shards import RowSpec, tensor_name, variants_of
 
 if TYPE_CHECKING:

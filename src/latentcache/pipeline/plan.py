@@ -9,8 +9,8 @@ from latentcache.scan.diff import SourceDiff
 from latentcache.scan.scanner import Problem
 from latentcache.store.manifest import EncoderEntry, Stream
 from latentcache.store.parts import SHARD_BYTES, BlockCatalog
+from latentcache.store.records import text_uid, texts_of
 from latentcache.store.tables import CachedEpisode, Table
-from latentcache.store.texts import text_uid, texts_of
 
 BadEpisodes = dict[int, list[Problem]]
 """The problems of each episode that cannot be encoded, by the source's episode number."""

@@ -21,9 +21,9 @@ from latentcache.scan.diff import SourceDiff
 from latentcache.scan.scanner import NUMBERING, EpisodeScan, describe_input
 from latentcache.store.manifest import Stream
 from latentcache.store.parts import BlockCatalog
+from latentcache.store.records import text_digest, text_uid, texts_of
 from latentcache.store.shards import ROWS, RowSpec, row_bytes
 from latentcache.store.tables import CachedEpisode
-from latentcache.store.texts import text_digest, text_uid, texts_of
 
 
 def make_plan(

@@ -10,7 +10,7 @@ from latentcache.scan.parent_rows import ParentRows
 from latentcache.scan.scanner import EpisodeScan, SourceScanner
 from latentcache.sources import Episode
 from latentcache.store.manifest import Stream
-from latentcache.store.texts import text_digest
+from latentcache.store.records import text_digest
 
 
 @dataclass(frozen=True, eq=False, slots=True)

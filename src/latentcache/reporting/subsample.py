@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latentcache._util.types import Array
-from latentcache.store.clips import RECORD
+from latentcache.store.records import RECORD
 from latentcache.store.snapshot import StoredKey
 
 MAX_ROWS = 4000

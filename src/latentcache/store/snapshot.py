@@ -19,12 +19,21 @@ from latentcache._util.kinds import StreamKind
 from latentcache._util.types import Array
 from latentcache.errors import CacheError, NotFoundError, UsageError, explain_disk_errors
 from latentcache.store import shards
-from latentcache.store.clips import RECORD, ClipInfo, read_clips
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Stream
+from latentcache.store.records import (
+    RECORD,
+    ClipInfo,
+    SampleLabels,
+    Segments,
+    Tasks,
+    parse_labels,
+    read_clips,
+    text_uid,
+    texts_of,
+)
 from latentcache.store.tables import Table, label_lines, segment_lists, task_lists
 from latentcache.store.tensorfile import TensorFile, numpy_dtype
-from latentcache.store.texts import SampleLabels, Segments, Tasks, parse_labels, text_uid, texts_of
 
 _MEAN_KEY = re.compile(r"(?<=/)(mu|mean)$|^mu")
 """Matches the name of a posterior's mean, as in the key `vae/top/mu` or the imported `mu_v1`."""

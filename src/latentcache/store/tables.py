@@ -12,7 +12,7 @@ import numpy as np
 
 from latentcache._util.types import Array
 from latentcache.store import shards
-from latentcache.store.texts import Segments, Tasks
+from latentcache.store.records import Segments, Tasks
 
 Table = Mapping[str, Array]
 """A table's columns by name."""

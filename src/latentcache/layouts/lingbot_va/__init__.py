@@ -18,10 +18,9 @@ from latentcache.layouts.lingbot_va import dataset
 from latentcache.layouts.lingbot_va.latent_files import EMPTY_TEXT, LATENTS, latent_file
 from latentcache.layouts.staging import Stage
 from latentcache.sources.lerobot.dataset import LeRobotSource
-from latentcache.store.clips import ClipInfo
+from latentcache.store.records import ClipInfo, text_uid
 from latentcache.store.snapshot import StoredKey
 from latentcache.store.tensorfile import numpy_dtype
-from latentcache.store.texts import text_uid
 
 _MIN_FRAMES = 5
 """LingBot-VA cannot train on a segment with fewer frames, after the stride is applied."""

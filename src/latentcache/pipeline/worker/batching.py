@@ -25,7 +25,7 @@ from latentcache.errors import EncoderError, warn
 from latentcache.pipeline.tasks import Task
 from latentcache.pipeline.worker.inputs import InputChunk, Items, wanted_frames
 from latentcache.scan.clip_spans import ClipSpan
-from latentcache.store.clips import RECORD
+from latentcache.store.records import RECORD
 from latentcache.store.shards import tensor_name, variants_of
 
 _VALUES_PER_FRAME = 3 * 224 * 224

@@ -9,7 +9,7 @@ import numpy as np
 from latentcache._util.types import Array
 from latentcache.encoders.base import Encoder
 from latentcache.encoders.kinds import PreparedSample, SampleEncoder
-from latentcache.encoders.variants import prepare_variants
+from latentcache.encoders.preprocess import prepare_variants
 from latentcache.pipeline.tasks import Task, TaskInputs
 from latentcache.scan.scanner import read_frames
 from latentcache.sources.base import PIECE_BYTES, explain_read_errors

@@ -15,8 +15,8 @@ from latentcache.scan.scanner import Problem, SourceChanged, column_digest
 from latentcache.sources import Source
 from latentcache.sources.base import explain_read_errors
 from latentcache.store import parts
-from latentcache.store.clips import RECORD
 from latentcache.store.directory import CacheDir
+from latentcache.store.records import RECORD
 from latentcache.store.shards import ROWS, BlockBuffer
 from latentcache.store.tensorfile import nonfinite_rows
 
