@@ -1,11 +1,14 @@
 """Type aliases that the whole package uses, and the conversion of users' containers to them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from numpy.typing import NDArray
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
-Array = NDArray[Any]
+    Array = NDArray[Any]
+else:
+    Array = Any  # Importing NumPy here would slow down `latentcache --help` by half.
 Json = dict[str, Any]
 """A JSON object."""
 

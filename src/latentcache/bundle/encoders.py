@@ -52,17 +52,17 @@ def store_encoder(loaded: LoadedEncoder, root: Path, scratch: Path, libraries: s
     sources = SourceFiles()
     maker = f"{sources.add(spec.module)}:{spec.factory}"
     # The folder's name depends on its content, so it is written under a temporary name.
-    (draft := scratch / "encoder").mkdir()
-    sources.write(draft / RUNTIME)
-    factory = FactoryCall.store(maker, spec.args, draft, all_files=True)
+    (staged := scratch / "encoder").mkdir()
+    sources.write(staged / RUNTIME)
+    factory = FactoryCall.store(maker, spec.args, staged, all_files=True)
     libraries |= sources.libraries
     code = {str(name): Hasher(content).hexdigest() for name, content in sources.files.items()}
     name = f"{spec.factory}-{digest(model, asdict(factory), code)[:12]}"
     if (folder := root / "encoders" / name).exists():
-        shutil.rmtree(draft)
+        shutil.rmtree(staged)
     else:
         folder.parent.mkdir(exist_ok=True)
-        draft.rename(folder)
+        staged.rename(folder)
         if not factory.has_files:  # If it has files, its weights are among them.
             serialization.write(folder / _WEIGHTS, dict(loaded.model().module.state_dict()))
     return entry | {"folder": f"encoders/{name}", "blueprint": asdict(factory)}

@@ -75,7 +75,7 @@ def encode(
         encoder: A Hugging Face model's name or folder, file.py:factory, or package.module:factory.
 
     Example:
-        latentcache encode data cache --encoder facebook/dinov2-small --size 112 --as dino
+        latentcache encode data cache --encoder facebook/dinov2-small --as dino
     """
     options |= {name: read_pairs(flag, options.get(name)) for name, flag in _PAIRS.items()}
     return lc.encode(source, cache, encoder, **options)

@@ -35,7 +35,7 @@ def status(
         cache: The cache's folder.
         source: The dataset's present path, if it has moved.
         encoder: The encoder's present path, if it has moved.
-        name: Check only the encoder with this name.
+        name: Check the files of only the encoder with this name.
 
     Example:
         latentcache status cache

@@ -25,8 +25,11 @@ if TYPE_CHECKING:
 __all__ = ["Imported", "read_layout", "writer"]
 
 _BUILT_IN = {
-    name: f"latentcache.layouts.{name.replace('-', '_')}"
-    for name in ("belief-pt", "episode-npy", "flat-npy", "lingbot-va", "swm-hdf5")
+    "belief-pt": "latentcache.layouts.belief_pt",
+    "episode-npy": "latentcache.layouts.episode_npy",
+    "flat-npy": "latentcache.layouts.flat_npy",
+    "lingbot-va": "latentcache.layouts.lingbot_va",
+    "swm-hdf5": "latentcache.layouts.swm_hdf5",
 }
 
 

@@ -9,7 +9,9 @@ import ast
 import functools
 import inspect
 import itertools
+import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Annotated, Any, Union
 
@@ -109,10 +111,12 @@ class EncodeOptions(RecipeOptions):
 @functools.cache
 def option_docs() -> dict[str, str]:
     """Return each option's docstring on one line. Python keeps these only in the source code."""
-    docs = {}
-    for options in (RecipeOptions, EncodeOptions):
-        definition: Any = ast.parse(inspect.getsource(options)).body[0]
-        for field, after in itertools.pairwise(definition.body):
-            if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
-                docs[ast.unparse(field.target)] = " ".join(ast.literal_eval(after.value).split())
+    docs = dict.fromkeys((field.name for field in fields(EncodeOptions)), "")
+    with suppress(OSError):  # A frozen application has no source code.
+        for options in (RecipeOptions, EncodeOptions):
+            module: Any = ast.parse(inspect.getsource(sys.modules[options.__module__]))
+            [body] = (n.body for n in module.body if getattr(n, "name", "") == options.__name__)
+            for field, doc in itertools.pairwise(body):
+                if isinstance(field, ast.AnnAssign) and isinstance(doc, ast.Expr):
+                    docs[ast.unparse(field.target)] = " ".join(ast.literal_eval(doc.value).split())
     return docs
