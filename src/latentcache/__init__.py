@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from latentcache.sampling.fields import Clip, Goal, Label, Text, Window
     from latentcache.sampling.samples import Samples
     from latentcache.sampling.stats import Stats
-    from latentcache.store.records import ClipInfo
+    from latentcache.store.tables import ClipInfo
 
 __version__ = "0.1.0"
 

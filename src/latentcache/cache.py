@@ -25,9 +25,8 @@ from latentcache.sampling.rng import validation_mask
 from latentcache.sampling.samples import Samples
 from latentcache.sampling.stats import Method, Stats
 from latentcache.store.directory import CacheDir
-from latentcache.store.records import ClipInfo, task_at
 from latentcache.store.snapshot import Snapshot
-from latentcache.store.tables import split_lists
+from latentcache.store.tables import ClipInfo, split_lists, task_at
 
 if TYPE_CHECKING:
     import torch

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -10,15 +11,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from latentcache._util import text
 from latentcache._util.hashing import DigestCache, digest, files_under
 from latentcache._util.kinds import Kind
 from latentcache._util.paths import absolute, find_location, location_of
+from latentcache._util.progress import delayed_bar_class
 from latentcache._util.types import Json, to_builtin
 from latentcache._util.user_code import parse_reference
 from latentcache.encoders import Family, Geometry, families
-from latentcache.encoders.checkpoint import Checkpoint
-from latentcache.encoders.hub import download
+from latentcache.encoders.checkpoint import TOKENIZER_FILES, WEIGHTS, Checkpoint
+from latentcache.encoders.families import family_of
 from latentcache.errors import EncoderError, UsageError
+
+_log = logging.getLogger(__name__)
 
 EncoderLike = str | os.PathLike[str] | Callable[..., Any]
 """What a user may pass as `encoder`: a name, a folder, `file.py:factory`, or the model itself."""
@@ -239,3 +244,43 @@ def _arg_identity(key: str, value: object, digests: DigestCache) -> Any:
         )
     contents = {str(file.relative_to(path)): digests.file(file) for file in files if file.is_file()}
     return f"<content {digest(contents)}>"
+
+
+def download(name: str, revision: str | None = None) -> Checkpoint:
+    """Download a model, or find it in the Hub's local cache.
+
+    Only the first format in `WEIGHTS` that the repository offers is downloaded.
+    """
+    configs = "config.json", "vae/config.json", "text_encoder/config.json"
+    checkpoint = Checkpoint(_fetch(name, revision, *configs, "*processor_config.json"))
+    family = family_of(checkpoint)  # An unknown model is refused before its weights are fetched.
+    revision = checkpoint.folder.name  # The Hub's cache names a snapshot after its commit.
+    _log.info("Using revision %s of %s from the Hugging Face Hub", revision, name)
+    if text_encoder := family.text_encoder(checkpoint):
+        _fetch(name, revision, "tokenizer/*")
+    elif "texts" in family.kinds or "samples" in family.kinds:
+        _fetch(name, revision, *TOKENIZER_FILES)
+    for part in filter(None, (checkpoint, text_encoder)):
+        for pattern in WEIGHTS:
+            files = (part.model_folder / pattern).relative_to(checkpoint.folder)
+            _fetch(name, revision, files.as_posix(), files.with_name("*.index.json").as_posix())
+            if part.weight_files():
+                break
+    return checkpoint
+
+
+def _fetch(name: str, revision: str | None, *patterns: str) -> Path:
+    """Download the files that match the patterns, and return the snapshot's folder."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=list(patterns), tqdm_class=delayed_bar_class()
+        )
+    except Exception as error:
+        cause = text.first_line(error)
+        raise EncoderError(
+            f"{name!r} is not a folder, and the Hugging Face Hub did not serve it ({cause}). "
+            "Check the name, log in if the model is gated, or use file.py:factory."
+        ) from error
+    return Path(folder)

@@ -11,7 +11,7 @@ from latentcache.scan.scanner import SourceScanner, group_problems
 from latentcache.sources import Episode
 from latentcache.sources.base import traits_of
 from latentcache.sources.names import words
-from latentcache.store.records import parse_labels
+from latentcache.store.tables import parse_labels
 
 _FRAME_ENCODER = "facebook/dinov2-small"
 _ROW_BYTES_BY_POOL = {"cls": 384 * 2, "4x4": 16 * 384 * 2, "patches": 256 * 384 * 2}

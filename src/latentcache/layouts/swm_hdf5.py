@@ -6,7 +6,7 @@ import numpy as np
 
 from latentcache.errors import UsageError, warn
 from latentcache.layouts.context import ExportContext
-from latentcache.store.records import task_at
+from latentcache.store.tables import task_at
 
 
 def write(context: ExportContext, out: Path) -> None:

@@ -10,15 +10,15 @@ from latentcache._util.types import Array, Json
 from latentcache.encoders.compare import RowError, rounding_error
 from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.errors import SourceError
-from latentcache.pipeline.tasks import Task
+from latentcache.pipeline.plan import Task
 from latentcache.pipeline.worker.task_loop import run_tasks
 from latentcache.scan.diff import SourceDiff
 from latentcache.scan.freshness import diff_against_source
 from latentcache.scan.scanner import Problem, SourceChanged
 from latentcache.store.manifest import Stream
-from latentcache.store.records import texts_of
 from latentcache.store.shards import variants_of
 from latentcache.store.snapshot import Snapshot
+from latentcache.store.tables import texts_of
 
 
 def compare_episodes(

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from latentcache._util import text
 from latentcache.errors import CacheError, SourceError
-from latentcache.pipeline.tasks import Task
+from latentcache.pipeline.plan import Task
 from latentcache.pipeline.worker.writer import RowWriter
 from latentcache.scan.diff import SourceDiff
 from latentcache.scan.freshness import diff_against_source
@@ -21,8 +21,8 @@ from latentcache.scan.scanner import SourceChanged
 from latentcache.store import jobs, parts
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Shard, Stream
-from latentcache.store.records import text_digest, texts_of
 from latentcache.store.shards import ShardWriter, block_is_intact, read_block
+from latentcache.store.tables import text_digest, texts_of
 from latentcache.store.tensorfile import TensorFile
 
 if TYPE_CHECKING:

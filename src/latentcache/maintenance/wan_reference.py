@@ -26,7 +26,7 @@ from latentcache.scan.location import reopen
 from latentcache.scan.scanner import EpisodeScan, SourceScanner
 from latentcache.sources import Source, open_source
 from latentcache.store.manifest import Manifest, Stream
-from latentcache.store.records import task_at
+from latentcache.store.tables import task_at
 
 _DEFAULT_TOLERANCE = {"video": 0.02, "text": 0.05}
 """These relative errors leave room for a reference that was computed in bfloat16."""

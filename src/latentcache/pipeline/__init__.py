@@ -10,7 +10,7 @@ One call of `lc.encode` passes through these files:
    process, in child processes or on Ray. A worker checks the encoder against the cache's recipe and
    canary (`identity.py`), and answers with a `Binding`, which names the streams to fill.
 4. `planner.py` decides what the next version holds. The result is a `Plan` (`plan.py`), with a
-   `Task` (`tasks.py`) for each block that is not on disk yet.
+   `Task` for each block that is not on disk yet.
 5. If there are tasks, the workers run them (`worker/`) and write their rows as parts. Then another
    round begins, which normally finds no tasks.
 6. `publish.py` packs the parts into shards and writes the new manifest, and `result.py` reports

@@ -17,9 +17,8 @@ from latentcache._util.progress import StatusCallback, track
 from latentcache.encoders.settings import Settings, Size
 from latentcache.errors import SourceError, UsageError, warn
 from latentcache.pipeline.executors import Executor, Workload, make_executor
-from latentcache.pipeline.plan import Binding, Plan
+from latentcache.pipeline.plan import Binding, Plan, Task, by_kind
 from latentcache.pipeline.request import Request
-from latentcache.pipeline.tasks import Task, by_kind
 from latentcache.pipeline.worker.protocol import WorkerConfig, WorkRequest, WorkResult
 from latentcache.scan.diff import SourceDiff
 from latentcache.scan.location import SourceLocation

@@ -17,13 +17,12 @@ from latentcache.encoders.recipes import recipe_differences
 from latentcache.encoders.settings import Settings, Size
 from latentcache.encoders.spec import EncoderLike, EncoderSpec
 from latentcache.errors import CacheError, EncoderError, MismatchError
-from latentcache.pipeline.plan import Binding
-from latentcache.pipeline.tasks import Task
+from latentcache.pipeline.plan import Binding, Task
 from latentcache.store import parts, tensorfile
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import EncoderEntry, Manifest, Stream
-from latentcache.store.records import RECORD, RECORD_SPEC
 from latentcache.store.shards import RowSpec, tensor_name, variants_of
+from latentcache.store.tables import RECORD, RECORD_SPEC
 
 if TYPE_CHECKING:
     import torch

@@ -15,15 +15,13 @@ import numpy as np
 from latentcache._util import text
 from latentcache._util.hashing import digest
 from latentcache._util.types import Json
-from latentcache.pipeline.plan import BadEpisodes, Binding, Plan
-from latentcache.pipeline.tasks import Task
+from latentcache.pipeline.plan import BadEpisodes, Binding, Plan, Task
 from latentcache.scan.diff import SourceDiff
 from latentcache.scan.scanner import NUMBERING, EpisodeScan, describe_input
 from latentcache.store.manifest import Stream
 from latentcache.store.parts import BlockCatalog
-from latentcache.store.records import text_digest, text_uid, texts_of
 from latentcache.store.shards import ROWS, RowSpec, row_bytes
-from latentcache.store.tables import CachedEpisode
+from latentcache.store.tables import CachedEpisode, text_digest, text_uid, texts_of
 
 
 def make_plan(

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from latentcache._util.types import Array
-from latentcache.store.records import RECORD
 from latentcache.store.snapshot import StoredKey
+from latentcache.store.tables import RECORD
 
 MAX_ROWS = 4000
 MAX_WIDTH = 8192

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from latentcache._util.kinds import Reads
 from latentcache.errors import SourceError
-from latentcache.store.records import Segments
+from latentcache.store.tables import Segments
 
 
 class ClipSpan(NamedTuple):

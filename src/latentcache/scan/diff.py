@@ -18,8 +18,7 @@ from latentcache.scan.scanner import NUMBERING, EpisodeScan, Problem, SourceScan
 from latentcache.sources import Episode, FramesInfo, Source
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Stream
-from latentcache.store.records import parse_labels
-from latentcache.store.tables import CachedEpisode, table_to_episodes
+from latentcache.store.tables import CachedEpisode, parse_labels, table_to_episodes
 
 
 class Matches(NamedTuple):

@@ -28,8 +28,8 @@ from latentcache.scan.clip_spans import clip_spans
 from latentcache.sources import Episode, EpisodeData, FramesInfo, Source
 from latentcache.sources.base import Unverifiable, count_mismatch, explain_read_errors
 from latentcache.store.manifest import Stream
-from latentcache.store.records import SampleLabels, Segments, Tasks, parse_labels
 from latentcache.store.shards import RowSpec
+from latentcache.store.tables import SampleLabels, Segments, Tasks, parse_labels
 
 NUMBERING = {"index", "episode_index", "task_index", "ep_idx", "episode_idx"}
 """The columns that only number things, and so change whenever a dataset is renumbered."""

@@ -21,18 +21,21 @@ from latentcache.errors import CacheError, NotFoundError, UsageError, explain_di
 from latentcache.store import shards
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Stream
-from latentcache.store.records import (
+from latentcache.store.tables import (
     RECORD,
     ClipInfo,
     SampleLabels,
     Segments,
+    Table,
     Tasks,
+    label_lines,
     parse_labels,
     read_clips,
+    segment_lists,
+    task_lists,
     text_uid,
     texts_of,
 )
-from latentcache.store.tables import Table, label_lines, segment_lists, task_lists
 from latentcache.store.tensorfile import TensorFile, numpy_dtype
 
 _MEAN_KEY = re.compile(r"(?<=/)(mu|mean)$|^mu")

@@ -31,7 +31,7 @@ from latentcache.scan.freshness import scan_if_unchanged
 from latentcache.scan.location import reopen
 from latentcache.sources import Episode, Source
 from latentcache.sources.base import explain_read_errors
-from latentcache.store.records import task_at
+from latentcache.store.tables import task_at
 
 
 def record(data: TrainingData, policy: PolicyCaller, dataset: Path) -> Json:

@@ -18,8 +18,8 @@ from latentcache.layouts.lingbot_va import dataset
 from latentcache.layouts.lingbot_va.latent_files import EMPTY_TEXT, LATENTS, latent_file
 from latentcache.layouts.staging import Stage
 from latentcache.sources.lerobot.dataset import LeRobotSource
-from latentcache.store.records import ClipInfo, text_uid
 from latentcache.store.snapshot import StoredKey
+from latentcache.store.tables import ClipInfo, text_uid
 from latentcache.store.tensorfile import numpy_dtype
 
 _MIN_FRAMES = 5

@@ -24,8 +24,8 @@ from latentcache.sources import Episode
 from latentcache.sources.base import explain_read_errors
 from latentcache.sources.io.json_files import read_lines
 from latentcache.sources.lerobot.dataset import LeRobotSource
-from latentcache.store.records import ClipInfo, task_at
 from latentcache.store.snapshot import StoredKey
+from latentcache.store.tables import ClipInfo, task_at
 
 Clips = Mapping[int, Sequence[ClipInfo]]
 """The clips of each exported episode, by the episode's position in the cache."""

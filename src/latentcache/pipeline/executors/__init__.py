@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from latentcache._util.parallel import count_cores
 from latentcache._util.progress import Advance
 from latentcache.errors import explain_disk_errors
-from latentcache.pipeline.tasks import Task
+from latentcache.pipeline.plan import Task
 from latentcache.pipeline.worker.protocol import WorkerApi, WorkerConfig, WorkRequest, WorkResult
 from latentcache.pipeline.worker.worker import Worker
 

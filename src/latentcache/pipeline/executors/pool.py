@@ -16,8 +16,7 @@ from latentcache._util import text
 from latentcache._util.types import Json
 from latentcache.errors import EncoderError, UsageError, warn
 from latentcache.pipeline.executors import T, Workload
-from latentcache.pipeline.plan import Binding
-from latentcache.pipeline.tasks import Task
+from latentcache.pipeline.plan import Binding, Task
 from latentcache.pipeline.worker.protocol import WorkerApi, WorkerConfig, WorkRequest, WorkResult
 from latentcache.pipeline.worker.worker import Worker
 from latentcache.scan.scanner import Problem

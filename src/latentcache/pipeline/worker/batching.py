@@ -22,11 +22,11 @@ from latentcache._util.types import Array
 from latentcache.encoders.base import COUNTS, Encoder, EncoderBatch, Outputs, concatenate
 from latentcache.encoders.kinds import ClipEncoder
 from latentcache.errors import EncoderError, warn
-from latentcache.pipeline.tasks import Task
+from latentcache.pipeline.plan import Task
 from latentcache.pipeline.worker.inputs import InputChunk, Items, wanted_frames
 from latentcache.scan.clip_spans import ClipSpan
-from latentcache.store.records import RECORD
 from latentcache.store.shards import tensor_name, variants_of
+from latentcache.store.tables import RECORD
 
 _VALUES_PER_FRAME = 3 * 224 * 224
 _FRAMES_PER_ACCELERATOR_BATCH = 128

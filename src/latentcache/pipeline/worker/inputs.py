@@ -10,7 +10,7 @@ from latentcache._util.types import Array
 from latentcache.encoders.base import Encoder
 from latentcache.encoders.kinds import PreparedSample, SampleEncoder
 from latentcache.encoders.preprocess import prepare_variants
-from latentcache.pipeline.tasks import Task, TaskInputs
+from latentcache.pipeline.plan import Task, TaskInputs
 from latentcache.scan.scanner import read_frames
 from latentcache.sources.base import PIECE_BYTES, explain_read_errors
 

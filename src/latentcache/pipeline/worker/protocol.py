@@ -10,8 +10,7 @@ from latentcache._util.types import Json
 from latentcache.encoders.settings import Settings
 from latentcache.encoders.spec import EncoderSpec
 from latentcache.pipeline.options import EncodeOptions
-from latentcache.pipeline.plan import Binding, Plan
-from latentcache.pipeline.tasks import Task
+from latentcache.pipeline.plan import Binding, Plan, Task
 from latentcache.scan.location import SourceLocation
 from latentcache.scan.parent_rows import ParentRows
 from latentcache.scan.scanner import Problem

@@ -16,7 +16,7 @@ from latentcache._util.progress import track
 from latentcache._util.types import Array
 from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.errors import SourceError
-from latentcache.pipeline.tasks import Task, TaskInputs, by_kind
+from latentcache.pipeline.plan import Task, TaskInputs, by_kind
 from latentcache.pipeline.worker.batching import Batcher, ClipBatcher, PendingBatch, VariantBatcher
 from latentcache.pipeline.worker.inputs import InputChunk, Items, read_items
 from latentcache.scan.diff import SourceDiff

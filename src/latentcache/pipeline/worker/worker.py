@@ -10,8 +10,7 @@ from latentcache._util import text
 from latentcache._util.hashing import DigestCache
 from latentcache._util.types import Json
 from latentcache.errors import MismatchError, SourceError, explain_disk_errors
-from latentcache.pipeline.plan import Binding
-from latentcache.pipeline.tasks import Task, TaskInputs
+from latentcache.pipeline.plan import Binding, Task, TaskInputs
 from latentcache.pipeline.worker.protocol import WorkerApi, WorkerConfig, WorkRequest, WorkResult
 from latentcache.pipeline.worker.writer import RowWriter
 from latentcache.scan.scanner import SourceChanged, SourceScanner

@@ -10,14 +10,14 @@ from latentcache._util import text
 from latentcache._util.progress import track
 from latentcache._util.types import Array
 from latentcache.errors import EncoderError, SourceError
-from latentcache.pipeline.tasks import Task
+from latentcache.pipeline.plan import Task
 from latentcache.scan.scanner import Problem, SourceChanged, column_digest
 from latentcache.sources import Source
 from latentcache.sources.base import explain_read_errors
 from latentcache.store import parts
 from latentcache.store.directory import CacheDir
-from latentcache.store.records import RECORD
 from latentcache.store.shards import ROWS, BlockBuffer
+from latentcache.store.tables import RECORD
 from latentcache.store.tensorfile import nonfinite_rows
 
 PART_SECONDS = 3.0

@@ -11,8 +11,8 @@ from latentcache.sampling.backend import Backend, BatchEntries, SampleIndices
 from latentcache.sampling.fields import Clip
 from latentcache.sampling.readers.base import Reader, plan_ragged
 from latentcache.sampling.transform import FieldTransform
-from latentcache.store.records import RECORD
 from latentcache.store.snapshot import StoredKey
+from latentcache.store.tables import RECORD
 
 
 class ClipList:

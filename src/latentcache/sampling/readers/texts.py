@@ -8,8 +8,7 @@ from latentcache.sampling.fields import Text
 from latentcache.sampling.readers.base import Reader, plan_ragged
 from latentcache.sampling.readers.clips import ClipList
 from latentcache.sampling.transform import FieldTransform
-from latentcache.store.records import task_at
-from latentcache.store.tables import task_lists
+from latentcache.store.tables import task_at, task_lists
 
 
 class TextReader(Reader):
