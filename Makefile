@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-.PHONY: setup test test-slow soak lint demo peers bench clean
+.PHONY: setup test test-quick test-slow soak lint docs demo peers bench clean
 
 setup: .venv/.ready
 
@@ -15,6 +15,9 @@ setup: .venv/.ready
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 
+test-quick: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m 'not (heavy or slow or peers)'
+
 test-slow: setup
 	$(BIN)/pytest -m slow
 
@@ -26,6 +29,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: setup
+	$(BIN)/python tools/api_docs.py
 
 demo: setup
 	$(BIN)/latentcache demo

@@ -24,7 +24,13 @@ from latentcache.bundle.run import check_process
 from support import DATA, encode, posterior
 
 ROOT = Path(__file__).parent.parent
-PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {page.stem: page for page in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))}
+RUNNABLE = [
+    name
+    for name, page in PAGES.items()
+    if re.search("```(python)?\n\\w", page.read_text())
+    and name not in ("api", "CONTRIBUTING")  # test_api_docs.py and test_contributing.py run these.
+]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 TESTED_ELSEWHERE = ("python -m venv", "mkdir -p try", "latentcache demo", "make test")
 DINO = "facebook/dinov2-small"
@@ -134,9 +140,7 @@ SETTINGS = dict.fromkeys(["sampling", "batches", "recipes", "report"], with_a_ca
 
 
 @pytest.mark.filterwarnings("ignore::latentcache.LatentCacheWarning")
-@pytest.mark.parametrize(
-    "name", [n for n in PAGES if re.search("```(python)?\n\\w", PAGES[n].read_text())]
-)
+@pytest.mark.parametrize("name", RUNNABLE)
 def test_the_examples_run(name, workspace, tmp_path, monkeypatch, request, cli):
     monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "here"))
     monkeypatch.syspath_prepend(Path.cwd())

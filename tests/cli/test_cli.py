@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -135,3 +136,15 @@ def test_quick_commands_import_nothing_heavy(dataset, cache, factory):
 
 def test_every_public_name_exists():
     assert all(getattr(lc, name).__name__ == name for name in lc.__all__)
+
+
+@pytest.mark.parametrize("before", [True, False])
+def test_verbose_shows_the_log_for_that_command_only(before, dataset, cache, factory, cli):
+    words = ["encode", dataset, cache, "--encoder", factory, "--json"]
+
+    verbose = cli("-v", *words) if before else cli(*words, "--verbose")
+    quiet = cli(*words, "--replace", "--size", "16")
+
+    assert verbose.json()["encoded"] == quiet.json()["encoded"] == 4
+    assert re.search(r"^\[ *[\d.]+ s\] .*version 1", verbose.err, re.MULTILINE)
+    assert quiet.err == ""
