@@ -114,7 +114,7 @@ _NAMES_BY_MODULE = {
     "sampling.fields": ["Clip", "Goal", "Label", "Text", "Window"],
     "sampling.samples": ["Samples"],
     "sampling.stats": ["Stats"],
-    "store.clips": ["ClipInfo"],
+    "store.tables": ["ClipInfo"],
 }
 
 if not TYPE_CHECKING:
