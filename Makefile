@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
+# Two workers with a thread each finish sooner than one with two.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 .PHONY: setup test test-quick test-slow soak lint docs demo peers bench clean
 
@@ -11,12 +13,12 @@ setup: .venv/.ready
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-# Two workers with a thread each finish sooner than one with two.
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+	$(PYTEST)
 
+# Where there is a file system in memory, the tests do not wait for the disk.
 test-quick: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m 'not (heavy or slow or peers)'
+	$(if $(wildcard /dev/shm),TMPDIR=/dev/shm) $(PYTEST) -m 'not (heavy or slow or peers)'
 
 test-slow: setup
 	$(BIN)/pytest -m slow

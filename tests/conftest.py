@@ -24,6 +24,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark as heavy the tests whose folder or fixtures show that they need a model."""
+    for item in items:
+        needs_model = {"wan", "vlm", "workspace", "browser"} & set(item.fixturenames)
+        if needs_model or item.path.parent.name in ("bundle", "release"):
+            item.add_marker(pytest.mark.heavy)
+
+
 @pytest.fixture
 def cache(tmp_path):
     return tmp_path / "cache"

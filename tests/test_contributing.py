@@ -76,6 +76,7 @@ def test_the_source_names_an_episode_with_too_few_actions(registered, tiffs, cac
         encode(tiffs, cache)
 
 
+@pytest.mark.heavy
 def test_the_family_gives_what_transformers_gives(registered, tiffs, cache, tmp_path):
     import transformers
 

@@ -62,6 +62,7 @@ def test_the_goal_dataset_serves_what_the_files_hold(walks, example, capsys):
             torch.testing.assert_close(sample[name], torch.tensor(values).float())
 
 
+@pytest.mark.heavy
 def test_the_goal_datasets_curriculum_reaches_persistent_workers(walks, example):
     data = example.GoalDataset(walks, 2, range(1, 4))
     loader = DataLoader(data, 64, num_workers=2, persistent_workers=True)

@@ -67,6 +67,7 @@ def edited(tree, place, value):
     return tree
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "parse",
     [
@@ -104,6 +105,7 @@ def test_a_selection_takes_what_pythons_slices_would(numbers, slices):
     assert Selection.parse(str(selection)) == selection
 
 
+@pytest.mark.heavy
 @given(
     st.dictionaries(st.just("") | NAMES, st.tuples(*[st.integers(1, 9999)] * 2), min_size=1), VALUES
 )
@@ -177,6 +179,7 @@ def test_json_lines_read_the_same_however_they_were_saved(tmp_path, rows, saving
     assert [row for _, row in read_lines(tmp_path / "rows.jsonl")] == rows
 
 
+@pytest.mark.heavy
 @quick
 @given(
     st.lists(st.text(max_size=6), min_size=1, max_size=3),
@@ -209,6 +212,7 @@ def test_yaml_reads_the_same_however_it_was_saved_and_references_find_it(tmp_pat
     assert {key: yaml_files.resolve(f"${{{key}[0]}}", found) for key in config} == config
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["meta/info.json", "meta/episodes.jsonl", "train.json"])
 def test_any_edit_to_a_description_is_read_or_explained(name, tmp_path):
     root = builders.write_lerobot(tmp_path, [builders.episode(0, 2, segments=[(0, 2, "a")])])

@@ -69,6 +69,7 @@ def encode_by_seeded_weights(source, cache):
     return encode(source, cache, module, device="cpu"), [size for size in sizes if size > 2]
 
 
+@pytest.mark.heavy
 def test_the_same_weights_in_another_process_encode_nothing(source, cache):
     assert exit_code(start(encode_by_seeded_weights, source, cache)) == 0
 
@@ -160,6 +161,7 @@ def encode_and_watch(source, cache, log):
     np.save(log, readings)
 
 
+@pytest.mark.heavy
 @needs_proc
 @pytest.mark.parametrize("count", [160, pytest.param(5000, marks=pytest.mark.slow)])
 def test_open_files_and_memory_level_off_while_videos_are_decoded(count, tmp_path, cache):
@@ -198,6 +200,7 @@ def test_many_short_episodes_make_no_more_files_to_list_or_open_than_a_few(count
     assert stamps(cache, "blocks/pixels") == expected_stamps(made)
 
 
+@pytest.mark.heavy
 def test_a_worker_does_all_the_other_episodes_while_one_is_stalled(source, cache, tmp_path):
     shutil.copy(AT_SCALE.rpartition(":")[0], tmp_path)
     (tmp_path / "stall.py").write_text(STALLING.format(others=86))
@@ -218,6 +221,7 @@ def encode_the_second_shard(source, cache):
     assert (result.encoded, result.waiting, result.published) == (4, 3, False)
 
 
+@pytest.mark.heavy
 def test_a_shard_finishes_while_another_is_stalled(source, cache):
     codes = []
 
@@ -245,6 +249,7 @@ def test_neither_windows_nor_goals_cross_from_one_episode_to_the_next(flat_cache
     }
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_four_loader_workers_draw_what_none_do_and_each_epoch_draws_anew(flat_cache):
     samples = flat_cache(30, 20).samples({"goal": lc.Goal("latents")})
@@ -331,6 +336,7 @@ def test_a_frame_of_twice_the_trained_size_is_refused_or_gets_the_recorded_resiz
     np.testing.assert_allclose(live, shrunk(large), atol=1.01)
 
 
+@pytest.mark.heavy
 def test_layers_that_another_transformers_named_otherwise_fail_with_both_versions(lab):
     import transformers
 
@@ -361,6 +367,7 @@ def step_without_pickles_or_sockets(bundle, frame, expected):
     np.testing.assert_allclose(action, expected, atol=1e-2)
 
 
+@pytest.mark.heavy
 def test_another_process_loads_a_bundle_without_the_repository_a_pickle_or_a_socket(lab):
     policy = lab.prepare({"z": lc.Window("conv/top"), "a": lc.Window("action")})
     expected = policy(torch.tensor(lab.cache.read("conv/top", 2)))[0].tolist()

@@ -44,6 +44,7 @@ def test_beliefs(tmp_path, vlm, capsys):
     assert "encoded 3 samples" in run().out
 
 
+@pytest.mark.heavy
 def test_posteriors_of_a_trained_vae_and_of_a_diffusers_one_lie_side_by_side(tmp_path, capsys):
     import diffusers
 

@@ -38,6 +38,7 @@ def test_a_cache_from_first_command_to_last(cli, dataset, cache, factory):
     assert cli("gc", cache, "--keep", "0s", "--json").json()["versions"] == [1]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("change", "line"),
     [
@@ -121,6 +122,7 @@ def test_names_from_a_dataset_cannot_drive_the_terminal(cli, tmp_path, cache, fa
     assert "\x1b" not in shown and shown.count(r"[red]\x1b[2Jcam") == 2
 
 
+@pytest.mark.heavy
 def test_quick_commands_import_nothing_heavy(dataset, cache, factory):
     encode(dataset, cache, factory)
     script = (

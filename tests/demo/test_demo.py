@@ -4,6 +4,7 @@ from PIL import Image
 from latentcache.demo import run_demo
 
 
+@pytest.mark.heavy
 def test_a_short_demo_runs_every_stage(tmp_path):
     lines = []
 

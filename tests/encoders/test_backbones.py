@@ -16,6 +16,8 @@ from safetensors.torch import load_file, save_file
 import latentcache as lc
 from support import DATA, encode
 
+pytestmark = pytest.mark.heavy
+
 TINY = {
     "hidden_size": 16,
     "num_hidden_layers": 1,

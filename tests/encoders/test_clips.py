@@ -21,6 +21,7 @@ def noisy(length, size=(32, 48), **options):
     return made
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("version", ["2.1", "2.2"])
 @pytest.mark.parametrize("chunk", [4, 12, None])
 def test_streamed_latents_equal_one_shot_encodes_of_each_segment(version, chunk, tmp_path, cache):
@@ -83,6 +84,7 @@ def test_windows_are_encoded_by_themselves_and_never_sliced(tmp_path, cache, wan
 _SPANS = st.tuples(st.integers(0, 19), st.integers(1, 20)).filter(lambda s: s[0] < s[1])
 
 
+@pytest.mark.heavy
 @settings(max_examples=15)
 @given(spans=st.lists(_SPANS, min_size=1, max_size=4), stride=st.integers(1, 4))
 def test_an_own_clip_encoder_gets_exactly_each_segments_frames(spans, stride, tmp_path_factory):

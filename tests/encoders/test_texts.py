@@ -75,6 +75,7 @@ def test_wan_prompts_are_cleaned_as_its_pipeline_does(tmp_path, cache, wan):
     np.testing.assert_allclose(lc.open(cache).read("wan/task", 0), expected, atol=2e-5)
 
 
+@pytest.mark.heavy
 def test_real_t5_matches_transformers(source, cache):
     name = "google-t5/t5-small"
 
@@ -88,6 +89,7 @@ def test_real_t5_matches_transformers(source, cache):
     np.testing.assert_allclose(rows.astype(np.float32), expected, rtol=2**-8, atol=1e-5)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("family", ["CLIP", "Siglip"])
 @pytest.mark.parametrize("pool", ["tokens", "cls"])
 def test_the_text_tower_of_a_two_tower_model(family, pool, source, cache, tmp_path):

@@ -32,6 +32,7 @@ def drawn(cache, episode, epochs=40):
     return np.unique(gather(samples, epochs=epochs)["z"], axis=0, return_counts=True)
 
 
+@pytest.mark.heavy
 def test_a_variant_is_one_crop_for_the_whole_episode(source, cache):
     encode(source, cache, pixels, variants=3, variant_crop=0.5, variant_color=0)
 

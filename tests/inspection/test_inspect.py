@@ -29,6 +29,7 @@ def follow_the_advice(cli, printed, factory):
     return cli(*words[1:], "--json")
 
 
+@pytest.mark.heavy
 def test_it_reports_what_the_upstream_reader_sees_and_imports_no_torch():
     source = DATA / "upstream/lerobot_v3_video"
     expected = np.load(source.with_suffix(".expected.npz"))
@@ -175,6 +176,7 @@ def test_deep_finds_black_and_frozen_cameras_duplicates_and_damage(tmp_path):
     assert (deep.bad, "does not decode" in deep.problems[0]) == ([5], True)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["\x1b]0;owned\x07", "top\nProblems: none", "\u202etop"])
 def test_names_and_tasks_stay_text_in_the_terminal_and_the_command(name, tmp_path, cli):
     source = builders.write_hdf5(tmp_path / f"{name}.h5", episodes(2, task=name), cameras=(name,))

@@ -168,6 +168,7 @@ def _export_and_die(cache, out, moves):
     export(cache, out, "episode-npy", streams="new")
 
 
+@pytest.mark.heavy
 def test_a_kill_at_any_step_leaves_no_mixture_and_ctrl_c_loses_nothing(
     frames, cache, out, monkeypatch
 ):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 from omegaconf import OmegaConf
 
 import latentcache as lc
@@ -21,6 +22,7 @@ def test_args_may_be_a_nested_hydra_config(dataset, cache, factory):
     assert "is not the encoder that made 'blocks'" in other.problems[0]
 
 
+@pytest.mark.heavy
 def test_checksums_and_status_need_no_torch(dataset, cache, factory):
     encode(dataset, cache, factory)
     program = (

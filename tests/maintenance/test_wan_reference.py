@@ -63,6 +63,7 @@ def test_a_right_reference_passes_without_a_cache_and_with_one(
         assert all(part["relative_error"] < 2e-3 for part in passed.json()["against"])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("mistake", "cause"),
     [
@@ -107,6 +108,7 @@ def test_a_cache_of_another_size_or_stride_fails(reference, scene, wan, cache):
         assert cause in problem
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("fields", "message"),
     [

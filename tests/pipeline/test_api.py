@@ -65,6 +65,7 @@ def test_the_steps_of_a_build_are_logged(source, cache, caplog):
     assert steps[-1] == "Published version 1."
 
 
+@pytest.mark.heavy
 def test_a_process_that_only_sends_calls_to_workers_does_not_import_torch():
     program = "import sys, latentcache.pipeline.api, latentcache.pipeline.executors.processes; "
 

@@ -19,6 +19,8 @@ from faults import PROCESSES, REFUSED, build, build_until_step, exit_code, start
 from latentcache.pipeline.worker import writer
 from support import blocks, contents, encode, expected_stamps, stamps, wait_for
 
+pytestmark = pytest.mark.heavy
+
 
 def slow_blocks(pixels):
     time.sleep(0.004 * len(pixels))

@@ -139,6 +139,7 @@ def test_a_note_from_before_a_change_counts_for_nothing(source, cache):
     assert stamps(cache) == expected_stamps(edited)
 
 
+@pytest.mark.heavy
 def test_a_shard_survives_an_episode_that_crashes_its_decoder(source, cache, monkeypatch):
     monkeypatch.setattr(pool, "_TRIES", 1)
     options = {"args": {"crash_on": 2}, "skip_bad": True}
@@ -187,6 +188,7 @@ def test_labelled_samples_are_sharded_under_one_canary(tmp_path, cache):
     assert [(r.encoded, r.published) for r in results] == [(4, False), (4, True)]
 
 
+@pytest.mark.heavy
 def test_torchrun_gives_each_process_its_shard(source, cache, tmp_path):
     launch = "--nproc-per-node=2 --local-addr=127.0.0.1 --rdzv-backend=c10d"
     launch += " --rdzv-endpoint=127.0.0.1:0 -m latentcache encode"
@@ -211,6 +213,7 @@ def test_torchrun_gives_each_process_its_shard(source, cache, tmp_path):
     assert sorted(len(seen) for _, seen in logged(tmp_path / "log")) == [43, 48]
 
 
+@pytest.mark.heavy
 def test_the_sbatch_example_runs_as_slurm_would_run_it(source, cache):
     script, path = EXAMPLES / "encode.sbatch", f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     for number in (1, 0):

@@ -14,6 +14,8 @@ import clusters
 import latentcache as lc
 from support import AT_SCALE, MADE, contents, encode, logged
 
+pytestmark = pytest.mark.heavy
+
 TESTS = Path(__file__).parents[1]
 
 

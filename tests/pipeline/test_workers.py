@@ -26,6 +26,8 @@ from support import (
     wait_for,
 )
 
+pytestmark = pytest.mark.heavy
+
 
 def test_two_workers_load_once_and_give_one_processs_bytes_each_episode_once(
     source, cache, tmp_path

@@ -73,6 +73,7 @@ def pictures(file, alt):
     }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("width", [32, 1200, 9000])
 def test_probes_find_a_planted_linear_signal(width, study, rng):
     """A fifth of the actions' variance is noise, which no probe can predict."""

@@ -43,6 +43,7 @@ for batch in batches:
 """
 
 
+@pytest.mark.heavy
 def test_a_torchrun_of_two_that_stops_mid_epoch_is_finished_by_one(flat_cache, tmp_path):
     cache = flat_cache(30, 20, 41)
     (tmp_path / "train.py").write_text(TRAINER)
@@ -117,6 +118,7 @@ def test_a_state_refuses_other_samples(other, cause, flat_cache):
         batches.load_state_dict({"model": state})
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("size", [1, 2, 12, 13, 14, 23])
 @pytest.mark.parametrize("batch_size", [1, 4])
 def test_an_unshuffled_pass_serves_every_sample_once_in_equal_batch_counts(
@@ -165,6 +167,7 @@ def test_a_dropped_iterator_stops_its_thread_and_an_error_reaches_the_loop(flat_
         next(batches)
 
 
+@pytest.mark.heavy
 def test_numpy_batches_import_no_torch(flat_cache):
     program = (
         "import sys, latentcache as lc\n"

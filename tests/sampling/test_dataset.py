@@ -45,6 +45,7 @@ def test_items_are_numbered_by_episode_and_frame(flat_cache):
     assert (data[-1]["frame"], batch["z"][:, 1, 0].tolist()) == (3, [1002, 1])
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     "workers",
     [
@@ -63,6 +64,7 @@ def test_workers_change_no_draw_and_follow_the_curriculum(workers, flat_cache):
     assert found[0] != found[1] and [max(each) for each in found] == [9, 9, 1]
 
 
+@pytest.mark.heavy
 def test_without_set_epoch_draws_are_fresh_in_training_and_fixed_in_validation(flat_cache):
     sides = flat_cache(30, 20).split(val=[1])
     train, val = (side.samples({"goal": lc.Goal("latents")}).dataset() for side in sides)

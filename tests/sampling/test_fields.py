@@ -166,6 +166,7 @@ def clips(tmp_path_factory, wan):
     return lc.open(root / "c")
 
 
+@pytest.mark.heavy
 def test_a_clip_comes_with_the_actions_between_its_latents_and_its_own_text(clips):
     fields = {"z": lc.Clip("wan/top"), "a": lc.Clip("action"), "text": lc.Text("wan/task")}
 
@@ -194,6 +195,7 @@ def test_a_clip_comes_with_the_actions_between_its_latents_and_its_own_text(clip
             assert not found[name][at][is_pad].any()
 
 
+@pytest.mark.heavy
 def test_causal_clips_can_be_cut_and_windows_start_at_their_first_frame(clips):
     fields = {"z": lc.Clip("wan/top", latents=2), "before": lc.Window("action", -1)}
 
@@ -204,6 +206,7 @@ def test_causal_clips_can_be_cut_and_windows_start_at_their_first_frame(clips):
     np.testing.assert_array_equal(found["z"][0], clips.read("wan/top", 0)[:2].astype(np.float32))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("field", "message"),
     [

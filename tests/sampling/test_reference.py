@@ -125,6 +125,7 @@ def possible_goals(choice, t, length):
     return [goal for kind in choice["mix"] or ["uniform"] for goal in kinds[kind]]
 
 
+@pytest.mark.heavy
 @settings(max_examples=200)
 @given(
     st.lists(st.integers(1, 14), min_size=1, max_size=5),

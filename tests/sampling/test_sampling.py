@@ -153,6 +153,7 @@ def test_an_empty_side_takes_the_nearest_episode(fraction, sizes, flat_cache):
     assert [len(side.episodes) for side in sides] == sizes
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("use", "message"),
     [

@@ -38,6 +38,7 @@ def rebuild(request, tmp_path, cache):
     return run
 
 
+@pytest.mark.heavy
 def test_only_a_new_or_edited_episode_is_encoded(rebuild):
     made = episodes(6, 6, 6)
     rebuild(made)
@@ -49,6 +50,7 @@ def test_only_a_new_or_edited_episode_is_encoded(rebuild):
     assert rebuild(made) == (1, 3, 6)
 
 
+@pytest.mark.heavy
 def test_renumbering_encodes_nothing_and_keeps_the_split(rebuild, cache):
     made = episodes(*[6] * 8)
 

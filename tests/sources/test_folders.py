@@ -16,6 +16,7 @@ from writers import with_actions, write_aloha, write_folder, write_swm_folder
 BOTH = ("top", "wrist")
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("template", "cameras", "names"),
     [
@@ -55,6 +56,7 @@ def test_an_ambiguous_folder_is_refused_with_a_pattern_that_reads_it(tmp_path, c
     assert list(stamps(tmp_path / "flat", "blocks/video").values()) == [e.stamps for e in made] * 2
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("template", "cameras", "count"),
     [
@@ -108,6 +110,7 @@ def test_a_stray_file_shifts_no_episode_of_a_stable_worldmodel_folder(name, tmp_
     assert stamps(cache, "blocks/obs") == stamps(cache, "blocks/goal") == expected_stamps(made)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("videos", "arrays", "column"),
     [

@@ -129,6 +129,7 @@ QUIRKS = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("quirk", QUIRKS)
 def test_row_i_still_gets_frame_i(quirk, tmp_path, cache):
     version, codec, change = QUIRKS[quirk]

@@ -103,6 +103,7 @@ CASES = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("case", CASES)
 def test_a_source_past_a_limit_is_refused_in_little_memory(case, tmp_path, cli):

@@ -56,6 +56,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["lerobot_v3_video", "lerobot_v3_image", "swm_hdf5", "swm_lance"])
 def test_matches_the_upstream_reader(name, cache):
     expected = np.load(DATA / "upstream" / f"{name}.expected.npz")
@@ -81,6 +82,7 @@ def test_matches_the_upstream_reader(name, cache):
     assert tree(DATA / "upstream" / name) == before
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("writer", WRITERS)
 def test_every_row_gets_its_own_frame(writer, tmp_path, cache):
     made = episodes(5, 1, 12, 9, size=(64, 64))
@@ -161,6 +163,7 @@ def test_all_bad_episodes_are_named_before_the_model_loads(dataset, cache, tmp_p
     assert not cache.exists()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("bad", [0, 1, 2])
 @pytest.mark.parametrize("frames", [19, 21])
 def test_a_wrong_count_in_a_shared_video_spoils_only_its_episode(bad, frames, tmp_path, cache):

@@ -29,6 +29,7 @@ def pinned(tmp_path):
     return Path(shutil.copytree(DATA / "format-1", tmp_path / "format-1"))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", KEYS)
 def test_a_format_1_cache_opens_whole(kind, pinned):
     before = tree(pinned)
@@ -51,6 +52,7 @@ def test_a_format_1_cache_opens_whole(kind, pinned):
     assert tree(pinned) == before
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("kind", KEYS)
 def test_a_format_1_cache_is_still_current(kind, pinned):
     source, cache = pinned / kind / "dataset", pinned / kind / "cache"
@@ -229,6 +231,7 @@ def test_mixed_goals_follow_their_specification(flat_cache):
         assert frame == (ahead if kind >> 32 < 0.75 * 2**32 else signed % 40)
 
 
+@pytest.mark.heavy
 def test_a_format_1_bundle_loads_and_acts_as_its_policy_did():
     frames = builders.stamped([1, 2, 3], (8, 8))
     runner = lc.load_bundle(DATA / "bundle-1", trust_code=True)

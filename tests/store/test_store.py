@@ -121,6 +121,7 @@ def test_a_file_system_without_hard_links_works(dataset, cache, monkeypatch):
     assert stamps(cache) == expected_stamps(MADE) and lc.verify(cache).ok
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("damage", [lambda f: os.truncate(f, 5000), lambda f: f.unlink()])
 def test_a_truncated_shard_is_refused_and_a_rerun_restores_it(damage, dataset, cache):
     encode(dataset, cache)
