@@ -36,8 +36,12 @@ Use this page to look up a function's parameters or a result's attributes. If yo
 read the [quick start](quickstart.md) first. The [glossary](glossary.md) defines the terms.
 
 The examples assume `import latentcache as lc`, `import numpy as np` and `import torch`. They use
-the quick start's dataset `data`, its cache `cache` and a bundle `ship`. Wherever a parameter takes
-a dict or a list, any `Mapping` or `Sequence` will do, such as Hydra's configs.
+the quick start's dataset `data`, its cache `cache` and a bundle `ship`. Some use a cache of video
+clips `video-cache`, a cache of labelled samples `beliefs`, or another script's files in `latents`.
+
+Wherever a parameter takes a dict or a list, any `Mapping` or `Sequence` will do, such as Hydra's
+configs. The type `Json` is a dict of JSON values, and `Array` is a NumPy array. In a shape, `B` is
+the batch size and `D` is the number of features that the encoder gives.
 """
 
 
@@ -79,7 +83,7 @@ def attributes(cls: type) -> Iterator[tuple[str, str, str]]:
     for node, after in itertools.pairwise([*_definition(cls).body, None]):
         if isinstance(node, ast.AnnAssign) and (name := ast.unparse(node.target))[0] != "_":
             docstring = ast.literal_eval(after.value) if isinstance(after, ast.Expr) else ""
-            yield name, ast.unparse(node.annotation).replace("'", ""), " ".join(docstring.split())
+            yield name, ast.unparse(node.annotation).replace("'", ""), inspect.cleandoc(docstring)
 
 
 def parameters(function: Any) -> list[inspect.Parameter]:
@@ -93,9 +97,22 @@ def _definition(cls: type) -> Any:
 
 
 def _wrap(words: str, indent: str = "") -> str:
+    """Wrap text at 100 columns, but not within a piece of `code`."""
+    joined = re.sub(r"`[^`]+`", lambda code: code[0].replace(" ", "\0"), words)
     return textwrap.fill(
-        words, 100, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-    )
+        joined, 100, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    ).replace("\0", " ")
+
+
+def _attribute(label: str, docstring: str) -> str:
+    """Return an attribute's list item, which keeps its docstring's paragraphs and lists."""
+    paragraphs = []
+    for paragraph in f"- {label}: {docstring}".split("\n\n"):
+        indent = "  " if paragraphs else ""
+        items = (" ".join(item.split()) for item in re.split(r"\n(?=- )", paragraph))
+        lines = (_wrap(indent + item, indent + "  " * item.startswith("- ")) for item in items)
+        paragraphs.append("\n".join(lines))
+    return "\n\n".join(paragraphs)
 
 
 def _signature(name: str, function: Any) -> str:
@@ -126,13 +143,13 @@ def _describe(name: str) -> Iterator[str]:
         return
     members = methods(found)
     described = [] if name in MADE_BY_USERS else list(attributes(found))
-    lines = [f"- `{attribute}` (`{kind}`): {words}" for attribute, kind, words in described]
+    lines = [_attribute(f"`{each}` (`{kind}`)", words) for each, kind, words in described]
     for member, value in members.items():
         if not callable(value):
-            lines.append(f"- `{member}`: {' '.join(str(inspect.getdoc(value)).split())}")
+            lines.append(_attribute(f"`{member}`", str(inspect.getdoc(value))))
     if lines:
         yield "**Attributes**"
-        yield "\n".join(_wrap(line, "  ") for line in lines)
+        yield "\n".join(lines)
     for member, value in members.items():
         if callable(value):
             yield f"#### `{found.__name__}.{member}`"

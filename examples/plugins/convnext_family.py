@@ -30,6 +30,7 @@ class ConvNextFamily(Family):
             def forward(self, pixels: torch.Tensor) -> torch.Tensor:
                 mean = pixels.new_tensor([0.485, 0.456, 0.406]).view(3, 1, 1)
                 std = pixels.new_tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
-                return self.model((pixels - mean) / std).pooler_output
+                pooled: torch.Tensor = self.model((pixels - mean) / std).pooler_output
+                return pooled
 
         return Pooled()

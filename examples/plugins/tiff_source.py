@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageSequence
+from PIL.TiffImagePlugin import TiffImageFile
 
 from latentcache.sources import Episode, EpisodeData, FramesInfo, Location, Source
 
@@ -13,18 +14,20 @@ from latentcache.sources import Episode, EpisodeData, FramesInfo, Location, Sour
 def detect(path: Path, fps: float | None = None) -> Source | None:
     """Open the dataset, or return None if it has another format. `fps` is a `--source-arg`."""
     episodes = []
-    for number, file in enumerate(sorted(path.glob("episode_*.tiff"))):
-        with Image.open(file) as image:
+    for file in path.glob("episode_*.tiff"):
+        number = int(file.stem.removeprefix("episode_"))
+        with TiffImageFile(file) as image:
             episodes.append(Episode(number, name=file.stem, length=image.n_frames))
+    episodes.sort(key=lambda episode: episode.number)
     return TiffSource(path, episodes, fps) if episodes else None
 
 
-class TiffSource:
+class TiffSource(Source):
     format, unit, cameras, doubts = "tiff", "episode", ("camera",), ()
 
     def __init__(self, path: Path, episodes: list[Episode], fps: float | None) -> None:
         self.path, self.episodes, self.fps = path, episodes, fps
-        self.left_out: dict[str, str] = {}
+        self.left_out = {}
 
     def locate(self, episode: Episode, camera: str | None) -> Location:
         return Location(files=(self._file(episode, ".tiff" if camera else ".csv"),), selector=None)

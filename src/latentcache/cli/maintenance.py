@@ -69,10 +69,10 @@ def verify(
 
     Args:
         cache: The cache's folder. It may be left out if you give --against and --encoder.
-        reencode: Run each encoder's canary, then encode this many episodes again and compare
-            them with the cached rows.
+        reencode: Check each encoder's output for a fixed test input (its canary). Then encode this
+            many episodes again, and compare them with the cached rows.
         repair: Encode the damaged episodes again, and no others.
-        against: Reproduce the video and text latents in this lingbot-va file, and name the
+        against: Reproduce the video and text latents in this LingBot-VA file, and name the
             likely cause if they differ.
         tolerance: The relative error that --against allows. The default is 0.02 for video and
             0.05 for text.
@@ -113,11 +113,11 @@ def verify(
 
 @command(output.dropped, CHECK)
 def drop(cache: Path, name: str, /) -> object:
-    """Remove an encoder's streams from a cache. Run gc afterwards to free their disk space.
+    """Remove an encoder's latents, or one stream, from a cache. Run gc to free the disk space.
 
     Args:
         cache: The cache's folder.
-        name: An encoder's name, or one stream such as dino/top.
+        name: An encoder's name, or one stream: a camera's latents, such as dino/top, or a column.
 
     Example:
         latentcache drop cache dino/wrist

@@ -63,17 +63,20 @@ class RecipeOptions:
     stride: Annotated[int | None, CLIPS] = None
     """Put every Nth frame of the source into a clip. The default is 1."""
     clip_frames: Annotated[int | None, CLIPS] = None
-    """Divide each segment into clips of this many frames. By default, a segment is one clip."""
+    """Divide each segment into clips of this many frames. By default, a segment is one clip. A
+    segment is a part of an episode with its own text, or the whole episode if it has no such parts.
+    """
     max_tokens: Annotated[int | None, TEXTS] = None
     """Truncate texts to this many tokens. The default is the model's limit, or 512 for T5."""
     text_padding: Annotated[Padding | None, TEXTS] = None
-    """What the rows after a text's last token hold: `zero` (the default), which takes no disk
-    space, or what the `model` returns for its padding."""
+    """What the rows after a text's last token hold. With `zero`, the default, they are zeros and
+    take no disk space. With `model`, they are what the model returns for its padding."""
     prompt: Annotated[str | None, TEXTS] = None
     """The prompt of a vision-language model, as a template that is filled from each sample's
     labels, such as "Goal: {goal}"."""
     parent: Annotated[str | None, ENCODER] = None
-    """Run the encoder as a head: give it the cached rows of this key in place of frames."""
+    """Run the encoder as a head: give it another encoder's cached latents in place of frames. The
+    value is their key, such as `dino/top`."""
     variants: Annotated[int | None, VARIANTS] = None
     """Also encode this many augmented copies of each episode, each with its own seeded crop and
     colour shift."""

@@ -35,8 +35,8 @@ class EncodeOptions(RecipeOptions):
     """The encoder's name in the cache, with which its keys begin. The default is the last part of
     the model's name or folder, or the factory's name."""
     args: Annotated[Mapping[str, Any] | None, ENCODER] = None
-    """Keyword arguments for the factory. A file or folder that one names becomes part of the
-    recipe by its content."""
+    """Keyword arguments for the factory. If an argument names a file or folder, its content
+    becomes part of the recipe."""
     source_args: Annotated[Mapping[str, Any] | None, SOURCE] = None
     """Options for the dataset's reader, such as `images=frame_paths`. The cache remembers each
     one until it is given the value None."""

@@ -15,12 +15,6 @@ if TYPE_CHECKING:
 class Geometry(NamedTuple):
     """How much of its input a model turns into one latent, as `Family.geometry` returns it.
 
-    Args:
-        pixels: The number of pixels for each latent along one side of a frame. `encode` refuses
-            frames whose sides are not multiples of it. The default of 1 allows any size.
-        frames: The number of frames for each latent of a causal video model, after a first latent
-            of one frame. Leave it None for every other model.
-
     Example:
         from latentcache.encoders import Geometry
 
@@ -29,10 +23,11 @@ class Geometry(NamedTuple):
     """
 
     pixels: int = 1
-    """The pixels for each latent along a side. A frame's sides must be multiples of this."""
+    """The number of pixels for each latent along one side of a frame. `encode` refuses frames
+    whose sides are not multiples of it. The default of 1 allows any size."""
     frames: int | None = None
-    """The frames for each latent of a causal video model, after a first latent of one frame.
-    It is None for every other model."""
+    """The number of frames for each latent of a causal video model, after a first latent of one
+    frame. Leave it None, the default, for every other model."""
 
 
 class Family(Protocol):
