@@ -1,5 +1,6 @@
 """The plugins in `examples/plugins`, which CONTRIBUTING.md walks through."""
 
+import sys
 import tomllib
 
 import numpy as np
@@ -100,6 +101,26 @@ def test_the_family_gives_what_transformers_gives(registered, tiffs, cache, tmp_
         encode(tiffs, cache, tmp_path / "convnext", name="odd", size=20)
     with pytest.raises(lc.UsageError, match="--pool does not apply"):
         encode(tiffs, cache, tmp_path / "convnext", name="odd", pool="cls")
+
+
+@pytest.mark.heavy
+def test_status_works_where_a_familys_plugin_cannot_be_imported(
+    tiffs, cache, tmp_path, monkeypatch
+):
+    import transformers
+
+    monkeypatch.syspath_prepend(PLUGINS)
+    monkeypatch.setitem(sources._BUILT_IN, "tiff", "tiff_source:detect")
+    monkeypatch.setitem(families._BUILT_IN, "convnext", "convnext_family:ConvNextFamily")
+    config = transformers.ConvNextConfig(num_stages=1, hidden_sizes=[4], depths=[1], image_size=8)
+    transformers.ConvNextModel(config).save_pretrained(tmp_path / "convnext")
+    encode(tiffs, cache, tmp_path / "convnext")
+
+    monkeypatch.setitem(sys.modules, "convnext_family", None)
+
+    assert lc.status(cache, progress=False).ok
+    transformers.ConvNextModel(config).save_pretrained(tmp_path / "convnext")
+    assert not lc.status(cache, progress=False).ok
 
 
 def test_the_layout_writes_a_file_for_each_episode(registered, tiffs, cache, tmp_path):

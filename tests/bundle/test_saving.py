@@ -2,6 +2,7 @@
 
 import json
 import logging
+import runpy
 import shutil
 import sys
 from functools import partial
@@ -348,6 +349,28 @@ def test_hydra_configs_give_the_same_bundle_as_dicts_and_lists(lab):
     assert plain.keys() == hydra.keys()
     # These two hold the time of the export, and its checksum.
     assert {str(n) for n in plain if plain[n] != hydra[n]} <= {"bundle.json", "SHA256SUMS"}
+
+
+def test_a_policy_may_keep_its_hydra_config_as_an_attribute(lab):
+    source = (
+        "import torch\n"
+        "class Scaled(torch.nn.Linear):\n"
+        "    def __init__(self, cfg):\n"
+        "        super().__init__(*cfg['sizes'])\n"
+        "        self.cfg, self.sizes = cfg, cfg['sizes']\n"
+        "    def forward(self, state):\n"
+        "        return super().forward(state) * self.cfg['gain']\n"
+    )
+    (lab.repo / "scaled.py").write_text(source)
+    config = OmegaConf.create({"sizes": [3, 2], "gain": 3.0})
+    policy = runpy.run_path(str(lab.repo / "scaled.py"))["Scaled"](config)
+    samples = lab.train.samples({"state": lc.Window("state"), "a": lc.Window("action")})
+    options = {"inputs": ["state"], "target": "a", "build": f"{lab.repo}/scaled.py:Scaled"}
+
+    lc.save_bundle(lab.out, policy, samples=samples, args={"cfg": config}, **options)
+
+    expected = policy(torch.ones(3)).detach()
+    np.testing.assert_allclose(lab.load().step({"state": np.ones(3)}), expected, rtol=1e-5)
 
 
 def test_an_observation_may_be_a_hydra_config(lab):

@@ -3,10 +3,12 @@
 Every model here multiplies the first pixel by a number, so the cache shows which code ran.
 """
 
+import gc
 import importlib
 import pickle
 import sys
 import textwrap
+import weakref
 from collections import UserDict, UserList
 from pathlib import Path
 
@@ -113,7 +115,6 @@ def test_a_factory_unpickles_a_whole_module_of_a_neighbours_class(write, number)
     """
 
     assert number(write("code/encoder.py", source), args={"path": folder / "net.pt"}) == 4
-    assert "nets" not in sys.modules
 
 
 @pytest.mark.parametrize("name", ["nets", "models"])
@@ -286,3 +287,33 @@ def test_a_dict_subclass_reaches_the_factory_unchanged(write, number):
     """
 
     assert number(write("code/encoder.py", source), args={"config": Attributes(scale=16)}) == 16
+
+
+def test_a_neighbour_keeps_its_plain_name_so_that_other_processes_can_unpickle_it(write, number):
+    write("code/nets.py", NET.format(3))
+    saves = """
+        import pathlib, torch
+        from nets import Net
+
+        def load():
+            torch.save(Net(), file := pathlib.Path(__file__).with_name("net.pt"))
+            with torch.serialization.safe_globals([Net]):
+                return torch.load(file, weights_only=True)
+    """
+    file = write("code/encoder.py", saves)
+
+    assert number(file) == 3
+    assert b"cnets\nNet\n" in file.with_name("net.pt").read_bytes()
+
+
+def test_a_factorys_modules_are_released_when_the_next_one_runs(write, number):
+    write("code/nets.py", NET.format(2) + "\n    MODEL = Net()\n")
+    file = write("code/encoder.py", "from nets import MODEL\n\ndef load():\n    return MODEL\n")
+    number(file)
+    first, finders = weakref.ref(sys.modules["nets"].MODEL), len(sys.meta_path)
+
+    number(file)
+
+    gc.collect()
+    assert first() is None
+    assert len(sys.meta_path) == finders

@@ -95,7 +95,7 @@ class PrivateImporter:
 
     def exec_module(self, module: ModuleType) -> None:
         file = Path(str(module.__file__))
-        vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
+        vars(module)["__builtins__"] = self._builtins()
         self.importing.append(file.name)
         try:
             # Always compiled afresh: cached bytecode misses an edit that keeps the file's size
@@ -103,6 +103,9 @@ class PrivateImporter:
             exec(compile(self._read(file) or b"", file, "exec", dont_inherit=True), vars(module))
         finally:
             self.importing.pop()
+
+    def _builtins(self) -> dict[str, Any]:
+        return vars(builtins) | {"__import__": self._import}
 
     def _source_file(self, module: str) -> Path | None:
         """Return a module's file. A folder counts as a package even without `__init__.py`."""

@@ -23,6 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from latentcache._util.import_graph import is_installed
+from latentcache._util.types import to_builtin
 from latentcache.bundle.serialization import is_serializable
 from latentcache.encoders.spec import as_path
 from latentcache.errors import BundleError
@@ -57,6 +58,8 @@ class StateDiff:
         Raises `BundleError` for a difference that cannot be stored.
         """
         trained = unwrap(trained) if isinstance(trained, nn.Module) else trained
+        if type(new) in (dict, list) and not isinstance(trained, dict | list | tuple):
+            trained = to_builtin(trained)  # It may be a Hydra config, which `build` got as a dict.
         path = _dotted(steps)
         if id(trained) in self._seen or is_ignored(path, self._ignore):
             return

@@ -33,7 +33,8 @@ def fill_defaults(settings: Settings, spec: EncoderSpec, *, resized: bool) -> Se
                 "Name another encoder, or leave out --kind and --parent."
             )
         settings = family.defaults(checkpoint, settings)
-        # The size is passed along because a checkpoint may not state a size of its own.
+        # A family also accepts every option that it fills in when the user gives none. This
+        # second call finds those. It keeps the size, since a checkpoint may not state one.
         usual = family.defaults(checkpoint, Settings(kind=kind, size=settings.size))
         allowed |= usual.non_default().keys() - {"size"}
     for name in sorted(given - allowed):

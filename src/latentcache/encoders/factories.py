@@ -1,23 +1,26 @@
 """Calls the user's factory: the function named in `--encoder file.py:factory`."""
 
+import builtins
 import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from latentcache._util import text
+from latentcache._util.hashing import digest
 from latentcache._util.import_graph import is_installed
 from latentcache._util.user_code import PrivateImporter, explain_failure, public_name
 from latentcache.errors import EncoderError
 
-_files_run: set[Path] = set()
-_hidden_files: set[Path] = set()
-"""The factories' neighbours that were passed over for a module earlier on `sys.path`."""
+_last_neighbours: set[str] = set()
+"""The modules that the last factory imported from its own folder."""
+_imported_by_factories: set[str] = set()
+"""Every module that was first imported while a factory ran, and so is not the program's own."""
 
 
 def call_factory(module: Path | str, name: str, args: Mapping[str, Any]) -> Callable[..., Any]:
@@ -25,7 +28,6 @@ def call_factory(module: Path | str, name: str, args: Mapping[str, Any]) -> Call
     importer = _FactoryImporter(module.parent if isinstance(module, Path) else Path.cwd())
     with explain_failure(f"Loading {module}:{name}"), importer.running_factory():
         if isinstance(module, Path):
-            _files_run.add(module.resolve())
             loaded = importer.run_file(module)
         else:
             loaded = importlib.import_module(module)
@@ -46,89 +48,83 @@ def call_factory(module: Path | str, name: str, args: Mapping[str, Any]) -> Call
 
 def has_run(file: Path) -> bool:
     """Return whether this process has already been asked to run a factory from that file."""
-    return file.resolve() in _files_run
+    return _module_name(file) in sys.modules
+
+
+def _module_name(file: Path) -> str:
+    return f"_latentcache_encoder_{digest(str(file.resolve()))[:8]}"
 
 
 class _FactoryImporter(PrivateImporter):
-    """Imports from a folder in which the user works, as Python would for a script there.
+    """Imports a factory's neighbours, which are the other modules in its folder.
 
-    While the factory runs, each private module also has its plain name in `sys.modules`, unless
-    the program uses that name. This alias lets libraries such as pickle and Hydra find it.
+    A neighbour keeps its plain name, by which pickle and Hydra look it up. It gets a private name
+    only if the program has already imported another file under the plain one.
     """
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self._aliases: set[str] = set()
-        self._final_path: list[str] | None = None
-        """`sys.path` as the factory left it, for later imports. It is None until then."""
+        self._taken: set[str] = set()
+        self._is_running = False
 
     @contextmanager
     def running_factory(self) -> Iterator[None]:
-        """Put the folder first on `sys.path` during the block, and remove the aliases after it."""
+        """Forget the last factory's neighbours, and let the block import those of this folder."""
+        while _last_neighbours:
+            sys.modules.pop(_last_neighbours.pop(), None)
+        before = set(sys.modules)
+        self._taken = set(filter(self._is_taken, before - _imported_by_factories))
+        # The folder stays on the path, since an encoder may import only when it is first called.
         folder = str(self._folder)
-        # The folder also stays last on the path, where it hides nothing, so that the program and
-        # libraries can still import its modules afterwards.
-        sys.path[:] = [folder, *sys.path] if folder in sys.path else [folder, *sys.path, folder]
+        sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
         importlib.invalidate_caches()
+        self._is_running = True
         try:
             yield
         finally:
-            self._final_path = list(sys.path)
-            with suppress(ValueError):
-                sys.path.remove(folder)
-            while self._aliases:
-                sys.modules.pop(self._aliases.pop(), None)
-
-    def holds(self, module: str) -> bool:
-        top = module.partition(".")[0]
-        if top in self._aliases or f"{self._prefix}.{top}" in sys.modules:
-            return True
-        if top in ("", "__main__") or not (file := self._source_file(top)):
-            return False
-        if known := sys.modules.get(top):
-            # The factory shares a library with the program, or a file that both import. It also
-            # keeps a module that it chose in an earlier run, since it may edit the path only once.
-            is_same_file = Path(str(getattr(known, "__file__", ""))).resolve() == file.resolve()
-            if is_installed(known) or is_same_file or file in _hidden_files:
-                return False
-        spec = PathFinder.find_spec(top, self._final_path)
-        if spec and spec.origin is None:
-            # A package without `__init__.py` may have other parts elsewhere, as `google` does.
-            return set(spec.submodule_search_locations or ()) == {str(file.parent)}
-        if spec and spec.origin == str(file):
-            return True
-        _hidden_files.add(file)
-        return False
+            self._is_running = False
+            _imported_by_factories.update(imported := sys.modules.keys() - before)
+            _last_neighbours.update(filter(self._is_neighbour, imported))
+            if not self._taken:
+                sys.meta_path.remove(self)
 
     def run_file(self, file: Path) -> ModuleType:
         """Run a file of any name as a new module."""
-        module = ModuleType(f"{self._prefix}.__factory__")
+        module = ModuleType(_module_name(file))
         module.__file__, sys.modules[module.__name__] = str(file), module
         super().exec_module(module)
         return module
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        """Find a private module, or one that a library asks for by its plain name."""
-        if self._may_alias(name) and self.holds(name) and (file := self._source_file(name)):
-            return ModuleSpec(name, self, origin=str(file))  # type: ignore[arg-type]
-        return super().find_spec(name)
+    def holds(self, module: str) -> bool:
+        return module.partition(".")[0] in self._taken
+
+    def find_spec(self, name: str, path: Any = None, target: object = None) -> ModuleSpec | None:
+        """Find a private module, or while the factory runs, a neighbour by its plain name."""
+        if not (self._is_running and (file := self._source_file(name))):
+            return super().find_spec(name)
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or spec.origin != str(file):
+            return None
+        spec.loader = self  # type: ignore[assignment]
+        return spec
 
     def exec_module(self, module: ModuleType) -> None:
-        name = public_name(module.__name__)
-        if name == module.__name__:
-            # Python has made an empty module for the plain name. The private one replaces it.
-            del sys.modules[name]
-            self._aliases.add(name)
-            sys.modules[name] = importlib.import_module(f"{self._prefix}.{name}")
-            return
-        if self._may_alias(name) and name not in sys.modules:
-            self._aliases.add(name)
-            sys.modules[name] = module
         # `importlib.resources` and `pkgutil` read a package's data files through its loader.
-        assert module.__spec__
-        module.__spec__.loader = SourceFileLoader(module.__name__, str(module.__file__))
+        spec: Any = module.__spec__
+        spec.loader = module.__loader__ = SourceFileLoader(spec.name, spec.origin)
         super().exec_module(module)
 
-    def _may_alias(self, name: str) -> bool:
-        parent = name.rpartition(".")[0]
-        return self._final_path is None and (not parent or parent in self._aliases)
+    def _builtins(self) -> dict[str, Any]:
+        return super()._builtins() if self._taken else vars(builtins)
+
+    def _is_neighbour(self, name: str) -> bool:
+        """Return whether an imported module's file is the one of that name in this folder."""
+        file = self._source_file(public_name(name))
+        return file is not None and getattr(sys.modules[name], "__file__", None) == str(file)
+
+    def _is_taken(self, name: str) -> bool:
+        """Return whether the program uses a neighbour's name for another file of its own."""
+        file = None if "." in name or name == "__main__" else self._source_file(name)
+        if not (file and file.is_file() and (module := sys.modules[name])) or is_installed(module):
+            return False
+        return Path(str(module.__file__)).resolve() != file.resolve()

@@ -41,7 +41,7 @@ class FrameEncoder(Encoder):
 
 
 class ClipEncoder(Encoder):
-    """Calls a model on one rounded clip at a time, `[T, 3, H, W]`. A batch is a list of clips."""
+    """Calls a model on one whole clip at a time, `[T, 3, H, W]`. A batch is a list of clips."""
 
     item = "clip"
 

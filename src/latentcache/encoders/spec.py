@@ -149,9 +149,11 @@ class EncoderSpec:
         """Return the entries of the recipe that come from files and from a factory's arguments."""
         if self.checkpoint is None:
             return {"args": {key: _arg_identity(key, v, digests) for key, v in self.args.items()}}
-        if self.checkpoint.model_type not in families.registered():
-            return self.checkpoint.identity(digests)  # `status` must work without the plugin.
-        return self.family.identity(self.checkpoint, kind, digests)
+        try:
+            family = self.family
+        except EncoderError:  # `status` must work where a plugin is absent or cannot be imported.
+            return self.checkpoint.identity(digests)
+        return family.identity(self.checkpoint, kind, digests)
 
     @property
     def family(self) -> Family:

@@ -65,8 +65,9 @@ def save_bundle(
             installed libraries. Importing it must not start training.
         args: The keyword arguments for `build`, by default none. They may hold plain values,
             lists, tuples and dicts. Other containers, such as Hydra's, reach `build` as lists and
-            dicts. Weights, model folders and files under 16 MB that they name are copied, and any
-            other path is cut down to its last component.
+            dicts, so call `OmegaConf.create` there if you read a config by attribute. Weights,
+            model folders and files under 16 MB that they name are copied, and any other path is
+            cut down to its last component.
         call: A function that is called as `call(policy, *inputs)`, named in the same way as
             `build`. By default the policy itself is called.
         output: `"normalized"` if the policy returns normalised actions, or `"raw"` if it returns
