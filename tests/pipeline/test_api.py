@@ -59,8 +59,8 @@ def test_the_steps_of_a_build_are_logged(source, cache, caplog):
         encode(source, cache, device="cpu")
 
     steps = [r.getMessage() for r in caplog.records if r.name.startswith("latentcache.pipeline")]
-    assert steps[0].startswith(f"Opened {source}") and steps[0].endswith("7 episodes.")
-    assert steps[1] == "Loaded the encoder blocks on cpu."
+    assert steps[0] == "The source has 7 episodes."
+    assert steps[1] == "The encoder blocks runs on cpu."
     assert "Planning again, because the tasks have been run." in steps
     assert steps[-1] == "Published version 1."
 

@@ -58,7 +58,7 @@ def track(
         for update in updates:
             update()
 
-    _log.info("%s: starting on %s %s", label, f"{total:,}", unit)
+    _log.info("%s: starting on %s", label, text.count(total, unit.removesuffix("s")))
     updates = []
     with ExitStack() as stack:
         if on_status:

@@ -98,8 +98,7 @@ class Build:
         for _ in range(_MOST_ROUNDS):
             opened = self.location.open()
             with closing(source := opened.source):
-                episodes = text.count(len(source.episodes), source.unit)
-                _log.info("Opened %s as %s, with %s.", source.path, source.format, episodes)
+                _log.info("The source has %s.", text.count(len(source.episodes), source.unit))
                 outcome = self._round(opened)
             if isinstance(outcome, BuildResult):
                 return outcome

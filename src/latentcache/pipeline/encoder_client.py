@@ -167,7 +167,7 @@ class EncoderClient:
             )
             self._executor = make_executor(config)
             self._device, self._recipe = self._executor.ask(lambda worker: worker.describe())
-            _log.info("Loaded the encoder %s on %s.", spec.label, self._device)
+            _log.info("The encoder %s runs on %s.", spec.label, self._device)
         return self._executor
 
     def _warn_of_truncated_texts(self, plan: Plan) -> None:
