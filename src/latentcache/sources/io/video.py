@@ -19,7 +19,7 @@ from typing import IO, Any
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
 from latentcache._util import limits
 from latentcache._util.hashing import Hasher, array_bytes, digest
@@ -27,6 +27,7 @@ from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources.base import PIECE_BYTES, FramesInfo
 
+_AV_MAJOR = int(av.__version__.partition(".")[0])
 _NO_PTS = np.iinfo(np.int64).min
 """The value that stands for a missing timestamp."""
 _SIZE_LIMIT = {"max_pixels": str(2 * limits.PIXELS)}
@@ -228,18 +229,34 @@ class _DecodeCursor:
         self._frames, self.next_frame = self.video.decode(frame), frame
 
     def read(self, frame: int) -> Array:
-        """Decode up to a frame, and convert it to RGB by its own colour range and matrix."""
+        """Decode up to a frame, and return it as RGB."""
         assert self._frames and self.next_frame is not None
         skipped = frame - self.next_frame
         self.next_frame = None  # If decoding fails, the decoder cannot be used again.
         decoded = next(islice(self._frames, skipped, None))
         self.next_frame = frame + 1
-        return self._converter.reformat(decoded, format="rgb24", threads=1).to_ndarray()
+        return _to_rgb(decoded, self._converter)
 
     def close(self) -> None:
         if self._frames is not None:
             self._frames.close()
         self._frames = self.next_frame = None
+
+
+def _to_rgb(frame: av.VideoFrame, converter: VideoReformatter) -> Array:
+    """Convert a frame to uint8 RGB by its own colour range and matrix."""
+    if _AV_MAJOR >= 17:
+        # Episodes are converted in parallel, so more threads for each would only add work.
+        return converter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+    # Before version 17, av assumes a limited range unless it is told otherwise. It also ignores the
+    # source's matrix unless the destination has another one, although RGB itself needs none.
+    return converter.reformat(
+        frame,
+        format="rgb24",
+        src_color_range=frame.color_range,
+        dst_colorspace=Colorspace.ITU601 if frame.colorspace == Colorspace.FCC else Colorspace.FCC,
+        dst_color_range=ColorRange.JPEG,
+    ).to_ndarray()
 
 
 def open_video(path: Path, opener: VideoOpener | None = None) -> av.container.InputContainer:
@@ -256,13 +273,15 @@ def open_video(path: Path, opener: VideoOpener | None = None) -> av.container.In
 def measure_video(path: Path) -> tuple[int, float | None]:
     """Return a video's number of frames, and its frame rate if it states one.
 
-    The packets are read only if the header does not list every frame.
+    The packets are read only if the header does not list every frame, or if av is older than
+    version 17 and so cannot show that list.
     """
     with open_video(path) as container:
         stream = container.streams.video[0]
         rate = stream.guessed_rate or stream.average_rate
-        if "mp4" in container.format.name and len(stream.index_entries) == stream.frames > 0:
-            count = sum(not entry.is_discard for entry in stream.index_entries)
+        entries = stream.index_entries if _AV_MAJOR >= 17 else ()
+        if "mp4" in container.format.name and len(entries) == stream.frames > 0:
+            count = sum(not entry.is_discard for entry in entries)
         else:
             count = sum(bool(p.size) and not p.is_discard for p in container.demux(stream))
     limits.require_count(count, limits.FRAMES, "frames")
