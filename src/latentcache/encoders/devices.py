@@ -42,15 +42,21 @@ def without_tf32(device: torch.device) -> Iterator[None]:
     the GPU.
     """
     backends: Any = torch.backends
-    switches = [backends.cuda.matmul, backends.cudnn.conv] if device.type == "cuda" else []
-    previous = [switch.fp32_precision for switch in switches]
+    exact: str | bool
+    # From torch 2.9 on, reading `allow_tf32` is an error once a program has set `fp32_precision`.
+    if torch.__version__ >= "2.9":
+        convolutions, setting, exact = backends.cudnn.conv, "fp32_precision", "ieee"
+    else:
+        convolutions, setting, exact = backends.cudnn, "allow_tf32", False
+    switches = [backends.cuda.matmul, convolutions] if device.type == "cuda" else []
+    previous = [getattr(switch, setting) for switch in switches]
     for switch in switches:
-        switch.fp32_precision = "ieee"
+        setattr(switch, setting, exact)
     try:
         yield
     finally:
         for switch, precision in zip(switches, previous, strict=True):
-            switch.fp32_precision = precision
+            setattr(switch, setting, precision)
 
 
 def fast_conv3d(device: torch.device) -> AbstractContextManager[object]:
