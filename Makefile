@@ -1,10 +1,15 @@
 PYTHON ?= python3
+MICROMAMBA ?= micromamba
 BIN := .venv/bin
 PEERS := .venv-peers/bin
+LEROBOT := .venv-lerobot/bin
+LOWEST := .venv-lowest/bin
 # Two workers with a thread each finish sooner than one with two.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+pytest_in = OMP_NUM_THREADS=1 $(1)/pytest --numprocesses 2 --dist worksteal
+PYTEST := $(call pytest_in,$(BIN))
 
-.PHONY: setup test test-quick test-slow soak lint docs demo peers bench clean
+.PHONY: setup test test-quick test-slow test-lerobot test-lowest soak lint docs demo peers bench
+.PHONY: clean micromamba
 
 setup: .venv/.ready
 
@@ -18,10 +23,46 @@ test: setup
 
 # Where there is a file system in memory, the tests do not wait for the disk.
 test-quick: setup
-	$(if $(wildcard /dev/shm),TMPDIR=/dev/shm) $(PYTEST) -m 'not (heavy or slow or peers)'
+	$(if $(wildcard /dev/shm),TMPDIR=/dev/shm) $(PYTEST) -m 'not (heavy or slow or peers or lerobot)'
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+# conda-forge has CPU builds of every torch, which are gigabytes smaller than PyPI's builds.
+conda_environment = rm -rf $(@D) && $(MICROMAMBA) create --quiet --yes --prefix $(CURDIR)/$(@D) \
+	--override-channels --channel conda-forge pip
+
+micromamba:
+	@command -v $(MICROMAMBA) >/dev/null || { \
+		echo "This needs micromamba. Install it (see https://mamba.readthedocs.io)," \
+			"or give its path as MICROMAMBA=PATH." >&2; exit 1; }
+
+# latentcache is installed after LeRobot and without constraints, as a user would install it.
+.venv-lerobot/.ready: pyproject.toml tests/lerobot.txt | micromamba
+	$(conda_environment) python=3.12 pytorch-cpu=2.13 'torchvision=*=cpu*'
+	$(LEROBOT)/pip install --quiet --requirement tests/lerobot.txt
+	$(LEROBOT)/pip list --format freeze > $(@D)/before.txt
+	$(LEROBOT)/pip install --quiet --editable '.[test]'
+	$(LEROBOT)/pip list --format freeze > $(@D)/after.txt
+	@if grep -vxFf $(@D)/after.txt $(@D)/before.txt; then \
+		echo "Installing latentcache changed the packages above." \
+			"Widen the ranges in pyproject.toml." >&2; exit 1; fi
+	touch $@
+
+test-lerobot: .venv-lerobot/.ready
+	$(LEROBOT)/pip check
+	$(call pytest_in,$(LEROBOT)) tests/sources
+	$(call pytest_in,$(LEROBOT)) -m lerobot
+
+.venv-lowest/.ready: pyproject.toml constraints-lowest.txt | micromamba
+	$(conda_environment) python=3.11 pytorch-cpu=2.7
+	$(LOWEST)/pip install --quiet --constraint constraints-lowest.txt --editable '.[dev]'
+	touch $@
+
+# The release's pickled encoders hold classes of the newer transformers that wrote them.
+test-lowest: .venv-lowest/.ready
+	$(LOWEST)/pip check
+	$(call pytest_in,$(LOWEST)) -k 'not test_a_pickled_encoder_gives_the_same_latents'
 
 soak: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.clusters $(BIN)/python tests/soak.py 200
@@ -44,12 +85,12 @@ demo: setup
 	$(PEERS)/pip install --quiet --requirement benchmarks/peers.txt --editable .
 	touch $@
 
-.venv-lerobot/.ready: tests/peers/lerobot.txt
-	$(PYTHON) -m venv .venv-lerobot
-	.venv-lerobot/bin/pip install --quiet --requirement $<
+.venv-lingbot/.ready: tests/peers/lerobot.txt
+	$(PYTHON) -m venv .venv-lingbot
+	.venv-lingbot/bin/pip install --quiet --requirement $<
 	touch $@
 
-peers: setup .venv-peers/.ready .venv-lerobot/.ready
+peers: setup .venv-peers/.ready .venv-lingbot/.ready
 	$(BIN)/pytest -m peers
 
 bench: setup .venv-peers/.ready
@@ -65,4 +106,4 @@ bench: setup .venv-peers/.ready
 	$(BIN)/python -m benchmarks.startup
 
 clean:
-	rm -rf .venv .venv-peers .venv-lerobot latentcache-demo
+	rm -rf .venv .venv-peers .venv-lingbot .venv-lerobot .venv-lowest latentcache-demo

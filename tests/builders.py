@@ -23,7 +23,8 @@ TOP, WRIST = "observation.images.top", "observation.images.wrist"
 _CODEC_OPTIONS = {
     # With `mbtree` on, x264 sometimes encodes the same small frames to different bytes.
     "libx264": {"crf": "18", "g": "250", "bf": "3", "mbtree": "0"},
-    "libsvtav1": {"crf": "30", "g": "2", "preset": "12"},
+    # With a faster preset, the encoder in av 15 repeats a frame where only its stamp has changed.
+    "libsvtav1": {"crf": "30", "g": "2", "preset": "8"},
 }
 
 

@@ -33,7 +33,7 @@ def test_lerobot_opens_a_lingbot_export_with_every_frame_in_place(name, cache, w
     encode_wan(DATA / "upstream" / name, cache, wan)
     export(cache, tmp_path / "out", "lingbot-va")
 
-    read = read_with(".venv-lerobot", "read_lerobot.py", tmp_path / "out", tmp_path)
+    read = read_with(".venv-lingbot", "read_lerobot.py", tmp_path / "out", tmp_path)
 
     lengths = expected["episode_lengths"]
     assert read_stamps(read[WRIST]) == list(range(299))
