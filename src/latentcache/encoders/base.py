@@ -26,6 +26,10 @@ COUNTS = "/counts"
 """The name of an extra output that holds each item's number of rows, if that can vary."""
 
 
+class Uint8Model(nn.Module):
+    """A model that scales its own pixels. It is given uint8 in place of floats in 0..1."""
+
+
 class DeviceModel:
     """A loaded module or other callable. Creating this moves the module to the device."""
 
@@ -97,6 +101,8 @@ class Encoder(ABC):
             }
 
     def _pixels(self, model: DeviceModel, prepared: Tensor) -> Tensor:
+        if isinstance(model.owner, Uint8Model):
+            return prepared.to(self.device, non_blocking=prepared.is_pinned())
         return to_unit_range(prepared, self.device).to(model.input_dtype)
 
     def _to_outputs(self, result: Any, count: int | None) -> Outputs:

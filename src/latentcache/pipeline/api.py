@@ -100,16 +100,24 @@ def encode(
         print(result.encoded, result.keys)
     """
     given, folder = EncodeOptions(**to_builtin(options)), CacheDir(cache)
-    partition = None if given.shard is None else Partition.parse(given.shard)
+    if given.shard is not None:
+        Partition.parse(given.shard)  # A wrong value is refused before any model is downloaded.
     request = Request.parse(encoder, given)
-    dataset = _locate(source, folder, request)
+    return make_build(source, folder, request, locate(source, folder, request)).run()
+
+
+def make_build(
+    source: SourceLike, folder: CacheDir, request: Request, dataset: SourceLocation
+) -> Build:
+    """Return the build that carries out a request. `dataset` is what `locate` found."""
+    shard = request.options.shard
     command = request.command(location.portable_source(source), dataset.args)
     client = EncoderClient(request, folder, dataset)
-    build = partial(PartitionedBuild, partition=partition) if partition else Build
-    return build(folder, dataset, request.selection, request.options, command, client).run()
+    build = partial(PartitionedBuild, partition=Partition.parse(shard)) if shard else Build
+    return build(folder, dataset, request.selection, request.options, command, client)
 
 
-def _locate(source: SourceLike, folder: CacheDir, request: Request) -> SourceLocation:
+def locate(source: SourceLike, folder: CacheDir, request: Request) -> SourceLocation:
     """Find the dataset on this machine. For one on the Hub, first fetch what the build reads."""
     options = request.options
     with explain_disk_errors(folder.path):

@@ -66,6 +66,9 @@ class Build:
     """The command that finishes this build, without its runtime flags. None is the cache's path."""
     encoder: EncoderClient | None = None
     """The encoder, or None for an import."""
+    outer_command: tuple[list[str | None], str] | None = None
+    """If this build is one part of another command: that command, and a remark on it. `status`
+    then tells the user to run it in place of `command`."""
 
     _exit_stack: ExitStack = field(default_factory=ExitStack)
     _digest_cache: DigestCache = field(default_factory=DigestCache)
@@ -281,7 +284,8 @@ class Build:
         """Record the job in the cache, so that `gc` waits for it and `status` can report it."""
         self.folder.create()
         runtime_flags, remark = self.options.flags(runtime=True), "; ".join(self._remarks())
-        job = jobs.running(self.folder.path, self._name, [*self.command, *runtime_flags], remark)
+        command, remark = self.outer_command or ([*self.command, *runtime_flags], remark)
+        job = jobs.running(self.folder.path, self._name, command, remark)
         self._report_progress = self._exit_stack.enter_context(job)
         self._is_registered = True
 
