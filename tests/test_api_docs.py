@@ -155,7 +155,10 @@ def test_a_docstrings_example_runs(name, in_workspace):
     assert "lc." in EXAMPLES[name] or "latentcache" in EXAMPLES[name]
 
 
-@pytest.mark.parametrize("name", sorted(COMMANDS.keys() - {"latentcache demo"}))
+TESTED_ELSEWHERE = {"latentcache demo", "latentcache lerobot-train"}
+
+
+@pytest.mark.parametrize("name", sorted(COMMANDS.keys() - TESTED_ELSEWHERE))
 def test_a_commands_example_runs(name, in_workspace, cli):
     example = COMMANDS[name].help_epilogue.splitlines()[-1]
     if " encode " in example:

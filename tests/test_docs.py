@@ -33,6 +33,7 @@ RUNNABLE = [
 ]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 TESTED_ELSEWHERE = ("python -m venv", "mkdir -p try", "latentcache demo", "make test")
+TESTED_ELSEWHERE += ("latentcache lerobot-train",)  # tests/integrations runs these.
 DINO = "facebook/dinov2-small"
 FILES = {"json": "labels/train.json", "yaml": "set.yaml"}
 MODELS = """
@@ -134,7 +135,7 @@ def for_beliefs(request):
     return {}
 
 
-SETTINGS = dict.fromkeys(["sampling", "batches", "recipes", "report"], with_a_cache) | {
+SETTINGS = dict.fromkeys(["sampling", "batches", "recipes", "report", "lerobot"], with_a_cache) | {
     name.removeprefix("for_"): prepare for name, prepare in globals().items() if name[:4] == "for_"
 }
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 from cyclopts import CycloptsError
 
 from latentcache._util.signals import Terminated
-from latentcache.cli import bundle, encode, inspect, maintenance  # noqa: F401  (they register commands)
+from latentcache.cli import bundle, encode, inspect, lerobot, maintenance  # noqa: F401  (commands)
 from latentcache.cli.app import app
 from latentcache.cli.output import say, show_json
 from latentcache.errors import LatentCacheError, LatentCacheWarning, UsageError

@@ -1,0 +1,1 @@
+"""Connects a cache with the trainers of other libraries, none of which is a dependency."""

@@ -1,0 +1,165 @@
+"""Fills the cache for a training run, with the same builds that `latentcache encode` runs."""
+
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from latentcache._util import text
+from latentcache._util.types import Json
+from latentcache.encoders.base import Uint8Model
+from latentcache.errors import CacheError, LatentCacheError, MismatchError, explain_disk_errors
+from latentcache.integrations.lerobot.decoding import StockDecoder
+from latentcache.integrations.lerobot.options import Options
+from latentcache.integrations.lerobot.step import Step
+from latentcache.layouts import Imported
+from latentcache.pipeline.api import locate, make_build
+from latentcache.pipeline.options import EncodeOptions
+from latentcache.pipeline.request import Request
+from latentcache.pipeline.result import BuildResult, free_bytes
+from latentcache.store.directory import CacheDir
+from latentcache.store.snapshot import Snapshot, StoredKey
+
+_REMEDIES = {
+    r"--pool, --size or --episodes": "--dataset.episodes",
+    r"pass --skip-bad to go on with the other [\d,]+": "list them in --dataset.exclude_episodes",
+}
+"""The flags of `encode` that its errors mention, and the flags that do the same in this command."""
+_OTHER_WEIGHTS = (
+    "\nA policy that starts without pretrained weights has other weights for each --seed."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    """What is to be cached under one encoder's name."""
+
+    name: str
+    model: Uint8Model
+    cameras: list[str]
+    bytes_per_frame: int
+    """The size of one frame's rows, summed over the cameras."""
+    options: Json
+    """Further options of `encode`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Filled:
+    keys: dict[str, list[StoredKey]]
+    """Each camera's cached tensors, in the order in which the model returns them."""
+    frames: int
+    """The number of frames that this process has encoded."""
+    seconds: float
+
+
+def fill(
+    contents: Sequence[Contents],
+    decoder: StockDecoder,
+    step: Step,
+    options: Options,
+    say: Callable[[str], None],
+) -> Filled:
+    """Bring the cache up to date. All processes of a run call this, and share the work."""
+    folder, accelerator = CacheDir(options.cache), step.accelerator
+    frames = sum(decoder.lengths.values())
+    with explain_disk_errors(folder.path):
+        _require_disk_space(folder, frames, sum(each.bytes_per_frame for each in contents), say)
+
+    def build(each: Contents, shard: tuple[int, int] | None) -> BuildResult:
+        with step.trial():
+            return _build(each, shard, folder, decoder, options)
+
+    started, shared = time.perf_counter(), []
+    if accelerator.num_processes > 1:
+        shard = accelerator.process_index, accelerator.num_processes
+        shared = [build(each, shard) for each in contents]
+        _wait_for_all("shards", accelerator.num_processes)
+    # After a shared fill, this has nothing to encode unless the machines have separate disks.
+    results = [build(each, None) for each in contents]
+    if accelerator.num_processes > 1:
+        _wait_for_all("published", accelerator.num_processes)
+    keys = {}
+    for each, result in zip(contents, results, strict=True):
+        assert result.version
+        snapshot = Snapshot(folder, folder.manifest(result.version))
+        for camera in each.cameras:
+            stream = f"{each.name}/{camera.replace('/', '.')}"
+            names = snapshot.manifest.streams[stream].keys(stream)
+            # Outputs are named by their numbers, so a shorter name comes first.
+            keys[camera] = [
+                snapshot.stored_key(k) for k in sorted(names, key=lambda k: (len(k), k))
+            ]
+    encoded = sum(result.frames for result in (*shared, *results))
+    return Filled(keys=keys, frames=encoded, seconds=time.perf_counter() - started)
+
+
+def _require_disk_space(
+    folder: CacheDir, frames: int, bytes_per_frame: int, say: Callable[[str], None]
+) -> None:
+    """Refuse at once what cannot fit. Each build checks exactly, but only for its own cameras."""
+    folder.exists()  # This raises if the folder holds something other than a cache.
+    needed, free = frames * bytes_per_frame, free_bytes(folder.path)
+    say(
+        f"The rows of {text.count(frames, 'frame')} take {text.size(needed)} in {folder.path}, "
+        f"where {text.size(free)} is free."
+    )
+    if needed > free:
+        files = (file for part in (folder.shards, folder.parts) for file in part.rglob("*"))
+        if needed > free + sum(file.stat().st_size for file in files):
+            raise CacheError(
+                f"{folder.path} needs {text.size(needed)} of disk space, and {text.size(free)} is "
+                "free. Give --cache a folder on a larger disk, or store less with "
+                "--dataset.episodes."
+            )
+
+
+def _build(
+    contents: Contents,
+    shard: tuple[int, int] | None,
+    folder: CacheDir,
+    decoder: StockDecoder,
+    options: Options,
+) -> BuildResult:
+    given = EncodeOptions(
+        name=contents.name,
+        cameras=[camera.replace("/", ".") for camera in contents.cameras],
+        episodes=list(decoder.lengths),
+        shard=shard,
+        replace=options.replace,
+        prune=options.prune,
+        progress=shard is None or shard[0] == 0,
+        **contents.options,
+    )
+    request = Request.parse(contents.model, given)
+    if any(map(decoder.decodes, contents.cameras)):  # The decoder is then part of the recipe.
+        request = replace(request, spec=replace(request.spec, args={"decoder": decoder.backend}))
+    found = locate(decoder.root, folder, request)
+
+    def open_dataset() -> Imported:
+        opened = found.open()
+        return opened._replace(source=decoder.wrap(opened.source))
+
+    build = make_build(decoder.root, folder, request, found._replace(open=open_dataset))
+    build.outer_command = options.command(), f"in {Path.cwd()}"
+    try:
+        return build.run()
+    except LatentCacheError as error:
+        message = str(error)
+        for pattern, remedy in _REMEDIES.items():
+            message = re.sub(pattern, remedy, message)
+        if isinstance(error, MismatchError) and "weights: " in message:
+            message += _OTHER_WEIGHTS
+        raise type(error)(message) from error
+
+
+def _wait_for_all(name: str, processes: int) -> None:
+    """Wait until all processes have come here. A collective would time out during a long fill."""
+    store: Any = torch.distributed.distributed_c10d._get_default_store()
+    key = f"latentcache/{name}"
+    store.add(key, 1)
+    while store.add(key, 0) < processes:
+        time.sleep(0.1)
