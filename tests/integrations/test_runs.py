@@ -116,6 +116,7 @@ def test_the_manuals_commands(stock, cached, smolvla, tmp_path, monkeypatch):
     base = stock(*smolvla, "--steps=1").checkpoint / "pretrained_model"
     monkeypatch.chdir(tmp_path)
     shutil.copytree(base, "lerobot/smolvla_base")
+    shutil.copy(base / "train_config.json", ".")
 
     assert len(commands) == 4
     for command in commands:

@@ -48,7 +48,7 @@ def lerobot_train(
         prune: Remove the episodes that are no longer in the dataset.
 
     Example:
-        latentcache lerobot-train --cache c --frames --policy.type=act --dataset.repo_id=me/pick
+        latentcache lerobot-train --cache cache --config_path=train_config.json
     """
     from latentcache.integrations.lerobot import Options, train
 
