@@ -132,10 +132,20 @@ def _paragraphs(docstring: str | None) -> Iterator[str]:
             yield _wrap(f"**{title}:** {' '.join(body.split())}") if title else body
 
 
+def _heading(name: str) -> str:
+    """Anchors ignore case, so a result such as `Status` needs more than its function's name."""
+    is_result = name[0].isupper() and name.lower() in latentcache.__all__
+    return f"The result `{name}`" if is_result else f"`{name}`"
+
+
+def _anchor(name: str) -> str:
+    return re.sub(r"[`.]", "", _heading(name)).lower().replace(" ", "-")
+
+
 def _describe(name: str) -> Iterator[str]:
     found = find(name)
     full_name = f"latentcache.{name}" if "." in name else f"lc.{name}"
-    yield f"### `{name}`"
+    yield f"### {_heading(name)}"
     if inspect.isfunction(found) or name in MADE_BY_USERS:
         yield _signature(full_name, found)
     yield from _paragraphs(inspect.getdoc(found))
@@ -161,7 +171,7 @@ def render() -> str:
     """Return the text of docs/api.md."""
     contents, paragraphs = [], []
     for title, names in SECTIONS.items():
-        links = (f"[`{name}`](#{name.lower().replace('.', '')})" for name in names.split())
+        links = (f"[`{name}`](#{_anchor(name)})" for name in names.split())
         contents.append(f"| {title} | {', '.join(links)} |")
         paragraphs += [f"## {title}", *itertools.chain(*map(_describe, names.split()))]
     table = "\n".join(["| Topic | Names |", "|---|---|", *contents])

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from lerobot_runs import ACT, DIFFUSION, TOP, write_dataset
+from lerobot_runs import ACT, DIFFUSION, TOP, assert_same_training, write_dataset
 from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.lerobot
@@ -58,6 +58,16 @@ def test_a_connector_that_trains(refused, smolvla):
     assert "--policy.train_expert_only=true" in refused(
         *smolvla, "--policy.train_expert_only=false"
     )
+
+
+def test_lora_is_refused_in_the_tower_and_trains_as_stock_elsewhere(
+    refused, stock, cached, smolvla
+):
+    base = stock(*smolvla).checkpoint / "pretrained_model"
+    flags = [f"--policy.path={base}", "--peft.method_type=LORA", "--peft.r=2", "--steps=4"]
+
+    assert "--peft.target_modules" in refused(*flags, r"--peft.target_modules=.*vision_model.*fc1")
+    assert_same_training(cached(*flags), stock(*flags))
 
 
 def test_other_weights(refused, cached, smolvla):

@@ -1,5 +1,6 @@
 """Resuming, reusing a cache, worker processes, several processes and the Hub."""
 
+import itertools
 import json
 import re
 import shlex
@@ -8,7 +9,9 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -25,6 +28,7 @@ from lerobot_runs import (
 import latentcache as lc
 from hub import Handler, Hub
 from latentcache.cli import app
+from support import flip_byte, largest_shard
 
 pytestmark = pytest.mark.lerobot
 
@@ -82,6 +86,52 @@ def test_either_trainer_resumes_the_others_checkpoint(stock, cached, cache, tmp_
         resume(ours, tmp_path / "b", change_policy=freeze_resnets_keeping_ema), theirs
     )
     assert len(resume(ours, tmp_path / "c").losses) == 2  # This one goes on to train the ResNet.
+
+
+def test_the_command_that_ctrl_c_prints_resumes_the_run(stock, cached, smolvla, cli, capsys):
+    from accelerate.state import AcceleratorState
+    from lerobot.scripts import lerobot_train as script
+
+    base = stock(*smolvla).checkpoint / "pretrained_model"
+    update, steps = script.update_policy, itertools.count(1)
+
+    def interrupt_third_step(*args, **options):
+        if next(steps) == 3:
+            raise KeyboardInterrupt
+        return update(*args, **options)
+
+    with mock.patch.object(script, "update_policy", interrupt_third_step), suppress(SystemExit):
+        cached(f"--policy.path={base}", "--steps=4", "--save_freq=2")
+    [command] = re.findall(r"latentcache (lerobot-train .*--resume.*)", capsys.readouterr().err)
+    words = shlex.split(command)
+    AcceleratorState._reset_state(True)
+
+    assert cli(*words).code == 0
+    assert Path(words[-1].partition("=")[2]).resolve().parent.name == "000004"
+
+
+def test_damaged_rows_are_replaced_as_the_error_says(stock, cached, cache, smolvla, cli):
+    expected = stock(*smolvla)
+    cached(*smolvla)
+    flip_byte(shard := largest_shard(cache), shard.stat().st_size // 2)
+
+    [name] = re.findall(r"`latentcache drop CACHE (\S+)`", cli("verify", cache, "--repair").err)
+    assert cli("drop", cache, name).code == 0
+
+    assert_same_training(cached(*smolvla), expected)
+    assert cli("verify", cache).code == 0
+
+
+def test_a_process_stops_waiting_when_another_fails(monkeypatch):
+    from latentcache.integrations.lerobot.fill import _together
+
+    store = torch.distributed.HashStore()
+    monkeypatch.setattr(torch.distributed.distributed_c10d, "_get_default_store", lambda: store)
+    with pytest.raises(MemoryError), _together("shards", 2):
+        raise MemoryError
+
+    with pytest.raises(lc.CacheError, match="Another process failed"), _together("shards", 2):
+        pass
 
 
 def freeze_resnets_keeping_ema(policy):

@@ -220,7 +220,8 @@ def load_verified_encoder(
     if spec is None:
         raise EncoderError(
             f"The encoder of {name!r} was a Python object, or is no longer where it was. "
-            "Give it with --encoder (in Python, encoder=)."
+            "Give it with --encoder (in Python, encoder=). To encode it all again instead, run "
+            f"`latentcache drop CACHE {name}`, and then the command that made it."
         )
     if spec.factory and encoder is None and not trust_code:
         raise EncoderError(

@@ -2,7 +2,8 @@
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -76,12 +77,11 @@ def fill(
     started, shared = time.perf_counter(), []
     if accelerator.num_processes > 1:
         shard = accelerator.process_index, accelerator.num_processes
-        shared = [build(each, shard) for each in contents]
-        _wait_for_all("shards", accelerator.num_processes)
+        with _together("shards", accelerator.num_processes):
+            shared = [build(each, shard) for each in contents]
     # After a shared fill, this has nothing to encode unless the machines have separate disks.
-    results = [build(each, None) for each in contents]
-    if accelerator.num_processes > 1:
-        _wait_for_all("published", accelerator.num_processes)
+    with _together("published", accelerator.num_processes):
+        results = [build(each, None) for each in contents]
     keys = {}
     for each, result in zip(contents, results, strict=True):
         assert result.version
@@ -156,10 +156,27 @@ def _build(
         raise type(error)(message) from error
 
 
-def _wait_for_all(name: str, processes: int) -> None:
-    """Wait until all processes have come here. A collective would time out during a long fill."""
+@contextmanager
+def _together(name: str, processes: int) -> Iterator[None]:
+    """End the block once all processes have finished it, or raise if one of them fails.
+
+    This polls a counter, because a collective would time out during a long fill.
+    """
+    if processes == 1:
+        yield
+        return
     store: Any = torch.distributed.distributed_c10d._get_default_store()
-    key = f"latentcache/{name}"
-    store.add(key, 1)
-    while store.add(key, 0) < processes:
+    done, failed = f"latentcache/{name}", "latentcache/failed"
+    try:
+        yield
+    except BaseException:
+        store.add(failed, 1)
+        raise
+    store.add(done, 1)
+    while store.add(done, 0) < processes:
+        if store.add(failed, 0):
+            raise CacheError(
+                "Another process failed to fill the cache. Correct the error that it printed, and "
+                "run the command again. Finished work is kept."
+            )
         time.sleep(0.1)

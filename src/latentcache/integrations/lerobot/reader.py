@@ -65,7 +65,7 @@ class CachedRows:
                 self._descriptors[path] = os.open(path, os.O_RDONLY)
             for row, frame in zip(content.numpy(), frames, strict=True):
                 if os.preadv(self._descriptors[path], [row], start + frame * size) != size:
-                    raise CacheError(f"{path} is cut short. Run `latentcache verify --repair`.")
+                    raise CacheError(f"{path} is cut short. Run this command again to replace it.")
         return content.view(getattr(torch, self._spec.dtype)).view(len(frames), *self._spec.shape)
 
 

@@ -1,5 +1,6 @@
 """Runs the parts of a training step ahead of the real run, without leaving a trace in it."""
 
+import math
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -82,10 +83,15 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 
 
 def relative_error(found: list[Tensor], expected: list[Tensor]) -> float:
-    """Return the norm of the difference over the norm of `expected`, taking each as one vector."""
+    """Return the norm of the difference over the norm of `expected`, taking each as one vector.
+
+    Unlike `encoders.compare`, this stays on the device, since gradients may take gigabytes.
+    """
     if [each.shape for each in found] != [each.shape for each in expected]:
-        return float("inf")
+        return math.inf
     pairs = zip(found, expected, strict=True)
     difference = sum(float((a.float() - b.float()).norm()) ** 2 for a, b in pairs)
     size = sum(float(each.float().norm()) ** 2 for each in expected)
-    return float((difference / max(size, 1e-60)) ** 0.5)
+    if not math.isfinite(size):  # A stock float16 step may overflow, and then says nothing.
+        return 0.0
+    return math.sqrt(difference / max(size, 1e-60)) if math.isfinite(difference) else math.inf

@@ -7,9 +7,12 @@ policy and its preprocessor exist too, so that is when the cache is filled and p
 import importlib
 import inspect
 import logging
+import shlex
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
@@ -70,12 +73,20 @@ def train(options: Options, say: Callable[[str], None]) -> TrainResult:
         except KeyboardInterrupt:
             if wrappers.result is None:
                 raise
-            config = f"--config_path={wrappers.result.output_dir}/checkpoints/last/pretrained_model"
-            say(f"Interrupted. To go on from the last checkpoint, add: --resume=true {config}")
+            say(_how_to_resume(options, Path(wrappers.result.output_dir)))
             raise SystemExit(_INTERRUPTED) from None
     if wrappers.result is None:
         raise _unsupported_version(["its trainer never called make_dataloaders"])
     return wrappers.result
+
+
+def _how_to_resume(options: Options, output_dir: Path) -> str:
+    """Write the whole command, because LeRobot refuses --resume beside flags like --policy.path."""
+    if not (checkpoint := output_dir / "checkpoints/last/pretrained_model").exists():
+        return "Interrupted before the first checkpoint. The cache is kept for the next run."
+    resumed = replace(options, flags=["--resume=true", f"--config_path={checkpoint}"])
+    words = (str(options.cache) if word is None else word for word in resumed.command())
+    return f"Interrupted. To go on from the last checkpoint, run:\n  {shlex.join(words)}"
 
 
 def _import_script() -> Any:
