@@ -80,6 +80,18 @@ def test_other_weights(refused, cached, smolvla):
     assert cached(*smolvla, "--seed=7", "--replace").code == 0
 
 
+def test_rounding_in_bfloat16_is_no_other_recipe(cached, smolvla):
+    def round_otherwise(policy):
+        policy.model.vlm_with_expert.get_vlm_model().connector.register_forward_hook(
+            lambda _, __, rows: rows * (1 + torch.finfo(rows.dtype).eps)
+        )
+
+    assert cached(*smolvla, "--policy.load_vlm_weights=true").code == 0
+    assert (
+        cached(*smolvla, "--policy.load_vlm_weights=true", change_policy=round_otherwise).code == 0
+    )
+
+
 def test_other_preprocessing(refused, cached):
     assert cached(*ACT, "--freeze").code == 0
 

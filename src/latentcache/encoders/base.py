@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -28,6 +28,10 @@ COUNTS = "/counts"
 
 class Uint8Model(nn.Module):
     """A model that scales its own pixels. It is given uint8 in place of floats in 0..1."""
+
+    def in_float32(self) -> AbstractContextManager[object]:
+        """Return a context in which the model computes in float32, whatever its weights' type."""
+        return nullcontext()
 
 
 class DeviceModel:
@@ -85,6 +89,7 @@ class Encoder(ABC):
         precision = "float32" if float32 else self.settings.precision
         stored = getattr(torch, "float32" if float32 else self.settings.dtype or "float32")
         model = self.model()
+        owner = model.owner
         with (
             torch.no_grad(),
             without_tf32(self.device),
@@ -92,6 +97,7 @@ class Encoder(ABC):
             if precision == "float32"
             else torch.autocast(self.device.type, getattr(torch, precision)),
             eval_mode(model.module),
+            owner.in_float32() if float32 and isinstance(owner, Uint8Model) else nullcontext(),
             explain_failure("Encoding"),
         ):
             # The outputs are copied, since a model's next call may overwrite what it returned.
