@@ -15,7 +15,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -28,6 +27,7 @@ from lerobot_runs import COMMON, TOP, WRIST
 from benchmarks.compare import print_table, rate_of, take_turns, timed
 
 RANDOM_RESNET = "--policy.pretrained_backbone_weights=null"
+STOP_AT_FILL = "--job_name=fill"
 SMOLVLM = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 POLICIES = {
     "smolvla": (["--policy.type=smolvla"], {"latents": []}),
@@ -57,7 +57,11 @@ def dataset(options: argparse.Namespace, length: int) -> str:
 
     root = options.scratch / f"data-{length}"
     if not root.exists():
-        camera = {"dtype": "video", "shape": (480, 640, 3), "names": ["height", "width", "rgb"]}
+        camera = {
+            "dtype": "video",
+            "shape": (480, 640, 3),
+            "names": ["height", "width", "channels"],
+        }
         vector = {"dtype": "float32", "shape": (6,), "names": None}
         features = {TOP: camera, WRIST: dict(camera), "observation.state": vector, "action": vector}
         made = LeRobotDataset.create(
@@ -119,17 +123,21 @@ class Child:
         from latentcache.cli import run
         from latentcache.integrations.lerobot import setup
 
-        self._fill = mock.Mock(wraps=setup.fill)
-        make = lerobot_train.make_policy
+        self._fill, make = setup.fill, lerobot_train.make_policy
 
         def make_policy(**options):
             self.policy = make(**options).float()
             return self.policy
 
-        mock.patch.object(setup, "fill", self._fill).start()
+        if STOP_AT_FILL in words:
+            mock.patch.object(setup, "fill", self._serve_fills).start()
         mock.patch.multiple(lerobot_train, cycle=self._serve, make_policy=make_policy).start()
         sys.argv[1:] = words
         run(["lerobot-train", *words]) if "--cache" in words else lerobot_train.main()
+
+    def _serve_fills(self, *arguments) -> None:
+        self._fill_arguments = arguments
+        next(self._serve(loader=()))
 
     def _serve(self, loader) -> Iterator[dict]:
         self._loader = loader
@@ -168,17 +176,19 @@ class Child:
         """Fill a new cache with one camera. The time leaves out the check of the encoder."""
         from latentcache.pipeline.build import Build
 
-        contents, decoder, step, options, say = self._fill.call_args.args
+        contents, decoder, step, options, say = self._fill_arguments
         results, run = [], Build.run
-        with mock.patch.object(Build, "run", lambda b: results.append(run(b)) or results[-1]):
-            folder = options.cache.with_name("another")
-            self._fill(contents[:1], decoder, step, replace(options, cache=folder), say)
-        shutil.rmtree(folder)
+        with (
+            mock.patch.object(Build, "run", lambda b: results.append(run(b)) or results[-1]),
+            mock.patch("latentcache.encoders.canary.Canary.require_repeatable"),
+        ):
+            self._fill(contents[:1], decoder, step, options, say)
+        shutil.rmtree(options.cache)
         return results[0].frames / results[0].seconds
 
     @torch.no_grad()
     def tower(self) -> float:
-        pixels = torch.rand(self._loader.batch_sampler.batch_size, 3, 512, 512)
+        pixels = torch.rand(self._fill_arguments[0][0].options["batch_size"], 3, 512, 512)
         return len(pixels) / timed(lambda: self.policy.model.vlm_with_expert.embed_image(pixels))
 
     def peak(self) -> float:
@@ -218,7 +228,7 @@ def fill(options: argparse.Namespace, stack: ExitStack) -> None:
     config.save_pretrained(folder)
     flags = [*lerobot_runs.smolvla(folder), "--policy.resize_imgs_with_padding=[512,512]"]
     flags += [dataset(options, SHORT), f"--batch_size={options.batch_size or 2}"]
-    trainer = Trainer(stack, flags, [])
+    trainer = Trainer(stack, [*flags, STOP_AT_FILL], [])
     rates = {name: partial(trainer.measure, name) for name in ("fill", "tower")}
     print_table(take_turns(rates, options.rounds), "fill", "images/s", ".3f")
 
