@@ -38,7 +38,7 @@ POLICIES = {
     "diffusion": (["--policy.type=diffusion", RANDOM_RESNET], {"--freeze": ["--freeze"]}),
 }
 """Each policy's flags for both trainers, and the ways in which it can use a cache."""
-SHORT, MEDIUM, LONG = 4, 60, 600
+SHORT, MEDIUM, LONG = 4, 600, 2400
 """The datasets' lengths in frames. SmolVLA takes seconds for each image on two cores."""
 
 
@@ -65,7 +65,7 @@ def dataset(options: argparse.Namespace, length: int) -> str:
         vector = {"dtype": "float32", "shape": (6,), "names": None}
         features = {TOP: camera, WRIST: dict(camera), "observation.state": vector, "action": vector}
         made = LeRobotDataset.create(
-            "lab/pick", 30, features, root=root, streaming_encoding=True, encoder_queue_maxsize=LONG
+            "lab/pick", 30, features, root=root, streaming_encoding=True, encoder_queue_maxsize=300
         )
         random = np.random.default_rng(0)
         for number, frame in enumerate(itertools.islice(frames_of(options.video), length), start=1):
@@ -234,7 +234,7 @@ def fill(options: argparse.Namespace, stack: ExitStack) -> None:
 
 
 def loader(options: argparse.Namespace, stack: ExitStack) -> None:
-    flags = [*narrow_smolvla(options), dataset(options, LONG), "--num_workers=2"]
+    flags = [*narrow_smolvla(options), dataset(options, MEDIUM), "--num_workers=2"]
     flags += [f"--batch_size={options.batch_size or 32}"]
     trainers = {
         way: Trainer(stack, flags, own)
