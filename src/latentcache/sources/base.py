@@ -272,6 +272,8 @@ class SourceTraits(NamedTuple):
     """Whether the frames are known to be stored upside down."""
     notes: Sequence[str] = ()
     """Remarks that `inspect` shows, and that are not worth a warning."""
+    dimensions: Mapping[str, Sequence[str]] = {}
+    """For each column whose dimensions have names, those names in order, such as its joints'."""
 
 
 def traits_of(source: Source) -> SourceTraits:

@@ -16,7 +16,7 @@ from latentcache.sources.io.arrays import LazyArray, RawFrames
 from latentcache.sources.io.images import decode_image, probe_images
 from latentcache.sources.io.video import VideoIndex, VideoReader
 from latentcache.sources.lerobot.locations import FileLocator, first_frame
-from latentcache.sources.lerobot.meta import LeRobotMeta, find_cameras
+from latentcache.sources.lerobot.meta import LeRobotMeta, dimension_names, find_cameras
 from latentcache.sources.lerobot.parquet import ParquetDataFile
 
 
@@ -45,7 +45,11 @@ class LeRobotSource:
         left_out |= {camera: NO_VIDEO_FILES for camera in videos if not self._has_videos(camera)}
         self.cameras: Sequence[str] = [name for name in self._feature_of if name not in left_out]
         self.left_out: Mapping[str, str] = left_out
-        self.traits = SourceTraits(version=meta.version, notes=list(_wrong_totals(meta)))
+        self.traits = SourceTraits(
+            version=meta.version,
+            notes=list(_wrong_totals(meta)),
+            dimensions=dimension_names(meta.features),
+        )
         self._reader = VideoReader()
         self._data_files: dict[int, ParquetDataFile] = {}
         """The data file that each thread used last."""

@@ -163,6 +163,26 @@ def find_cameras(features: Mapping[str, Json]) -> tuple[dict[str, str], dict[str
     return cameras, left_out
 
 
+def dimension_names(features: Mapping[str, Json]) -> dict[str, list[str]]:
+    """Return the names of the dimensions of each vector column that has one name for each."""
+    found = {}
+    for feature, entry in sorted(features.items()):
+        names = _flatten_names(entry.get("names"))
+        if names and _declared_shape(entry) == [len(names)]:
+            found[feature.replace("/", ".")] = names
+    return found
+
+
+def _flatten_names(names: object) -> list[str]:
+    """Read `names` as datasets write it: `[a, b]`, `[[a, b]]`, `{"motors": [a, b]}` or `{a: 0}`."""
+    if isinstance(names, dict):
+        is_numbered = all(isinstance(value, int) for value in names.values())
+        names = sorted(names, key=names.__getitem__) if is_numbered else list(names.values())
+    if isinstance(names, list):
+        return [name for group in names for name in _flatten_names(group)]
+    return [names] if isinstance(names, str) else []
+
+
 def _declared_shape(entry: Json) -> list[int]:
     """Return a feature's shape, with 0 for any size that is not an integer."""
     shape = entry["shape"] if isinstance(entry.get("shape"), list) else []
