@@ -48,6 +48,8 @@ class EncoderSpec:
     factory: str | None = None
     args: Mapping[str, Any] = field(default_factory=dict)
     model: Callable[..., Any] | None = None
+    command: str = ""
+    """The subcommand that supplies `model`, such as `lerobot-train`, if the user did not."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "args", to_builtin(self.args))
@@ -123,7 +125,7 @@ class EncoderSpec:
         if self.checkpoint:
             return {"folder": location_of(self.checkpoint.folder, cache), "hub_name": self.hub_name}
         if self.module is None:
-            return {"object": self.label}
+            return {"object": self.label} | ({"command": self.command} if self.command else {})
         paths = {key: path for key, value in self.args.items() if (path := as_path(value))}
         call = {
             "factory": self.factory,
