@@ -1,20 +1,16 @@
 """`drop` removes streams from a cache, and `gc` frees the disk space that nothing needs."""
 
-import itertools
 import os
 import shutil
-import time
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from pathlib import Path
 
 from latentcache._util import text
-from latentcache.errors import CacheError, UsageError, explain_disk_errors
+from latentcache.errors import CacheError, UsageError, explain_disk_errors, warn
+from latentcache.maintenance.garbage import KEEP_DAYS, Garbage, find_garbage
 from latentcache.store import jobs, parts
-from latentcache.store.atomic import DATA_SUFFIX, TEMPORARY_SUFFIX
-from latentcache.store.directory import STATS_NOTE, CacheDir
+from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest
 
 
@@ -105,12 +101,13 @@ class GcResult:
 
 
 def gc(
-    cache: str | os.PathLike[str], *, keep: float | timedelta = 7, dry_run: bool = False
+    cache: str | os.PathLike[str], *, keep: float | timedelta = KEEP_DAYS, dry_run: bool = False
 ) -> GcResult:
     """Free disk space by deleting a cache's superseded versions and abandoned work.
 
-    The latest version is always kept, and so are files of your own in the cache's folder. While a
-    job is running, nothing is deleted.
+    The latest version is always kept, and so are files of your own in the cache's folder. If the
+    latest version is damaged or lacks files, the newest one that is whole is kept too, with a
+    warning. Nothing is deleted while a job is running, or has a lock that you may not test.
 
     Args:
         cache: The cache's folder.
@@ -124,8 +121,7 @@ def gc(
 
     Raises:
         UsageError: If `keep` is negative or NaN.
-        CacheError: If there is no cache at that path, if it cannot be written, or if the manifest
-            of a version that is kept is damaged.
+        CacheError: If there is no cache at that path, or if it cannot be written.
 
     Example:
         from datetime import timedelta
@@ -142,58 +138,24 @@ def gc(
         with jobs.no_new_jobs(folder.path):
             running = [job.command for job in jobs.unfinished(folder.path) if job.is_running()]
             versions = folder.version_numbers()
-            # `keep=0` must also delete what a machine whose clock is ahead has written.
-            cutoff = time.time() - seconds if seconds else float("inf")
-            pairs = [] if running else itertools.pairwise(versions)
-            expired = [old for old, new in pairs if _publish_time(folder, new) <= cutoff]
-            kept = [folder.manifest(version) for version in versions if version not in expired]
-            # Manifests are deleted first, so that a kill leaves no version without its files.
-            garbage = [folder.version_path(version) for version in expired]
-            garbage += [] if running else _unneeded_files(folder, kept, cutoff)
-            # A part and its shard may be hard links to one file, which must count only once.
-            size_by_inode = {stat.st_ino: stat.st_size for stat in map(Path.stat, garbage)}
+            garbage = Garbage() if running else find_garbage(folder, seconds, checksums=True)
+            nbytes = garbage.nbytes()
             if not (dry_run or running):
-                for path in garbage:
+                for path in garbage.files:
                     path.unlink()
                 for lineage_folder in [*folder.shards.glob("*"), *folder.parts.glob("*")]:
                     with suppress(OSError):  # Only an empty folder can be removed.
                         lineage_folder.rmdir()
+    if garbage.damaged:
+        warn(
+            f"Version {garbage.damaged} of {folder.path} is damaged or lacks files, so whatever "
+            f"may help to repair it is kept. Copy it again, or run `{folder.repair_command}`."
+        )
     return GcResult(
-        versions=expired,
-        kept=[manifest.version for manifest in kept],
-        files=len(garbage),
-        bytes=sum(size_by_inode.values()),
+        versions=garbage.versions,
+        kept=[version for version in versions if version not in garbage.versions],
+        files=len(garbage.files),
+        bytes=nbytes,
         running=running,
         dry_run=dry_run,
     )
-
-
-def _publish_time(folder: CacheDir, version: int) -> float:
-    """Return when a version was published, in seconds since the Unix epoch."""
-    try:
-        return folder.manifest(version).created
-    except CacheError:  # A damaged manifest must not prevent its own deletion.
-        return folder.version_path(version).stat().st_mtime
-
-
-def _unneeded_files(folder: CacheDir, kept: list[Manifest], cutoff: float) -> Iterator[Path]:
-    """Yield the files that neither a kept version nor work written after `cutoff` needs.
-
-    Only files with the names that latentcache gives are considered. Any other is the user's.
-    """
-    needed = {folder.table_path(table) for manifest in kept for table in manifest.tables()}
-    needed |= {folder.shard_path(*shard) for manifest in kept for shard in manifest.shards()}
-    for lineage, owner in parts.read_owners(folder).items():
-        part_files = list((folder.parts / lineage).glob(f"*{DATA_SUFFIX}"))
-        if any(part.stat().st_mtime > cutoff for part in part_files):
-            # A job that resumes needs the canary to recognise these parts as its own.
-            needed.add(folder.table_path(owner.canary or ""))
-        else:
-            yield from (*part_files, parts.owner_path(folder, lineage))
-    for pattern in (f"tables/*{DATA_SUFFIX}", f"shards/*/*{DATA_SUFFIX}"):
-        yield from (path for path in folder.path.glob(pattern) if path not in needed)
-    notes = (*folder.notes.glob(f"{STATS_NOTE}*.json"), *folder.partition_notes())
-    yield from (note for note in notes if note.stat().st_mtime <= cutoff)
-    # No job is running, so every temporary file is left over from one that was killed.
-    for subfolder in ("versions", "tables", "notes", "jobs", "shards/*", "parts/*"):
-        yield from folder.path.glob(f"{subfolder}/.*{TEMPORARY_SUFFIX}")

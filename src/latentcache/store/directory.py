@@ -2,18 +2,22 @@
 
 import json
 import os
+import shlex
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from latentcache._util import text
-from latentcache._util.hashing import CACHE_MARKER
+from latentcache._util.hashing import CACHE_MARKER, Hasher
 from latentcache._util.paths import absolute
 from latentcache._util.types import Json
 from latentcache.errors import CacheError, UsageError
 from latentcache.store import atomic, jobs, tensorfile
 from latentcache.store.atomic import DATA_SUFFIX, TEMPORARY_SUFFIX
 from latentcache.store.manifest import FORMAT, Manifest, Shard, Stream
+from latentcache.store.spare import Spare
 from latentcache.store.tables import IndexEntry, Table, table_to_index, unpack_json
 from latentcache.store.tensorfile import TensorFile
 
@@ -23,6 +27,12 @@ PARTITION_NOTE = "shard-"
 """The prefix of the notes in which the partitions of a `--shard` job report to each other."""
 _IGNORED_NAMES = ("lost+found", ".DS_Store")
 """Operating systems create these, so a folder that holds nothing else counts as empty."""
+_CHECKSUM_BYTES = 34
+"""A note ends with the 32 digits of its checksum, a quote and a brace."""
+
+
+class NewerFormatError(CacheError):
+    """A newer latentcache wrote this cache. That is no damage, so nothing may be repaired."""
 
 
 class CacheDir:
@@ -38,17 +48,20 @@ class CacheDir:
         self.parts = self.path / "parts"
         self.notes = self.path / "notes"
 
+    @property
+    def marker(self) -> Path:
+        return self.path / CACHE_MARKER
+
     def exists(self) -> bool:
         """Return True for a cache, and False for a missing or empty folder.
 
         Raises `CacheError` if the path holds anything else, or a cache of a newer format.
         """
-        marker = self.path / CACHE_MARKER
         # List the folder first. A job that creates the cache meanwhile writes the marker before
         # any other file, so its files cannot be mistaken for someone else's.
         names = [entry.name for entry in self.path.iterdir()] if self.path.is_dir() else []
-        if marker.is_file():
-            self._read_json(marker)
+        # Each manifest states the format too, so a cache can be read without its marker.
+        if self.has_intact_marker() or self.marker.is_file() or self._has_cache_files():
             return True
         names = [n for n in names if not (n.startswith(".") and n.endswith(TEMPORARY_SUFFIX))]
         names = sorted(name for name in names if name not in _IGNORED_NAMES)
@@ -58,6 +71,16 @@ class CacheDir:
                 f"{self.path} is not a cache: {found}. Name a cache, or a new or empty folder."
             )
         return False
+
+    def has_intact_marker(self) -> bool:
+        """Return whether the marker can be read. Raises `CacheError` for a newer format."""
+        with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+            return bool(self._parse(self.marker.read_bytes())["format"] == FORMAT)
+        return False
+
+    def _has_cache_files(self) -> bool:
+        digest = "[0-9a-f]" * 32
+        return any(self.path.glob(f"shards/{digest}/{digest}{DATA_SUFFIX}"))
 
     def require(self) -> None:
         """Raise `CacheError` unless the folder is a cache."""
@@ -70,40 +93,80 @@ class CacheDir:
     def create(self) -> None:
         """Make the folder a cache, unless it is one already."""
         if not self.exists():
-            atomic.write(self.path / CACHE_MARKER, json.dumps({"format": FORMAT}).encode())
+            self.write_marker()
+
+    def write_marker(self) -> None:
+        atomic.write(self.marker, json.dumps({"format": FORMAT}).encode())
 
     def version_path(self, version: int) -> Path:
         return self.versions / f"{version:08d}.json"
 
     def version_numbers(self) -> list[int]:
         """Return the numbers of the versions on disk, oldest first."""
-        stems = (path.stem for path in self.versions.glob("*.json"))
-        return sorted(int(stem) for stem in stems if stem.isdecimal())
+        return _numbers(self.versions.glob("*.json"))
+
+    def newest_number(self) -> int:
+        """Return the newest version's number, or 0 if no version has been published.
+
+        The spare counts too, so that an older version does not take a lost manifest's place.
+        """
+        return max([0, *self.spare_numbers(), *self.version_numbers()])
 
     def latest(self) -> Manifest | None:
         """Return the newest version's manifest, or None if no version has been published."""
-        numbers = self.version_numbers()
-        return self.manifest(numbers[-1]) if numbers else None
+        return self.manifest(number) if (number := self.newest_number()) else None
 
-    def published(self) -> Manifest:
-        """Return the newest version's manifest, or raise `CacheError` if there is none."""
+    def published(self, version: int | None = None) -> Manifest:
+        """Return a version's manifest, by default the newest, or else raise `CacheError`."""
         self.require()
-        if manifest := self.latest():
-            return manifest
-        commands = [job.command for job in jobs.unfinished(self.path)]
-        raise CacheError(
-            f"{self.path} is unfinished, and holds nothing to read yet. Finish it with:"
-            + text.bullets(commands or ["the `latentcache encode` command that started it"])
-        )
+        if newest := self.newest_number():
+            return self.manifest(version or newest)
+        if commands := [job.command for job in jobs.unfinished(self.path)]:
+            remedy = f"Finish it with:{text.bullets(commands)}"
+        elif self._has_cache_files():
+            remedy = f"If its manifests are lost, `{self.repair_command}` recovers its rows."
+        else:
+            remedy = "Finish it with the `latentcache encode` command that started it."
+        raise CacheError(f"{self.path} is unfinished, and holds nothing to read yet. {remedy}")
 
     def manifest(self, version: int) -> Manifest:
         """Read one version's manifest. Raises `CacheError` if it is missing or damaged."""
         path = self.version_path(version)
-        self.require_version(version)
         try:
-            return Manifest.from_json(self._read_json(path))
-        except (ValueError, LookupError, TypeError, OverflowError) as error:
-            raise self.damaged(path, f"it is not a manifest ({error!r})") from error
+            return self.parse_manifest(path.read_bytes(), version)
+        except FileNotFoundError:
+            if version != self.newest_number():
+                self.require_version(version)
+            raise self.damaged(path, "it is missing") from None
+        except ValueError as error:
+            raise self.damaged(path, str(error)) from error
+
+    def parse_manifest(self, content: bytes, version: int) -> Manifest:
+        """Parse the manifest of `version`. Raises `ValueError` with the reason if it is damaged."""
+        try:
+            manifest = Manifest.from_json(self._parse(content))
+        except (LookupError, TypeError, OverflowError) as error:
+            raise ValueError(f"it is not a manifest ({error!r})") from error
+        if manifest.version != version:
+            raise ValueError(f"it is the manifest of version {manifest.version}")
+        return manifest
+
+    def readable_manifests(self) -> Iterator[Manifest]:
+        """Yield the manifests that are not damaged, newest first.
+
+        Raises `CacheError` if the newest one has a newer format.
+        """
+        numbers = self.version_numbers()
+        for version in reversed(numbers):
+            # Formats never go back, so before the newest version, a newer one can only be damage.
+            damage = () if version == numbers[-1] else (NewerFormatError,)
+            with suppress(FileNotFoundError, ValueError, *damage):
+                yield self.parse_manifest(self.version_path(version).read_bytes(), version)
+
+    def files(self, manifest: Manifest) -> set[Path]:
+        """Return the paths of the tables and shards that a version uses."""
+        shards = (self.shard_path(*shard) for shard in manifest.shards())
+        return {*map(self.table_path, manifest.tables()), *shards}
 
     def require_version(self, version: int) -> None:
         if not self.version_path(version).exists():
@@ -120,11 +183,43 @@ class CacheDir:
         """
         version = base.version + 1 if base else 1
         manifest = replace(manifest, version=version, created=time.time())
-        try:
-            atomic.write(self.version_path(version), manifest.to_json(), new=True)
-        except FileExistsError:
-            return None
+        content = manifest.to_json()
+        # The spare is written first, so that a full disk stops the job before it has published.
+        # It is named last, because its name says that the version exists.
+        with atomic.AtomicFile(self.spare_path(version).parent) as spare:
+            spare.file.write(self.make_spare(manifest, content).serialize())
+            spare.file.flush()
+            try:
+                atomic.write(self.version_path(version), content, new=True)
+            except FileExistsError:
+                return None
+            spare.save_as(self.spare_path(version))
+        for older in self.spare_numbers():
+            if older < version:
+                self.spare_path(older).unlink(missing_ok=True)
         return manifest
+
+    def spare_path(self, version: int) -> Path:
+        return self.path / "spares" / f"{version:08d}{DATA_SUFFIX}"
+
+    def spare_numbers(self) -> list[int]:
+        """Return the numbers of the versions that have a spare, which is usually the newest."""
+        return _numbers(self.path.glob(f"spares/*{DATA_SUFFIX}"))
+
+    def make_spare(self, manifest: Manifest, content: bytes) -> Spare:
+        """Copy a version's tables. A damaged one is taken from an earlier spare, or left out."""
+        spare = Spare(content)
+        for digest in set(manifest.tables()):
+            path = self.table_path(digest)
+            table = path.read_bytes() if path.exists() else b""
+            if Hasher(table).hexdigest() == digest or (table := self.spare_table(digest)):
+                spare.tables[digest] = table
+        return spare
+
+    def spare_table(self, digest: str) -> bytes:
+        """Return the bytes of a table from a spare, or no bytes if none has an intact copy."""
+        spares = (Spare.read(self.spare_path(version)) for version in self.spare_numbers())
+        return next((spare.tables[digest] for spare in spares if digest in spare.tables), b"")
 
     def table_path(self, digest: str) -> Path:
         return self.tables / f"{digest}{DATA_SUFFIX}"
@@ -173,24 +268,42 @@ class CacheDir:
         except (FileNotFoundError, ValueError) as error:
             problem = "it is missing" if isinstance(error, OSError) else error
             raise CacheError(
-                f"The shard {path} is truncated or damaged: {problem}. Copy it again, or mend "
-                "it with `latentcache verify --repair`, or by a rerun of `encode`."
+                f"The shard {path} is truncated or damaged: {problem}. {self._remedy(path)}"
             ) from error
         return file
 
+    @property
+    def repair_command(self) -> str:
+        return f"latentcache verify --repair {shlex.quote(str(self.path))}"
+
     def damaged(self, path: Path, problem: str) -> CacheError:
-        """Return the error for a damaged file that `verify --repair` cannot restore."""
-        return CacheError(
-            f"{path} is damaged: {problem}. Copy it again from the original cache, or encode "
-            "into a new folder."
-        )
+        """Return the error for a damaged file."""
+        return CacheError(f"{path} is damaged: {problem}. {self._remedy(path)}")
+
+    def _remedy(self, damaged: Path) -> str:
+        """Say how to repair a file, and name the newest version that can do without it."""
+        remedy = f"Copy it again, or run `{self.repair_command}`."
+        newest = self.newest_number()
+        for manifest in self.readable_manifests():
+            files = self.files(manifest) | {self.version_path(manifest.version)}
+            if damaged not in files and all(map(Path.exists, files)):
+                which = "the newest" if manifest.version == newest else "an older"
+                return (
+                    f"{remedy} `lc.open(CACHE, version={manifest.version})` opens {which} version."
+                )
+        return remedy
 
     def read_note(self, name: str) -> Json:
-        """Read a JSON file in `notes/`. Notes only save time, so an unreadable one is empty."""
+        """Read a JSON file in `notes/`. Notes only save time, so a damaged one is empty."""
         try:
-            return dict(json.loads((self.notes / f"{name}.json").read_bytes()))
+            content = (self.notes / f"{name}.json").read_bytes()
+            note = dict(json.loads(content))
         except (OSError, ValueError, TypeError):
             return {}
+        checksum = _note_checksum(name, content[:-_CHECKSUM_BYTES])
+        # The notes of latentcache 0.1 have no checksum, and its statistics are of unchecked rows.
+        if_absent = None if name.startswith(STATS_NOTE) else checksum
+        return note if note.pop("checksum", if_absent) == checksum else {}
 
     def partition_notes(self, prefix: str = "") -> dict[Path, Json]:
         """Return the notes of `--shard` partitions whose names continue with `prefix`."""
@@ -198,18 +311,29 @@ class CacheDir:
         return {path: note for path in paths if (note := self.read_note(path.stem))}
 
     def write_note(self, name: str, note: Json) -> None:
-        atomic.write(self.notes / f"{name}.json", json.dumps(note).encode())
+        head = json.dumps(note | {"checksum": ""}).encode().removesuffix(b'"}')
+        content = head + _note_checksum(name, head).encode() + b'"}'
+        atomic.write(self.notes / f"{name}.json", content)
 
-    def _read_json(self, path: Path) -> Json:
-        """Read the cache's marker file or a manifest, and refuse a newer format."""
+    def _parse(self, content: bytes) -> Json:
+        """Parse the marker or a manifest. Raises `ValueError` if it is damaged."""
         try:
-            data = dict(json.loads(path.read_bytes()))
+            data = dict(json.loads(content))
             newer = data["format"] > FORMAT
         except (ValueError, KeyError, TypeError) as error:
-            raise self.damaged(path, "it is not the JSON that latentcache writes") from error
+            raise ValueError("it is not the JSON that latentcache writes") from error
         if newer:
-            raise CacheError(
+            raise NewerFormatError(
                 f"{self.path} has cache format {data['format']}, and this latentcache reads "
                 f"formats up to {FORMAT}. Upgrade latentcache to a newer release."
             )
         return data
+
+
+def _numbers(paths: Iterator[Path]) -> list[int]:
+    return sorted(int(path.stem) for path in paths if path.stem.isdecimal())
+
+
+def _note_checksum(name: str, head: bytes) -> str:
+    """Return the digest of a note's name, and of its bytes up to the checksum's digits."""
+    return Hasher(name.encode() + head).hexdigest()

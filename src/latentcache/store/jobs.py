@@ -29,17 +29,16 @@ class Job:
     """The last line of progress that the job reported, if any."""
 
     def is_running(self) -> bool:
-        """Return whether a process holds the job's lock."""
-        from filelock import Timeout
+        """Return whether a process holds the job's lock.
 
+        A lock that cannot be tested, such as another user's, counts as held.
+        """
         lock = self.path.with_suffix(".lock")
         try:
             if lock.exists():
                 atomic.lock(lock).acquire(timeout=0).lock.release()
-        except Timeout:
+        except OSError:  # The `Timeout` for a lock that is held is an `OSError` too.
             return True
-        except OSError:
-            pass  # The lock of a read-only cache cannot be tested.
         return False
 
     def forget(self) -> None:
@@ -51,15 +50,20 @@ class Job:
 def unfinished(cache: Path) -> list[Job]:
     """Return the jobs that are running or were interrupted."""
     found = []
-    for path in sorted((cache / "jobs").glob("*.json")):
+    files = (file for suffix in ("json", "lock") for file in cache.glob(f"jobs/*.{suffix}"))
+    for path in sorted({file.with_suffix(".json") for file in files}):
         try:
             record = json.loads(path.read_bytes())
             words = [str(cache) if word is None else word for word in record["command"]]
             command = shlex.join(words) + (f"  # {record['remark']}" if record["remark"] else "")
             progress = record.get("progress", "")
             found.append(Job(path=path, name=record["name"], command=command, progress=progress))
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            continue  # The job has just finished, or the file is not a job's record.
+        except (OSError, ValueError, KeyError, TypeError):
+            # The record is damaged, gone or another user's, but the lock still protects the work.
+            job = Job(
+                path=path, name="", command=f"(see {path}, which cannot be read)", progress=""
+            )
+            found += [job] if job.is_running() else []
     return found
 
 
@@ -100,7 +104,7 @@ def running(
             atomic.write(path, json.dumps(record).encode())
             forget_interrupted(cache, name)
         yield report_progress
-        path.unlink()
+        path.unlink(missing_ok=True)
     finally:
         lock.release()
         path.with_suffix(".lock").unlink(missing_ok=True)
