@@ -16,6 +16,7 @@ from latentcache.store.tensorfile import numpy_dtype
 AnyArray = Any
 """A NumPy array or a torch tensor, depending on the backend."""
 Batch = dict[str, AnyArray]
+"""An entry may also be a list with a string for each sample."""
 BatchEntries = dict[str, Iterable[AnyArray]]
 """For each name in a batch, its values in several consecutive batches.
 
@@ -71,6 +72,9 @@ class Backend:
         """Write each later batch over the one that was made `batches` before it."""
         self._buffers = [{} for _ in range(batches)]
 
+    def prepare_thread(self) -> None:
+        """Set up a new thread, before it makes its first batch."""
+
     def launch(self, make: Callable[[], Batch]) -> Callable[[], Batch]:
         """Make a batch by calling `make`, and return a function that hands it over.
 
@@ -110,6 +114,10 @@ class Backend:
     def cast(self, values: AnyArray, dtype: str) -> AnyArray:
         """Convert the values to `dtype`, without a copy if they already have that type."""
         return values.astype(self.dtype(dtype), copy=False)
+
+    def concatenate(self, parts: list[AnyArray], order: Array) -> AnyArray:
+        """Join arrays along their first axis, and return the rows that `order` names."""
+        return np.concatenate(parts).take(order, 0)
 
     def split(self, values: AnyArray, size: int) -> list[AnyArray]:
         """Split into batches of `size`. Each can be kept, changed or saved without the others."""

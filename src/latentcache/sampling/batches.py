@@ -1,26 +1,25 @@
-"""Divide the epochs into batches for each rank, iterate over them, and resume from a state."""
+"""Iterate over one rank's batches, prefetch them, and resume from a state."""
 
-import sys
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from latentcache._util import text
-from latentcache._util.types import Array
 from latentcache.errors import MismatchError, UsageError
-from latentcache.sampling import rng
 from latentcache.sampling.backend import Backend, Batch
-from latentcache.sampling.query import SampleQuery
+from latentcache.sampling.rng import RngContext
+from latentcache.sampling.schedule import BatchGroup, Schedule
+
+if TYPE_CHECKING:
+    from latentcache.sampling.base import BaseSamples
 
 _STATE_FORMAT = 1
-# A group of batches has at most this many samples, and reads at most this many rows.
-_MAX_GROUP_SAMPLES = 1 << 15
-_MAX_GROUP_ROWS = 1 << 20
 
 
 class Cursor(NamedTuple):
@@ -36,84 +35,13 @@ Launched = tuple[Callable[[], Batch], Cursor]
 """The result of `Backend.launch` for one batch, and the cursor after that batch."""
 
 
-class BatchGroup(NamedTuple):
-    """Consecutive batches of one size, whose index arithmetic is done together.
-
-    For a single batch, the overhead of each NumPy call would outweigh the arithmetic.
-    """
-
-    positions: Array
-    """The position in the epoch of each sample, batch after batch."""
-    batch_size: int
-    ends: range
-    """For each batch, the position that all ranks together have reached after it."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Schedule:
-    """How one rank goes through the epochs. `Samples.batches` explains the options.
-
-    In one step, every rank takes one batch. Together they take the next `batch_size * world_size`
-    positions of the epoch, with rank 0 first.
-    """
-
-    epoch_size: int
-    """The number of samples in an epoch."""
-    stop_epoch: int
-    """The first epoch that is not served."""
-    batch_size: int
-    rank: int
-    world_size: int
-    shuffle: bool
-    drop_last: bool
-    rows_per_sample: int
-
-    def count(self, start: int) -> int:
-        """Return the number of batches from position `start` to the end of the epoch."""
-        full_steps, last_steps = self._divide(start)
-        return full_steps + len(last_steps)
-
-    def groups(self, start: int) -> Iterator[BatchGroup]:
-        """Yield this rank's batches, from position `start` to the end of the epoch."""
-        full_steps, last_steps = self._divide(start)
-        step = self.batch_size * self.world_size
-        own = self.rank * self.batch_size + np.arange(min(self.batch_size, self.epoch_size))
-        max_samples = min(_MAX_GROUP_SAMPLES, _MAX_GROUP_ROWS // max(1, self.rows_per_sample))
-        stop = start + full_steps * step
-        group_steps = 1  # Groups start small and grow, so that the first batch comes quickly.
-        while start < stop:
-            end = min(start + group_steps * step, stop)
-            positions = np.add.outer(np.arange(start, end, step), own).ravel()
-            yield BatchGroup(positions, self.batch_size, range(start + step, end + 1, step))
-            start = end
-            group_steps = max(1, min(4 * group_steps, max_samples // self.batch_size))
-        for count in last_steps:
-            # Each rank's part begins at `count * rank / world_size`, rounded up.
-            low, high = (-(-count * rank // self.world_size) for rank in (self.rank, self.rank + 1))
-            end = start + count
-            yield BatchGroup(start + np.arange(low, high), high - low, range(end, end + 1))
-            start = end
-
-    def _divide(self, start: int) -> tuple[int, list[int]]:
-        """Return the number of full steps, and the size over all ranks of each step after them."""
-        ranks, step = self.world_size, self.batch_size * self.world_size
-        full_steps, rest = divmod(self.epoch_size - start, step)
-        if self.drop_last or not rest:
-            return full_steps, []
-        if self.shuffle:
-            return full_steps, [rest - rest % ranks] if rest >= ranks else []
-        if rest < ranks < step and full_steps:
-            # Move one sample per rank from the last full step, so that no batch is empty.
-            return full_steps - 1, [step - ranks, rest + ranks]
-        return full_steps, [rest]
-
-
 class Batches(Iterator[Batch]):
     """An iterator of batches, which can save its position and resume from it.
 
     Get one from `Samples.batches`. `len(batches)` is the number of batches from the point where it
     began or resumed, and does not shrink as you iterate. It cannot be pickled or copied: save its
-    `state_dict` instead.
+    `state_dict` instead. If `next` is interrupted, as by Ctrl-C, the next call gives the batch that
+    was being made.
 
     Example:
         samples = lc.open("cache").samples({"action": lc.Window("action")})
@@ -125,17 +53,33 @@ class Batches(Iterator[Batch]):
     _launched: Generator[Launched, None, None]
 
     def __init__(
-        self, query: SampleQuery, backend: Backend, schedule: Schedule, start: Cursor, prefetch: int
+        self,
+        samples: "BaseSamples",
+        backend: Backend,
+        schedule: Schedule,
+        start: Cursor,
+        prefetch: int,
     ) -> None:
-        self._query, self._backend, self._prefetch = query, backend, prefetch
+        self._samples, self._backend, self._prefetch = samples, backend, prefetch
         self._begin(schedule, start)
 
     def __len__(self) -> int:
         return self._length
 
     def __next__(self) -> Batch:
-        receive, self._cursor = next(self._launched)
-        return receive()
+        if self._prefetch:
+            self._require_same_process()
+        if self._was_interrupted:  # An exception ends a generator for good.
+            self._launched.close()
+            self._launch()
+        self._was_interrupted = True
+        if (launched := next(self._launched, None)) is None:
+            self._was_interrupted = False
+            raise StopIteration
+        receive, cursor = launched
+        batch = receive()
+        self._cursor, self._was_interrupted = cursor, False
+        return batch
 
     def __reduce__(self) -> NoReturn:
         raise UsageError("Batches cannot be pickled or copied. Save their `state_dict()` instead.")
@@ -152,6 +96,7 @@ class Batches(Iterator[Batch]):
             batches.close()
         """
         self._launched.close()
+        self._was_interrupted = False
 
     def state_dict(self) -> dict[str, Any]:
         """Return the iterator's position, to save with a training checkpoint.
@@ -168,7 +113,7 @@ class Batches(Iterator[Batch]):
             batches.state_dict()["position"]  # 64
         """
         cursor = {name: int(value) for name, value in self._cursor._asdict().items()}
-        shuffle, identity = self._schedule.shuffle, dict(self._query.identity)
+        shuffle, identity = self._schedule.shuffle, dict(self._samples._identity)
         return {"format": _STATE_FORMAT, **cursor, "shuffle": shuffle, "samples": identity}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -184,8 +129,8 @@ class Batches(Iterator[Batch]):
             state: What `state_dict` returned.
 
         Raises:
-            MismatchError: The episodes, their rows, the fields or the statistics have changed. The
-                message says which.
+            MismatchError: The episodes, their rows, the fields, the statistics, the filter or the
+                weights have changed. The message says which.
             UsageError: `state` is not a saved state.
 
         Example:
@@ -208,7 +153,7 @@ class Batches(Iterator[Batch]):
             is_valid = False
         if not is_valid:
             raise UsageError("This is no state of batches. Give what `state_dict` returned.")
-        _require_same_samples(saved_identity, self._query.identity)
+        _require_same_samples(saved_identity, self._samples._identity)
         self.close()
         self._begin(schedule, Cursor(*map(int, cursor)))
 
@@ -218,16 +163,35 @@ class Batches(Iterator[Batch]):
                 f"start is {start.position:,}. Give a position up to the epoch's {size:,}."
             )
         self._schedule, self._cursor = schedule, start
-        epochs = range(start.epoch, max(schedule.stop_epoch, start.epoch + 1))
-        self._length = schedule.count(start.position) + (len(epochs) - 1) * schedule.count(0)
+        self._stop_epoch = max(schedule.stop_epoch, start.epoch + 1)
+        later_epochs = self._stop_epoch - start.epoch - 1
+        self._length = schedule.count(start.position) + later_epochs * schedule.count(0)
+        self._process: int | None = None
+        """The id of the process in which the prefetching thread runs, once it has started."""
+        self._launch()
+
+    def _launch(self) -> None:
+        """Prepare to make the batches after the cursor."""
         # These generators hold no reference to `self`, so they end as soon as it is dropped.
-        self._launched = _launch_all(self._query, self._backend, schedule, start, epochs)
+        self._launched = _launch_all(
+            self._samples, self._backend, self._schedule, self._cursor, self._stop_epoch
+        )
         if self._prefetch:
-            self._launched = _prefetched(self._launched, self._prefetch)
+            self._launched = _prefetched(self._launched, self._prefetch, self._backend)
+        self._was_interrupted = False
+
+    def _require_same_process(self) -> None:
+        self._process = self._process or os.getpid()
+        if self._process != os.getpid():
+            raise UsageError(
+                "These batches are prefetched by a thread of the parent process, which a forked "
+                "child does not have. Call `batches` again in the child, and `load_state_dict` to "
+                "go on from the same position."
+            )
 
 
 def _launch_all(
-    query: SampleQuery, backend: Backend, schedule: Schedule, start: Cursor, epochs: range
+    samples: "BaseSamples", backend: Backend, schedule: Schedule, start: Cursor, stop_epoch: int
 ) -> Generator[Launched, None, None]:
     """Launch this rank's batches one by one, from `start` to the end of the last epoch."""
 
@@ -235,47 +199,39 @@ def _launch_all(
         # A rank with an empty batch still needs the shapes, so it makes one sample and cuts it off.
         positions = group.positions if group.batch_size else np.zeros(1, int)
         size, seed = schedule.epoch_size, start.seed
-        context = rng.RngContext(seed, epoch, positions, group.batch_size or 1, epoch_size=size)
-        numbers = rng.shuffle(positions, size, seed, epoch) if schedule.shuffle else positions
-        if group.batch_size:
-            yield from query.batches(numbers, context, backend)
+        context = RngContext(seed, epoch, positions, group.batch_size or 1, epoch_size=size)
+        if schedule.shuffle:
+            numbers = samples._shuffled(context)
         else:
-            [batch] = query.batches(numbers, context, backend)
+            numbers = samples._unshuffled(positions, epoch, context)
+        if group.batch_size:
+            yield from samples._query.batches(numbers, context, backend)
+        else:
+            [batch] = samples._query.batches(numbers, context, backend)
             yield {name: values[:0] for name, values in batch.items()}
 
-    for epoch in epochs:
-        query.spec.snapshot.require_on_disk()
+    for epoch in range(start.epoch, stop_epoch):
+        samples._require_on_disk()
         for group in schedule.groups(start.position if epoch == start.epoch else 0):
             make_next = partial(next, make_batches(group, epoch))
             for end in group.ends:
                 yield backend.launch(make_next), Cursor(start.seed, epoch, end)
 
 
-def _prefetched(items: Iterator[Launched], count: int) -> Generator[Launched, None, None]:
+def _prefetched(
+    items: Iterator[Launched], count: int, backend: Backend
+) -> Generator[Launched, None, None]:
     """Yield `items`, while another thread keeps the next `count` of them ready or under way."""
-    executor = ThreadPoolExecutor(1, "latentcache-prefetch")
+    executor = ThreadPoolExecutor(1, "latentcache-prefetch", initializer=backend.prepare_thread)
+    process = os.getpid()
     try:
         pending = deque(executor.submit(next, items, None) for _ in range(count))
         while item := pending.popleft().result():
             pending.append(executor.submit(next, items, None))
             yield item
     finally:
-        executor.shutdown(cancel_futures=True)
-
-
-def resolve_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """Return the rank and the world size, taking those not given from `torch.distributed`."""
-    dist = sys.modules.get("torch.distributed")  # If it is not imported, it is not initialised.
-    if dist and dist.is_available() and dist.is_initialized() and world_size != 1:
-        rank = dist.get_rank() if rank is None else rank
-        world_size = world_size or dist.get_world_size()
-    world_size = world_size or 1
-    if (rank is None and world_size > 1) or (rank or 0) >= world_size:
-        raise UsageError(
-            f"rank is {rank} in a world of {world_size}. Give both, with rank from 0 to "
-            "world_size - 1."
-        )
-    return rank or 0, world_size
+        if os.getpid() == process:  # A forked child may have inherited the executor's locks held.
+            executor.shutdown(cancel_futures=True)
 
 
 def _require_same_samples(saved: Mapping[str, Any], current: Mapping[str, str]) -> None:

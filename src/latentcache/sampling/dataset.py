@@ -15,13 +15,12 @@ from torch.utils.data import Dataset, default_collate
 from latentcache._util.types import Array
 from latentcache.errors import NotFoundError, UsageError, require_whole, warn
 from latentcache.sampling.backend import Batch
-from latentcache.sampling.batches import resolve_rank
-from latentcache.sampling.fields import Goal
 from latentcache.sampling.rng import RngContext
+from latentcache.sampling.schedule import resolve_rank
 from latentcache.sampling.torch_backend import TensorBackend
 
 if TYPE_CHECKING:
-    from latentcache.sampling.samples import Samples
+    from latentcache.sampling.base import BaseSamples
 
 _NO_EPOCH = -1
 """The epoch until `set_epoch` is first called."""
@@ -36,7 +35,8 @@ class SampleDataset(Dataset[Batch]):
 
     Get one from `Samples.dataset`. `data[i]` is sample i, in order of episode and then frame, as a
     dict of tensors without a batch axis. Under a `DataLoader`, the dataset gathers each batch in
-    one go, so workers seldom help.
+    one go, so workers seldom help. With `weights`, item i is the i-th of the epoch's draws, so a
+    plain shuffling loader follows the weights.
 
     An item's random draws depend on the seed, the epoch, and how often the item has been read in
     that epoch. They are therefore the same for any number of workers, and new on every pass even
@@ -51,10 +51,10 @@ class SampleDataset(Dataset[Batch]):
                 print(batch["latent"].shape)
     """
 
-    samples: "Samples"
-    """The `Samples` that this dataset serves."""
+    samples: "BaseSamples"
+    """The `Samples` or the `Mixture` that this dataset serves."""
 
-    def __init__(self, samples: "Samples", seed: int, dtype: torch.dtype | str) -> None:
+    def __init__(self, samples: "BaseSamples", seed: int, dtype: torch.dtype | str) -> None:
         self.samples, self._seed, self._dtype = samples, seed, dtype
         self._backend = TensorBackend(dtype, samples._readahead, torch.device("cpu"))
         self._parent_rank = 0
@@ -144,9 +144,10 @@ class SampleDataset(Dataset[Batch]):
             raise NoSuchSampleError(f"There are {size:,} samples. Give an index below that.")
         numbers = numbers % size if lowest < 0 else numbers
         # Each read of an item gets a position of its own, and so its own random draws.
-        positions = numbers + size * self._count_reads(numbers)
-        epoch = max(self._epoch[0], 0)
+        reads, epoch = self._count_reads(numbers), max(self._epoch[0], 0)
+        positions = numbers + size * reads
         context = RngContext(self._seed, epoch, positions, len(numbers), epoch_size=math.inf)
+        numbers = self.samples._unshuffled(numbers, epoch + reads, context)
         batches = self.samples._query.batches(numbers, context, self._backend)
         return self._backend.launch(batches.__next__)()
 
@@ -159,16 +160,11 @@ class SampleDataset(Dataset[Batch]):
         counts[numbers] = before + 1  # If an index comes twice, NumPy keeps the later value.
         if self._epoch[0] != _NO_EPOCH:
             return before
-        if self._has_curriculum and before.all():
+        if before.all() and self.samples._has_curriculum:
             warn("The curriculum is still at epoch 0. Call the dataset's `set_epoch` each epoch.")
         # Each rank counts only its own reads, and the next pass may give the item to another rank.
         # Starting each rank's counts at another value keeps the two from making the same draws.
         return before + ((resolve_rank(None, None)[0] or self._parent_rank) << 16)
-
-    @cached_property
-    def _has_curriculum(self) -> bool:
-        goals = (field for field in self.samples.fields.values() if isinstance(field, Goal))
-        return any(isinstance(goal.max_steps, dict) for goal in goals)
 
 
 def _earlier_occurrences(numbers: Array) -> Array:
@@ -194,5 +190,5 @@ class StackedSamples(Sequence[Batch]):
 
     @cached_property
     def _samples(self) -> list[Batch]:
-        entries = (values.unbind() for values in self.batch.values())
+        entries = (list(values) for values in self.batch.values())
         return [dict(zip(self.batch, row, strict=True)) for row in zip(*entries, strict=True)]

@@ -1,22 +1,27 @@
 """Decide which frames or clips are samples, and find a sample from its number."""
 
+import copy
 from collections.abc import Iterator, Sequence
+from typing import Self
 
 import numpy as np
 
 from latentcache._util.types import Array
 from latentcache.sampling.backend import SampleIndices
+from latentcache.sampling.lookup import RangeLookup, index_dtype
 from latentcache.sampling.readers.base import Reader
 from latentcache.sampling.readers.clips import ClipList, ClipReader
 from latentcache.sampling.rng import RngContext
 from latentcache.sampling.row_store import concat_ranges
+
+_CHUNK = 1 << 16
 
 
 class FrameIndex:
     """Numbers the frames that all the readers can serve, by episode and then by frame.
 
     The samples are kept as runs of consecutive frames, so memory does not grow with their number.
-    An episode is one run, unless NaN interrupts it.
+    An episode is one run, unless NaN or a filter interrupts it.
     """
 
     def __init__(self, episodes: Array, lengths: Array, readers: Sequence[Reader]) -> None:
@@ -37,33 +42,78 @@ class FrameIndex:
         # A run starts at an episode's beginning or after a hole, and stops at an end or a hole.
         starts, stops = np.sort(np.r_[begins, holes + 1]), np.sort(np.r_[ends, holes])
         starts, sizes = starts[stops > starts], (stops - starts)[stops > starts]
-        self.episodes = np.searchsorted(ends, starts, side="right")
-        """The episode of each run."""
-        self.size = int(sizes.sum())
-        self._ends = np.cumsum(sizes)
-        """For each run, the first sample number after it."""
-        first_frames = starts - begins[self.episodes] + first[self.episodes]
-        self._to_frame = first_frames - (self._ends - sizes)
-        """For each run, what to add to a sample number to get its frame."""
-
-        # This table holds the run of every `2**shift`-th sample. From there, nearly every sample's
-        # run is a step or two away, where a binary search would take twenty.
-        self._shift = max(0, (self.size // max(1, len(sizes))).bit_length() - 1)
-        self._guess = self._ends.searchsorted(np.arange(0, self.size, 1 << self._shift), "right")
+        run_episodes = np.searchsorted(ends, starts, side="right")
+        run_ends = np.cumsum(sizes)
+        first_frames = starts - begins[run_episodes] + first[run_episodes]
+        self._set_runs(run_episodes, run_ends, first_frames - (run_ends - sizes))
 
     def find(self, numbers: Array, context: RngContext) -> SampleIndices:
         """Return the episode and the frame of each sample number."""
-        runs = self._guess.take(numbers >> self._shift)
-        runs += numbers >= self._ends.take(runs)
-        if len(further := np.flatnonzero(numbers >= self._ends.take(runs))):
-            runs[further] = np.searchsorted(self._ends, numbers[further], side="right")
-        return SampleIndices(context, self.episodes.take(runs), numbers + self._to_frame.take(runs))
+        return SampleIndices(context, *self._locate(numbers))
+
+    def frames_by_episode(self) -> Iterator[tuple[int, Array]]:
+        """Yield each episode that has samples, and the frames of those samples."""
+        start = 0
+        for episode, runs in _by_episode(self.episodes):
+            ends, to_frame = self._runs.ends[runs], self._to_frame[runs]
+            if len(ends) > 1:
+                to_frame = to_frame.repeat(np.diff(ends, prepend=start))
+            yield episode, np.arange(start, ends[-1]) + to_frame
+            start = int(ends[-1])
+
+    def select(self, keep: Array) -> Self:
+        """Return an index of the samples that a mask keeps, which are numbered afresh."""
+        # A filter may leave millions of short runs. Chunks and int32 keep their memory small.
+        dtype = index_dtype(max(self.size, int(self._to_frame.max()) + self.size))
+        chunks, done = [], 0
+        for start in range(0, self.size, _CHUNK):
+            episodes, frames = self._locate(start + np.flatnonzero(keep[start : start + _CHUNK]))
+            to_frame = frames - np.arange(done, done + len(frames))
+            is_last = np.ones(len(frames), bool)
+            is_last[:-1] = (episodes[1:] != episodes[:-1]) | (to_frame[1:] != to_frame[:-1])
+            last = np.flatnonzero(is_last)
+            chunks.append(np.array([episodes[last], done + last + 1, to_frame[last]], dtype))
+            done += len(frames)
+        return self._with_runs(chunks)
+
+    def concatenate(self, others: Sequence[Self], first_episodes: Array) -> Self:
+        """Return an index of these samples and then the others'.
+
+        `first_episodes` has a number to add to the episodes of each index, this one included.
+        """
+        chunks, done = [], 0
+        for index, first in zip([self, *others], first_episodes, strict=True):
+            runs = np.array([index.episodes, index._runs.ends, index._to_frame], np.int64)
+            runs += [[first], [done], [-done]]
+            chunks.append(runs.astype(index_dtype(int(abs(runs).max()))))
+            done += index.size
+        return self._with_runs(chunks)
+
+    def _with_runs(self, chunks: list[Array]) -> Self:
+        """Return a copy with other runs. Each chunk has the three arrays that `_set_runs` takes."""
+        index = copy.copy(self)
+        index._set_runs(*np.concatenate(chunks, axis=1))
+        return index
+
+    def _set_runs(self, episodes: Array, ends: Array, to_frame: Array) -> None:
+        self.episodes = episodes
+        """The episode of each run."""
+        self.size = int(ends[-1]) if len(ends) else 0
+        self._runs = RangeLookup(ends)
+        """The sample numbers of each run."""
+        self._to_frame = to_frame
+        """For each run, what to add to a sample number to get its frame."""
+
+    def _locate(self, numbers: Array) -> tuple[Array, Array]:
+        runs = self._runs.find(numbers)
+        episodes = self.episodes.take(runs).astype(np.int64, copy=False)
+        return episodes, numbers + self._to_frame.take(runs)
 
 
 class ClipIndex:
     """Numbers the clips that all the readers can serve, by episode and then by clip.
 
-    Its attributes mean the same as those of `FrameIndex`. A sample's frame is its clip's first.
+    Its members mean the same as those of `FrameIndex`. A sample's frame is its clip's first.
     """
 
     def __init__(self, clips: ClipList, lengths: Array, readers: Sequence[Reader]) -> None:
@@ -85,6 +135,35 @@ class ClipIndex:
         """Return the episode, the first frame and the clip of each sample number."""
         episodes, frames = self.episodes[numbers], self._starts[numbers]
         return SampleIndices(context, episodes, frames, self._clips[numbers])
+
+    def frames_by_episode(self) -> Iterator[tuple[int, Array]]:
+        return ((episode, self._starts[clips]) for episode, clips in _by_episode(self.episodes))
+
+    def select(self, keep: Array) -> Self:
+        return self._with_clips(self._table().compress(keep, axis=1))
+
+    def concatenate(self, others: Sequence[Self], first_episodes: Array) -> Self:
+        """A clip's number stays its index in its own `ClipList`."""
+        tables = [index._table() for index in (self, *others)]
+        for table, first in zip(tables, first_episodes, strict=True):
+            table[0] += first
+        return self._with_clips(np.hstack(tables))
+
+    def _table(self) -> Array:
+        return np.array([self.episodes, self._starts, self._clips])
+
+    def _with_clips(self, table: Array) -> Self:
+        index = copy.copy(self)
+        index.episodes, index._starts, index._clips = table
+        index.size = table.shape[1]
+        return index
+
+
+def _by_episode(episodes: Array) -> Iterator[tuple[int, slice]]:
+    """Yield each distinct value of sorted `episodes`, and the slice in which it occurs."""
+    starts = np.flatnonzero(np.r_[True, episodes[1:] != episodes[:-1]]).tolist()
+    slices = map(slice, starts, [*starts[1:], len(episodes)])
+    return zip(episodes[starts].tolist(), slices, strict=True)
 
 
 def _union(arrays: Iterator[Array]) -> Array:

@@ -1,28 +1,33 @@
 """The training samples of some episodes, from which batches and datasets are made."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from latentcache.errors import UsageError, require_whole
-from latentcache.sampling.backend import Backend
-from latentcache.sampling.batches import Batches, Cursor, Schedule, resolve_rank
-from latentcache.sampling.fields import Field
+from latentcache._util.hashing import Hasher, array_bytes
+from latentcache._util.types import Array
+from latentcache.errors import UsageError
+from latentcache.sampling import rng
+from latentcache.sampling.base import BaseSamples
+from latentcache.sampling.fields import Field, Goal
 from latentcache.sampling.query import GetStats, SampleQuery, SampleSpec
-from latentcache.sampling.readahead import Readahead
+from latentcache.sampling.rng import RngContext
 from latentcache.sampling.stats import Method, Stats
-
-if TYPE_CHECKING:
-    import torch
-
-    from latentcache.sampling.dataset import SampleDataset
-    from latentcache.sampling.torch_backend import ResidentRows
-
-_ACCELERATOR_PREFETCH = 2
+from latentcache.sampling.weights import PerEpisode, SampleWeights, evaluate_weights, evaluate_where
 
 
-class Samples:
+class _Evaluated(NamedTuple):
+    """The results of `where` and `weights`. A pickle holds these in place of the functions."""
+
+    kept: Array | None = None
+    """A packed bit for each unfiltered sample, which says whether `where` keeps it."""
+    weight_ends: Array | None = None
+    """The `ends` of a `SampleWeights`."""
+
+
+class Samples(BaseSamples):
     """All the training samples that some episodes give for a set of fields.
 
     Get one from `Cache.samples`, then call `batches`, or `dataset` for a `DataLoader`.
@@ -51,14 +56,26 @@ class Samples:
 
     `edges` counts those too near the start or end of their episode, and `nan` those whose sample
     could contain NaN or infinity. `missing` counts the frames of episodes that a key lacks.
+    If `where` was given, `where` counts the remaining samples that it removed.
     """
     filled: Mapping[str, int]
     """For each field that replaces NaN and infinity, the number of its rows that contain any."""
     unused_episodes: list[int]
     """The numbers of the episodes that give no sample at all."""
 
-    def __init__(self, spec: SampleSpec, get_stats: GetStats) -> None:
+    _query: SampleQuery
+
+    def __init__(
+        self,
+        spec: SampleSpec,
+        get_stats: GetStats,
+        where: PerEpisode | None = None,
+        weights: PerEpisode | None = None,
+        *,
+        evaluated: tuple[Array | None, ...] = (),
+    ) -> None:
         self._query = query = SampleQuery(spec, get_stats)
+        super().__init__(query.stores.values())
         if not query.index.size:
             raise UsageError(_why_empty(query))
         self.fields, self.training = spec.fields, spec.training
@@ -68,10 +85,23 @@ class Samples:
         index, lengths = query.index, spec.snapshot.lengths
         missing = int(lengths[spec.episodes].sum() - lengths[query.episodes].sum())
         self.dropped = {"edges": index.at_edges, "nan": index.with_nan, "missing": missing}
-        unused = spec.episodes[~np.isin(spec.episodes, index.episodes)]
-        self.unused_episodes = spec.snapshot.numbers[unused].tolist()
-        self._readahead = Readahead(query.stores.values())
-        self._resident_rows: dict[torch.device, ResidentRows] = {}
+
+        kept, weight_ends = _Evaluated(*evaluated)
+        if where is not None:
+            kept = np.packbits(evaluate_where(where, query))
+        if kept is not None:
+            query.index = index.select(np.unpackbits(kept, count=index.size))
+            self.dropped["where"] = index.size - query.index.size
+        if weights is not None:
+            weight_ends = evaluate_weights(weights, query)
+        self._weights = None if weight_ends is None else SampleWeights(weight_ends)
+        self._evaluated = _Evaluated(kept, weight_ends)
+
+        is_used = np.zeros(len(lengths), bool)
+        is_used[query.index.episodes] = True
+        self.unused_episodes = spec.snapshot.numbers[
+            spec.episodes[~is_used[spec.episodes]]
+        ].tolist()
 
     def __len__(self) -> int:
         return self._query.index.size
@@ -82,141 +112,35 @@ class Samples:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle holds no rows and no index. It holds the statistics, which are slow to compute.
-        return _rebuild, (self._query.spec, self._query.stats)
+        return _rebuild, (self._query.spec, self._query.stats, *self._evaluated)
 
-    def batches(
-        self,
-        batch_size: int,
-        *,
-        seed: int = 0,
-        epoch: int = 0,
-        epochs: int = 1,
-        start: int = 0,
-        shuffle: bool = True,
-        drop_last: bool = False,
-        rank: int | None = None,
-        world_size: int | None = None,
-        dtype: "torch.dtype | str" = "float32",
-        device: "torch.device | str" = "cpu",
-        numpy: bool = False,
-        prefetch: int | None = None,
-        resident: bool = False,
-        reuse: bool = False,
-    ) -> Batches:
-        """Iterate over the samples in batches.
+    def _shuffled(self, context: RngContext) -> Array:
+        slots = rng.shuffle(context.positions, len(self), context.seed, context.epoch)
+        return self._draw(slots, context)
 
-        A batch is a dict with a tensor `[B, ...]` for each field. It also has `episode` and
-        `frame`, int64 `[B]`, which say where each sample comes from. You may keep a batch or change
-        it in place, unless you pass `reuse`.
+    def _unshuffled(self, indices: Array, epochs: Array | int, context: RngContext) -> Array:
+        return self._draw(indices, context)
 
-        The seed, the epoch and a position in that epoch decide which sample comes there, and all
-        of its random draws. Nothing else does, and the result is the same in every release.
+    def _draw(self, slots: Array, context: RngContext) -> Array:
+        """Return the number of the sample in each slot. Without weights, the two are the same."""
+        return self._weights.draw(slots, context) if self._weights else slots
 
-        With several ranks, each step takes the next `batch_size * world_size` samples of the epoch,
-        and every rank gets the same number of batches. A shuffled epoch drops the samples that do
-        not divide evenly among the ranks. An unshuffled epoch serves them all, so the ranks' last
-        batches can differ in size by one, and can be empty.
+    @cached_property
+    def _identity(self) -> dict[str, str]:
+        options = zip(("`where`", "`weights`"), self._evaluated, strict=True)
+        return self._query.identity | {
+            name: Hasher(array_bytes(values)).hexdigest()
+            for name, values in options
+            if values is not None
+        }
 
-        Args:
-            batch_size: The number of samples in a batch, for each rank.
-            seed: The seed of the order and of all random draws. Use the same on every rank.
-            epoch: The number of the first epoch to serve, counted from 0.
-            epochs: The number of epochs to serve.
-            start: The position in the first epoch at which to begin, counted in samples.
-            shuffle: Whether to shuffle. If false, samples come in order of episode and frame.
-            drop_last: Whether to drop an epoch's last batch unless it is full.
-            rank: This process's number, from 0 to `world_size - 1`. The default is its rank in
-                `torch.distributed`, or 0 if that is not initialised.
-            world_size: The number of processes that divide each epoch among them. The default is
-                that of `torch.distributed`, or 1 if that is not initialised.
-            dtype: The type of floating-point values: float16, bfloat16, float32 or float64.
-                Integers keep their type unless they are normalised.
-            device: The torch device to put the batches on. Rows are copied there in their stored
-                type, then cast and normalised.
-            numpy: Whether batches hold NumPy arrays instead of tensors. If so, torch is not
-                imported.
-            prefetch: The number of batches that a background thread keeps ready. The default is 2
-                for an accelerator, and 0 for the CPU.
-            resident: Whether to copy all the rows to `device` once, and gather the batches there.
-            reuse: Whether the next batch may overwrite this one's memory. That is faster for large
-                rows on the CPU.
+    @property
+    def _has_curriculum(self) -> bool:
+        goals = (field for field in self.fields.values() if isinstance(field, Goal))
+        return any(isinstance(goal.max_steps, dict) for goal in goals)
 
-        Returns:
-            A `Batches` iterator, which can save its position and resume from it.
-
-        Raises:
-            UsageError: An argument has a value that cannot be used, the device is not available,
-                or resident rows do not fit on it. With float16, the iterator also raises this if a
-                value is too large for that type.
-            CacheError: `gc` has removed this version of the cache.
-
-        Example:
-            samples = lc.open("cache").samples({"context": lc.Window("dino/top", [-1, 0])})
-            for epoch in range(2):
-                for batch in samples.batches(64, seed=0, epoch=epoch):
-                    print(batch["context"].shape)  # [64, 2, 16, D], or smaller at an epoch's end
-        """
-        require_whole(1, batch_size=batch_size or 0, epochs=epochs or 0, world_size=world_size)
-        require_whole(0, seed=seed, epoch=epoch, start=start, rank=rank, prefetch=prefetch)
-        rank, world_size = resolve_rank(rank, world_size)
-        cursor = Cursor(seed or 0, epoch or 0, int(start or 0))
-        schedule = Schedule(
-            epoch_size=len(self),
-            stop_epoch=cursor.epoch + epochs,
-            batch_size=int(batch_size),
-            rank=int(rank),
-            world_size=int(world_size),
-            shuffle=bool(shuffle),
-            drop_last=drop_last,
-            rows_per_sample=sum(reader.rows_per_sample for reader in self._query.readers.values()),
-        )
+    def _require_on_disk(self) -> None:
         self._query.spec.snapshot.require_on_disk()
-        if not numpy:
-            backend = self._tensor_backend(dtype, device, resident=resident)
-        elif resident or str(device) != "cpu":
-            raise UsageError("numpy=True gives plain arrays. Leave out device and resident.")
-        else:
-            backend = Backend(dtype, self._readahead)
-        if prefetch is None:
-            prefetch = 0 if backend.on_cpu else _ACCELERATOR_PREFETCH
-        if reuse and backend.on_cpu:  # An accelerator's allocator reuses memory safely by itself.
-            backend.reuse(prefetch + 1)
-        return Batches(self._query, backend, schedule, cursor, prefetch)
-
-    def dataset(self, *, seed: int = 0, dtype: "torch.dtype | str" = "float32") -> "SampleDataset":
-        """Wrap the samples as a map-style torch `Dataset`, for a trainer that needs one.
-
-        Here the `DataLoader` decides the order. Give it the dataset's `collate` as `collate_fn`.
-
-        Args:
-            seed: The seed of the samples' random draws.
-            dtype: The type of floating-point values, as for `batches`.
-
-        Returns:
-            A `SampleDataset` with one item for each sample.
-
-        Raises:
-            UsageError: `seed` is not a whole number of 0 or more, or `dtype` is not floating-point.
-
-        Example:
-            data = lc.open("cache").samples({"latent": lc.Window("dino/top")}).dataset(seed=0)
-            loader = torch.utils.data.DataLoader(data, 64, shuffle=True, collate_fn=data.collate)
-            next(iter(loader))["latent"].shape  # [64, 16, D]
-        """
-        from latentcache.sampling.dataset import SampleDataset
-
-        require_whole(0, seed=seed)
-        return SampleDataset(self, seed, dtype)
-
-    def _tensor_backend(self, dtype: Any, device: Any, *, resident: bool) -> Backend:
-        from latentcache.sampling import torch_backend
-
-        device = torch_backend.find_device(device)
-        if not resident:
-            return torch_backend.TensorBackend(dtype, self._readahead, device)
-        backend = torch_backend.ResidentBackend(dtype, self._readahead, device)
-        backend.load(self._query.stores.values(), self._resident_rows.setdefault(device, {}))
-        return backend
 
 
 def _why_empty(query: SampleQuery) -> str:
@@ -241,6 +165,8 @@ def _why_empty(query: SampleQuery) -> str:
     )
 
 
-def _rebuild(spec: SampleSpec, stats: Mapping[tuple[str, Method], Stats]) -> Samples:
+def _rebuild(
+    spec: SampleSpec, stats: Mapping[tuple[str, Method], Stats], *evaluated: Array | None
+) -> Samples:
     """Unpickle `Samples`. Users' pickles name this function, so it must not move."""
-    return Samples(spec, lambda key, method: stats[key, method])
+    return Samples(spec, lambda key, method: stats[key, method], evaluated=evaluated)

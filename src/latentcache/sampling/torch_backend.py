@@ -33,6 +33,11 @@ class TensorBackend(Backend):
         self.widest_float = "float32" if device.type == "mps" else "float64"
         self._cuda_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
+    def prepare_thread(self) -> None:
+        # A new thread starts on GPU 0, and would open a context there for every rank.
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
     def launch(self, make: Callable[[], Batch]) -> Callable[[], Batch]:
         if self._cuda_stream is None:
             return super().launch(make)
@@ -43,8 +48,9 @@ class TensorBackend(Backend):
         def hand_over() -> Batch:
             user_stream = torch.cuda.current_stream(self.device)
             user_stream.wait_event(ready)
-            for tensor in batch.values():
-                tensor.record_stream(user_stream)
+            for values in batch.values():
+                if isinstance(values, Tensor):
+                    values.record_stream(user_stream)
             return batch
 
         return hand_over
@@ -68,6 +74,12 @@ class TensorBackend(Backend):
         if values.dtype == self.dtype(dtype):
             return values
         return self.empty(values.shape, dtype).copy_(values)
+
+    def concatenate(self, parts: list[Tensor], order: Array) -> Tensor:
+        # Rows are moved as bytes, because torch cannot index every unsigned type.
+        rows = torch.cat([part.reshape(len(part), -1).view(torch.uint8) for part in parts])
+        values = rows.index_select(0, self.put(order)).view(parts[0].dtype)
+        return values.reshape(len(order), *parts[0].shape[1:])
 
     def split(self, values: Tensor, size: int) -> list[Tensor]:
         if values.shape[0] == size:
