@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 
 import builders
 import latentcache as lc
+from latentcache.bundle import check
 from latentcache.bundle.checksums import write_checksums
+from latentcache.bundle.run import check_process
 
 SIZE = 32, 48
 ENCODER = """
@@ -140,6 +143,11 @@ class Lab:
     def reseal(self):
         """Write new checksums, so that an edited bundle passes as intact."""
         write_checksums(self.out)
+
+
+def replaying_in_this_process():
+    """Return a context in which an export starts no fresh process, which saves seconds."""
+    return mock.patch.object(check, "try_in_fresh_process", check_process.replay_all)
 
 
 def join(batch, group):

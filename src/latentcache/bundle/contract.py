@@ -7,8 +7,10 @@ keys, so they cannot change.
 from dataclasses import dataclass
 from typing import Literal
 
+from latentcache._util import text
 from latentcache._util.kinds import Reads, StreamKind
 from latentcache._util.types import Json
+from latentcache.errors import UsageError
 
 FieldKind = Literal["window", "goal", "text"]
 
@@ -68,6 +70,12 @@ class FieldSpec:
     def chunk(self) -> list[int]:
         """For a target, the offsets of the actions that can be executed."""
         return [offset for offset in self.offsets if offset >= 0]
+
+    def require_executable(self, exec_n: int) -> None:
+        """Raise unless this target's chunk has at least `exec_n` actions."""
+        if exec_n > len(self.chunk):
+            actions = text.count(len(self.chunk), "action")
+            raise UsageError(f"exec_n is {exec_n}, and a chunk has {actions}. Give up to that.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,8 @@ from pathlib import Path
 from latentcache._util.types import Json
 from latentcache.bundle.directory import BundleDir
 from latentcache.bundle.run.load import load_and_replay
-from latentcache.bundle.run.runner import Runner
+from latentcache.bundle.run.rollout import LoadedPolicy
+from latentcache.bundle.run.runner import Runner, RunOptions
 from latentcache.errors import BundleError, UsageError
 
 # Timing ends after the most calls, or once it has taken this many seconds and the fewest calls.
@@ -27,28 +28,30 @@ def replay_all(root: str, labels: list[str], device: str, timed: bool) -> Json:
     results: Json = {}
     for label in labels:
         try:
-            runner, replay = load_and_replay(bundle, label, device, any_size=True, any_range=True)
+            loaded, replay = load_and_replay(bundle, label, device)
             results[label] = {
                 "latent_error": replay.latent_error,
                 "action_error": replay.action_error,
-                "latency": _latency(runner, replay.first_case) if timed else None,
+                "latency": _latency(loaded, replay.first_case) if timed else None,
             }
         except (BundleError, UsageError) as error:
             results[label] = {"problem": str(error)}
     return results
 
 
-def _latency(runner: Runner, case: Json) -> float:
+def _latency(loaded: LoadedPolicy, case: Json) -> float:
     """Return the median seconds of a step that calls the policy, on a recorded observation."""
     # A recorded step has only the cameras and columns that are read at its offset.
     steps = case["steps"].values()
     observation = {name: value for step in steps for name, value in step["observation"].items()}
+    runner = Runner(loaded, RunOptions(any_size=True, any_range=True))
+    period = loaded.contract.exec_n * loaded.contract.hold
     runner.reset(task=case["task"], goal=case["goal"]["observation"])
     seconds: list[float] = []
     while len(seconds) < (_MOST_CALLS if sum(seconds) < _SECONDS else _FEWEST_CALLS):
         started = time.perf_counter()
         runner.step(observation)
         seconds.append(time.perf_counter() - started)
-        for _ in range(runner._period - 1):  # These steps take their actions from the last chunk.
+        for _ in range(period - 1):  # These steps take their actions from the last chunk.
             runner.step(observation)
     return statistics.median(seconds)

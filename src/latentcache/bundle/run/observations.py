@@ -1,23 +1,21 @@
-"""Checks a robot's observations, and computes the rows that a cache would hold for them."""
+"""Checks the names, types, shapes and ranges in a robot's observations."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from latentcache._util import text
-from latentcache._util.arrays import to_tensor
 from latentcache._util.types import Array
 from latentcache.bundle.contract import Contract, KeySpec
-from latentcache.encoders.base import Outputs
-from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.errors import NotFoundError, UsageError
 from latentcache.store.tensorfile import numpy_dtype
 
-FrameRows = dict[str, Tensor]
-"""The rows of one frame, by key."""
+Observation = Mapping[str, Any]
+ColumnRanges = Mapping[str, Mapping[str, Array]]
+"""Each column's `low`, `mean` and `high` in training."""
 
 _RANGE_FACTOR = 10
 """A value is refused if it is this many times larger than any in training.
@@ -27,17 +25,21 @@ Degrees given for radians are 57 times too large, while no new pose is 10 times 
 
 
 @dataclass(frozen=True)
-class ObservationEncoder:
-    """Turns observations and tasks into rows, with the encoders that filled the cache."""
+class ObservationChecker:
+    """Checks observations against a contract. `load_bundle` explains the last three attributes."""
 
     contract: Contract
-    encoders: Mapping[str, LoadedEncoder]
-    ranges: Mapping[str, Mapping[str, Array]]
-    """Each column's `low`, `mean` and `high` in training."""
+    ranges: ColumnRanges
     any_size: bool
     any_range: bool
+    rename: Mapping[str, str | None] = field(default_factory=dict)
 
-    def validate(
+    def __post_init__(self) -> None:
+        inputs = {key.input for key in self.contract.keys.values()}
+        for name in filter(None, self.rename.values()):
+            self._full_name(name, inputs)  # A wrong name is reported before the first step.
+
+    def check(
         self, observation: Any, keys: Iterable[str], optional: Collection[str] = ()
     ) -> dict[str, Array]:
         """Check the cameras and columns that `keys` need, and return them by their full names.
@@ -48,9 +50,10 @@ class ObservationEncoder:
         needed = text.listing(wanted.keys() - optional)
         if not isinstance(observation, Mapping):
             raise UsageError(f"This is a {type(observation).__name__}. Give a dict of: {needed}.")
-        given = {self._full_name(str(name), wanted): observation[name] for name in observation}
-        if len(given) < len(observation):
-            raise UsageError(f"Two of {text.listing(observation)} mean the same. Give one.")
+        names = self._without_ignored(observation)
+        given = {self._full_name(names[name], wanted): observation[name] for name in names}
+        if len(given) < len(names):
+            raise UsageError(f"Two of {text.listing(names)} mean the same. Give one.")
         if lacking := wanted.keys() - given.keys() - {*optional}:
             raise NotFoundError(
                 f"The observation lacks {text.listing(lacking)}. The policy needs: {needed}."
@@ -62,45 +65,28 @@ class ObservationEncoder:
             arrays[name] = self._as_frame(value, key) if key.encoder else self._as_row(value, key)
         return arrays
 
-    def encode(self, arrays: Mapping[str, Array], keys: Collection[str]) -> FrameRows:
-        """Return the row of each key, given the result of `validate`.
-
-        Each encoder runs once for each camera. Its cameras of one size share a batch.
-        """
-        roots = {(root.encoder, root.input): root for root in map(self.contract.root_key, keys)}
-        outputs: dict[tuple[str, str], Outputs] = {}  # The keys are an encoder and a camera.
-        for name, loaded in self.encoders.items():
-            if cameras := [root for root in roots.values() if root.encoder == name]:
-                encoded = loaded.encode_frames([(arrays[c.input][None], c.reads) for c in cameras])
-                outputs |= {(name, c.input): out for c, out in zip(cameras, encoded, strict=True)}
-
-        def row(key: KeySpec) -> Tensor:
-            if not key.encoder:
-                return to_tensor(arrays[key.input])
-            if key.parent and (key.encoder, key.input) not in outputs:
-                parent_rows = row(self.contract.keys[key.parent])[None].float()
-                head = self.encoders[key.encoder].encoder("rows")
-                outputs[key.encoder, key.input] = head.encode(parent_rows)
-            return outputs[key.encoder, key.input][key.output][0]
-
-        return {key: row(self.contract.keys[key]) for key in keys}
-
-    def encode_task(self, task: object) -> FrameRows:
-        """Return the task's rows `[tokens, ...]` for each text key that the policy takes."""
-        if not isinstance(task, str):
-            raise UsageError(f"The task is a {type(task).__name__}. Give its text.")
-        rows = {}
-        for field in self.contract.input_fields("text"):
-            if (name := field.keys[0]) not in rows:
-                key = self.contract.keys[name]
-                encoder = self.encoders[str(key.encoder)].text_encoder()
-                rows[name] = encoder.encode([task])[key.output]
-            if len(rows[name]) > field.shape[0]:
+    def split(self, observation: Any, count: int) -> list[Observation]:
+        """Divide the observation of `count` environments along the first axis of each value."""
+        if not isinstance(observation, Mapping):
+            raise UsageError(
+                f"This is a {type(observation).__name__}. Give a dict whose values have a first "
+                f"axis of {count}, with an entry for each environment."
+            )
+        names = self._without_ignored(observation)
+        for name in names:
+            value = observation[name]
+            shape = [len(value)] if isinstance(value, list | tuple) else list(np.shape(value))
+            if shape[:1] != [count]:
                 raise UsageError(
-                    f"The task {text.quote(task)} has {len(rows[name])} tokens, and the policy was "
-                    f"trained on up to {field.shape[0]}. Shorten it."
+                    f"{name} has the shape {shape}. Give it a first axis of {count}, with an entry "
+                    "for each environment."
                 )
-        return rows
+        return [{name: observation[name][at] for name in names} for at in range(count)]
+
+    def _without_ignored(self, observation: Observation) -> dict[str, str]:
+        """Map the observation's names to their new ones, without those that are renamed to None."""
+        renamed = {name: self.rename.get(name, str(name)) for name in observation}
+        return {name: new for name, new in renamed.items() if new is not None}
 
     def _full_name(self, name: str, wanted: Collection[str]) -> str:
         """Return the dataset's name for a camera or column, which may have been shortened.
@@ -124,7 +110,7 @@ class ObservationEncoder:
         if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3 or not frame.size:
             raise UsageError(f"{key.input} is {frame.dtype} {list(frame.shape)}. Give {expected}.")
         if frame.shape[:2] != (height, width):
-            can_resize = self.encoders[str(key.encoder)].settings.size
+            can_resize = self.contract.encoders[str(key.encoder)]["recipe"].get("size")
             if not (can_resize and self.any_size):
                 alternative = ", or load with any_size=True to resize it as training's were"
                 raise UsageError(

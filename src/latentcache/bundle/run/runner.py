@@ -1,21 +1,49 @@
-"""Runs a loaded policy in a robot's control loop, with the history that its inputs need."""
+"""The runner, which a robot's control loop or a vectorised simulator calls for each frame."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import numpy as np
-import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from latentcache._util import text
 from latentcache._util.types import Array, Json
-from latentcache.bundle.contract import FieldSpec
-from latentcache.bundle.policy import PolicyCaller
-from latentcache.bundle.run.observations import FrameRows, ObservationEncoder
-from latentcache.errors import UsageError
+from latentcache.bundle.run.encoding import RawFrame
+from latentcache.bundle.run.observations import Observation, ObservationChecker
+from latentcache.bundle.run.rollout import LoadedPolicy, Rollout, observe_and_predict
+from latentcache.errors import NotFoundError, UsageError, require_whole
 
-Observation = Mapping[str, Any]
+Tasks = str | Sequence[str] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """How a runner runs its policy. `load_bundle` explains each attribute."""
+
+    any_size: bool = False
+    any_range: bool = False
+    exec_n: int | None = None
+    ensemble: float | None = None
+    rename: Mapping[str, str | None] = field(default_factory=dict)
+    envs: int | None = None
+
+    def __post_init__(self) -> None:
+        require_whole(1, exec_n=self.exec_n, envs=self.envs)
+        m, rename = self.ensemble, self.rename
+        is_number = isinstance(m, Real) and not isinstance(m, bool) and math.isfinite(m)
+        if not (m is None or is_number):
+            raise UsageError(f"ensemble cannot be {m!r}. Give a coefficient, such as ACT's 0.01.")
+        is_dict = isinstance(rename, Mapping)
+        if not (is_dict and all(isinstance(name, str | None) for name in rename.values())):
+            raise UsageError(
+                f"rename cannot be {rename!r}. Map the robot's names to the dataset's, as in "
+                '{"pixels": "top"}.'
+            )
 
 
 class Runner:
@@ -46,22 +74,26 @@ class Runner:
     - `needs`: which of `"task"` and `"goal"` it must be given.
     """
 
-    def __init__(self, encoder: ObservationEncoder, policy: PolicyCaller, card: Json) -> None:
-        self._encoder, self._policy, self.card = encoder, policy, card
-        self._contract = contract = policy.contract
-        self._period = contract.exec_n * contract.hold
-        """The number of source frames from one call of the policy to the next."""
-        self._windows = contract.offsets("window")
-        self._past_actions = [key for key in contract.actions if key in self._windows]
-        """The action columns that the policy also takes as inputs. The runner fills them in."""
-        self._observed = [key for key in self._windows if key not in self._past_actions]
-        self.reset()
+    def __init__(self, loaded: LoadedPolicy, options: RunOptions) -> None:
+        contract = loaded.contract
+        exec_n = options.exec_n or (contract.exec_n if options.ensemble is None else 1)
+        contract.target[0].require_executable(exec_n)
+        self._loaded, self._envs, self._ensemble = loaded, options.envs, options.ensemble
+        self._exec_n = int(exec_n)
+        self._checker = ObservationChecker(
+            contract, loaded.ranges, options.any_size, options.any_range, options.rename
+        )
+        self.card = loaded.card | {"exec_n": self._exec_n}
+        self._rollouts = [self._new_rollout() for _ in range(options.envs or 1)]
 
     def __repr__(self) -> str:
-        inputs = {self._contract.keys[key].input for key in self._observed}
-        return f"<Runner from {text.listing(inputs)} to {text.listing(self._contract.actions)}>"
+        contract = self._loaded.contract
+        inputs = {contract.keys[key].input for key in self._loaded.observed}
+        return f"<Runner from {text.listing(inputs)} to {text.listing(contract.actions)}>"
 
-    def reset(self, *, task: str | None = None, goal: Observation | None = None) -> None:
+    def reset(
+        self, *, task: Tasks = None, goal: Observation | None = None, envs: ArrayLike | None = None
+    ) -> None:
         """Begin an episode, and forget the previous one's frames, actions, task and goal.
 
         A policy that takes no task or no goal ignores that argument, so that one control loop can
@@ -73,24 +105,29 @@ class Runner:
             goal: An observation of the state to reach, in the form that `step` takes. It needs
                 only the cameras and columns of the policy's `Goal` fields. The default is as for
                 `task`.
+            envs: For a runner that was loaded with `envs`, which environments to reset: a list of
+                their numbers, or a mask such as `terminated | truncated`. The default is all.
+                `task` is one text for them all, or a list with a text for each of them. The values
+                of `goal` have a first axis with an entry for each of them. If `envs` is a single
+                number, the goal has no such axis.
 
         Raises:
-            UsageError: If the task is not text or has more tokens than in training, or if `step`
-                would refuse a value in the goal.
+            UsageError: If the task is not text or has more tokens than in training, if `step`
+                would refuse a value in the goal, or if `envs` names no environments of this runner.
             NotFoundError: If the goal lacks a camera or a column, or has an unknown name.
 
         Example:
             runner = lc.load_bundle("ship", trust_code=True)
             runner.reset(task="push the block", goal={"top": np.zeros((96, 96, 3), np.uint8)})
         """
-        self._history = InputHistory(self._policy)
-        self._frame = 0
-        self._task: str | None = None
-        self._chunk: Array = np.empty(0)
-        self._set_task_and_goal(task, goal)
+        chosen = self._choose(envs)
+        new = [self._new_rollout() for _ in range(chosen.size)]
+        for at, rollout in zip(chosen.flat, new, strict=True):
+            self._rollouts[at] = rollout
+        self._set_task_and_goal(new, task, goal, has_axis=chosen.ndim > 0)
 
     def step(
-        self, observation: Observation, *, task: str | None = None, goal: Observation | None = None
+        self, observation: Observation, *, task: Tasks = None, goal: Observation | None = None
     ) -> Array:
         """Take the observation of one frame, and return the action to execute.
 
@@ -105,15 +142,17 @@ class Runner:
                 the dataset's units. Values may be arrays or tensors, and names may be shortened
                 like keys. The dataset's other cameras and columns are ignored. If the policy takes
                 past actions, it gets those that `step` returned. Where the robot executed another
-                action in the last step, give that under the action column's name.
+                action in the last step, give that under the action column's name. With `envs=N`,
+                each value has a first axis of length N.
             task: A new task text, which applies from the policy's next call on. By default the
-                task stays as it is.
+                task stays as it is. With `envs=N`, it may be a list of N texts.
             goal: A new goal observation, which applies from the policy's next call on. By default
                 the goal stays as it is.
 
         Returns:
             One action as a NumPy array in the dataset's units. It has the shape of a row of the
-            target column. Several target columns are joined into one vector.
+            target column. Several target columns are joined into one vector. With `envs=N`, there
+            is a first axis of length N. An action never holds NaN or infinity.
 
         Raises:
             UsageError: If a value has the wrong type, shape or range, or if the policy needs a
@@ -126,99 +165,120 @@ class Runner:
             action = runner.step({"top": np.zeros((96, 96, 3), np.uint8)})
             assert action.shape == (2,)
         """
-        history, frame = self._history, self._frame
-        arrays = self._encoder.validate(observation, self._windows, optional=self._past_actions)
-        self._set_task_and_goal(task, goal)
-        if not history.text and self._contract.input_fields("text"):
-            raise UsageError("This policy needs a task. Give it as `reset(task=...)`.")
-        if not history.goal and self._contract.input_fields("goal"):
-            raise UsageError("This policy needs a goal. Give it as `reset(goal=...)`.")
-        needed = [key for key in self._observed if self._is_needed(key, frame)]
-        history.add(frame, self._encoder.encode(arrays, needed))
-        if frame == 0:  # No action came before, so the mean action of training is used.
-            means = [self._encoder.ranges[key]["mean"].ravel() for key in self._contract.actions]
-            self._remember_action(np.concatenate(means))
-        if executed := [key for key in self._past_actions if key in arrays]:
-            history.add(max(frame - 1, 0), self._encoder.encode(arrays, executed))
-        if frame % self._period == 0:
-            self._chunk = self._policy.act(history.batch(frame))[0]
-        action = np.array(self._chunk[frame % self._period // self._contract.hold])
-        self._remember_action(action)
-        self._frame += 1
-        history.drop_unneeded(self._frame)
-        return action
+        self._observe(observation, task, goal, predict=False)
+        return self._stack([rollout.advance(rollout.action()) for rollout in self._rollouts])
 
-    def _is_needed(self, key: str, frame: int) -> bool:
-        """Return whether any call of the policy will read this frame. Others are not encoded."""
-        return frame == 0 or any((frame - at) % self._period == 0 for at in self._windows[key])
+    def predict(
+        self, observation: Observation, *, task: Tasks = None, goal: Observation | None = None
+    ) -> Array:
+        """Take the observation of one frame, call the policy, and return its whole chunk.
 
-    def _remember_action(self, action: Array) -> None:
-        """Add an action to the history as rows of its columns, if the policy takes past actions."""
-        if not self._past_actions:
-            return
-        keys = {name: self._contract.keys[name] for name in self._contract.actions}
-        parts = torch.tensor(action).ravel().split([math.prod(key.shape) for key in keys.values()])
-        for (name, key), part in zip(keys.items(), parts, strict=True):
-            row = part.reshape(key.shape).to(getattr(torch, key.dtype))
-            self._history.add(self._frame, {name: row})
+        This counts as one frame, as a `step` does. So if the policy sees past frames or actions,
+        pass every frame to one of the two methods. Calls of `step` that follow go on with this
+        chunk's second frame, until `exec_n` of its actions are used up.
 
-    def _set_task_and_goal(self, task: str | None, goal: Observation | None) -> None:
-        if task is not None and task != self._task:
-            self._history.text = self._encoder.encode_task(task)
-            self._task = task
-        if goal is not None and (keys := self._contract.offsets("goal")):
-            self._history.goal = self._encoder.encode(self._encoder.validate(goal, keys), keys)
+        Args:
+            observation: The cameras and columns that the policy reads, as for `step`.
+            task: A new task text, as for `step`.
+            goal: A new goal observation, as for `step`.
+
+        Returns:
+            The actions `[chunk, ...]` in the dataset's units, beginning with the one for this
+            frame. They are the policy's own, also with `ensemble`. With `envs=N`, the shape is
+            `[N, chunk, ...]`.
+
+        Raises:
+            UsageError: If a value has the wrong type, shape or range, or if the policy needs a
+                task or a goal and has none.
+            NotFoundError: If a camera or a column is missing, or a name is not the dataset's.
+            BundleError: If the policy raises, or returns NaN, infinity or the wrong shape.
+
+        Example:
+            runner = lc.load_bundle("ship", trust_code=True)
+            chunk = runner.predict({"top": np.zeros((96, 96, 3), np.uint8)})
+            assert chunk.shape == (runner.card["chunk"], 2)
+        """
+        self._observe(observation, task, goal, predict=True)
+        for rollout in self._rollouts:
+            rollout.advance(rollout.chunk[0])
+        return self._stack([rollout.chunk for rollout in self._rollouts])
+
+    def _new_rollout(self) -> Rollout:
+        return Rollout(self._loaded, self._exec_n, self._ensemble)
+
+    def _choose(self, envs: ArrayLike | None) -> Array:
+        """Return the numbers of the environments to reset, without an axis if that is just one."""
+        if self._envs is None:
+            if envs is not None:
+                raise UsageError("This runner has one environment. Load it with envs=N for more.")
+            return np.array(0)
+        every = np.arange(self._envs)
+        if envs is None:
+            return every
+        try:
+            index = np.asarray(envs.cpu() if isinstance(envs, Tensor) else envs)
+            chosen = np.asarray(every[index]) if index.size else every[:0]
+            if chosen.ndim > 1:
+                raise IndexError
+        except (IndexError, ValueError):
+            raise UsageError(
+                f"envs cannot be {envs!r}. Give numbers below {self._envs}, or a mask of "
+                f"{self._envs} booleans."
+            ) from None
+        return chosen
+
+    def _observe(self, observation: Any, task: Tasks, goal: Any, *, predict: bool) -> None:
+        """Check all the input, and only then pass it to the rollouts."""
+        loaded, has_axis = self._loaded, self._envs is not None
+        each = self._checker.split(observation, len(self._rollouts)) if has_axis else [observation]
+        frames = []
+        for at, own in enumerate(each):
+            with self._naming_environment(at):
+                frames.append(self._checker.check(own, loaded.windows, loaded.past_actions))
+        self._set_task_and_goal(self._rollouts, task, goal, has_axis=has_axis)
+        for at, rollout in enumerate(self._rollouts):
+            with self._naming_environment(at):
+                rollout.require_task_and_goal()
+        observe_and_predict(loaded, self._rollouts, frames, always=predict)
+
+    def _set_task_and_goal(
+        self, rollouts: Sequence[Rollout], task: Any, goal: Any, *, has_axis: bool
+    ) -> None:
+        encoder = self._loaded.encoder
+        if task is not None:
+            tasks = _one_for_each(task, len(rollouts), has_axis=has_axis)
+            changed = [(r, new) for r, new in zip(rollouts, tasks, strict=True) if new != r.task]
+            rows = {new: encoder.encode_task(new) for new in {new for _, new in changed}}
+            for rollout, new in changed:
+                rollout.task, rollout.history.text = new, rows[new]
+        if goal is not None and (keys := self._loaded.contract.offsets("goal")):
+            goals = self._checker.split(goal, len(rollouts)) if has_axis else [goal]
+            frames = [RawFrame(self._checker.check(each, keys), keys) for each in goals]
+            for rollout, goal_rows in zip(rollouts, encoder.encode(frames), strict=True):
+                rollout.history.goal = goal_rows
+
+    @contextmanager
+    def _naming_environment(self, at: int) -> Iterator[None]:
+        """Begin an error about the input with the environment's number, if there are several."""
+        try:
+            yield
+        except (UsageError, NotFoundError) as error:
+            if self._envs is None:
+                raise
+            raise type(error)(f"Environment {at}: {error}") from None
+
+    def _stack(self, results: list[Array]) -> Array:
+        """Return a new array, so that the caller may change it."""
+        return np.array(results[0] if self._envs is None else results)
 
 
-class InputHistory:
-    """Keeps the rows that a policy will still need, and batches them as the sampler would."""
-
-    def __init__(self, policy: PolicyCaller) -> None:
-        self._fields = policy.contract.input_fields()
-        self._stats = policy.stats
-        windows = policy.contract.input_fields("window")
-        self._earliest_offset = min((min(field.offsets) for field in windows), default=0)
-        self.frames: dict[int, FrameRows] = {}
-        """The rows of recent frames, by their number in the episode."""
-        self.goal: FrameRows = {}
-        self.text: FrameRows = {}
-
-    def add(self, frame: int, rows: FrameRows) -> None:
-        self.frames.setdefault(frame, {}).update(rows)
-
-    def drop_unneeded(self, frame: int) -> None:
-        """Drop the frames that no window reads at `frame` or later."""
-        earliest = frame + self._earliest_offset
-        self.frames = {at: rows for at, rows in self.frames.items() if at >= earliest}
-
-    def batch(self, frame: int) -> dict[str, Tensor]:
-        """Return the policy's inputs at `frame`, as a batch of one sample."""
-        return {f.name: self._value(f, frame).reshape(1, *f.shape) for f in self._fields}
-
-    def _value(self, field: FieldSpec, frame: int) -> Tensor:
-        """Return one entry of the batch. A window repeats frame 0 where it reaches before it."""
-        dtype = getattr(torch, field.dtype)
-        if field.kind == "text":
-            tokens = self.text[field.keys[0]]
-            if field.mask:
-                return torch.arange(field.shape[0]) >= len(tokens)
-            padding = tokens.new_zeros(field.shape[0] - len(tokens), *tokens.shape[1:])
-            return torch.cat([tokens, padding]).to(dtype)
-        if field.mask == "pad":
-            return torch.tensor(field.offsets) < -frame
-        frames = [self.goal]
-        if field.kind == "window":
-            frames = [self.frames[max(frame + offset, 0)] for offset in field.offsets]
-        rows = [frame_rows[key] for frame_rows in frames for key in field.keys]
-        values = torch.stack([row.to(rows[0].device) for row in rows]).reshape(field.shape)
-        if field.mask == "nan":
-            return ~values.isfinite()
-        if field.normalized:
-            # As in the sampler, types that float32 cannot hold exactly are normalised in float64.
-            is_wide = values.dtype.itemsize > 4 or values.dtype in (torch.int32, torch.uint32)
-            values = values.double() if is_wide else values.float()
-            values = self._stats[field.name].normalize(values)
-        values = values.to(dtype)
-        if field.fill is not None and values.is_floating_point():
-            values = values.nan_to_num(field.fill, field.fill, field.fill)
-        return values
+def _one_for_each(task: Any, count: int, *, has_axis: bool) -> list[str]:
+    """Return the task of each of `count` environments."""
+    if isinstance(task, str):
+        return [task] * count
+    if not has_axis:
+        raise UsageError(f"The task is a {type(task).__name__}. Give its text.")
+    tasks = list(task) if isinstance(task, Sequence | np.ndarray) else [task]
+    if len(tasks) != count or not all(isinstance(each, str) for each in tasks):
+        raise UsageError(f"task cannot be {task!r}. Give one text, or a list of {count}.")
+    return tasks

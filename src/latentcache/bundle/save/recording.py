@@ -1,6 +1,6 @@
 """Makes a bundle's recording: real observations, with their cached rows and the policy's actions.
 
-`run/load.py` replays the recording. It is a dict with these keys, which are part of the format:
+`run/replay.py` replays the recording. It is a dict with these keys, which are part of the format:
 
 - `canaries`: the canary that the cache stored, for each encoded key.
 - `device`: the kind of device that the policy ran on, such as "cuda".

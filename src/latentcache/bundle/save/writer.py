@@ -242,11 +242,7 @@ class BundleWriter:
                 'it the normalisation that training used, or say "raw".'
             )
         chunk = target[0].chunk
-        if options.exec_n > len(chunk):
-            raise UsageError(
-                f"exec_n is {options.exec_n}, and a chunk has {text.count(len(chunk), 'action')}. "
-                "Give up to that."
-            )
+        target[0].require_executable(options.exec_n)
         rate = data.frame_rate()
         hold = chunk[1] if len(chunk) > 1 else options.hold
         hz = options.action_hz or (rate and round(round(rate, 2) / hold, 6))
