@@ -3,10 +3,12 @@
 import json
 import os
 import signal
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import settings
 
 import builders
@@ -16,12 +18,31 @@ import shipping
 from latentcache.bundle import check
 from latentcache.bundle.run import check_process
 from latentcache.cli import run
+from simulated_cuda import simulate
 from support import MADE
 
 os.environ.setdefault("SVT_LOG", "1")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts out ignoring it.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--real-cuda",
+        action="store_true",
+        help="run the tests marked `cuda` on this machine's GPU, and not on a simulated one",
+    )
+
+
+def pytest_configure(config):
+    """Hide the machine's accelerators, so that `device="auto"` is the CPU on every machine."""
+    config.addinivalue_line("markers", "cuda: sees a GPU, which is simulated without --real-cuda")
+    if not config.getoption("real_cuda"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        torch.backends.mps.is_available = lambda: False
+    elif not torch.cuda.is_available():
+        raise pytest.UsageError("torch sees no GPU. Leave out --real-cuda to simulate one.")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -31,6 +52,14 @@ def pytest_collection_modifyitems(items):
         needs_model = {"wan", "vlm", "workspace", "browser"} & set(item.fixturenames)
         if needs_model or item.path.parent.name in ("bundle", "release"):
             item.add_marker(pytest.mark.heavy)
+
+
+@pytest.fixture(autouse=True)
+def _simulated_gpu(request):
+    """In a test marked `cuda`, the devices "cuda" and "auto" are a simulated GPU."""
+    is_needed = request.node.get_closest_marker("cuda") and not request.config.option.real_cuda
+    with simulate() if is_needed else nullcontext():
+        yield
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ MADE = builders.episodes(5, 30, 8, 12, 9, 20, 7)
 """These episodes have uneven lengths, to test how work is divided among workers and partitions."""
 AT_SCALE = f"{Path(__file__).with_name('encoders_at_scale.py')}:blocks"
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+needs_cuda = pytest.mark.cuda
 
 
 def blocks(pixels):
