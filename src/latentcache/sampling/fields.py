@@ -1,21 +1,24 @@
 """The fields that make up a training sample.
 
 Users pickle fields, and a saved sampler state digests their class names and options. So this
-module's path, the class names and the attribute names must not change.
+module's path, the class names and the attribute names must not change. A new option needs a plain
+default, which an older pickle then finds on the class.
 """
 
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from numbers import Real
+from collections.abc import Iterable, Mapping, Sequence, Set, Sized
+from dataclasses import KW_ONLY, dataclass, field
+from numbers import Integral, Real
 from typing import Any, Literal, get_args
 
 from latentcache._util.types import to_builtin
 from latentcache.errors import UsageError, require_choice, require_whole
+from latentcache.sampling.row_builder import Join
 from latentcache.sampling.stats import Method, Stats
 
 GoalKind = Literal["uniform", "geometric", "final", "current", "random"]
+Dims = Iterable[int | str] | slice | int | str
 
 
 @dataclass(frozen=True)
@@ -31,21 +34,46 @@ class RowField:
     """Whether training samples are drawn from the posterior that the key names."""
     nan: Literal["drop", "mask"] | float = "drop"
     """What happens to NaN and infinity."""
+    dims: Dims | None = field(default=None, hash=False)  # Python 3.11 cannot hash a slice.
+    """The dimensions to take, as a slice or as a tuple of numbers and names, if not all."""
+    join: Join = "views"
+    """How the rows of several keys are joined."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.key, str):
-            keys = tuple(self.key) if isinstance(self.key, Iterable) else ()
-            if not keys or not all(isinstance(key, str) for key in keys):
-                raise UsageError(f"key cannot be {self.key!r}. Give a key, or a list of keys.")
-            object.__setattr__(self, "key", keys)
+        object.__setattr__(self, "key", _keys("key", self.key))
+        object.__setattr__(self, "dims", _dims("dims", self.dims))
+        require_choice("join", self.join, get_args(Join))
         if not (self.normalize is None or isinstance(self.normalize, Stats)):
             require_choice("normalize", self.normalize, (*get_args(Method), "lc.Stats(mean, std)"))
         if not (str(self.nan) in ("drop", "mask") or _is_between(self.nan, -math.inf, math.inf)):
             raise UsageError(f'nan cannot be {self.nan!r}. Use "drop", "mask" or a finite number.')
 
 
+@dataclass(frozen=True, kw_only=True)
+class OffsetField(RowField):
+    """The further options that `Window` and `Goal` have in common. `Window` explains them."""
+
+    relative_to: str | Sequence[str] | None = None
+    """The key, or the tuple of keys, whose row at the sample's own frame is subtracted, if any."""
+    absolute: Dims | None = field(default=None, hash=False)
+    """The dimensions from which nothing is subtracted, if any."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = to_builtin(self.absolute)
+        absolute = None if isinstance(given, Sized) and not len(given) else _dims("absolute", given)
+        object.__setattr__(self, "absolute", absolute)
+        if self.relative_to is not None:
+            object.__setattr__(self, "relative_to", _keys("relative_to", self.relative_to))
+        elif absolute is not None:
+            raise UsageError(
+                "absolute lists the dimensions that relative_to leaves alone, and there is no "
+                'relative_to. Add one, such as relative_to="state", or leave out absolute.'
+            )
+
+
 @dataclass(frozen=True)
-class Window(RowField):
+class Window(OffsetField):
     """A field that reads rows at fixed offsets from the sample's frame.
 
     In a batch it has the shape `[B, len(offsets), ...]`, where `B` is the batch size and `...` is
@@ -53,9 +81,7 @@ class Window(RowField):
     `Cache.samples`. Action t is the one taken after observing frame t.
 
     Args:
-        key: The key of the latents or the column to read. Give a list of keys to join cameras.
-            Rows of shape `[P, D]` then become `[views * P, D]`, with all of the first camera's
-            patches before the second's, and rows of shape `[D]` become `[views, D]`.
+        key: The key of the latents or the column to read, or a list of keys to `join`.
         offsets: The offsets in frames of the dataset. `[-10, -5, 0]` means ten frames ago, five
             frames ago and the sample's own frame. A single number gives `[B, ...]`, without a time
             axis. The default is the sample's own frame.
@@ -67,6 +93,18 @@ class Window(RowField):
         nan: What happens to NaN and infinity. `"drop"` leaves out every sample that could contain
             one. A number replaces them. `"mask"` replaces them with 0, and marks them in
             `<field>_is_nan`.
+        dims: The dimensions to take from the last axis of the row, after any joining. Give a slice,
+            or a list of numbers or of the dataset's own names, in the order that you want. A
+            single dimension keeps its axis. The default takes all.
+        join: How to join a list of keys. `"views"` is for cameras: rows of shape `[P, D]` become
+            `[views * P, D]`, with all of the first camera's patches before the second's, and rows
+            of shape `[D]` become `[views, D]`. `"concat"` joins along the last axis, so rows of
+            shape `[6]` and `[1]` become `[7]`.
+        relative_to: A key, or a list of keys, whose row at the sample's own frame is subtracted at
+            every offset. The same `join` and `dims` apply to it. The result is floating-point, and
+            `normalize` uses the statistics of these differences over all offsets.
+        absolute: The dimensions that `relative_to` leaves alone, such as a gripper. They are
+            numbered or named as for `dims`, so their numbers do not depend on what `dims` takes.
         block: The number of consecutive rows to read from each offset on, joined into one vector.
             With rows of width `A`, the shape is `[B, len(offsets), block * A]`. The default reads
             one row and keeps its shape.
@@ -78,10 +116,12 @@ class Window(RowField):
         fields = {
             "context": lc.Window(["dino/top", "dino/wrist"], [-1, 0]),
             "action": lc.Window("action", range(5), normalize="zscore"),
+            "move": lc.Window("action", range(5), dims=[0], relative_to="state"),
         }
         batch = next(lc.open("cache").samples(fields).batches(8))
         batch["context"].shape  # [8, 2, 32, D]
         batch["action"].shape  # [8, 5, 2]
+        batch["move"].shape  # [8, 5, 1]
     """
 
     offsets: Iterable[int] | int = 0
@@ -108,7 +148,7 @@ class Window(RowField):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Goal(RowField):
+class Goal(OffsetField):
     """A field that reads the row of a randomly drawn goal frame.
 
     In a batch it has the shape `[B, ...]`, where `...` is the shape of one row. The goal lies k
@@ -124,6 +164,11 @@ class Goal(RowField):
         normalize: The method or the `Stats` to normalise with, as for `Window`.
         draw: Whether to draw from a VAE's posterior, as for `Window`.
         nan: What happens to NaN and infinity, as for `Window`.
+        dims: The dimensions to take, as for `Window`.
+        join: How to join a list of keys, as for `Window`.
+        relative_to: A key whose row at the sample's own frame is subtracted from the goal's row,
+            as for `Window`. `normalize` then uses the statistics of one goal drawn for each frame.
+        absolute: The dimensions that `relative_to` leaves alone, as for `Window`.
         max_steps: The largest k. The default allows any step up to the episode's end. For a
             curriculum, map the epoch at which each stage begins to its largest k, as in
             `{0: 2, 10: 3, 20.5: 5}`. Validation samples always use the last stage.
@@ -194,6 +239,8 @@ class Clip(RowField):
         normalize: The method or the `Stats` to normalise with, as for `Window`.
         draw: Whether to draw from a VAE's posterior, as for `Window`.
         nan: What happens to NaN and infinity, as for `Window`.
+        dims: The dimensions to take, as for `Window`.
+        join: How to join a list of keys, as for `Window`.
         latents: The number of latents to pad each clip to. Longer clips are cut, which needs a
             causal encoder. The default is the length of the longest clip.
 
@@ -254,6 +301,19 @@ class Text:
 
 
 @dataclass(frozen=True)
+class Task:
+    """A field with the text of the frame's task, or of the clip, for a policy that tokenises it.
+
+    In a batch it is a list of `B` strings. A frame without a task gets the empty string. To read a
+    cached embedding of the text instead, use `Text`.
+
+    Example:
+        batch = next(lc.open("cache").samples({"task": lc.Task()}).batches(8))
+        batch["task"][0]  # "Push the T onto the target."
+    """
+
+
+@dataclass(frozen=True)
 class Label:
     """A field that turns a labelled sample's label into a class index.
 
@@ -287,7 +347,43 @@ class Label:
         object.__setattr__(self, "classes", classes)
 
 
-Field = Window | Goal | Clip | Text | Label
+Field = Window | Goal | Clip | Text | Task | Label
+
+
+def _keys(option: str, given: Any) -> str | tuple[str, ...]:
+    """Check an option that names a key or several, and return several as a tuple."""
+    if isinstance(given, str):
+        return given
+    keys = tuple(given) if isinstance(given, Iterable) else ()
+    if not keys or not all(isinstance(key, str) for key in keys):
+        raise UsageError(f"{option} cannot be {given!r}. Give a key, or a list of keys.")
+    return keys
+
+
+def _dims(option: str, given: Any) -> tuple[int | str, ...] | slice | None:
+    """Check an option that names dimensions, and return a slice or a tuple."""
+    if given is None:
+        return None
+    if isinstance(given, slice):
+        parts = given.start, given.stop, given.step
+        if all(part is None or _is_whole(part) for part in parts) and given.step != 0:
+            return slice(*(None if part is None else int(part) for part in parts))
+    else:
+        listed = given.tolist() if hasattr(given, "tolist") else given
+        is_list = isinstance(listed, Iterable) and not isinstance(listed, str)
+        # The order of a set of names differs from one run to the next.
+        dims = () if isinstance(listed, Set) else tuple(listed) if is_list else (listed,)
+        if dims and all(isinstance(dim, str) or _is_whole(dim) for dim in dims):
+            return tuple(str(dim) if isinstance(dim, str) else int(dim) for dim in dims)
+    raise UsageError(
+        f"{option} cannot be {given!r}. Give a slice, or a list of the dimensions' numbers or "
+        'names, such as [0, 1] or ["gripper"].'
+    )
+
+
+def _is_whole(value: object) -> bool:
+    """Tell whether `value` is an integer. A bool does not count, so a mask is not misread."""
+    return isinstance(value, Integral) and not isinstance(value, bool)
 
 
 def _is_between(value: object, low: float, high: float) -> bool:

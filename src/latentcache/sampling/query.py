@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Literal, get_args
 
@@ -11,26 +11,26 @@ import numpy as np
 from latentcache._util import text
 from latentcache._util.hashing import Hasher, array_bytes, digest
 from latentcache._util.types import Array
-from latentcache.errors import NotFoundError, UsageError, require_choice
+from latentcache.errors import UsageError, require_choice
 from latentcache.sampling.backend import Backend, Batch, BatchEntries
-from latentcache.sampling.fields import Clip, Field, Goal, Label, RowField, Text, Window
+from latentcache.sampling.fields import Clip, Field, Goal, Label, RowField, Task, Text, Window
 from latentcache.sampling.index import ClipIndex, FrameIndex
+from latentcache.sampling.keys import Edges, FieldKeys, RelativeField, look_up
+from latentcache.sampling.keys import GetStats as GetStats
 from latentcache.sampling.readers.base import Reader, as_entries
 from latentcache.sampling.readers.clips import ClipList, ClipReader
 from latentcache.sampling.readers.goals import GoalReader, goal_settings
 from latentcache.sampling.readers.labels import LabelReader
+from latentcache.sampling.readers.tasks import TaskReader
 from latentcache.sampling.readers.texts import TextReader
 from latentcache.sampling.readers.windows import WindowReader
 from latentcache.sampling.rng import RngContext
 from latentcache.sampling.row_store import RowStore
-from latentcache.sampling.stats import Method, Stats
+from latentcache.sampling.stats import Method, Stats, stats_digest
 from latentcache.sampling.transform import FieldTransform, KeyView
 from latentcache.store.snapshot import Snapshot, StoredKey
 
-Edges = Literal["drop", "pad"]
 Missing = Literal["raise", "drop"]
-GetStats = Callable[[str, Method], Stats]
-"""`get_stats(key, method)` returns the statistics to normalise a key with."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +54,8 @@ class SampleSpec:
         are_valid = all(isinstance(n, str) and isinstance(f, Field) for n, f in fields.items())
         if not (fields and are_valid):
             raise UsageError(
-                "Give the fields as a dict of Window, Goal, Clip, Text or Label values, such as "
-                '{"action": lc.Window("action", range(5))}.'
+                "Give the fields as a dict of Window, Goal, Clip, Text, Task or Label values, such "
+                'as {"action": lc.Window("action", range(5))}.'
             )
         object.__setattr__(self, "fields", fields)
 
@@ -65,18 +65,20 @@ class SampleQuery:
 
     def __init__(self, spec: SampleSpec, get_stats: GetStats) -> None:
         self.spec = spec
-        keys = {name: _look_up(spec.snapshot, field) for name, field in spec.fields.items()}
-        all_keys = [stored for views in keys.values() for view in views for stored in view]
+        keys = {
+            name: look_up(spec.snapshot, field)
+            for name, field in spec.fields.items()
+            if isinstance(field, RowField | Text)
+        }
+        all_keys = [stored for found in keys.values() for stored in found.all]
         self.episodes = _complete_episodes(spec, all_keys)
         """The episodes for which every key has rows."""
         self.stores: dict[StoredKey, RowStore] = {}
         """The rows of each key. Fields that read the same key use the same store."""
-        self.stats: dict[tuple[str, Method], Stats] = {}
+        self.stats: dict[tuple[str | RelativeField, Method], Stats] = {}
         """The results of `get_stats`, which a pickle keeps."""
         self.transforms = {
-            name: self._make_transform(name, field, keys[name], get_stats)
-            for name, field in spec.fields.items()
-            if not isinstance(field, Label)
+            n: self._make_transform(n, found, get_stats) for n, found in keys.items()
         }
         """The transform of each field that reads rows."""
         self.clips = self._find_clips()
@@ -116,11 +118,11 @@ class SampleQuery:
             keys = [store.stored.key for store in transform.stores] if transform else []
             if transform and isinstance(transform.field.key, tuple):
                 keys.append("joined")
+            if transform and transform.reference:
+                keys += ["relative to", *(store.stored.key for store in transform.reference)]
             identity[f"the field {name}"] = digest(type(field).__name__, keys, _options(field))
             if transform and transform.stats:
-                # Round to float32, because sums in float64 differ from one processor to another.
-                rounded = np.array([transform.stats.mean, transform.stats.std], np.float32)
-                identity[f"the statistics of {name}"] = Hasher(array_bytes(rounded)).hexdigest()
+                identity[f"the statistics of {name}"] = stats_digest(transform.stats)
         return identity
 
     def batches(self, numbers: Array, context: RngContext, backend: Backend) -> Iterator[Batch]:
@@ -140,19 +142,17 @@ class SampleQuery:
         for values in zip(*entries.values(), strict=True):
             yield dict(zip(entries, values, strict=True))
 
-    def _make_transform(
-        self, name: str, field: RowField | Text, keys: list[list[StoredKey]], get_stats: GetStats
-    ) -> FieldTransform:
-        if isinstance(field, Text):
-            field = RowField(field.key)
-        if not self.spec.training:  # Validation reads a posterior's mean, and no log-variance.
-            keys = [view[:1] for view in keys]
-        views = [KeyView(*map(self._open_store, view)) for view in keys]
-        stats = [field.normalize] if isinstance(field.normalize, Stats) else []
-        if isinstance(method := field.normalize, str):
-            stats = [get_stats(view[0].key, method) for view in keys]
-            self.stats |= {(view[0].key, method): s for view, s in zip(keys, stats, strict=True)}
-        return FieldTransform(name, field, views, stats)
+    def _make_transform(self, name: str, keys: FieldKeys, get_stats: GetStats) -> FieldTransform:
+        def get_and_keep(values: str | RelativeField, method: Method) -> Stats:
+            self.stats[values, method] = get_stats(values, method)
+            return self.stats[values, method]
+
+        # Validation reads a posterior's mean, and no log-variance.
+        read = [view if self.spec.training else view[:1] for view in keys.views]
+        views = [KeyView(*map(self._open_store, view)) for view in read]
+        reference = [self._open_store(stored) for stored in keys.reference]
+        stats = keys.stats(name, self.spec.edges, get_and_keep)
+        return FieldTransform(name, keys.field, keys.builder, views, reference, stats)
 
     def _open_store(self, stored: StoredKey) -> RowStore:
         if stored not in self.stores:
@@ -174,6 +174,8 @@ class SampleQuery:
     def _make_reader(self, name: str, field: Field) -> Reader:
         if isinstance(field, Label):
             return LabelReader(name, field, self.spec.snapshot, self.episodes)
+        if isinstance(field, Task):
+            return TaskReader(name, self.spec.snapshot, self.clips)
         transform, pad = self.transforms[name], self.spec.edges == "pad"
         if isinstance(field, Text):
             return TextReader(field, transform, self.clips, training=self.spec.training)
@@ -198,58 +200,6 @@ class SampleQuery:
             raise UsageError(f"Batches already have {text.listing(clashes)}. Rename that field.")
 
 
-def _look_up(snapshot: Snapshot, field: Field) -> list[list[StoredKey]]:
-    """Return a list for each of a field's keys: `[rows]`, or `[mean, logvar]` with `draw`."""
-    if isinstance(field, Label):
-        return []
-    keys = [field.key] if isinstance(field.key, str) else field.key
-    is_drawn = isinstance(field, RowField) and field.draw
-    views = [_posterior(snapshot, key) if is_drawn else [snapshot.stored_key(key)] for key in keys]
-    first = views[0][0]
-    of_clips = first.stream.kind == "clips"
-    for stored in (stored for view in views for stored in view):
-        _require_kind(field, stored)
-        if stored.spec != first.spec or (stored.stream.kind == "clips") != of_clips:
-            raise UsageError(
-                f"{first.key} has {first.stream.kind} of {first.spec}, and {stored.key} has "
-                f"{stored.stream.kind} of {stored.spec}. Give each a field of its own."
-            )
-    return views
-
-
-def _posterior(snapshot: Snapshot, key: str) -> list[StoredKey]:
-    """Return a posterior's mean and log-variance. `key` names the mean, or its stream."""
-    if not (pairs := snapshot.posteriors):
-        raise NotFoundError(
-            f"draw=True takes a posterior, and the cache has no `mu` with a `logvar`. Leave it out "
-            f"for {key!r}, or encode with a VAE."
-        )
-    mean_keys = {snapshot.keys[each][0]: each for each in pairs} | {each: each for each in pairs}
-    mean_key = mean_keys[text.resolve(key, mean_keys, "posterior")]
-    mean, logvar = snapshot.stored_key(mean_key), snapshot.stored_key(pairs[mean_key])
-    if mean.spec != logvar.spec:
-        raise UsageError(
-            f"{mean.key} has rows of {mean.spec}, and {logvar.key} of {logvar.spec}, so draw=True "
-            "cannot pair them. Take each with a field of its own."
-        )
-    return [mean, logvar]
-
-
-def _require_kind(field: Field, stored: StoredKey) -> None:
-    """Check that this type of field can read this kind of stream."""
-    kind = stored.stream.kind
-    if isinstance(field, Text) != (kind == "texts"):
-        remedy = "Take it with lc.Text" if kind == "texts" else "Name a key such as NAME/task"
-        raise UsageError(
-            f"{stored.key} holds {kind}, which no {type(field).__name__} takes. {remedy}."
-        )
-    if kind == "clips" and not isinstance(field, Clip):
-        raise UsageError(
-            f"{stored.key} holds clips, and a slice of a clip's latents is not the latent of those "
-            "frames. Take whole clips with lc.Clip, and encode with --clip-frames for shorter ones."
-        )
-
-
 def _complete_episodes(spec: SampleSpec, keys: list[StoredKey]) -> Array:
     """Return the episodes for which all the keys have rows, or raise as `spec.missing` asks."""
     is_complete = np.ones(len(spec.episodes), bool)
@@ -269,7 +219,7 @@ def _options(field: Field) -> dict[str, str]:
     return {
         option.name: _canonical(value)
         for option, value in values
-        if option.name not in ("key", "normalize") and value != option.default
+        if option.name not in ("key", "relative_to", "normalize") and value != option.default
     }
 
 

@@ -3,22 +3,25 @@
 Users pickle `Stats`, so this module's path and the attribute names must not change.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from latentcache._util.hashing import Hasher, array_bytes
 from latentcache._util.types import Array
 from latentcache.errors import UsageError
 
-_MIN_STD = 1e-6
+NO_SPREAD = 1e-6
+"""An element whose standard deviation is at most this counts as constant."""
 
 Method = Literal["zscore", "minmax", "quantile"]
 ArrayOrTensor = TypeVar("ArrayOrTensor")
 
 
-@dataclass(frozen=True, init=False, eq=False)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Stats:
     """A mean and a standard deviation for each element of a row.
 
@@ -27,8 +30,8 @@ class Stats:
 
     Args:
         mean: The values to subtract, in the shape of one row or any shape that broadcasts to it.
-        std: The values to divide by, in a shape that broadcasts with `mean`. Values below 1e-6 are
-            raised to 1e-6.
+        std: The values to divide by, in a shape that broadcasts with `mean`. A value of 1e-6 or
+            less becomes 1, so that an element that never varied is shifted and not magnified.
 
     Raises:
         UsageError: A value is NaN or infinite, a standard deviation is negative, or the shapes do
@@ -42,7 +45,9 @@ class Stats:
     mean: Array
     """The values that normalising subtracts, as a read-only float64 array."""
     std: Array
-    """The values that normalising divides by, in the shape of `mean`. Each is at least 1e-6."""
+    """The values that normalising divides by, in the shape of `mean`. Each is above 1e-6."""
+    _given_std: Array
+    """`std` as it was given, before small values became 1."""
 
     def __init__(self, mean: ArrayLike, std: ArrayLike) -> None:
         try:
@@ -53,16 +58,25 @@ class Stats:
             raise UsageError(
                 f"These statistics cannot be used: {error}. Give finite numbers of one shape."
             ) from error
-        for name, values in (("mean", mean), ("std", np.maximum(std, _MIN_STD))):
+        arrays = {"mean": mean, "std": np.where(std > NO_SPREAD, std, 1), "_given_std": std}
+        for name, values in arrays.items():
             frozen = np.array(values)
             frozen.flags.writeable = False
             object.__setattr__(self, name, frozen)
+
+    def __repr__(self) -> str:
+        return f"Stats(mean={self.mean!r}, std={self.std!r})"
+
+    def __setstate__(self, state: dict[str, Array]) -> None:
+        # A pickle of latentcache 0.1 has only `mean` and `std`, with 1e-6 for a constant element.
+        Stats.__init__(self, state["mean"], state.get("_given_std", state["std"]))
 
     @classmethod
     def from_range(cls, low: ArrayLike, high: ArrayLike) -> "Stats":
         """Make statistics that map `low` to -1 and `high` to 1.
 
-        Values outside the range are not clipped, so normalising can be undone.
+        Values outside the range are not clipped, so normalising can be undone. Where `low` and
+        `high` are equal, that value is mapped to 0 and nothing is scaled.
 
         Args:
             low: The values that become -1, in the shape of one row or any shape that broadcasts
@@ -132,3 +146,23 @@ class Stats:
             return like.new_tensor(self.mean), like.new_tensor(self.std)
         dtype = np.result_type(np.asarray(values), np.float32)
         return self.mean.astype(dtype), self.std.astype(dtype)
+
+
+def exact_stats(mean: ArrayLike, std: ArrayLike) -> Stats:
+    """Return statistics that use `std` as it is, however small, to repeat a stored result."""
+    stats = Stats(mean, std)
+    object.__setattr__(stats, "std", stats._given_std)
+    return stats
+
+
+def map_stats(change: Callable[..., Array], *stats: Stats) -> Stats:
+    """Apply `change` to the statistics' means, and again to their standard deviations."""
+    return Stats(change(*(s.mean for s in stats)), change(*(s._given_std for s in stats)))
+
+
+def stats_digest(stats: Stats) -> str:
+    """Return the digest by which a saved sampler state recognises these statistics."""
+    # Saved states have `NO_SPREAD` for a constant element. The values are rounded to float32,
+    # because sums in float64 differ from one processor to another.
+    rounded = np.array([stats.mean, np.maximum(stats._given_std, NO_SPREAD)], np.float32)
+    return Hasher(array_bytes(rounded)).hexdigest()

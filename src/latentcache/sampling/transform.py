@@ -1,25 +1,26 @@
 """Turn stored rows into a field's values.
 
-The steps are: draw from the posterior, normalise, join the keys and cast, zero the padding, and
-replace NaN and infinity. A field skips those that it does not ask for.
+The steps are: draw from the posterior, join the keys and take dimensions, subtract the reference,
+normalise, cast, zero the padding, and replace NaN and infinity. A field skips those that it does
+not ask for.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
-from statistics import NormalDist
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from latentcache._util.types import Array
 from latentcache.errors import UsageError
-from latentcache.sampling import rng
 from latentcache.sampling.backend import AnyArray, Backend, BatchEntries, SampleIndices, Take
 from latentcache.sampling.fields import RowField, Window
+from latentcache.sampling.noise import noise_seeds, normal_noise
+from latentcache.sampling.row_builder import RowBuilder, Rows
 from latentcache.sampling.row_store import RowStore
-from latentcache.sampling.stats import Stats
-from latentcache.store.snapshot import StoredKey
+from latentcache.sampling.stats import Stats, map_stats
 
 _WIDER_THAN_FLOAT32 = ("float64", "int32", "int64", "uint32", "uint64")
 _FLOAT16_MAX = 65504
@@ -27,8 +28,10 @@ _SMALL_SAMPLE_BYTES = 256
 """A field with at most this many bytes in a sample is made for a whole group of batches at once."""
 _CHUNK_BYTES = 8 << 20
 """Rows are converted in chunks of this size, so that they are still in the processor's cache."""
-_NOISE_LEVELS = 1 << 16
-"""A posterior's noise takes this many distinct values."""
+
+
+RowChoice = tuple[SampleIndices, Array]
+"""Samples, and the offsets from their frames to read, as `FieldTransform.plan` takes them."""
 
 
 class KeyView(NamedTuple):
@@ -44,39 +47,55 @@ class FieldTransform:
     """Makes one field's values from the rows that its reader chooses."""
 
     def __init__(
-        self, name: str, field: RowField, views: Sequence[KeyView], stats: Sequence[Stats]
+        self,
+        name: str,
+        field: RowField,
+        builder: RowBuilder,
+        views: Sequence[KeyView],
+        reference: Sequence[RowStore],
+        stats: Stats | None,
     ) -> None:
-        """`stats` has one item for all the views, or one for each, or none."""
-        self.name, self.field, self.views = name, field, views
+        """`views` are the builder's keys, and `reference` has those of its reference."""
+        self.name, self.field, self.builder, self.views = name, field, builder, views
         self.stores = [store for view in views for store in view if store]
+        self.reference = reference
         self.suffixes = ["_is_nan"] if field.nan == "mask" else []
-        self._spec, self._width = views[0].store.spec, views[0].store.width
-        shape = self._spec.shape
-        self._shapes = [shape]
-        """A row's shape, then the shapes after joining keys and a `block`, where those apply."""
-        if not isinstance(field.key, str):
-            tokens, *rest = shape if len(shape) > 1 else (1, *shape)
-            self._shapes.append((len(views) * tokens, *rest))
-        self._block = 1
+        self._parts = len(views) if builder.is_plain else 1
+        """The number of equal parts in which a row is made. Plain views need no joining first."""
+        self._width = math.prod(builder.shape) // self._parts
+        self._block, self._shape = 1, builder.shape
         if isinstance(field, Window) and field.block:
-            self._block = field.block
-            self._shapes.append((field.block * math.prod(self._shapes[-1]),))
-        self.stats = self._join_stats(stats) if stats else None
-        self._has_arithmetic = bool(stats) or views[0].logvar is not None
-        self._is_float = self._has_arithmetic or "float" in self._spec.dtype
+            self._block, self._shape = field.block, (field.block * math.prod(builder.shape),)
+        self.stats = stats and self._fit_stats(stats)
+        self._has_arithmetic = bool(stats or reference or views[0].logvar)
+        stores = [*(view.store for view in views), *reference]
+        self.row_dtype = _common_dtype({store.spec.dtype for store in stores}, self._has_arithmetic)
+        """The type in which the keys' rows are joined and computed with."""
+        self._is_float = "float" in self.row_dtype
 
-    def nonfinite_rows(self) -> tuple[Array, Array]:
+    def nonfinite_rows(self, *, of_reference: bool = False) -> tuple[Array, Array]:
         """Return the episodes and frames of the rows that no sample may read.
 
-        Those are the rows with NaN or infinity, or none if the field replaces such values.
+        Those are the rows with NaN or infinity in a dimension that the field takes, or none if the
+        field replaces such values.
         """
-        found = [store.nonfinite_rows for store in self.stores if self.field.nan == "drop"]
+        found = []
+        if self.field.nan == "drop":
+            stores, dims = self.stores, self.builder.read_dims()
+            if of_reference and (reference := self.builder.reference):
+                stores, dims = [*self.reference], reference.read_dims(self.builder.absolute)
+            # A log-variance is not among the keys, and is checked in all of its dimensions.
+            found = [_nonfinite_rows(store, dims.get(store.stored.key)) for store in stores]
         episodes, frames = np.concatenate([np.empty((2, 0), np.int64), *found], axis=1)
         return episodes, frames
 
     def count_nonfinite(self) -> int:
         """Count the rows with NaN or infinity, whatever the field does with them."""
-        return sum(int(store.stored.nonfinite[store.blocks].sum()) for store, _ in self.views)
+        stores = [store for store, _ in self.views]
+        if self.builder.is_plain:
+            return sum(int(store.stored.nonfinite[store.blocks].sum()) for store in stores)
+        dims, stores = self.builder.used_dims(), list({*stores, *self.reference})
+        return sum(len(_nonfinite_rows(store, dims[store.stored.key])[0]) for store in stores)
 
     def plan(
         self,
@@ -85,6 +104,7 @@ class FieldTransform:
         time_shape: tuple[int, ...],
         backend: Backend,
         is_pad: Array | None = None,
+        own_frame: RowChoice | None = None,
     ) -> BatchEntries:
         """Locate the rows of many batches at once, and return entries that copy them on demand.
 
@@ -95,15 +115,25 @@ class FieldTransform:
             time_shape: The axes into which a sample's T rows are arranged, after the batch axis.
             backend: The backend that makes the arrays.
             is_pad: The rows to replace with zeros, as a mask `[samples, *time_shape]`.
+            own_frame: For a relative field, the row of the reference that each sample reads.
         """
         name, nan = self.name, self.field.nan
-        takes = [self._plan_view(i, indices, offsets, backend) for i in range(len(self.views))]
-        dtype = backend.float_dtype if self._is_float else self._spec.dtype
-        shape = (-1, *time_shape, *self._shapes[-1])
-        view_bytes = len(offsets) * self._spec.nbytes
-        chunk = max(1, _CHUNK_BYTES // view_bytes)
-        is_plain_copy = len(takes) == 1 and dtype == self._spec.dtype and not self._has_arithmetic
-        if dtype == "float16" and (self._has_arithmetic or self._spec.dtype != dtype):
+        if self.builder.is_plain:
+            takes = [self._plan_view(view, indices, offsets, backend) for view in self.views]
+        else:
+            takes = [self._plan_built(indices, offsets, own_frame, backend)]
+        if stats := self.stats:
+            takes = [
+                self._normalized(take, stats, part, indices, len(offsets), backend)
+                for part, take in enumerate(takes)
+            ]
+        dtype = backend.float_dtype if self._is_float else self.row_dtype
+        shape = (-1, *time_shape, *self._shape)
+        sample_bytes = len(offsets) * sum(view.store.spec.nbytes for view in self.views)
+        chunk = max(1, _CHUNK_BYTES * len(takes) // sample_bytes)
+        is_as_stored = self.builder.is_plain and not self._has_arithmetic
+        is_plain_copy = is_as_stored and len(takes) == 1 and dtype == self.row_dtype
+        if dtype == "float16" and self.row_dtype != dtype:
             takes = [self._checked_for_float16(take) for take in takes]
         if dtype == "float16" and not isinstance(nan, str) and abs(nan) > _FLOAT16_MAX:
             raise self._float16_error()
@@ -129,7 +159,7 @@ class FieldTransform:
             return out
 
         size, total = indices.context.batch_size, len(indices.frames)
-        if len(takes) * view_bytes <= _SMALL_SAMPLE_BYTES:
+        if sample_bytes <= _SMALL_SAMPLE_BYTES:
             # For something as small as an action chunk, a call per batch costs more than the copy.
             values = make(0, total, None)
             if nan != "mask":
@@ -152,61 +182,95 @@ class FieldTransform:
             f"{name}_is_nan": (mask for _, mask in map(values_and_mask, starts)),
         }
 
-    def _plan_view(self, i: int, indices: SampleIndices, offsets: Array, backend: Backend) -> Take:
-        """Plan to copy the rows of view `i`, draw from their posterior, and normalise them."""
-        store, logvar = self.views[i]
-        take = backend.plan_rows(store, indices, offsets)
-        if not self._has_arithmetic:
-            return take
-        is_wide = self._spec.dtype in _WIDER_THAN_FLOAT32 or backend.float_dtype == "float64"
-        dtype = backend.widest_float if is_wide else "float32"
-        if logvar:
-            take_logvar = backend.plan_rows(logvar, indices, offsets)
-            seeds = _noise_seeds(store.stored, indices, offsets)
-        if self.stats:
-            normalize = self._plan_normalize(self.stats, i, len(offsets), backend, dtype)
+    def _compute_dtype(self, backend: Backend) -> str:
+        """Return `row_dtype`, made as wide as the batch's type asks and the device allows."""
+        is_wide = self._has_arithmetic and backend.float_dtype == "float64"
+        return backend.widest_float if is_wide or self.row_dtype == "float64" else self.row_dtype
 
-        def compute(start: int, stop: int, _: None) -> AnyArray:
+    def _plan_view(
+        self, view: KeyView, indices: SampleIndices, offsets: Array, backend: Backend
+    ) -> Take:
+        """Plan to copy the rows of one key, and to draw from their posterior."""
+        store, logvar = view
+        take = backend.plan_rows(store, indices, offsets)
+        if not logvar:
+            return take
+        take_logvar, dtype = (
+            backend.plan_rows(logvar, indices, offsets),
+            self._compute_dtype(backend),
+        )
+        seeds = noise_seeds(store.stored, indices, offsets)
+
+        def draw(start: int, stop: int, _: None) -> AnyArray:
+            """Add `eps * exp(logvar / 2)`, in place to avoid temporary arrays."""
             rows = backend.cast(take(start, stop, None), dtype)
-            if logvar:  # Add `eps * exp(logvar / 2)`, in place to avoid temporary arrays.
-                term = backend.cast(take_logvar(start, stop, None), dtype)
-                term *= 0.5
-                backend.xp.exp(term, out=term)
-                term *= _normal_noise(seeds[start:stop], self._width, backend).reshape(rows.shape)
-                rows += term
-            if self.stats:
-                normalize(rows, stop - start)
+            term = backend.cast(take_logvar(start, stop, None), dtype)
+            term *= 0.5
+            backend.xp.exp(term, out=term)
+            term *= normal_noise(seeds[start:stop], store.width, backend).reshape(rows.shape)
+            rows += term
             return rows
 
-        return compute
+        return draw
 
-    def _plan_normalize(
-        self, stats: Stats, view: int, rows: int, backend: Backend, dtype: str
-    ) -> Callable[[AnyArray, int], None]:
-        """Return `normalize(values, samples)`, which scales one view's rows in place.
+    def _plan_built(
+        self, indices: SampleIndices, offsets: Array, own_frame: RowChoice | None, backend: Backend
+    ) -> Take:
+        """Plan to copy the rows of all keys, build the field's rows, and subtract the reference."""
+        builder, dtype = self.builder, self._compute_dtype(backend)
+        takes = [self._plan_view(view, indices, offsets, backend) for view in self.views]
+        reference = [backend.plan_rows(store, *own_frame) for store in self.reference if own_frame]
 
-        `rows` is the number of rows in a sample.
+        def rows_of(keys: RowBuilder, takes: list[Take], start: int, stop: int) -> Rows:
+            return {
+                key: backend.cast(take(start, stop, None), dtype).reshape(stop - start, -1, *shape)
+                for key, shape, take in zip(keys.keys, keys.shapes, takes, strict=True)
+            }
+
+        def build(start: int, stop: int, _: None) -> AnyArray:
+            rows = builder.build(rows_of(builder, takes, start, stop))
+            if builder.reference:
+                with np.errstate(invalid="ignore"):  # The field's `nan` deals with infinity.
+                    rows -= builder.origin(rows_of(builder.reference, reference, start, stop))
+            return rows
+
+        return build
+
+    def _normalized(
+        self,
+        take: Take,
+        stats: Stats,
+        part: int,
+        indices: SampleIndices,
+        rows: int,
+        backend: Backend,
+    ) -> Take:
+        """Wrap `take` to normalise one part of the rows. A sample has `rows` of them.
+
+        `indices` lets a subclass choose the statistics by sample.
         """
         # Broadcasting along a short axis is slow. So the statistics are repeated to cover a whole
         # sample, or up to 64 samples if those are short.
-        sample_size = rows * self._width
+        sample_size, dtype = rows * self._width, self._compute_dtype(backend)
         max_samples = 64 if sample_size < 64 else 1
+        repeated = partial(self._repeated, part=part, rows=max_samples * rows, dtype=dtype)
+        mean = backend.constant((self, part, "mean"), lambda: repeated(stats.mean))
+        std = backend.constant((self, part, "std"), lambda: repeated(stats.std))
 
-        def repeated(statistic: Array) -> Array:
-            joined = np.broadcast_to(statistic, self._shapes[-1]).astype(dtype)
-            own = joined.reshape(self._block, len(self.views), -1)[:, view]
-            return np.tile(own.ravel(), max_samples * rows // self._block)
+        def normalized(start: int, stop: int, _: None) -> AnyArray:
+            width = math.gcd(stop - start, max_samples) * sample_size
+            values = backend.cast(take(start, stop, None), dtype).reshape(-1, width)
+            values -= mean[:width]
+            values /= std[:width]
+            return values
 
-        mean = backend.constant((self, view, "mean"), lambda: repeated(stats.mean))
-        std = backend.constant((self, view, "std"), lambda: repeated(stats.std))
+        return normalized
 
-        def normalize(values: AnyArray, samples: int) -> None:
-            width = math.gcd(samples, max_samples) * sample_size
-            flat = values.reshape(-1, width)
-            flat -= mean[:width]
-            flat /= std[:width]
-
-        return normalize
+    def _repeated(self, statistic: Array, part: int, rows: int, dtype: str) -> Array:
+        """Return one part of a statistic, repeated to cover `rows` rows."""
+        joined = np.broadcast_to(statistic, self._shape).astype(dtype)
+        own = joined.reshape(self._block, self._parts, -1)[:, part]
+        return np.tile(own.ravel(), rows // self._block)
 
     def _checked_for_float16(self, take: Take) -> Take:
         """Wrap `take` to raise an error for any finite value that float16 would make infinite."""
@@ -233,56 +297,47 @@ class FieldTransform:
             values[mask] = fill
         return mask
 
-    def _join_stats(self, stats: Sequence[Stats]) -> Stats:
+    def _fit_stats(self, stats: Stats) -> Stats:
         """Return statistics in the shape that the field has in a batch, for `Samples.stats`."""
-        joined = stats[0]
-        if len(stats) > 1:
-            means, stds = [each.mean for each in stats], [each.std for each in stats]
-            joined = Stats(np.reshape(means, self._shapes[1]), np.reshape(stds, self._shapes[1]))
-        # A user's own statistics may describe a row, the joined keys, or a whole block.
-        fitting = [shape for shape in self._shapes if _broadcasts(joined.mean.shape, shape)]
+        # A user's own statistics may describe one view's row, the joined row, or a whole block.
+        shapes = [self.builder.shape, self._shape]
+        if self.builder.join == "views":
+            shapes.insert(0, replace(self.builder, join=None).shape)
+        fitting = [shape for shape in shapes if _broadcasts(stats.mean.shape, shape)]
         if not fitting:
+            served = "" if self.builder.is_plain else ", as this field serves it,"
             raise UsageError(
-                f"The statistics for {self.name!r} have shape {list(joined.mean.shape)}, and a row "
-                f"of {self.stores[0].stored.key} has {list(self._spec.shape)}. Give statistics of "
-                "a row's shape."
+                f"The statistics for {self.name!r} have shape {list(stats.mean.shape)}, and a row "
+                f"of {self.builder.keys[0]}{served} has {list(shapes[0])}. Give statistics of a "
+                "row's shape."
             )
-        if len(self._shapes) == 1:
-            return joined
-        mean, std = (np.broadcast_to(each, fitting[0]) for each in (joined.mean, joined.std))
-        return Stats(np.resize(mean, self._shapes[-1]), np.resize(std, self._shapes[-1]))
+        if self.builder.join is None and not getattr(self.field, "block", None):
+            return stats
+        return map_stats(lambda a: np.resize(np.broadcast_to(a, fitting[0]), self._shape), stats)
+
+
+def _common_dtype(dtypes: set[str], has_arithmetic: bool) -> str:
+    """Return a type that holds the values of all these types, and any results of arithmetic."""
+    if len(dtypes) == 1 and not has_arithmetic:
+        return next(iter(dtypes))
+    if has_arithmetic or any("float" in dtype for dtype in dtypes):
+        return "float64" if dtypes.intersection(_WIDER_THAN_FLOAT32) else "float32"
+    return np.result_type(*dtypes).name
+
+
+def _nonfinite_rows(store: RowStore, dims: list[int] | None) -> tuple[Array, Array]:
+    """Return the episodes and frames of the rows with NaN or infinity in these dimensions."""
+    episodes, frames = store.nonfinite_rows
+    width = store.spec.shape[-1] if store.spec.shape else 1
+    if dims is None or len(dims) == width or not len(episodes):
+        return episodes, frames
+    chunks = store._scan(episodes, frames, np.ones_like(frames))
+    taken = (chunk.reshape(len(chunk), -1, width)[..., dims] for chunk in chunks)
+    is_bad = np.concatenate([~np.isfinite(values).all((1, 2)) for values in taken])
+    return episodes[is_bad], frames[is_bad]
 
 
 def _broadcasts(shape: tuple[int, ...], onto: tuple[int, ...]) -> bool:
     """Tell whether an array of `shape` can be broadcast to the shape `onto`."""
     axes = zip(shape[::-1], onto[::-1], strict=False)
     return len(shape) <= len(onto) and all(size in (1, target) for size, target in axes)
-
-
-def _noise_seeds(mean: StoredKey, indices: SampleIndices, offsets: Array) -> Array:
-    """Return a 64-bit seed for each sample and offset, as `[samples, T]`.
-
-    It depends only on the run's seed, the epoch, the sample's position and the row's key and frame.
-    So two fields of one sample get the same noise for the same frame, and neither the device nor
-    the batch size changes it.
-    """
-    context = indices.context
-    key = rng.keys(f"noise:{mean.key}", context.seed, context.epoch)[0]
-    frame_ids = mean.snapshot.uids[indices.blocks].view(np.int64) + indices.frames + offsets
-    return np.ascontiguousarray(rng.bits(rng.bits(key, context.positions), frame_ids).T)
-
-
-def _normal_noise(seeds: Array, width: int, backend: Backend) -> AnyArray:
-    """Return `width` standard normal values for each seed, as float32 `[*seeds.shape, width]`."""
-    # Each word of 64 random bits is cut into four 16-bit indices into the table of quantiles.
-    counters = np.arange((width + 3) // 4) * rng.GAMMA
-    words = rng.mix(backend.put(seeds)[..., None] + backend.put(counters))
-    levels = backend.cast(words.view(backend.dtype("int16"))[..., :width], "int32")
-    return backend.constant("quantiles", _normal_quantiles)[levels]
-
-
-@cache
-def _normal_quantiles() -> Array:
-    """Return the standard normal's quantiles at evenly spaced probabilities."""
-    probabilities = (np.arange(_NOISE_LEVELS) + 0.5) / _NOISE_LEVELS
-    return np.array(list(map(NormalDist().inv_cdf, probabilities.tolist())), np.float32)

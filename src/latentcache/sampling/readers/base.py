@@ -1,15 +1,18 @@
 """The interface of a reader, and the parts that several readers have in common."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from latentcache._util.types import Array
 from latentcache.sampling.backend import Backend, BatchEntries, SampleIndices
-from latentcache.sampling.transform import FieldTransform
+from latentcache.sampling.fields import OffsetField
+from latentcache.sampling.row_store import RowStore
+from latentcache.sampling.transform import FieldTransform, RowChoice
 
 UNBOUNDED = 1 << 60
 """A frame number beyond the end of any episode, for a range that is open at one end."""
@@ -51,17 +54,32 @@ class Reader(ABC):
 class OffsetReader(Reader):
     """Reads rows at offsets from the sample's frame. With `pad`, it repeats an episode's edges."""
 
-    def __init__(self, transform: FieldTransform, peers: list[FieldTransform], pad: bool) -> None:
+    def __init__(
+        self, field: OffsetField, transform: FieldTransform, peers: list[FieldTransform], pad: bool
+    ) -> None:
         """The reader stays within the rows that all of `peers` have. They include `transform`."""
         self.transform, self._pad = transform, pad
-        counts = (store.stored.counts for peer in peers for store in peer.stores)
-        self._last: Array = reduce(np.minimum, counts) - 1
+        self._last = _last_rows(store for peer in peers for store in peer.stores)
         """The last row of each episode that can be read."""
+        self._last_reference = _last_rows(transform.reference) if field.relative_to else None
+        """For a relative field, the last row of each episode that its reference has."""
         self.suffixes = [*transform.suffixes, "_is_pad"] if pad else [*transform.suffixes]
+
+    def joined(self, others: Sequence[Self], transform: FieldTransform) -> Self:
+        """Return a reader of this one's episodes followed by the others', for a mixture."""
+        readers, joined = [self, *others], copy.copy(self)
+        joined.transform, joined._last = transform, np.concatenate([r._last for r in readers])
+        if references := [r._last_reference for r in readers if r._last_reference is not None]:
+            joined._last_reference = np.concatenate(references)
+        return joined
 
     def _range_for(self, lowest: int, highest: int) -> ValidRange | None:
         """Return the frames from which the offsets `lowest` to `highest` can be read."""
-        return None if self._pad else ValidRange(-lowest, self._last - highest)
+        if self._pad:
+            return None
+        if self._last_reference is None:
+            return ValidRange(-lowest, self._last - highest)
+        return ValidRange(-lowest, np.minimum(self._last - highest, self._last_reference))
 
     def _nan_ranges_at(self, offsets: Iterable[int], may_pad: bool = True) -> Iterator[FrameRanges]:
         """Yield the frames that read NaN or infinity at one of these offsets.
@@ -69,14 +87,24 @@ class OffsetReader(Reader):
         `may_pad` says whether the offsets can reach past an edge. If they can, and the row at the
         edge is the bad one, every frame that repeats it as padding is affected too.
         """
-        episodes, frames = self.transform.nonfinite_rows()
-        last = self._last[episodes]
-        episodes, frames, last = (each[frames <= last] for each in (episodes, frames, last))
-        pads = may_pad and self._pad
-        for offset in offsets if len(episodes) else ():
-            low = np.where(pads & (frames == 0), -UNBOUNDED, frames - offset)
-            high = np.where(pads & (frames == last), UNBOUNDED, frames - offset)
-            yield episodes, low, high
+        return _ranges_reading(
+            self.transform.nonfinite_rows(), self._last, offsets, may_pad and self._pad
+        )
+
+    def _reference_nan_ranges(self) -> Iterator[FrameRanges]:
+        """Yield the frames at which a relative field's reference holds NaN or infinity."""
+        if self._last_reference is not None:
+            rows = self.transform.nonfinite_rows(of_reference=True)
+            yield from _ranges_reading(rows, self._last_reference, [0], self._pad)
+
+    def _own_frame(self, indices: SampleIndices) -> RowChoice | None:
+        """Choose the row of a relative field's reference. Padding repeats its last row."""
+        if self._last_reference is None:
+            return None
+        if not self._pad:
+            return indices, np.zeros((1, 1), np.int64)
+        frames_left = self._last_reference.take(indices.blocks) - indices.frames
+        return indices, np.minimum(frames_left, 0)[None]
 
     def _clamp(self, indices: SampleIndices, offsets: Array) -> Array:
         """Limit the offsets to each sample's episode, if padding lets them reach past it."""
@@ -85,6 +113,25 @@ class OffsetReader(Reader):
         frames_left = self._last.take(indices.blocks) - indices.frames
         clamped: Array = np.minimum(np.maximum(offsets, -indices.frames), frames_left)
         return clamped
+
+
+def _last_rows(stores: Iterable[RowStore]) -> Array:
+    """Return the last row of each episode that all the stores have."""
+    last: Array = reduce(np.minimum, (store.stored.counts for store in stores)) - 1
+    return last
+
+
+def _ranges_reading(
+    rows: tuple[Array, Array], last_rows: Array, offsets: Iterable[int], pads: bool
+) -> Iterator[FrameRanges]:
+    """Yield the frames that read one of `rows`, given as episodes and frames, at an offset."""
+    episodes, frames = rows
+    last = last_rows[episodes]
+    episodes, frames, last = (each[frames <= last] for each in (episodes, frames, last))
+    for offset in offsets if len(episodes) else ():
+        low = np.where(pads & (frames == 0), -UNBOUNDED, frames - offset)
+        high = np.where(pads & (frames == last), UNBOUNDED, frames - offset)
+        yield episodes, low, high
 
 
 def as_entries(arrays: dict[str, Array], indices: SampleIndices, backend: Backend) -> BatchEntries:

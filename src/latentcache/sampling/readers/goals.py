@@ -1,7 +1,8 @@
 """Read a `Goal`: the row of a randomly drawn frame. docs/format.md defines the draws."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -25,7 +26,7 @@ class GoalReader(base.OffsetReader):
     def __init__(
         self, field: Goal, transform: FieldTransform, peers: Peers, *, pad: bool, training: bool
     ) -> None:
-        super().__init__(transform, peers, pad)
+        super().__init__(field, transform, peers, pad)
         self._stride, self._discount = int(field.stride), field.discount
         self._is_mix = field.mix is not None
         self._fractions = field.mix if isinstance(field.mix, Mapping) else {"uniform": 1.0}
@@ -41,11 +42,17 @@ class GoalReader(base.OffsetReader):
         self._max_steps = np.array([min(steps or longest, longest) for _, steps in stages])
         self.suffixes += ["_offset", "_reward", "_mask"] if self._is_mix else ["_offset"]
 
+    def joined(self, others: Sequence[Self], transform: FieldTransform) -> Self:
+        joined = super().joined(others, transform)
+        joined._max_steps = np.max([reader._max_steps for reader in (self, *others)], axis=0)
+        return joined
+
     def valid_range(self) -> base.ValidRange | None:
         nearest = self._stride if self._looks_ahead else 0
         return self._range_for(nearest, nearest)
 
     def nan_ranges(self) -> Iterator[base.FrameRanges]:
+        yield from self._reference_nan_ranges()
         if self._looks_ahead:
             # Only the first step can pass the episode's end. Further steps are drawn if they fit.
             farthest = self._max_steps.max() * self._stride
@@ -72,7 +79,7 @@ class GoalReader(base.OffsetReader):
         wanted = steps * self._stride
         if "final" in self._fractions:
             wanted = np.where(self._is_kind(kinds, "final"), frames_left.clip(min=0), wanted)
-        origin, offsets = indices, self._clamp(indices, wanted)
+        start, offsets = indices, self._clamp(indices, wanted)
         extras = {f"{name}_is_pad": offsets != wanted} if self._pad else {}
         if self._is_mix:
             episodes, frames = indices.blocks, indices.frames + offsets
@@ -93,8 +100,10 @@ class GoalReader(base.OffsetReader):
             mask = is_away.astype(np.float32)
             extras |= {f"{name}_reward": 0 - mask, f"{name}_mask": mask}  # `-mask` would give -0.0.
             # The goal may be in another episode, so address it directly, at an offset of 0.
-            origin, offsets = SampleIndices(context, episodes, frames), np.zeros(1, int)
-        entries = self.transform.plan(origin, offsets[None], (), backend)
+            start, offsets = SampleIndices(context, episodes, frames), np.zeros(1, int)
+        entries = self.transform.plan(
+            start, offsets[None], (), backend, None, self._own_frame(indices)
+        )
         return entries | base.as_entries({f"{name}_offset": steps} | extras, indices, backend)
 
     def _index_frames(self, peers: Peers) -> FrameIndex:

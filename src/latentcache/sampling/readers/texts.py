@@ -7,8 +7,8 @@ from latentcache.sampling.backend import Backend, BatchEntries, SampleIndices
 from latentcache.sampling.fields import Text
 from latentcache.sampling.readers.base import Reader, plan_ragged
 from latentcache.sampling.readers.clips import ClipList
+from latentcache.sampling.readers.tasks import TextIndex
 from latentcache.sampling.transform import FieldTransform
-from latentcache.store.tables import task_at, task_lists
 
 
 class TextReader(Reader):
@@ -28,25 +28,13 @@ class TextReader(Reader):
                 f"{stored.key} has a text of {longest} tokens, and its rows hold only as a whole. "
                 f"Give tokens={longest} or more, or encode with a lower --max-tokens."
             )
-        # The episode table stores each distinct list of tasks once, and episodes refer to it.
-        self._task_list_ids = stored.snapshot.table["tasks"]
-        changes = {
-            list_id << 32 | frame: task_at(tasks, frame) or ""
-            for list_id, tasks in enumerate(task_lists(stored.snapshot.table))
-            for frame in sorted({0, *(frame for frame, _ in tasks)})
-        }
-        self._changes = np.array(list(changes))
-        """Each point at which a task begins, as `list_id << 32 | frame`, in ascending order."""
-        self._blocks, _ = stored.find_texts(clips.texts if clips else changes.values())
-        """The block of each clip's text, or else of the task that begins at each change."""
+        self._index = TextIndex(stored.snapshot, clips)
+        self._blocks, _ = stored.find_texts(self._index.texts)
+        """The block of each of the index's texts."""
         self._empty_block = stored.text_line("") if self._dropout else 0
 
     def plan(self, indices: SampleIndices, backend: Backend) -> BatchEntries:
-        if indices.clips is None:
-            points = self._task_list_ids[indices.blocks] << 32 | indices.frames
-            blocks = self._blocks[np.searchsorted(self._changes, points, side="right") - 1]
-        else:
-            blocks = self._blocks[indices.clips]
+        blocks = self._blocks[self._index.find(indices)]
         if self._dropout:
             blocks[indices.context.draw("dropout") < self._dropout * 2**32] = self._empty_block
         first = SampleIndices(indices.context, blocks, np.zeros_like(blocks))

@@ -14,7 +14,7 @@ class WindowReader(OffsetReader):
     """Reads the same offsets for every sample."""
 
     def __init__(self, field: Window, transform: FieldTransform, *, pad: bool) -> None:
-        super().__init__(transform, [transform], pad)
+        super().__init__(field, transform, [transform], pad)
         offsets = np.array(field.offsets, np.int64)
         self._time_shape = offsets.shape
         self._offsets = np.add.outer(offsets, np.arange(field.block)) if field.block else offsets
@@ -24,12 +24,14 @@ class WindowReader(OffsetReader):
         return self._range_for(int(self._offsets.min()), int(self._offsets.max()))
 
     def nan_ranges(self) -> Iterator[FrameRanges]:
-        return self._nan_ranges_at(np.unique(self._offsets).tolist())
+        yield from self._nan_ranges_at(np.unique(self._offsets).tolist())
+        yield from self._reference_nan_ranges()
 
     def plan(self, indices: SampleIndices, backend: Backend) -> BatchEntries:
         wanted = self._offsets.reshape(-1, 1)
         offsets = self._clamp(indices, wanted)
-        entries = self.transform.plan(indices, offsets, self._time_shape, backend)
+        own_frame = self._own_frame(indices)
+        entries = self.transform.plan(indices, offsets, self._time_shape, backend, None, own_frame)
         if self._pad:
             is_pad = (offsets != wanted).T.reshape(-1, *self._offsets.shape)
             entries |= as_entries({f"{self.transform.name}_is_pad": is_pad}, indices, backend)
