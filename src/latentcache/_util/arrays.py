@@ -1,4 +1,4 @@
-"""Converts between NumPy arrays and torch tensors, including those of type bfloat16."""
+"""Converts between NumPy arrays and torch tensors, bfloat16 included, and joins ranges."""
 
 from typing import TYPE_CHECKING
 
@@ -31,3 +31,13 @@ def to_array(tensor: "torch.Tensor") -> Array:
 
         return np.asarray(tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
     return tensor.numpy()
+
+
+def concat_ranges(starts: Array, counts: Array) -> tuple[Array, Array]:
+    """Join the ranges `start` to `start + count`. Return each value's range, and the values.
+
+    For example, starts `[5, 20]` and counts `[2, 3]` give `[0, 0, 1, 1, 1]` and
+    `[5, 6, 20, 21, 22]`.
+    """
+    which = np.repeat(np.arange(len(counts)), counts)
+    return which, np.arange(len(which)) + (starts - np.cumsum(counts) + counts)[which]

@@ -7,11 +7,9 @@ the disk. If all the rows fit in memory, a thread also reads them from start to 
 there sooner.
 """
 
-import ctypes
 import logging
 import mmap
 import os
-import resource
 import threading
 import weakref
 from collections.abc import Collection
@@ -21,22 +19,22 @@ from pathlib import Path
 import numpy as np
 
 from latentcache._util.types import Array
-from latentcache.sampling.row_store import Extent, RowStore, ShardView, concat_ranges
+from latentcache.sampling.row_store import Extent, RowStore, ShardView
+from latentcache.store.memory_map import request_pages
+
+try:
+    import resource
+except ImportError:  # Windows lacks it, and takes no requests for pages either.
+    resource = None  # type: ignore[assignment]
 
 _log = logging.getLogger(__name__)
 
-_RUSAGE_SCOPE = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
-_MAX_PAGES = (128 << 10) // mmap.PAGESIZE
-"""The most pages in one request. Linux cuts it at the read-ahead size, which is seldom smaller."""
 _BATCHES_AFTER_FAULT = 16
 """Requests go on for this long after a page fault, as some file systems report no other reads."""
 _BATCHES_BEFORE_PRELOAD = 8
 """Preloading waits this long, so that a look at a batch or two does not read the whole cache."""
 _PRELOAD_CHUNK_BYTES = 4 << 20
 _MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-_madvise = ctypes.CDLL(None).madvise  # Unlike `mmap.madvise`, this releases the GIL.
-_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class Readahead:
@@ -53,13 +51,13 @@ class Readahead:
         """The number of batches that have needed the disk."""
 
     def __enter__(self) -> None:
-        self._before = resource.getrusage(_RUSAGE_SCOPE)
+        self._faults, self._reads = _disk_use()
 
     def __exit__(self, *_: object) -> None:
-        after = resource.getrusage(_RUSAGE_SCOPE)
-        if after.ru_majflt > self._before.ru_majflt:
+        faults, reads = _disk_use()
+        if faults > self._faults:
             self._batches_left = _BATCHES_AFTER_FAULT
-        elif after.ru_inblock == self._before.ru_inblock:
+        elif reads == self._reads:
             self._batches_left = max(0, self._batches_left - 1)
             return
         self._disk_batches += 1
@@ -76,16 +74,15 @@ class Readahead:
             return
         unit_bytes = view.units.shape[1]
         addresses = view.units.ctypes.data + np.sort(starts) * unit_bytes
-        first = addresses // mmap.PAGESIZE
-        stop = (addresses + run * view.row_units * unit_bytes - 1) // mmap.PAGESIZE + 1
-        # Merge the ranges of pages that touch, then cut them into requests of at most `_MAX_PAGES`.
-        apart = first[1:] > stop[:-1]
-        first, stop = first[np.r_[True, apart]], stop[np.r_[apart, True]]
-        which_range, part = concat_ranges(np.zeros_like(first), -((first - stop) // _MAX_PAGES))
-        first = first[which_range] + part * _MAX_PAGES
-        pages = np.minimum(stop[which_range] - first, _MAX_PAGES)
-        for page, count in zip(first.tolist(), pages.tolist(), strict=True):
-            _madvise(page * mmap.PAGESIZE, count * mmap.PAGESIZE, mmap.MADV_WILLNEED)
+        request_pages(addresses, addresses + run * view.row_units * unit_bytes)
+
+
+def _disk_use() -> tuple[int, int]:
+    """Return this thread's page faults that needed the disk, and the disk blocks it has read."""
+    if not resource:
+        return 0, 0
+    usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
+    return usage.ru_majflt, usage.ru_inblock
 
 
 def _preload(extents: list[Extent], owner: "weakref.ref[Readahead]") -> None:

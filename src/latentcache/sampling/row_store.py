@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from latentcache._util.arrays import concat_ranges as concat_ranges
 from latentcache._util.types import Array
 from latentcache.store import tensorfile
 from latentcache.store.shards import variants_of
@@ -25,6 +26,27 @@ class Extent(NamedTuple):
     nbytes: int
 
 
+class Starts(Protocol):
+    """Tells where blocks begin. An array with an element for each block is the simplest kind."""
+
+    def take(self, blocks: Array, /) -> Array:
+        """Return the unit at which each of these blocks begins."""
+
+
+class _CheckedStarts:
+    """Tells where a block begins only once it has passed its checksum.
+
+    Nothing can copy a row out of the shards without its position, so no caller can omit the check.
+    """
+
+    def __init__(self, starts: Array, stored: StoredKey, lines: Array) -> None:
+        self._starts, self._stored, self._lines = starts, stored, lines
+
+    def take(self, blocks: Array, /) -> Array:
+        self._stored.check(self._lines.take(blocks))
+        return self._starts.take(blocks)
+
+
 class ShardView(NamedTuple):
     """All of a key's mapped shards as one array, so that one call can copy rows from any of them.
 
@@ -35,8 +57,8 @@ class ShardView(NamedTuple):
 
     units: Any
     """A uint8 array or tensor `[units, bytes]`. Units outside the shards must never be read."""
-    starts: Array
-    """The unit at which each block begins."""
+    starts: Starts
+    """Ask it only for blocks that are about to be read, because it checks them on first use."""
     row_units: int
     """The number of units in a row."""
 
@@ -58,14 +80,16 @@ class RowStore:
         self.blocks = episodes
         """The blocks that may be read."""
         self.shards, self.starts, self.counts = rows.shard, rows.start, rows.counts
+        self._lines = rows.lines
         if rows.stream.kind == "texts":
             index = rows.index
             self.shards, self.starts, self.counts = index["shard"], index["start"], index["rows"]
-            self.blocks = np.arange(len(self.counts))
+            self.blocks = self._lines = np.arange(len(self.counts))
         self._tensor, self.variants = rows.tensor, 1
         if augment and rows.variants:
             self._tensor, self.variants = variants_of(rows.tensor), rows.variants
             self.starts, self.counts = self.starts * self.variants, self.counts * self.variants
+        rows.checks.notice_edits()
 
     @property
     def nbytes(self) -> int:
@@ -87,7 +111,8 @@ class RowStore:
         interface = {"data": (low, False), "shape": ((high - low) // unit, unit), "typestr": "|u1"}
         units = np.asarray(SimpleNamespace(__array_interface__=interface, maps=maps))
         row_units = self.spec.nbytes // unit
-        return ShardView(units, shard_starts[self.shards] + self.starts * row_units, row_units)
+        starts = shard_starts[self.shards] + self.starts * row_units
+        return ShardView(units, _CheckedStarts(starts, self.stored, self._lines), row_units)
 
     def extents(self) -> Iterator[Extent]:
         """Yield the part of each shard's file that the blocks lie in."""
@@ -95,7 +120,7 @@ class RowStore:
             blocks = self.blocks[self.shards[self.blocks] == shard]
             first = int(self.starts[blocks].min()) * self.spec.nbytes
             stop = int((self.starts[blocks] + self.counts[blocks]).max()) * self.spec.nbytes
-            file = self.stored.file(shard)
+            file = self.stored.checks.unchecked_file(shard)
             yield Extent(file.path, file.offsets[self._tensor] + first, stop - first)
 
     def scan(self) -> Iterator[Array]:
@@ -126,8 +151,8 @@ class RowStore:
         return list(np.flatnonzero(np.bincount(self.shards[self.blocks])).tolist())
 
     def _map(self, shard: int) -> Array:
-        """Return all the rows of a shard, memory-mapped, as `[rows, width]`."""
-        return self.stored.array(shard, self._tensor).reshape(-1, self.width)
+        """Return all the rows of a shard, checked or not, as `[rows, width]`."""
+        return self.stored.checks.unchecked_file(shard).map(self._tensor).reshape(-1, self.width)
 
     def _find_nonfinite(self, blocks: Array, first: Array | int, counts: Array) -> Array:
         """Return the indices of the rows with NaN or infinity, among those that `_scan` yields."""
@@ -144,6 +169,7 @@ class RowStore:
         # Read short blocks together. A group ends when it fills a chunk, or when the shard changes.
         groups = np.cumsum(counts) // step + np.cumsum(np.diff(shards, prepend=0) != 0)
         for group in _equal_runs(groups):
+            self.stored.check(self._lines[blocks[group]])
             array = self._map(shards[group][0])
             _, rows = concat_ranges(starts[group], counts[group])
             yield from (array.take(rows[at : at + step], 0) for at in range(0, len(rows), step))
@@ -153,13 +179,3 @@ def _equal_runs(values: Array) -> list[slice]:
     """Return a slice for each run of equal values."""
     cuts = (np.flatnonzero(values[1:] != values[:-1]) + 1).tolist()
     return list(map(slice, [0, *cuts], [*cuts, len(values)])) if len(values) else []
-
-
-def concat_ranges(starts: Array, counts: Array) -> tuple[Array, Array]:
-    """Join the ranges `start` to `start + count`. Return each value's range, and the values.
-
-    For example, starts `[5, 20]` and counts `[2, 3]` give `[0, 0, 1, 1, 1]` and
-    `[5, 6, 20, 21, 22]`.
-    """
-    which = np.repeat(np.arange(len(counts)), counts)
-    return which, np.arange(len(which)) + (starts - np.cumsum(counts) + counts)[which]

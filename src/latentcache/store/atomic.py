@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -37,18 +38,18 @@ class AtomicFile:
         # Closing the raw file discards the buffer. Flushing it would fail again on a full disk.
         self.file.raw.close()
 
-    def save_as(self, target: Path) -> None:
+    def save_as(self, target: Path, *, read_only: bool = False) -> None:
         """Rename the file to `target`, replacing any file of that name."""
-        self._sync()
+        self._sync(read_only=read_only)
         self.path.replace(target)
         sync_folder(target.parent)
 
     def save_as_new(self, target: Path) -> None:
-        """Give the file the name `target`, or raise `FileExistsError` if that exists.
+        """Make the file read-only and name it `target`, or raise `FileExistsError` if that exists.
 
         If two processes try this at once, exactly one succeeds.
         """
-        self._sync()
+        self._sync(read_only=True)
         if not _link(self.path, target):
             # Without hard links, a lock keeps others out between the check and the rename.
             with lock(target.with_name(".lock")):
@@ -58,18 +59,20 @@ class AtomicFile:
         sync_folder(target.parent)
 
     def save_by_digest(self) -> Path:
-        """Name the file after the digest of its bytes, and return its path.
+        """Make the file read-only, name it after the digest of its bytes, and return its path.
 
         If an intact file of that name exists, it is left untouched.
         """
         self.file.flush()
         target = self.path.with_name(file_digest(self.path) + DATA_SUFFIX)
         if not is_intact(target):
-            self.save_as(target)
+            self.save_as(target, read_only=True)
         return target
 
-    def _sync(self) -> None:
+    def _sync(self, *, read_only: bool) -> None:
         self.file.flush()
+        if read_only:
+            _make_read_only(self.path)
         os.fsync(self.file.fileno())
         self.file.close()
 
@@ -104,7 +107,7 @@ def link_or_copy(source: Path, folder: Path) -> Path:
         if target.exists() or not _link(source, target):
             with AtomicFile(folder) as temporary, source.open("rb") as original:
                 shutil.copyfileobj(original, temporary.file)
-                temporary.save_as(target)
+                temporary.save_as(target, read_only=True)
     except FileExistsError:
         pass  # Another job has just published the same bytes.
     sync_folder(folder)
@@ -124,6 +127,17 @@ def lock(path: Path) -> "BaseFileLock":
     from filelock import FileLock
 
     return FileLock(path)
+
+
+def _make_read_only(path: Path) -> None:
+    """Keep programs such as `cp` from writing into a file, which would kill those that map it.
+
+    The file can still be deleted or replaced. On Windows it could not, and there a mapped file is
+    protected anyway.
+    """
+    if os.name != "nt":
+        with suppress(OSError):  # Some file systems have no permissions.
+            path.chmod(path.stat().st_mode & 0o444)
 
 
 def _link(source: Path, target: Path) -> bool:

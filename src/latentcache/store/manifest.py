@@ -11,13 +11,27 @@ from typing import Any, cast
 
 from latentcache._util.kinds import Parent, Reads, StreamKind
 from latentcache._util.types import Json
+from latentcache.store.manifest_checks import add_checksum, passes_checksum, require_consistent
 from latentcache.store.shards import ROWS, RowSpec
 
 FORMAT = 1
 """The cache format that this release writes, and the newest that it reads."""
-SOURCE_DEFAULTS: Json = {"args": {}, "unit": "episode", "latents": ["latents"], "hub": ""}
+SOURCE_DEFAULTS: Json = {
+    "args": {},
+    "unit": "episode",
+    "latents": ["latents"],
+    "hub": "",
+    "dimensions": {},
+}
 """The optional entries of `Manifest.source`, each with the value that applies if it is absent."""
 _DIGEST = re.compile(r"[0-9a-f]{32}")
+
+
+class NewerFormat(Exception):
+    """A manifest has a format that this release cannot read."""
+
+    def __init__(self, format: int) -> None:
+        self.format = format
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,7 +129,26 @@ class Manifest:
         return self.source.get(name, SOURCE_DEFAULTS[name])
 
     def to_json(self) -> bytes:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()
+        return add_checksum(json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode())
+
+    @classmethod
+    def parse(cls, content: bytes) -> "Manifest":
+        """Check and parse a manifest's file.
+
+        Raises `NewerFormat`, or `ValueError` with a clause that says how the file is damaged.
+        """
+        has_checksum = passes_checksum(content)
+        try:
+            data = json.loads(content)
+            if data["format"] > FORMAT:
+                raise NewerFormat(data["format"])
+            if not has_checksum:
+                require_consistent(data, SOURCE_DEFAULTS)
+            return cls.from_json(data)
+        except (json.JSONDecodeError, UnicodeError) as error:
+            raise ValueError("it is not the JSON that latentcache writes") from error
+        except (LookupError, TypeError, AttributeError, OverflowError) as error:
+            raise ValueError(f"it is not a manifest ({error!r})") from error
 
     @classmethod
     def from_json(cls, data: Json) -> "Manifest":

@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from latentcache._util.types import Array
 from latentcache.errors import CacheError
 from latentcache.store import atomic, shards
 from latentcache.store.atomic import DATA_SUFFIX
@@ -85,6 +86,11 @@ class BlockCatalog:
 
     def __contains__(self, input_digest: object) -> bool:
         return input_digest in self._blocks
+
+    def read(self, input_digest: str) -> dict[str, Array]:
+        """Read a block into memory, by tensor. Raises `shards.ChecksumError` if it is damaged."""
+        specs = self._stream.tensors
+        return shards.load_block(*self._blocks[input_digest], specs, specs.keys())
 
     def _open_parts(self) -> None:
         for path in sorted((self._folder.parts / self._stream.lineage).glob(f"*{DATA_SUFFIX}")):

@@ -5,21 +5,23 @@ camera in one episode. After the rows comes the shard's receipt, which lists its
 the same format as a shard, so this module handles both.
 """
 
+import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 
-from latentcache._util.hashing import Hasher, array_bytes, digest
+from latentcache._util.hashing import Hasher, array_bytes
 from latentcache._util.types import Array
 from latentcache.store import tensorfile
 from latentcache.store.atomic import AtomicFile
-from latentcache.store.tensorfile import TensorFile
+from latentcache.store.tensorfile import TensorFile, numpy_dtype
 
 ROWS = "rows"
 """The name of the tensor that holds a stream's only output. A named output is in `rows/NAME`."""
@@ -132,6 +134,20 @@ def read_block(shard: TensorFile, block: Block, specs: Specs) -> Iterator[tuple[
         raise ChecksumError
 
 
+def load_block(
+    shard: TensorFile, block: Block, specs: Specs, tensors: Iterable[str]
+) -> dict[str, Array]:
+    """Read some of a block's tensors into memory. Raises `ChecksumError` if it is damaged."""
+    contents = {name: bytearray() for name in tensors}
+    for name, piece in read_block(shard, block, specs):
+        if name in contents:
+            contents[name] += piece
+    return {
+        name: np.frombuffer(content, numpy_dtype(specs[name].dtype)).reshape(-1, *specs[name].shape)
+        for name, content in contents.items()
+    }
+
+
 def block_is_intact(shard: TensorFile, block: Block, specs: Specs) -> bool:
     """Read a block, and return whether it matches its checksum."""
     try:
@@ -142,8 +158,31 @@ def block_is_intact(shard: TensorFile, block: Block, specs: Specs) -> bool:
     return True
 
 
+def compute_checksums(tensors: Mapping[str, Array], starts: list[int], stops: list[int]) -> Array:
+    """Return the checksums, uint8 `[blocks, 16]`, of the blocks in these ranges of rows."""
+    digests = []
+    for _, rows in sorted(tensors.items()):
+        data, size = array_bytes(rows), rows[:1].nbytes
+        ranges = zip(starts, stops, strict=True)
+        digests.append([Hasher(data[a * size : b * size]).hexdigest() for a, b in ranges])
+    template = _checksum_template(*sorted(tensors))
+    checksums = [Hasher((template % each).encode()).digest() for each in zip(*digests, strict=True)]
+    return np.frombuffer(b"".join(checksums), np.uint8).reshape(-1, 16)
+
+
 def _checksum(hashers: Mapping[str, Hasher]) -> str:
-    return digest({name: hasher.hexdigest() for name, hasher in hashers.items()})
+    names = sorted(hashers)
+    text = _checksum_template(*names) % tuple(hashers[name].hexdigest() for name in names)
+    return Hasher(text.encode()).hexdigest()
+
+
+@cache
+def _checksum_template(*tensors: str) -> str:
+    """Return the JSON whose digest is a block's checksum, with `%s` for each tensor's digest.
+
+    Filling this in is faster than `json.dumps`, which takes longer than hashing a small block.
+    """
+    return json.dumps([{name.replace("%", "%%"): "%s" for name in tensors}], separators=(",", ":"))
 
 
 class BlockBuffer:
@@ -194,18 +233,14 @@ class ShardWriter:
     """
 
     def __init__(self, folder: Path, specs: Specs) -> None:
-        # Tensors with wider types come first, so that each starts at a multiple of its item size.
-        width = {name: tensorfile.nbytes(spec.dtype, ()) for name, spec in specs.items()}
-        self._specs = dict(sorted(specs.items(), key=lambda item: (-width[item[0]], item[0])))
-        self._metadata = {"lineage": folder.name}
+        self._specs, self._lineage = _in_file_order(specs), folder.name
         self._blocks: list[Block] = []
         self._rows = 0
         self._cleanup = ExitStack()
         self._temporary = self._cleanup.enter_context(AtomicFile(folder))
-        # The header is written last, so leave enough space for any number of rows and blocks. The
-        # first tensor is written directly after that space. The offsets of the other tensors
-        # depend on its final size, so they are kept in side files until `finish`.
-        self._header_bytes = len(self._header(10**12, 10**12, _PAGE_BYTES))
+        # The header is written last, and the first tensor directly after its space. The offsets of
+        # the other tensors depend on that one's final size, so they wait in side files.
+        self._header_bytes = _header_bytes(self._lineage, specs)
         self._temporary.file.seek(self._header_bytes)
         first, *others = self._specs
         self._side_files: dict[str, IO[bytes]] = {
@@ -240,11 +275,34 @@ class ShardWriter:
             for column in blocks_to_table(self._blocks).values():
                 file.write(array_bytes(column))
             file.seek(0)
-            file.write(self._header(self._rows, len(self._blocks), self._header_bytes))
+            blocks = len(self._blocks)
+            file.write(_header(self._lineage, self._specs, self._rows, blocks, self._header_bytes))
             return self._temporary.save_by_digest()
 
-    def _header(self, rows: int, blocks: int, multiple_of: int) -> bytes:
-        layout = {name: (spec.dtype, (rows, *spec.shape)) for name, spec in self._specs.items()}
-        for name, column in blocks_to_table([]).items():
-            layout[f"receipt/{name}"] = (column.dtype.name, (blocks, *column.shape[1:]))
-        return tensorfile.header(layout, self._metadata, multiple_of=multiple_of)
+
+def tensor_offsets(lineage: str, specs: Specs, rows: int) -> dict[str, int]:
+    """Return where each tensor begins in a shard of this many rows, without reading its header."""
+    offsets, offset = {}, _header_bytes(lineage, specs)
+    for name, spec in _in_file_order(specs).items():
+        offsets[name], offset = offset, offset + rows * spec.nbytes
+    return offsets
+
+
+def _in_file_order(specs: Specs) -> Specs:
+    """Put tensors with wider types first, so that each starts at a multiple of its item size."""
+    width = {name: tensorfile.nbytes(spec.dtype, ()) for name, spec in specs.items()}
+    return dict(sorted(specs.items(), key=lambda item: (-width[item[0]], item[0])))
+
+
+def _header_bytes(lineage: str, specs: Specs) -> int:
+    """Return the size of a shard's header, which has space for any number of rows and blocks."""
+    return len(_header(lineage, specs, 10**12, 10**12, _PAGE_BYTES))
+
+
+def _header(lineage: str, specs: Specs, rows: int, blocks: int, multiple_of: int) -> bytes:
+    layout = {
+        name: (spec.dtype, (rows, *spec.shape)) for name, spec in _in_file_order(specs).items()
+    }
+    for name, column in blocks_to_table([]).items():
+        layout[f"receipt/{name}"] = (column.dtype.name, (blocks, *column.shape[1:]))
+    return tensorfile.header(layout, {"lineage": lineage}, multiple_of=multiple_of)

@@ -6,10 +6,11 @@ table. The methods here take positions unless they say otherwise.
 """
 
 import re
+import shlex
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
@@ -17,8 +18,9 @@ from latentcache._util import text
 from latentcache._util.hashing import Hasher, array_bytes, digest
 from latentcache._util.kinds import StreamKind
 from latentcache._util.types import Array
-from latentcache.errors import CacheError, NotFoundError, UsageError, explain_disk_errors
-from latentcache.store import shards
+from latentcache.errors import CacheError, NotFoundError, UsageError
+from latentcache.store import memory_map, shards
+from latentcache.store.checks import BlockChecks
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Stream
 from latentcache.store.tables import (
@@ -36,9 +38,8 @@ from latentcache.store.tables import (
     text_uid,
     texts_of,
 )
-from latentcache.store.tensorfile import TensorFile, numpy_dtype
 
-_MEAN_KEY = re.compile(r"(?<=/)(mu|mean)$|^mu")
+_MEAN_KEY = re.compile(r"(?<=/)(mu|mean)$|^mu(?=[^/]*$)")
 """Matches the name of a posterior's mean, as in the key `vae/top/mu` or the imported `mu_v1`."""
 
 
@@ -46,11 +47,12 @@ class Snapshot:
     """One open version of a cache. Versions that are published later do not affect it.
 
     `table` is the episode table. `uids`, `numbers` and `lengths` are its columns, so they have an
-    element for each position.
+    element for each position. Unless `verify` is false, a block can be read only after it has
+    passed its checksum.
     """
 
-    def __init__(self, folder: CacheDir, manifest: Manifest) -> None:
-        self.folder, self.manifest = folder, manifest
+    def __init__(self, folder: CacheDir, manifest: Manifest, verify: bool = True) -> None:
+        self.folder, self.manifest, self.verify = folder, manifest, verify
         self.table = folder.read_table(manifest.episodes)
         self.uids: Array = self.table["uid"]
         self.numbers: Array = self.table["number"]
@@ -62,23 +64,27 @@ class Snapshot:
         }
         """For each key, the names of its stream and of its tensor."""
         self._stored_keys: dict[str, StoredKey] = {}
-        self._files: dict[tuple[str, str], TensorFile] = {}
+        self._checks: dict[str, BlockChecks] = {}
 
-    def __reduce__(self) -> tuple[type["Snapshot"], tuple[CacheDir, Manifest]]:
+    def __reduce__(self) -> tuple[type["Snapshot"], tuple[CacheDir, Manifest, bool]]:
         # Memory maps cannot be pickled, so the receiving process opens the files itself.
-        return Snapshot, (self.folder, self.manifest)
+        return Snapshot, (self.folder, self.manifest, self.verify)
 
     def require_on_disk(self) -> None:
-        """Raise `CacheError` if `gc` has deleted this version, or the cache has moved."""
+        """Raise `CacheError` if `gc` has deleted this version, or the cache has moved.
+
+        A shard that has been written to since it was checked is checked again from here on.
+        """
         self.folder.require_version(self.manifest.version)
+        for checks in list(self._checks.values()):
+            checks.notice_edits()
 
     def stored_key(self, key: str) -> "StoredKey":
         """Return the object that reads a key's rows. The key may be abbreviated."""
-        self.require_on_disk()
+        self.folder.require_version(self.manifest.version)
         key = text.resolve(key, self.keys, "key")
         if key not in self._stored_keys:
-            name, tensor = self.keys[key]
-            self._stored_keys[key] = self._locate(key, self.manifest.streams[name], tensor)
+            self._stored_keys[key] = self._locate(key, *self.keys[key])
         return self._stored_keys[key]
 
     def is_latent(self, key: str) -> bool:
@@ -92,13 +98,6 @@ class Snapshot:
         """A mapping from the key of each posterior's mean to the key of its log-variance."""
         pairs = {key: _MEAN_KEY.sub("logvar", key) for key in self.keys if _MEAN_KEY.search(key)}
         return {mean: logvar for mean, logvar in pairs.items() if logvar in self.keys}
-
-    def file(self, stream: Stream, shard: int) -> TensorFile:
-        """Return the shard at this position in `stream.shards`. Each is opened only once."""
-        key = (stream.lineage, stream.shards[shard].digest)
-        if key not in self._files:
-            self._files[key] = self.folder.open_shard(stream, stream.shards[shard])
-        return self._files[key]
 
     def tasks(self, position: int) -> Tasks:
         return self._task_lists[int(self.table["tasks"][position])]
@@ -126,14 +125,18 @@ class Snapshot:
     def _label_lines(self) -> list[str]:
         return label_lines(self.table)
 
-    def _locate(self, key: str, stream: Stream, tensor: str) -> "StoredKey":
-        """Read a stream's index, and look up the block of every episode in it."""
+    def _locate(self, key: str, name: str, tensor: str) -> "StoredKey":
+        """Read the index of the stream `name`, and look up the block of every episode in it."""
+        stream = self.manifest.streams[name]
         if stream.kind not in get_args(StreamKind):
             raise CacheError(
                 f"The rows of {key} follow {stream.kind}, which this latentcache cannot read. "
                 "Upgrade it to a newer release."
             )
-        index = self.folder.read_table(stream.index)
+        if name not in self._checks:
+            index = self.folder.read_table(stream.index)
+            self._checks[name] = BlockChecks(self.folder, stream, index, verify=self.verify)
+        index = self._checks[name].index
         if index["shard"].max(initial=-1) >= len(stream.shards):
             raise self.folder.damaged(self.folder.path, f"its manifest lacks a shard of {key}")
         if stream.kind == "texts":
@@ -159,7 +162,9 @@ class Snapshot:
             stream=stream,
             tensor=tensor,
             index=index,
+            checks=self._checks[name],
             present=present,
+            lines=lines * present,
             shard=by_position("shard"),
             start=by_position("start"),
             counts=by_position("rows"),
@@ -181,7 +186,8 @@ class StoredKey:
 
     The arrays from `present` to `nonfinite` have an element for each episode's position, which is
     zero if the episode has no rows. Methods with a `tensor` parameter read this key's own tensor by
-    default, and can read another tensor of the same stream.
+    default, and can read another tensor of the same stream. Every method that returns rows checks
+    their block first.
     """
 
     key: str
@@ -192,8 +198,12 @@ class StoredKey:
     """The name of the key's tensor in the stream's shards."""
     index: Table
     """The stream's index, which has a line for each block, in order of uid."""
+    checks: BlockChecks
+    """The stream's shards and checks, which all of its keys share."""
     present: Array
     """Whether the episode has rows."""
+    lines: Array
+    """The line of the episode's block in the index."""
     shard: Array
     """The position in `stream.shards` of the shard that holds the episode's rows."""
     start: Array
@@ -202,7 +212,9 @@ class StoredKey:
     """The episode's number of rows."""
     nonfinite: Array
     """The number of the episode's rows that hold NaN or infinity."""
-    _maps: dict[tuple[int, str], Array] = field(default_factory=dict, init=False, repr=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Snapshot.stored_key, (self.snapshot, self.key)
 
     @property
     def spec(self) -> shards.RowSpec:
@@ -246,15 +258,14 @@ class StoredKey:
             checksums = checksums[lines]
         return digest(self.stream.lineage, Hasher(array_bytes(checksums)).hexdigest())
 
-    def file(self, shard: int) -> TensorFile:
-        return self.snapshot.file(self.stream, shard)
+    def check(self, lines: Array) -> None:
+        """Raise `CacheError` unless the blocks on these lines of the index pass their checksums.
 
-    def array(self, shard: int, tensor: str = "") -> Array:
-        """Return all rows of one shard, as a read-only memory map."""
-        if (shard, tensor) not in self._maps:
-            with explain_disk_errors(self.snapshot.folder.path):
-                self._maps[shard, tensor] = self.file(shard).map(tensor or self.tensor)
-        return self._maps[shard, tensor]
+        Each block is read for this only once, so this is cheap enough to call for every batch.
+        """
+        is_known = np.count_nonzero(self.checks.passed.take(lines)) == lines.size
+        if not is_known and len(damaged := self.checks.find_damaged(lines)):
+            raise self._checksum_error(damaged)
 
     def read_verified(self, uid: int) -> Array:
         """Read the rows of an episode or text into memory, and check their checksum.
@@ -264,33 +275,54 @@ class StoredKey:
         line = int(np.searchsorted(self.index["episode"], np.uint64(uid)))
         entry = {name: column[line : line + 1] for name, column in self.index.items()}
         [block] = shards.table_to_blocks(entry)
-        shard = int(self.index["shard"][line])
-        content = bytearray()
+        file = self.checks.unchecked_file(int(self.index["shard"][line]))
         try:
-            for tensor, piece in shards.read_block(self.file(shard), block, self.stream.tensors):
-                if tensor == self.tensor:
-                    content += piece
+            return shards.load_block(file, block, self.stream.tensors, [self.tensor])[self.tensor]
         except shards.ChecksumError:
-            raise self.damaged(shard, "fails a checksum") from None
-        return np.frombuffer(content, numpy_dtype(self.spec.dtype)).reshape(-1, *self.spec.shape)
+            raise self._checksum_error(np.array([line])) from None
 
     def damaged(self, shard: int, problem: str) -> CacheError:
         """Return the error for damaged rows in one of this key's shards."""
+        folder = self.snapshot.folder
+        path = folder.shard_path(self.stream.lineage, self.stream.shards[shard].digest)
         return CacheError(
-            f"{self.file(shard).path} is damaged: {self.key} {problem}. Copy it again, or mend it "
-            "with `latentcache verify --repair`."
+            f"{path} is damaged: {self.key} {problem}. Copy that file again, or run "
+            f"`latentcache verify {shlex.quote(str(folder.path))} --repair`. Then open the cache "
+            "again."
         )
+
+    def _checksum_error(self, lines: Array) -> CacheError:
+        """Return the error for damaged blocks. It names those in the first one's shard."""
+        shard = self.index["shard"][lines[0]]
+        lines = lines[self.index["shard"][lines] == shard]
+        numbers = self.snapshot.numbers[self.present & np.isin(self.lines, lines)].tolist()
+        where = text.some_episodes(numbers, self.snapshot.manifest.unit) if numbers else "a text"
+        return self.damaged(int(shard), f"fails its checksum in {where}")
 
     def episode(self, position: int, tensor: str = "") -> Array:
         """Return a read-only view of one episode's rows. Raises `NotFoundError` if it has none."""
         self.require(np.array([position]))
-        start = self.start[position]
-        return self.array(int(self.shard[position]), tensor)[start : start + self.counts[position]]
+        return self.block_at(int(self.lines[position]), tensor)
 
     def block_at(self, line: int, tensor: str = "") -> Array:
         """Return a read-only view of the block that one line of the index describes."""
         shard, start, rows = (int(self.index[name][line]) for name in ("shard", "start", "rows"))
-        return self.array(shard, tensor)[start : start + rows]
+        self.checks.notice_edits(shard)
+        self.check(np.array([line]))
+        return self.checks.unchecked_file(shard).map(tensor or self.tensor)[start : start + rows]
+
+    def copy_rows(self, position: int, rows: Array) -> Array:
+        """Return a copy of some of an episode's rows, and keep none of the shard in memory.
+
+        Otherwise the pages that a run has touched would add up in the memory of every worker.
+        """
+        block = self.episode(position)
+        first = block.ctypes.data + np.sort(rows) * self.spec.nbytes
+        memory_map.request_pages(first, first + self.spec.nbytes)
+        copied = block.take(rows, 0)
+        file = self.checks.unchecked_file(int(self.shard[position]))
+        memory_map.release_pages(file.mapping.memory)
+        return copied
 
     def find_texts(self, texts: Iterable[str]) -> tuple[Array, Array]:
         """Return each text's line in the index, and a mask of the texts that have a line."""

@@ -145,6 +145,8 @@ class CachedEpisode:
     """The names of the source's splits that contain the episode."""
     departed: bool = False
     """Whether the episode has been removed from the source."""
+    copy_of: int = 0
+    """The uid of the episode of which this one was an exact copy when it was first seen, or 0."""
 
 
 def episodes_to_table(episodes: Sequence[CachedEpisode]) -> Table:
@@ -166,6 +168,8 @@ def episodes_to_table(episodes: Sequence[CachedEpisode]) -> Table:
         table["segments"] = pack_json([episode.segments for episode in episodes])
     if any(episode.splits for episode in episodes):
         table["splits"] = pack_json([episode.splits for episode in episodes])
+    if any(episode.copy_of for episode in episodes):
+        table["copy_of"] = np.array([episode.copy_of for episode in episodes], np.uint64)
     if any(episode.labels for episode in episodes):
         lines = "\n".join(episode.labels for episode in episodes)
         table["labels"] = np.frombuffer(lines.encode(), np.uint8)
@@ -186,6 +190,7 @@ def table_to_episodes(table: Table) -> list[CachedEpisode]:
         label_lines(table),
         split_lists(table),
         table["departed"].tolist(),
+        table.get("copy_of", np.zeros_like(table["uid"])).tolist(),
     )
     return [CachedEpisode(*line) for line in zip(*columns, strict=True)]
 

@@ -7,16 +7,17 @@ header, and then the tensors' bytes.
 
 import json
 import math
-import mmap
+import os
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from latentcache._util.hashing import array_bytes
 from latentcache._util.types import Array
+from latentcache.store.memory_map import map_file
 
 TensorSpecs = Mapping[str, tuple[str, tuple[int, ...]]]
 """The dtype and shape of each tensor by name, in the order in which the file stores them."""
@@ -80,6 +81,13 @@ def pieces(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> Iterato
     yield from (array_bytes(array) for _, array in ordered)
 
 
+class MappedFile(NamedTuple):
+    """A file's bytes in memory, and the state of the file at the time when it was mapped."""
+
+    memory: Array
+    stat: os.stat_result
+
+
 class TensorFile:
     """A safetensors file whose header has been read.
 
@@ -104,6 +112,8 @@ class TensorFile:
             self.offsets = {n: data_start + int(e["data_offsets"][0]) for n, e in entries.items()}
             ends = (self.offsets[name] + nbytes(*self.specs[name]) for name in entries)
             needed = max(ends, default=data_start)
+            if min(self.offsets.values(), default=data_start) < data_start:
+                raise ValueError("a tensor begins inside the header")
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError("its header is garbled") from error
         if whole and size != needed:
@@ -118,10 +128,11 @@ class TensorFile:
     def map(self, name: str) -> Array:
         """Return a read-only view of a tensor, whose pages are read from disk as they are used."""
         dtype, shape = self.specs[name]
-        return np.ndarray(shape, numpy_dtype(dtype), self._memory, self.offsets[name])
+        return np.ndarray(shape, numpy_dtype(dtype), self.mapping.memory, self.offsets[name])
 
     @cached_property
-    def _memory(self) -> mmap.mmap:
-        """The file's memory map. All tensors use this one, as each map takes a file descriptor."""
+    def mapping(self) -> MappedFile:
+        """The file's memory map, which all its tensors share. The first use maps the file."""
         with self.path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            stat = os.fstat(file.fileno())
+            return MappedFile(map_file(file.fileno(), stat.st_size), stat)

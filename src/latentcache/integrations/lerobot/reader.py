@@ -1,6 +1,5 @@
 """A dataset reader for LeRobot that takes the cameras from a cache, and decodes nothing."""
 
-import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -12,7 +11,7 @@ from lerobot.datasets.dataset_reader import DatasetReader, apply_rgb_transforms,
 from torch import Tensor
 
 from latentcache._util.types import Array
-from latentcache.errors import CacheError, explain_disk_errors
+from latentcache.errors import CacheError
 from latentcache.integrations.lerobot.step import Item
 from latentcache.store.snapshot import StoredKey
 
@@ -26,47 +25,26 @@ def rows_key(camera: str, output: int) -> str:
 
 
 class CachedRows:
-    """Reads single rows of one key. It can be pickled, for the loader's worker processes.
-
-    It reads each row with one system call. With a memory map, the pages that a run has touched
-    would add up in the memory of every worker, and a cold disk would be asked for each page.
-    """
+    """Reads single rows of one key. It can be pickled, for the loader's worker processes."""
 
     def __init__(self, stored: StoredKey, lengths: Mapping[int, int]) -> None:
         """`lengths` has the number of frames of each episode that will be read."""
-        self._spec, self._folder = stored.spec, stored.snapshot.folder.path
-        self._blocks: dict[int, tuple[str, int]] = {}
-        self._descriptors: dict[str, int] = {}
-        positions = {number: at for at, number in enumerate(stored.snapshot.numbers.tolist())}
+        self._stored = stored
+        numbers = stored.snapshot.numbers.tolist()
+        self._positions = {number: at for at, number in enumerate(numbers)}
         for episode, length in lengths.items():
-            at = positions.get(episode)
+            at = self._positions.get(episode)
             if at is None or stored.counts[at] != length:
                 raise CacheError(
                     f"{stored.key} does not have the {length} rows of episode {episode}, so the "
                     "dataset has changed during this command. Run it again."
                 )
-            file = stored.file(int(stored.shard[at]))
-            offset = file.offsets[stored.tensor] + int(stored.start[at]) * self._spec.nbytes
-            self._blocks[episode] = str(file.path), offset
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_descriptors": {}}
-
-    def __del__(self) -> None:
-        for descriptor in self._descriptors.values():
-            os.close(descriptor)
 
     def read(self, episode: int, frames: Sequence[int]) -> Tensor:
         """Return the rows of these frames, `[frames, ...]`."""
-        (path, start), size = self._blocks[episode], self._spec.nbytes
-        content = torch.empty((len(frames), size), dtype=torch.uint8)
-        with explain_disk_errors(self._folder):
-            if path not in self._descriptors:
-                self._descriptors[path] = os.open(path, os.O_RDONLY)
-            for row, frame in zip(content.numpy(), frames, strict=True):
-                if os.preadv(self._descriptors[path], [row], start + frame * size) != size:
-                    raise CacheError(f"{path} is cut short. Run this command again to replace it.")
-        return content.view(getattr(torch, self._spec.dtype)).view(len(frames), *self._spec.shape)
+        rows = self._stored.copy_rows(self._positions[episode], np.array(frames))
+        content = torch.from_numpy(rows.reshape(len(rows), -1).view(np.uint8))
+        return content.view(getattr(torch, self._stored.spec.dtype)).view(rows.shape)
 
 
 class CachedReader(DatasetReader):  # type: ignore[misc]
