@@ -71,7 +71,7 @@ def verify(
         cache: The cache's folder. It may be left out if you give --against and --encoder.
         reencode: Check each encoder's output for a fixed test input (its canary). Then encode this
             many episodes again, and compare them with the cached rows.
-        repair: Encode the damaged episodes again, and no others.
+        repair: Restore damaged manifests and tables, and encode only the lost episodes again.
         against: Reproduce the video and text latents in this LingBot-VA file, and name the
             likely cause if they differ.
         tolerance: The relative error that --against allows. The default is 0.02 for video and
@@ -128,6 +128,8 @@ def drop(cache: Path, name: str, /) -> object:
 @command(output.collected, CHECK)
 def gc(cache: Path, /, *, keep: str = "7d", dry_run: bool = False) -> object:
     """Delete a cache's old versions, and the work of jobs that were abandoned.
+
+    The newest version that is whole is always kept.
 
     Args:
         cache: The cache's folder.

@@ -1,18 +1,18 @@
 """`verify --repair` replaces damaged shards.
 
-The blocks whose checksums are still right are copied out of a damaged shard. The others are
-rebuilt from the source, and all are then packed into a new shard.
+The blocks that are still intact somewhere are salvaged, and the others are made again from the
+source. Each damaged shard is then written anew, with its blocks in their old order.
 """
 
-import logging
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from latentcache._util import text
 from latentcache.errors import CacheError, SourceError
+from latentcache.maintenance import salvage
 from latentcache.pipeline.plan import Task
 from latentcache.pipeline.worker.writer import RowWriter
 from latentcache.scan.diff import SourceDiff
@@ -21,99 +21,100 @@ from latentcache.scan.scanner import SourceChanged
 from latentcache.store import jobs, parts
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Shard, Stream
-from latentcache.store.shards import ShardWriter, block_is_intact, read_block
-from latentcache.store.tables import text_digest, texts_of
+from latentcache.store.shards import read_receipt
+from latentcache.store.tables import IndexEntry, index_to_table, text_digest, texts_of
 from latentcache.store.tensorfile import TensorFile
 
 if TYPE_CHECKING:
     from latentcache.encoders.loaded import LoadedEncoder
 
-_log = logging.getLogger(__name__)
-
-_LoadEncoder = Callable[[str], "LoadedEncoder"]
-"""Loads one of the cache's encoders, given its name."""
+_LoadEncoder = Callable[[Manifest, str], "LoadedEncoder"]
+"""Loads one of the cache's encoders, given a manifest to check it against and its name."""
 _JOB_NAME = ".repair"
 """Other jobs are named after their encoder, and no encoder can have this name."""
+_MOST_ATTEMPTS = 5
 
 
-class _DirWithDamagedShards(CacheDir):
-    """A cache that refuses to open the shards known to be damaged, so that none is reused."""
-
-    def __init__(self, path: Path, damaged: set[Path]) -> None:
-        super().__init__(path)
-        self.damaged_shards = damaged
-
-    def open_shard(self, stream: Stream, shard: Shard) -> TensorFile:
-        if (path := self.shard_path(stream.lineage, shard.digest)) in self.damaged_shards:
-            raise CacheError(f"{path} is damaged. Mend it with `latentcache verify --repair`.")
-        return super().open_shard(stream, shard)
+@contextmanager
+def repair_job(folder: CacheDir) -> Iterator[None]:
+    """Record the repair as a job, so that `gc` deletes nothing meanwhile."""
+    try:
+        with jobs.running(folder.path, _JOB_NAME, ["latentcache", "verify", None, "--repair"]):
+            yield
+    finally:
+        # A repair that failed or was killed leaves nothing to finish, so it needs no job record.
+        jobs.forget_interrupted(folder.path, _JOB_NAME)
 
 
 def repair_shards(
-    cache: Path, damaged: dict[Path, str], source: Path, load: _LoadEncoder, *, progress: bool
+    folder: CacheDir, damaged: dict[Path, str], source: Path, load: _LoadEncoder, *, progress: bool
 ) -> dict[str, list[int]]:
     """Repair the shards in `damaged`, which maps each one's path to the name of its stream.
 
     Return the numbers of the episodes that were rebuilt, for each of those streams.
     """
-    folder = _DirWithDamagedShards(cache, set(damaged))
+    remaining = set(damaged)
     rebuilt: dict[str, list[int]] = {name: [] for name in damaged.values()}
-    try:
-        if not damaged:
-            return {}
-        with jobs.running(cache, _JOB_NAME, ["latentcache", "verify", None, "--repair"]):
-            # If another job gets in the way, the stream stays damaged and is tried again.
-            while name := _next_damaged_stream(folder, base := folder.published()):
-                stream = base.streams[name]
-                inputs = {uid: e.block.input for uid, e in folder.read_index(stream).items()}
-                _salvage_blocks(folder, stream)
-                catalog = parts.BlockCatalog(folder, stream)
-                if lost := {uid: digest for uid, digest in inputs.items() if digest not in catalog}:
-                    with diff_against_source(folder, base, source, progress=progress) as diff:
-                        rebuilt[name] = _rebuild_blocks(diff, name, lost, load, progress=progress)
-                    catalog = parts.BlockCatalog(folder, stream)
-                with suppress(FileNotFoundError):  # Another job has packed these parts.
-                    # The same rows give the same file name, so the new shard may simply replace
-                    # the damaged one. The manifest is then still right, and is not published again.
-                    repaired = catalog.publish(inputs)
-                    folder.damaged_shards -= set(folder.shard_paths(repaired))
-                    manifest = replace(base, streams=base.streams | {name: repaired})
-                    if repaired == stream or folder.publish(manifest, base):
-                        catalog.clear(inputs.values())
-        return rebuilt
-    finally:
-        # A repair that failed or was killed leaves nothing to finish, so it needs no job record.
-        jobs.forget_interrupted(cache, _JOB_NAME)
+    salvage.salvage_version(folder, folder.published(), remaining)
+    # Another job may publish first, or pack the salvaged parts. The repair is then tried again.
+    for _ in range(_MOST_ATTEMPTS):
+        if not (names := _damaged_streams(folder, remaining)):
+            return rebuilt
+        # The shards that have lost no block come first, since the source may be out of reach.
+        lost = {name: _replace_shards(folder, name, remaining) for name in names}
+        for name in filter(lost.get, names):
+            base = folder.published()
+            with diff_against_source(folder, base, source, progress=progress) as diff:
+                rebuilt[name] = _rebuild_blocks(diff, name, lost[name], load, progress=progress)
+            _replace_shards(folder, name, remaining)
+    raise CacheError(f"Other jobs keep changing {folder.path}. Repair it when they have finished.")
 
 
-def _next_damaged_stream(folder: _DirWithDamagedShards, base: Manifest) -> str | None:
-    """Return the name of a stream to repair. A head reads its parent, so parents come first."""
-    for name, stream in sorted(base.streams.items(), key=lambda item: len(item[1].ancestors)):
-        if folder.damaged_shards.intersection(folder.shard_paths(stream)):
-            return name
-    return None
+def _damaged_streams(folder: CacheDir, damaged: set[Path]) -> list[str]:
+    """Return the streams to repair: columns, which need no encoder, and parents before heads."""
+    streams = folder.published().streams
+    names = (name for name, s in streams.items() if damaged.intersection(folder.shard_paths(s)))
+    return sorted(names, key=lambda n: (bool(streams[n].encoder), len(streams[n].ancestors)))
 
 
-def _salvage_blocks(folder: _DirWithDamagedShards, stream: Stream) -> None:
-    """Copy the intact blocks of a stream's damaged shards into parts."""
-    parts.discard_damaged_parts(folder, stream.encoder)
-    parts.write_owner(folder, stream)
-    entries = sorted(set(folder.read_index(stream).values()), key=lambda entry: entry.block.start)
-    for position, path in enumerate(folder.shard_paths(stream)):
-        if path not in folder.damaged_shards:
-            continue
-        intact = []
-        # If the file is missing or its header is damaged, all of its blocks are lost.
-        with suppress(FileNotFoundError, ValueError, KeyError):
-            file = TensorFile(path, whole=False)
-            blocks = (block for shard, block in entries if shard == position)
-            intact = [block for block in blocks if block_is_intact(file, block, stream.tensors)]
-        _log.info("Salvaging %d intact blocks from %s", len(intact), path)
-        if intact:
-            writer = ShardWriter(folder.parts / stream.lineage, stream.tensors)
-            for block in intact:
-                writer.add(block, read_block(file, block, stream.tensors))
-            writer.finish()
+def _replace_shards(folder: CacheDir, name: str, damaged: set[Path]) -> dict[int, str]:
+    """Replace each damaged shard of a stream whose blocks are all among the parts.
+
+    The same rows give the same file, which then takes the damaged one's place and leaves `damaged`.
+    Otherwise a new version is published. Returns the input digest of each block that is lost, by
+    the uid of its episode.
+    """
+    base = folder.published()
+    stream = base.streams[name]
+    index, shards, lost = folder.read_index(stream), list(stream.shards), set()
+    moved: dict[str, IndexEntry] = {}
+    waiting = salvage.damaged_blocks(folder, stream, damaged)
+    for position, blocks in waiting.items():
+        inputs = dict.fromkeys(block.input for block in blocks)
+        with suppress(FileNotFoundError):  # Another job has packed these parts.
+            found = salvage.find_blocks(_parts(folder, stream), stream, inputs)
+            if missing := inputs.keys() - found.keys():
+                lost |= missing
+                continue
+            ordered = [found[digest] for digest in inputs]
+            path = salvage.write_blocks(folder.shards / stream.lineage, stream.tensors, ordered)
+            damaged.discard(path)
+            rows = sum(block.rows for _, block in ordered)
+            shards[position] = Shard(digest=path.stem, nbytes=path.stat().st_size, rows=rows)
+            moved |= {b.input: IndexEntry(position, b) for b in read_receipt(TensorFile(path))}
+    if tuple(shards) != stream.shards:
+        table = index_to_table({uid: moved.get(e.block.input, e) for uid, e in index.items()})
+        stream = replace(stream, shards=tuple(shards), index=folder.write_table(table))
+        if not folder.publish(replace(base, streams=base.streams | {name: stream}), base):
+            moved = {}
+    if moved:
+        unsaved = {block.input for blocks in waiting.values() for block in blocks} - moved.keys()
+        parts.BlockCatalog(folder, stream).clear({e.block.input for e in index.values()} - unsaved)
+    return {uid: entry.block.input for uid, entry in index.items() if entry.block.input in lost}
+
+
+def _parts(folder: CacheDir, stream: Stream) -> list[Path]:
+    return salvage.data_files(folder.parts / stream.lineage)
 
 
 def _rebuild_blocks(
@@ -123,6 +124,8 @@ def _rebuild_blocks(
 
     `lost` has the input digest of each lost block, by the uid of its episode.
     """
+    assert diff.base
+    parts.write_owner(diff.folder, diff.streams[name])
     digests = set(lost.values())
     tasks = {task.input: task for task in _tasks_for_inputs(diff, name, digests)}
     if len(tasks) != len(digests):
@@ -135,7 +138,8 @@ def _rebuild_blocks(
                 # This imports torch, which the repair of a column does not need.
                 from latentcache.pipeline.worker.task_loop import run_tasks
 
-                run_tasks(load(encoder), diff, list(tasks.values()), writer, progress=progress)
+                loaded = load(diff.base, encoder)
+                run_tasks(loaded, diff, list(tasks.values()), writer, progress=progress)
             else:
                 writer.copy_columns(tasks.values(), progress=progress)
     except SourceChanged as file:

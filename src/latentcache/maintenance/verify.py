@@ -6,7 +6,8 @@ checksums does not import torch.
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +24,10 @@ from latentcache.errors import (
     explain_disk_errors,
     require_whole,
 )
+from latentcache.maintenance import restore
 from latentcache.maintenance.status import select_encoders
 from latentcache.scan.location import source_path
-from latentcache.store import atomic
+from latentcache.store import atomic, check_log
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Shard, Stream
 from latentcache.store.shards import block_is_intact
@@ -63,6 +65,9 @@ class Verification:
     repaired: dict[str, list[int]] = field(default_factory=dict)
     """With `repair`, the numbers of the episodes that were encoded or copied again, for each
     stream that was repaired. The list is empty if the damage touched no episode's rows."""
+    restored: list[str] = field(default_factory=list)
+    """With `repair`, a message for each manifest, table or other file without rows that was
+    restored or rebuilt."""
     problems: list[str] = field(default_factory=list)
     """A message for each damaged file and each failed comparison. Repaired damage is not listed."""
 
@@ -103,8 +108,9 @@ def verify(
         reencode: How many evenly spaced episodes of each stream to encode again and compare with
             the cached rows. They may differ only by as much as rounding explains. Each encoder's
             canary is checked first. The default, 0, skips this step.
-        repair: Whether to replace damaged shards. Only the episodes whose rows are damaged are
-            encoded again, which needs the unchanged dataset. A damaged table cannot be repaired.
+        repair: Whether to replace damaged files. The manifest and the tables are restored from the
+            cache's spare copy of them, or rebuilt from the shards and the dataset. Only episodes
+            whose rows are intact nowhere are encoded again, which needs the unchanged dataset.
         against: A LingBot-VA latent file, or `empty_emb.pt`, to reproduce with a Wan encoder. If
             the latents differ, the likely cause is named. The settings are the cache's recipe.
             Without a cache, the file decides the size, the stride and the text length.
@@ -138,7 +144,8 @@ def verify(
 
     Raises:
         UsageError: If the options do not go together, such as `tolerance` without `against`.
-        CacheError: If there is no published cache at that path, or its manifest is damaged.
+        CacheError: If there is no published cache at that path, or if its manifest is damaged and
+            is not repaired.
         NotFoundError: If the cache has no encoder called `name`.
         EncoderError: If an encoder cannot be found or loaded, or its code is not trusted.
         SourceError: If the dataset or the file `against` cannot be read, or if `repair` needs an
@@ -177,10 +184,7 @@ def verify(
     folder = CacheDir(cache)
     verifier = _Verifier(folder, against, name, source, encoder, args, device, trust_code, progress)
     with explain_disk_errors(folder.path):
-        result, damaged = verifier.check_files()
-        if repair and (repaired := verifier.repair(damaged)):
-            result, _ = verifier.check_files()
-            result.repaired = repaired
+        result = verifier.repair() if repair else verifier.check_files()
         if result.ok and (reencode or against):
             verifier.run_encoders(result, reencode, tolerance)
     return result
@@ -201,15 +205,15 @@ class _Verifier:
     progress: bool
     _manifest: Manifest = field(init=False)
     """The version that `check_files` checked last, which the other steps work on."""
+    _damaged: dict[Path, str] = field(default_factory=dict)
+    """The damaged shards of that version, each with the name of its stream."""
+    _intact: set[Path] = field(default_factory=set)
+    """The shards that have passed, and are not read again after a repair."""
     _last_loaded: dict[str, "LoadedEncoder"] = field(default_factory=dict)
     """At most one encoder, by name, as each may need most of the device's memory."""
 
-    def check_files(self) -> tuple[Verification, dict[Path, str]]:
-        """Check the checksums of the latest version.
-
-        Return the result, and the shards to repair, each with the name of its stream. A repair
-        needs the tables, so there are no shards to repair if a table is damaged.
-        """
+    def check_files(self) -> Verification:
+        """Check the checksums of the latest version."""
         folder = self.folder
         manifest = self._manifest = folder.published()
         tables = dict.fromkeys(manifest.tables())
@@ -220,23 +224,54 @@ class _Verifier:
                 result.bytes += sum(column.nbytes for column in folder.read_table(table).values())
             except CacheError as error:
                 result.problems.append(str(error))
-        tables_ok = result.ok
-        damaged = {}
+        tables_ok, self._damaged = result.ok, {}
+        if not folder.has_intact_marker():
+            result.problems.append(f"{folder.marker} is missing or damaged. Mend it with --repair.")
+        if tables_ok and restore.spare_differs(folder, manifest):
+            spare = folder.spare_path(manifest.version)
+            result.problems.append(f"{spare} or its manifest is damaged. Mend it with --repair.")
         with track("Verifying", len(shards), "shards", progress=self.progress) as advance:
             for name, stream, shard in shards:
                 result.bytes += shard.nbytes
                 if problem := self._shard_problem(stream, shard, name_episodes=tables_ok):
                     result.problems.append(f"{name}: {problem}")
-                    damaged[folder.shard_path(stream.lineage, shard.digest)] = name
+                    self._damaged[folder.shard_path(stream.lineage, shard.digest)] = name
                 advance(1)
-        return result, damaged if tables_ok else {}
+        return result
 
-    def repair(self, damaged: dict[Path, str]) -> dict[str, list[int]]:
-        """Repair these shards, and return the value for `Verification.repaired`."""
-        from latentcache.maintenance.repair import repair_shards
+    def repair(self) -> Verification:
+        """Check the latest version, and if anything is damaged, repair it and check it again."""
+        folder = self.folder
+        folder.require()
+        try:
+            if (result := self.check_files()).ok:
+                if not folder.spare_path(self._manifest.version).exists():
+                    with suppress(OSError):  # The cache may be read-only.
+                        restore.write_spare(folder, self._manifest)
+                return result
+        except CacheError:
+            if not (folder.newest_number() or folder.has_shards()):
+                raise
 
-        path = source_path(self.folder, self._manifest, self.source)
-        return repair_shards(self.folder.path, damaged, path, self._load, progress=self.progress)
+        from latentcache.maintenance.rebuild import needs_rebuild, rebuild_version
+        from latentcache.maintenance.repair import repair_job, repair_shards
+
+        with repair_job(folder):
+            restored = list(restore.restore_files(folder))
+            if needs_rebuild(folder):
+                restored.append(rebuild_version(folder, self.source, progress=self.progress))
+            manifest = folder.published()
+            if restore.spare_differs(folder, manifest):
+                restored.append(f"Restored the spare of version {manifest.version}.")
+            restored += restore.restore_canaries(folder, manifest, self._load)
+            restore.write_spare(folder, manifest)
+            if restored:
+                self.check_files()
+            path = source_path(folder, manifest, self.source)
+            repaired = repair_shards(
+                folder, self._damaged, path, self._load, progress=self.progress
+            )
+        return replace(self.check_files(), restored=restored, repaired=repaired)
 
     def run_encoders(self, result: Verification, count: int, tolerance: float | None) -> None:
         """Encode `count` episodes again and reproduce the reference, and add both to `result`."""
@@ -247,7 +282,7 @@ class _Verifier:
         path = source_path(self.folder, self._manifest, self.source)
         for name in self._encoders_to_run():
             try:
-                loaded = self._load(name)
+                loaded = self._load(self._manifest, name)
             except MismatchError as error:
                 result.problems.append(str(error))
                 continue
@@ -268,8 +303,10 @@ class _Verifier:
             file = self.folder.open_shard(stream, shard)
         except CacheError as error:
             return str(error)
-        if atomic.is_intact(file.path):
+        if file.path in self._intact or atomic.is_intact(file.path):
+            self._intact.add(file.path)
             return None
+        check_log.forget(file.path)  # A failing disk changes no timestamp.
         episodes = self._damaged_episodes(stream, shard, file) if name_episodes else []
         where = f", in {text.episode_list(episodes, self._manifest.unit)}" if episodes else ""
         return f"the checksum of {file.path} fails{where}. Copy it again, or mend it with --repair."
@@ -287,11 +324,11 @@ class _Verifier:
             and not block_is_intact(file, block, stream.tensors)
         ]
 
-    def _selected_encoders(self) -> list[str]:
+    def _selected_encoders(self, manifest: Manifest) -> list[str]:
         """Return the names of the encoders that `encoder` and `args` apply to."""
         # With `against`, `encoder` stands for the cache's Wan encoder, so it needs no `name`.
         exactly_one = self.encoder is not None and not self.against
-        return select_encoders(self._manifest, self.name, exactly_one=exactly_one)
+        return select_encoders(manifest, self.name, exactly_one=exactly_one)
 
     def _encoders_to_run(self) -> list[str]:
         """Return the selected encoders, or with `against`, the one of them that is a Wan."""
@@ -299,7 +336,7 @@ class _Verifier:
             raise UsageError(
                 "This cache has no encoder to run. Leave out --reencode and --against."
             )
-        names = self._selected_encoders()
+        names = self._selected_encoders(self._manifest)
         if not self.against:
             return names
         # Only the streams of a causal video encoder, such as Wan, have a `step`.
@@ -311,15 +348,15 @@ class _Verifier:
             )
         return wan
 
-    def _load(self, name: str) -> "LoadedEncoder":
+    def _load(self, manifest: Manifest, name: str) -> "LoadedEncoder":
         """Load an encoder, and raise `MismatchError` unless it is the one that made the cache."""
         from latentcache.pipeline.identity import load_verified_encoder
 
         if name not in self._last_loaded:
-            is_selected = name in self._selected_encoders()
+            is_selected = name in self._selected_encoders(manifest)
             loaded = load_verified_encoder(
                 self.folder,
-                self._manifest,
+                manifest,
                 name,
                 encoder=self.encoder if is_selected else None,
                 args=self.args if is_selected else None,

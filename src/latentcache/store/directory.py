@@ -16,7 +16,7 @@ from latentcache._util.types import Json
 from latentcache.errors import CacheError, UsageError
 from latentcache.store import atomic, jobs, tensorfile
 from latentcache.store.atomic import DATA_SUFFIX, TEMPORARY_SUFFIX
-from latentcache.store.manifest import FORMAT, Manifest, Shard, Stream
+from latentcache.store.manifest import FORMAT, Manifest, NewerFormat, Shard, Stream
 from latentcache.store.spare import Spare
 from latentcache.store.tables import IndexEntry, Table, table_to_index, unpack_json
 from latentcache.store.tensorfile import TensorFile
@@ -29,10 +29,6 @@ _IGNORED_NAMES = ("lost+found", ".DS_Store")
 """Operating systems create these, so a folder that holds nothing else counts as empty."""
 _CHECKSUM_BYTES = 34
 """A note ends with the 32 digits of its checksum, a quote and a brace."""
-
-
-class NewerFormatError(CacheError):
-    """A newer latentcache wrote this cache. That is no damage, so nothing may be repaired."""
 
 
 class CacheDir:
@@ -61,7 +57,7 @@ class CacheDir:
         # any other file, so its files cannot be mistaken for someone else's.
         names = [entry.name for entry in self.path.iterdir()] if self.path.is_dir() else []
         # Each manifest states the format too, so a cache can be read without its marker.
-        if self.has_intact_marker() or self.marker.is_file() or self._has_cache_files():
+        if self.has_intact_marker() or self.marker.is_file() or self.has_shards():
             return True
         names = [n for n in names if not (n.startswith(".") and n.endswith(TEMPORARY_SUFFIX))]
         names = sorted(name for name in names if name not in _IGNORED_NAMES)
@@ -74,11 +70,20 @@ class CacheDir:
 
     def has_intact_marker(self) -> bool:
         """Return whether the marker can be read. Raises `CacheError` for a newer format."""
-        with suppress(FileNotFoundError, NotADirectoryError, ValueError):
-            return bool(self._parse(self.marker.read_bytes())["format"] == FORMAT)
+        with suppress(FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
+            if (format := json.loads(self.marker.read_bytes())["format"]) > FORMAT:
+                raise self._newer_format(format)
+            return bool(format == FORMAT)
         return False
 
-    def _has_cache_files(self) -> bool:
+    def _newer_format(self, format: int) -> CacheError:
+        return CacheError(
+            f"{self.path} has cache format {format}, and this latentcache reads formats up to "
+            f"{FORMAT}. Upgrade latentcache to a newer release."
+        )
+
+    def has_shards(self) -> bool:
+        """Return whether the folder holds files with the names of shards."""
         digest = "[0-9a-f]" * 32
         return any(self.path.glob(f"shards/{digest}/{digest}{DATA_SUFFIX}"))
 
@@ -123,7 +128,7 @@ class CacheDir:
             return self.manifest(version or newest)
         if commands := [job.command for job in jobs.unfinished(self.path)]:
             remedy = f"Finish it with:{text.bullets(commands)}"
-        elif self._has_cache_files():
+        elif self.has_shards():
             remedy = f"If its manifests are lost, `{self.repair_command}` recovers its rows."
         else:
             remedy = "Finish it with the `latentcache encode` command that started it."
@@ -144,9 +149,9 @@ class CacheDir:
     def parse_manifest(self, content: bytes, version: int) -> Manifest:
         """Parse the manifest of `version`. Raises `ValueError` with the reason if it is damaged."""
         try:
-            manifest = Manifest.from_json(self._parse(content))
-        except (LookupError, TypeError, OverflowError) as error:
-            raise ValueError(f"it is not a manifest ({error!r})") from error
+            manifest = Manifest.parse(content)
+        except NewerFormat as newer:
+            raise self._newer_format(newer.format) from None
         if manifest.version != version:
             raise ValueError(f"it is the manifest of version {manifest.version}")
         return manifest
@@ -154,13 +159,10 @@ class CacheDir:
     def readable_manifests(self) -> Iterator[Manifest]:
         """Yield the manifests that are not damaged, newest first.
 
-        Raises `CacheError` if the newest one has a newer format.
+        Raises `CacheError` if one has a newer format.
         """
-        numbers = self.version_numbers()
-        for version in reversed(numbers):
-            # Formats never go back, so before the newest version, a newer one can only be damage.
-            damage = () if version == numbers[-1] else (NewerFormatError,)
-            with suppress(FileNotFoundError, ValueError, *damage):
+        for version in reversed(self.version_numbers()):
+            with suppress(FileNotFoundError, ValueError):
                 yield self.parse_manifest(self.version_path(version).read_bytes(), version)
 
     def files(self, manifest: Manifest) -> set[Path]:
@@ -193,7 +195,7 @@ class CacheDir:
                 atomic.write(self.version_path(version), content, new=True)
             except FileExistsError:
                 return None
-            spare.save_as(self.spare_path(version))
+            spare.save_as(self.spare_path(version), read_only=True)
         for older in self.spare_numbers():
             if older < version:
                 self.spare_path(older).unlink(missing_ok=True)
@@ -314,20 +316,6 @@ class CacheDir:
         head = json.dumps(note | {"checksum": ""}).encode().removesuffix(b'"}')
         content = head + _note_checksum(name, head).encode() + b'"}'
         atomic.write(self.notes / f"{name}.json", content)
-
-    def _parse(self, content: bytes) -> Json:
-        """Parse the marker or a manifest. Raises `ValueError` if it is damaged."""
-        try:
-            data = dict(json.loads(content))
-            newer = data["format"] > FORMAT
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError("it is not the JSON that latentcache writes") from error
-        if newer:
-            raise NewerFormatError(
-                f"{self.path} has cache format {data['format']}, and this latentcache reads "
-                f"formats up to {FORMAT}. Upgrade latentcache to a newer release."
-            )
-        return data
 
 
 def _numbers(paths: Iterator[Path]) -> list[int]:
