@@ -5,6 +5,7 @@ Nothing here loads a model or imports torch.
 
 import logging
 import os
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,12 +14,16 @@ import numpy as np
 from latentcache._util import text
 from latentcache._util.hashing import DigestCache
 from latentcache._util.types import Json
-from latentcache.encoders.recipes import recipe_differences
 from latentcache.encoders.spec import EncoderLike, EncoderSpec
 from latentcache.errors import CacheError, LatentCacheError, UsageError, explain_disk_errors
+from latentcache.maintenance.garbage import describe_garbage
 from latentcache.pipeline import partitions
-from latentcache.scan import source_state
-from latentcache.scan.location import source_path
+from latentcache.pipeline.update_commands import update_commands
+from latentcache.scan import encoder_files, freshness
+from latentcache.scan.diff import diff_source
+from latentcache.scan.freshness import SourceChanges
+from latentcache.scan.location import reopen, source_path
+from latentcache.scan.source_state import SourceState, source_unchanged
 from latentcache.store import jobs
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest
@@ -63,6 +68,9 @@ class Status:
     """A message for everything that could not be checked, such as a dataset that has moved."""
     notes: list[str] = field(default_factory=list)
     """A message for everything that was left out or kept on purpose, and so is no problem."""
+    commands: list[str] = field(default_factory=list)
+    """The commands that bring partial or stale latents up to date, in the order to run them. For
+    an encoder that was a Python object, a phrase names the call to repeat."""
 
     @property
     def ok(self) -> bool:
@@ -117,20 +125,27 @@ def status(
             result.problems.append("Nothing is published yet, so the cache cannot be opened.")
             return result
         snapshot = Snapshot(folder, manifest)
-        _describe_version(result, snapshot)
+        partial = _describe_version(result, snapshot)
+        result.notes += describe_garbage(folder)
         names = select_encoders(manifest, name, exactly_one=encoder is not None)
         path = source_path(folder, manifest, source, progress=progress)
         if (hub := manifest.about("hub")) and source is None:
             result.unchecked.append(f"Later commits on the Hub: give --source {hub}.")
-        unchanged = source_state.source_unchanged(folder, manifest, path)
-        # The saved digests can be large, so they are read only if one of the checks needs them.
-        digests = DigestCache(folder.read_note("digests") if names or not unchanged else {})
-        for encoder_name in names:
-            _check_encoder(result, snapshot, encoder_name, encoder, digests)
-        if not path.exists():
-            result.unchecked.append(f"The source: it is not at {path}. Give --source.")
-        elif not unchanged:
-            _check_source(result, snapshot, path, digests, progress=progress)
+        replaced = [n for n in names if _check_encoder(result, snapshot, n, encoder)]
+        changes = _check_source(snapshot, path, is_recorded=source is None, progress=progress)
+        departed = freshness.describe_departed(snapshot, np.arange(len(snapshot.uids)))
+        result.problems += [*changes.problems, *departed]
+        result.unchecked += changes.unchecked
+        stale = list(manifest.encoders) if changes.needs_encoding else partial
+        if stale or replaced or departed or changes.stale or changes.gained:
+            result.commands = update_commands(
+                snapshot,
+                path,
+                stale=stale,
+                replaced=replaced,
+                prune=bool(changes.gone or departed),
+                episodes=changes.episodes,
+            )
     return result
 
 
@@ -161,9 +176,12 @@ def _check_jobs(result: Status, folder: CacheDir) -> None:
     result.problems += partitions.describe_unfinished(folder)
 
 
-def _describe_version(result: Status, snapshot: Snapshot) -> None:
-    """Report what a version holds, which rows it lacks, and which shards cannot be opened."""
-    folder, manifest = snapshot.folder, snapshot.manifest
+def _describe_version(result: Status, snapshot: Snapshot) -> list[str]:
+    """Report what a version holds, which rows it lacks, and which shards cannot be opened.
+
+    Returns the names of the encoders that lack rows.
+    """
+    folder, manifest, partial = snapshot.folder, snapshot.manifest, []
     result.version = manifest.version
     result.source = manifest.source
     result.skipped = manifest.skipped
@@ -184,7 +202,11 @@ def _describe_version(result: Status, snapshot: Snapshot) -> None:
         # All keys of a stream have rows for the same episodes, so the last key stands for all.
         if len(missing := np.flatnonzero(~stored.present)):
             if stream.encoder:
-                result.problems.append(stored.describe_missing(missing) + ".")
+                partial.append(stream.encoder)
+                result.problems.append(
+                    f"{stored.key} is partial: its rows for {snapshot.name_episodes(missing)} were "
+                    "never made, or were withdrawn."
+                )
             else:
                 result.notes.append(
                     f"The column {name} has no rows for {snapshot.name_episodes(missing)}."
@@ -200,53 +222,77 @@ def _describe_version(result: Status, snapshot: Snapshot) -> None:
             f"{manifest.skipped[0]['reason']}."
         )
     if unselected := len(folder.unselected_names(manifest)):
-        result.notes.append(f"--episodes left out {text.count(unselected, manifest.unit)}.")
-    if len(gone := np.flatnonzero(snapshot.table["departed"])):
-        result.notes.append(
-            f"The source no longer has {snapshot.name_episodes(gone)}, kept until --prune."
-        )
+        by_trainer = any("command" in entry.hint for entry in manifest.encoders.values())
+        cause = "The training runs" if by_trainer else "--episodes"
+        result.notes.append(f"{cause} left out {text.count(unselected, manifest.unit)}.")
+    return partial
 
 
 def _check_encoder(
-    result: Status, snapshot: Snapshot, name: str, given: EncoderLike | None, digests: DigestCache
-) -> None:
-    """Compare an encoder's files with its recipe. `given` replaces its recorded location."""
-    cache, entry = snapshot.folder.path, snapshot.manifest.encoders[name]
+    result: Status, snapshot: Snapshot, name: str, given: EncoderLike | None
+) -> bool:
+    """Compare an encoder's files with its recipe, and return whether they differ.
+
+    `given` replaces the encoder's recorded location.
+    """
+    folder, entry = snapshot.folder, snapshot.manifest.encoders[name]
     if given is None:
-        spec = EncoderSpec.from_location(entry.hint, cache, fetch=False)
+        spec = EncoderSpec.from_location(entry.hint, folder.path, fetch=False)
     else:
-        spec = EncoderSpec.parse_with_stored_args(entry.hint, cache, given)
+        spec = EncoderSpec.parse_with_stored_args(entry.hint, folder.path, given)
     if spec is None or spec.lacks_files(entry.hint):
         reason = "was a Python object" if "object" in entry.hint else "is not where it was"
+        if command := entry.hint.get("command"):
+            reason = f"belongs to a training run, and `latentcache {command}` checks it each time"
         result.unchecked.append(f"The encoder of {name}: it {reason}.")
-        return
-    current = spec.identity(entry.recipe.get("kind", "frames"), digests)
-    if changes := recipe_differences({key: entry.recipe.get(key) for key in current}, current):
-        result.problems.append(f"{name} is stale, as its encoder changed: {'; '.join(changes)}.")
-        return
+        return False
+    digests = DigestCache(encoder_files.known_digests(folder, name))
+    if changes := encoder_files.encoder_changes(spec, entry.recipe, digests):
+        result.problems.append(freshness.describe_stale_encoder(name, changes))
+        return True
+    if given is None:
+        with suppress(OSError):  # The cache may be read-only.
+            encoder_files.record_encoder_files(folder, name, spec, entry.recipe, digests.used)
     # Only running the canary can show whether the code still computes the same latents.
-    is_edited = spec.location(cache, digests).get("code") != entry.hint.get("code")
+    is_edited = spec.location(folder.path, digests).get("code") != entry.hint.get("code")
     what = "code" if spec.checkpoint else "code and weights"
     trust_flag = "" if spec.checkpoint else " --trust-code"
     result.unchecked.append(
         f"The {what} of {name}{', whose file has been edited' if is_edited else ''}: "
         f"`latentcache verify --reencode 1{trust_flag}` runs it."
     )
+    return False
 
 
 def _check_source(
-    result: Status, snapshot: Snapshot, path: Path, digests: DigestCache, *, progress: bool
-) -> None:
-    """Scan the dataset at `path`, and report how it differs from what was encoded."""
-    from latentcache.scan.freshness import source_changes
+    snapshot: Snapshot, path: Path, *, is_recorded: bool, progress: bool
+) -> SourceChanges:
+    """Find out how the dataset at `path` differs from what was encoded.
 
-    _log.info("The files of %s may have changed, so its episodes are scanned", path)
+    If it does not, and `path` is the one that the cache records, this is saved for the next check.
+    """
     folder, manifest = snapshot.folder, snapshot.manifest
+    if not path.exists():
+        return SourceChanges(unchecked=[f"The source: it is not at {path}. Give --source."])
+    if source_unchanged(folder, manifest, path):
+        return SourceChanges()
+    _log.info("The files of %s may have changed, so its episodes are scanned", path)
+    state, digests = SourceState.take(path), DigestCache(folder.read_note("digests"))
     try:
-        stale, unchecked = source_changes(folder, manifest, path, digests, progress=progress)
+        opened = reopen(manifest, path)
+        with closing(opened.source) as source:
+            diff = diff_source(folder, manifest, source, digests, progress=progress)
+            changes = freshness.describe_changes(diff, opened.stats)
+            repaired = freshness.repaired_episodes(diff)
     except CacheError:
         raise  # This is a fault of the cache, and must not be blamed on the source.
     except LatentCacheError as error:
-        stale, unchecked = [f"The source cannot be read. {error}"], []
-    result.problems += stale
-    result.unchecked += unchecked
+        return SourceChanges(unreadable=[f"The source cannot be read. {error}"])
+    if repaired:
+        which = text.episode_list(repaired, manifest.unit)
+        changes.gained.append(f"The source can now give {which}, which --skip-bad left out.")
+        changes.episodes |= repaired
+    if state and is_recorded and not changes.problems:
+        with suppress(OSError):  # The cache may be read-only.
+            state.after_scan(path, diff.scanner, clean=not changes.unchecked).save(folder, manifest)
+    return changes

@@ -5,14 +5,20 @@ import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, field
 from enum import Enum
-from pathlib import Path
 
 from latentcache._util import text
-from latentcache._util.hashing import ABSENT, DigestCache, digest
+from latentcache._util.hashing import DigestCache, digest
 from latentcache._util.paths import find_location
 from latentcache._util.progress import StatusCallback
 from latentcache._util.signals import terminable
-from latentcache.errors import CacheError, MismatchError, SourceError, explain_disk_errors, warn
+from latentcache.errors import (
+    CacheError,
+    EncoderError,
+    MismatchError,
+    SourceError,
+    explain_disk_errors,
+    warn,
+)
 from latentcache.layouts import Imported
 from latentcache.pipeline.encoder_client import EncoderClient
 from latentcache.pipeline.options import EncodeOptions
@@ -24,10 +30,11 @@ from latentcache.pipeline.result import BuildCounters, BuildResult, describe_los
 from latentcache.pipeline.worker.protocol import WorkResult
 from latentcache.pipeline.worker.writer import RowWriter
 from latentcache.scan.diff import SourceDiff, diff_source
+from latentcache.scan.encoder_files import record_encoder_files
 from latentcache.scan.location import SourceLocation
 from latentcache.scan.scanner import SourceChanged, describe_problems
 from latentcache.scan.selection import Selection
-from latentcache.scan.source_state import cached_results, record_source_state, source_state
+from latentcache.scan.source_state import SourceState, current_state, save_result, saved_results
 from latentcache.sources import Episode, Source
 from latentcache.store import jobs, parts
 from latentcache.store.directory import CacheDir
@@ -79,8 +86,8 @@ class Build:
     _report_progress: StatusCallback | None = None
     """Puts a line of progress on the job's record, where `status` finds it."""
     _work_rounds: int = field(default=0, init=False)
-    _source_state: tuple[str, set[Path]] | None = field(default=None, init=False)
-    """The state of the source's files from before the first scan."""
+    _source_state: SourceState | None = field(default=None, init=False)
+    """The state of the source's files from before the latest scan."""
 
     def run(self) -> BuildResult:
         with (
@@ -94,11 +101,11 @@ class Build:
             return self._build()
 
     def _build(self) -> BuildResult:
-        self._source_state = source_state(self.location.path)
         return self._cached_result() or self._run_rounds()
 
     def _run_rounds(self) -> BuildResult:
         for _ in range(_MOST_ROUNDS):
+            self._source_state = self._take_source_state()
             opened = self.location.open()
             with closing(source := opened.source):
                 _log.info("The source has %s.", text.count(len(source.episodes), source.unit))
@@ -110,6 +117,9 @@ class Build:
             f"Other jobs keep changing {self.folder.path}. Run the command again when they "
             "have finished. The work done is kept."
         )
+
+    def _take_source_state(self) -> SourceState | None:
+        return None if self.options.dry_run else SourceState.take(self.location.path)
 
     def _round(self, opened: Imported) -> BuildResult | Repeat:
         """Make a plan. Then run its tasks if it has any, and otherwise publish it."""
@@ -123,7 +133,7 @@ class Build:
             self._register_job()
             # Until the job was registered, `gc` was free to delete what the plan builds on.
             base = plan.diff.base
-            if self.folder.version_numbers()[-1:] != ([base.version] if base else []):
+            if self.folder.newest_number() != (base.version if base else 0):
                 return Repeat.BASE_OUTDATED
         if self.encoder and plan.binding and not self.encoder.register_canaries(plan.binding):
             return Repeat.CANARY_TAKEN
@@ -194,7 +204,7 @@ class Build:
             self.folder.write_note("digests", self._digest_cache.used)
             notes.clear()
             jobs.forget_interrupted(self.folder.path, self._name)
-        self._record_source_state(plan, manifest)
+        self._record_files(plan, manifest)
         return self._result(plan, manifest)
 
     def _diff(self, source: Source) -> SourceDiff:
@@ -303,28 +313,32 @@ class Build:
     def _partition_notes(self, plan: Plan) -> PartitionNotes:
         return PartitionNotes(self.folder, plan.diff.requested_streams, self.selection)
 
-    def _record_source_state(self, plan: Plan, manifest: Manifest) -> None:
-        """Record that the new version is up to date for as long as no file of the source changes.
-
-        The state was taken before the scan, so while the state holds, the scan's results hold too.
-        """
+    def _record_files(self, plan: Plan, manifest: Manifest) -> None:
+        """Record that the new version is up to date while none of its inputs is touched."""
+        if self.encoder and plan.binding and not (spec := self.encoder.request.spec).model:
+            recipe, known = plan.binding.encoder.recipe, self._digest_cache.used
+            with suppress(EncoderError, FileNotFoundError):  # They may have been deleted by now.
+                record_encoder_files(self.folder, self._name, spec, recipe, known)
+        if self._source_state is None:
+            return
         scanner, kept = plan.diff.scanner, {episode.number for episode in plan.episodes}
         has_problems = any(scan.problems for n, scan in scanner.scans.items() if n in kept)
-        if self._source_state is None or has_problems:
-            return
-        state, files = self._source_state
-        if all(file in files or found == ABSENT for file, found in scanner.signatures.items()):
+        # An episode that an earlier job skipped, and this one has not tried, may be repaired.
+        clean = not has_problems and len(manifest.skipped) == len(plan.bad)
+        state = self._source_state.after_scan(self.location.path, scanner, clean=clean)
+        state.save(self.folder, manifest)
+        # A command that warns must do so every time, so its result is not kept.
+        if not (plan.warnings or describe_losses(plan, dry_run=False)):
             idle = asdict(BuildCounters().result(plan, manifest, dry_run=False))
             idle |= {"published": False, "recipe_changes": [], "free_bytes": 0}
-            # A command that warns must do so every time, so its result is not kept.
-            warns = plan.warnings or describe_losses(plan, dry_run=False)
-            record_source_state(self.folder, manifest, state, {} if warns else {self._id: idle})
+            save_result(self.folder, manifest, state, self._id, idle)
 
     def _cached_result(self) -> BuildResult | None:
         """Return this command's last result, if source, cache and encoder are all unchanged."""
-        folder, state = self.folder, self._source_state
+        folder = self.folder
         base = None if self.options.dry_run or jobs.unfinished(folder.path) else folder.latest()
-        cached = state and base and cached_results(folder, base, state[0]).get(self._id)
+        state = base and current_state(folder, base, self.location.path)
+        cached = base and state and saved_results(folder, base, state).get(self._id)
         if not (base and cached):
             return None
         with suppress(CacheError), closing(self.location.open().source) as source:

@@ -35,6 +35,9 @@ class PartitionedBuild(Build):
         shared = {field.name: getattr(self, field.name) for field in fields(Build) if field.init}
         return Build(**shared)._run_rounds()
 
+    def _take_source_state(self) -> None:
+        """Leave this to the publisher, so that not every job lists the whole source."""
+
     def _episodes_to_scan(self, source: Source) -> tuple[list[Episode], bool]:
         return self.partition.pick(self.selection.pick(source.episodes)), True
 

@@ -80,6 +80,11 @@ class SourceDiff:
         name = stream.parent["stream"]
         return Problem(None, f"its rows in {name} are missing or out of date; encode that first")
 
+    def skip_inputs(self, number: int) -> dict[str, str | None]:
+        """Return what to record of a skipped episode, so that a later repair of it shows."""
+        cameras = (stream.camera for stream in self.requested_streams.values() if stream.camera)
+        return self.scanner.scans[number].digests(cameras)
+
     def departed(self) -> list[CachedEpisode]:
         """Return the cached episodes that the source does not have."""
         matched = {episode.uid for episode in self.matches.cached.values()}
@@ -165,12 +170,12 @@ def diff_source(
     numbers, names = {e.number for e in selected}, {e.name for e in expected}
     scanner.scan(e for e in source.episodes if e.number in numbers or e.name in names)
     diff = SourceDiff(folder, base, source, scanner, cached, streams, inputs, numbers, requested)
-    diff.matches = _match(diff)
+    diff.matches = match_episodes(diff)
     all_found = all(episode.uid in diff.matches.by_content for episode in expected)
     if not all_found and len(scanner.scans) < len(source.episodes):
         # The missing episodes may have been renumbered, and so lie outside the selection.
         scanner.scan(source.episodes)
-        diff.matches = _match(diff)
+        diff.matches = match_episodes(diff)
     for stream in requested.values():
         if stream.parent:
             _inherit_inputs(diff, stream.parent["stream"])
@@ -197,7 +202,7 @@ class _MatchKeys(NamedTuple):
     """The input digest for each stream that reads a camera."""
 
 
-def _match(diff: SourceDiff) -> Matches:
+def match_episodes(diff: SourceDiff) -> Matches:
     """Match the scanned episodes with the cached ones, by the strongest evidence first."""
     camera_streams = sorted(name for name, stream in diff.streams.items() if stream.camera)
     old: dict[CachedEpisode, _MatchKeys] = {}

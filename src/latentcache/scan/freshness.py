@@ -1,20 +1,58 @@
 """Finds out how a cache's source has changed since a version was published."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from latentcache._util import text
 from latentcache._util.hashing import DigestCache
+from latentcache._util.types import Array, Json
 from latentcache.errors import SourceError
 from latentcache.scan.diff import SourceDiff, diff_source
 from latentcache.scan.location import reopen
-from latentcache.scan.scanner import Problem, SourceScanner, describe_input, describe_problems
+from latentcache.scan.scanner import (
+    Problem,
+    SourceScanner,
+    decode,
+    describe_input,
+    describe_problems,
+)
 from latentcache.sources import Episode, Source
 from latentcache.sources.hub import undownloaded
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest
-from latentcache.store.snapshot import StoredKey
+from latentcache.store.snapshot import Snapshot, StoredKey
+
+
+@dataclass
+class SourceChanges:
+    """How a source differs from a version of its cache. Each list holds whole sentences."""
+
+    stale: list[str] = field(default_factory=list)
+    """What the cache holds that the source no longer gives."""
+    gained: list[str] = field(default_factory=list)
+    """What the source has that the cache should hold too."""
+    unreadable: list[str] = field(default_factory=list)
+    """What could not be compared, although its files are there, as when they are locked."""
+    unchecked: list[str] = field(default_factory=list)
+    """What could not be compared, because its files are absent."""
+    gone: set[int] = field(default_factory=set)
+    """The numbers of the cached episodes that the source has lost."""
+    episodes: set[int] = field(default_factory=set)
+    """The source's numbers of all episodes that the cache should hold."""
+    is_partial: bool = False
+    """Whether some episodes whose files were touched have not been read."""
+
+    @property
+    def problems(self) -> list[str]:
+        return [*self.stale, *self.unreadable, *self.gained]
+
+    @property
+    def needs_encoding(self) -> bool:
+        """Whether anything has happened besides the loss of episodes, which takes one sentence."""
+        return len(self.stale) + len(self.gained) > bool(self.gone)
 
 
 @contextmanager
@@ -36,38 +74,92 @@ def source_changes(
     opened = reopen(manifest, path)
     with closing(opened.source) as source:
         diff = diff_source(folder, manifest, source, digest_cache, progress=progress)
+    changes = describe_changes(diff, opened.stats)
+    return changes.problems, changes.unchecked
 
+
+def describe_changes(diff: SourceDiff, stats: Mapping[str, Json]) -> SourceChanges:
+    """Describe the differences that a diff shows. `stats` are those of an imported source."""
+    assert diff.base
+    folder, manifest, source = diff.folder, diff.base, diff.source
     unit, scans = source.unit, diff.scanner.scans
     stale = [f"The source differs in {line}." for line in text.by_reason(_changes(diff), unit)]
-    problems = {n: list(dict.fromkeys(scans[n].problems.values())) for n in diff.matches.cached}
-    faulty = {n: [p for p in found if not p.missing] for n, found in problems.items()}
-    stale += [f"The source is faulty in {line}." for line in describe_problems(faulty, unit)]
+    scanned = diff.matches.cached.keys() & scans.keys()
+    problems = {n: list(dict.fromkeys(scans[n].problems.values())) for n in scanned}
+
+    def faults(is_meant: Callable[[Problem], object]) -> list[str]:
+        meant = {number: list(filter(is_meant, found)) for number, found in problems.items()}
+        return [f"The source is faulty in {line}." for line in describe_problems(meant, unit)]
+
+    stale += faults(lambda problem: not problem.inconclusive)
+    unreadable = faults(lambda problem: problem.inconclusive and not problem.missing)
 
     left_out = {*folder.unselected_names(manifest), *(skip["name"] for skip in manifest.skipped)}
-    only_on_hub, cached_names = undownloaded(path), {episode.name for episode in diff.cached}
+    only_on_hub, cached_names = undownloaded(source.path), {e.name for e in diff.cached}
     uncached = [episode for episode in source.episodes if episode.number not in diff.matches.cached]
     uncached += [episode for episode in only_on_hub if episode.name not in cached_names]
-    if new := [episode.number for episode in uncached if episode.name not in left_out]:
-        stale.append(f"The source has gained {text.episode_list(new, unit)}.")
+    new = [episode.number for episode in uncached if episode.name not in left_out]
+    gained = [f"The source has gained {text.episode_list(new, unit)}."] if new else []
     not_here = {episode.number for episode in only_on_hub if episode.name in cached_names}
     if gone := {episode.number for episode in diff.departed() if not episode.departed} - not_here:
         stale.append(f"The source no longer has {text.episode_list(gone, unit)}.")
     if source.fps != manifest.source["fps"]:
         stale.append(f"The source's frame rate changed to {source.fps}.")
     for name, stream in manifest.streams.items():
-        if opened.stats.get(name) != stream.stats:
+        if stats.get(name) != stream.stats:
             stale.append(f"The source's statistics of {name} changed.")
 
     absent = {n: [p for p in found if p.missing] for n, found in problems.items()}
     absent |= {n: [Problem(None, "its file has not been fetched")] for n in not_here}
-    return stale, [f"The source's {line}." for line in describe_problems(absent, unit)]
+    unchecked = [f"The source's {line}." for line in describe_problems(absent, unit)]
+    return SourceChanges(stale, gained, unreadable, unchecked, gone, {*diff.matches.cached, *new})
+
+
+def repaired_episodes(diff: SourceDiff) -> set[int]:
+    """Scan the episodes that `--skip-bad` left out, and return those that have been repaired."""
+    skips = diff.base.skipped if diff.base else []
+    episodes = {episode.name: episode for episode in diff.source.episodes}
+    skips = [skip for skip in skips if skip["name"] in episodes]
+    diff.scanner.scan(dict.fromkeys(episodes[skip["name"]] for skip in skips))
+    return {episodes[s["name"]].number for s in skips if _is_repaired(diff, episodes[s["name"]], s)}
+
+
+def _is_repaired(diff: SourceDiff, episode: Episode, skip: Json) -> bool:
+    """Return whether a skipped episode can be read, and is not what failed when it was encoded."""
+    streams = (stream for stream in diff.streams.values() if stream.encoder == skip["encoder"])
+    cameras = {stream.camera for stream in streams if stream.camera}
+    found = diff.scanner.scans[episode.number].digests(cameras)
+    if None in found.values():
+        return False
+    if "inputs" in skip:
+        return any(skip["inputs"].get(name, now) != now for name, now in found.items())
+    # latentcache 0.1 recorded no inputs, so only decoding shows whether the fault is still there.
+    try:
+        counts = [sum(map(len, decode(diff.source, episode, camera))) for camera in cameras]
+    except SourceError:
+        return False
+    is_whole = diff.source.unit == "sample" or set(counts) <= {episode.length}
+    return is_whole and not re.search("NaN or infinity|encode that first", skip["reason"])
+
+
+def describe_departed(snapshot: Snapshot, positions: Array) -> list[str]:
+    """Return a sentence on those of these episodes that have left the source, if there are any."""
+    if not len(departed := positions[snapshot.table["departed"][positions]]):
+        return []
+    which = text.some_episodes(snapshot.numbers[departed].tolist(), snapshot.manifest.unit)
+    return [f"The cache serves {which}, which the source no longer has, until you pass --prune."]
+
+
+def describe_stale_encoder(name: str, differences: Sequence[str]) -> str:
+    return f"{name} is stale, as its encoder changed: {'; '.join(differences)}."
 
 
 def _changes(diff: SourceDiff) -> dict[int, str]:
     """Say what has changed in each cached episode, by the source's episode number."""
     changed: dict[int, list[str]] = {}
-    for number, cached in diff.matches.cached.items():
-        scan = diff.scanner.scans[number]
+    for number, scan in diff.scanner.scans.items():
+        if (cached := diff.matches.cached.get(number)) is None:
+            continue
         for name, stream in diff.streams.items():
             old = diff.inputs[name].get(cached.uid)
             if old and not scan.gives(stream, old) and not scan.problem(stream):

@@ -1,6 +1,8 @@
 """Scans a source: computes a digest of every input, or finds out what is wrong with it."""
 
+import math
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -13,9 +15,12 @@ from latentcache._util import text
 from latentcache._util.hashing import (
     ABSENT,
     DigestCache,
+    FileState,
     Hasher,
     array_bytes,
     digest,
+    file_states,
+    signature_of,
     stat_signature,
 )
 from latentcache._util.kinds import Reads
@@ -112,6 +117,11 @@ class EpisodeScan:
             return self.problems.get(stream.camera)
         return rest if isinstance(rest := self._input_besides_frames(stream), Problem) else None
 
+    def digests(self, cameras: Iterable[str]) -> dict[str, str | None]:
+        """Return the digest of each camera, and under "" `content`. Unreadable ones are None."""
+        found = {camera: frames_info.digest for camera, frames_info in self.cameras.items()}
+        return {"": self.content} | {camera: found.get(camera) for camera in cameras}
+
     def visible_labels(self, reads: Reads) -> Json:
         """Return those of a sample's labels that the encoder is given."""
         sample = parse_labels(self.labels)
@@ -133,7 +143,7 @@ class EpisodeScan:
 class SourceScanner:
     """Scans the episodes of an open source, each at most once, and keeps the results.
 
-    A digest is taken from `digest_cache` if the files behind it still have the same stat signature.
+    A digest is taken from `digest_cache` if the files behind it are still in the same state.
     """
 
     def __init__(
@@ -150,12 +160,15 @@ class SourceScanner:
         self.id = os.urandom(8).hex()
         self.scans: dict[int, EpisodeScan] = {}
         """The episodes that have been scanned, in the order of their numbers."""
+        self.states: dict[Path, FileState] = {}
+        """Each file's state from before its first read, so that any later write shows."""
         self.signatures: dict[Path, str] = {}
-        """Each file's stat signature from before its first read, so that any later write shows."""
+        """The stat signature of each of those states, for workers and partitions to compare."""
         self._digest_cache, self._progress = digest_cache, progress
 
-    def scan(self, episodes: Iterable[Episode]) -> None:
-        """Scan those of `episodes` that have not been scanned yet, and add them to `found`."""
+    def scan(self, episodes: Iterable[Episode], *, seconds: float = math.inf) -> None:
+        """Scan those of `episodes` that are not in `scans` yet, or as many as fit in `seconds`."""
+        deadline = time.monotonic() + seconds
         new = [episode for episode in episodes if episode.number not in self.scans]
         reader = ParallelReader(new, self._scan, frames=lambda e: e.length, threads=self.threads)
         with (
@@ -165,6 +178,8 @@ class SourceScanner:
             for scan in scans:
                 self.scans[scan.episode.number] = scan
                 advance(1)
+                if time.monotonic() > deadline:
+                    break
         self.scans = dict(sorted(self.scans.items()))
 
     def frames_info(self, episode: Episode, camera: str) -> FramesInfo | Problem:
@@ -218,17 +233,16 @@ class SourceScanner:
                 files, selector = self.source.locate(episode, camera)
                 for file in files:
                     if file not in self.signatures:
-                        # If two threads get here at once, the earlier signature must stay.
-                        self.signatures.setdefault(file, stat_signature([file]))
-                    if self.signatures[file] == ABSENT:
+                        # If two threads get here at once, the earlier state must stay.
+                        state = self.states.setdefault(file, file_states([file])[0])
+                        self.signatures[file] = signature_of([state])
+                    if self.states[file] == ABSENT:
                         path = self.source.path
                         where = os.path.relpath(file, path.parent if path.is_file() else path)
                         kind = "a file" if camera else "a data file"
                         return Problem(camera, f"{kind} is missing", where, inconclusive=True)
-                signatures = "".join(self.signatures[file] for file in files)
-                return self._digest_cache.get_or_compute(
-                    signatures, (camera is None, selector), compute
-                )
+                states, what = [self.states[file] for file in files], (camera is None, selector)
+                return self._digest_cache.get_or_compute(states, what, compute)
         except SourceError as error:
             return Problem(camera, str(error), inconclusive=isinstance(error, Unverifiable))
 
@@ -281,6 +295,12 @@ def group_problems(problems: Mapping[int, Sequence[Problem]]) -> list[tuple[list
     return grouped
 
 
+def decode(source: Source, episode: Episode, camera: str) -> Iterator[Array]:
+    """Yield a camera's frames. What the source raises, and nothing else, is blamed on the data."""
+    with explain_read_errors():
+        yield from source.frames(episode, camera)
+
+
 def read_frames(
     scanner: SourceScanner,
     episode: Episode,
@@ -294,15 +314,14 @@ def read_frames(
     count has proved right and the files unchanged, so that a bad episode never completes a block.
     """
     held_back, count = [], 0
-    with explain_read_errors():
-        for frames in scanner.source.frames(episode, camera):
-            first, stop = np.searchsorted(wanted, (count, count + len(frames)))
-            kept = frames if stop - first == len(frames) else frames[wanted[first:stop] - count]
-            count += len(frames)
-            if first < stop < len(wanted):
-                yield prepare(kept)
-            elif first < stop:
-                held_back.append(prepare(kept))
+    for frames in decode(scanner.source, episode, camera):
+        first, stop = np.searchsorted(wanted, (count, count + len(frames)))
+        kept = frames if stop - first == len(frames) else frames[wanted[first:stop] - count]
+        count += len(frames)
+        if first < stop < len(wanted):
+            yield prepare(kept)
+        elif first < stop:
+            held_back.append(prepare(kept))
     if count != episode.length:
         raise count_mismatch(count, episode.length)
     scanner.require_unchanged(episode, camera)

@@ -135,8 +135,9 @@ def _build(
         **contents.options,
     )
     request = Request.parse(contents.model, given)
-    if any(map(decoder.decodes, contents.cameras)):  # The decoder is then part of the recipe.
-        request = replace(request, spec=replace(request.spec, args={"decoder": decoder.backend}))
+    # If it decodes any of the cameras, the decoder is part of the recipe.
+    args = {"decoder": decoder.backend} if any(map(decoder.decodes, contents.cameras)) else {}
+    request = replace(request, spec=replace(request.spec, args=args, command="lerobot-train"))
     found = locate(decoder.root, folder, request)
 
     def open_dataset() -> Imported:

@@ -1,21 +1,25 @@
 """Reads a task's input and prepares it for the encoder, on the CPU."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from latentcache._util.types import Array
+from latentcache._util.user_code import explain_failure
 from latentcache.encoders.base import Encoder
 from latentcache.encoders.kinds import PreparedSample, SampleEncoder
 from latentcache.encoders.preprocess import prepare_variants
 from latentcache.pipeline.plan import Task, TaskInputs
-from latentcache.scan.scanner import read_frames
-from latentcache.sources.base import PIECE_BYTES, explain_read_errors
+from latentcache.scan.scanner import decode, read_frames
+from latentcache.sources.base import PIECE_BYTES
 
 Items = Array | Sequence[Any]
 """Some of a task's input: an array of frames or rows, or a list of texts or samples."""
+_NOT_THE_DATA = (
+    "The frames were decoded, so the dataset is not at fault. Try another --size or "
+    "--interpolation, or report this."
+)
 
 
 class InputChunk(NamedTuple):
@@ -35,10 +39,15 @@ class InputChunk(NamedTuple):
 def read_items(inputs: TaskInputs, task: Task, encoder: Encoder) -> Iterator[Items]:
     """Yield a task's items in order, a few at a time. A bad episode raises `SourceError`."""
     stream, scanner = task.stream, inputs.scanner
-    prepare = partial(encoder.prepare, reads=stream.reads)
-    if encoder.settings.variants:
-        # The input's digest is the seed, so that two blocks of one input stay interchangeable.
-        prepare = partial(prepare_variants, seed=task.input, settings=encoder.settings)
+
+    def prepare(frames: Array) -> Array:
+        doing = f"Preparing the frames of {scanner.source.unit} {task.episode.number}"
+        with explain_failure(doing, remedy=_NOT_THE_DATA):
+            if not encoder.settings.variants:
+                return encoder.prepare(frames, stream.reads)
+            # The input's digest is the seed, so that two blocks of one input stay interchangeable.
+            return prepare_variants(frames, task.input, encoder.settings)
+
     if stream.kind == "texts":
         yield [task.text]
     elif stream.parent:
@@ -46,8 +55,7 @@ def read_items(inputs: TaskInputs, task: Task, encoder: Encoder) -> Iterator[Ite
         step = max(1, PIECE_BYTES // rows[:1].nbytes)
         yield from (rows[at : at + step].astype(np.float32) for at in range(0, len(rows), step))
     elif isinstance(encoder, SampleEncoder):
-        with explain_read_errors():
-            images = [prepare(one)[0] for one in scanner.source.frames(task.episode, stream.input)]
+        images = [prepare(one)[0] for one in decode(scanner.source, task.episode, stream.input)]
         scanner.require_unchanged(task.episode, stream.input)
         yield [encoder.sample(images, task.labels or {})]
     else:
