@@ -36,6 +36,7 @@ from latentcache.scan.scanner import SourceChanged, describe_problems
 from latentcache.scan.selection import Selection
 from latentcache.scan.source_state import SourceState, current_state, save_result, saved_results
 from latentcache.sources import Episode, Source
+from latentcache.sources.base import traits_of
 from latentcache.store import jobs, parts
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest
@@ -192,6 +193,8 @@ class Build:
         """Publish a plan that has no tasks left."""
         about = {"args": self.location.args, "unit": opened.source.unit, "hub": self.location.hub}
         about |= {"latents": list(opened.latents)} if opened.latents else {}
+        dimensions = traits_of(opened.source).dimensions
+        about["dimensions"] = {column: list(names) for column, names in dimensions.items()}
         try:
             manifest = publish(plan, about)
         except FileNotFoundError:

@@ -26,7 +26,7 @@ _checked: weakref.WeakSet[Snapshot] = weakref.WeakSet()
 def warn_if_stale(snapshot: Snapshot, positions: Array) -> None:
     """Warn if a version's source or encoders have changed, or if these episodes left the source.
 
-    The files are examined only in the first call for a snapshot.
+    The files are examined only in the first call for a snapshot, and never without `verify`.
     """
     message = None
     with _ignoring_failure("The cache"):
@@ -40,7 +40,7 @@ def _find_staleness(snapshot: Snapshot, positions: Array) -> str | None:
     folder, manifest = snapshot.folder, snapshot.manifest
     source = find_location(manifest.source, folder.path)
     changes, replaced = SourceChanges(), {}
-    if snapshot not in _checked:
+    if snapshot.verify and snapshot not in _checked:
         _checked.add(snapshot)
         with _ignoring_failure("The source"):
             changes = quick_source_changes(snapshot, source) if source.exists() else changes
