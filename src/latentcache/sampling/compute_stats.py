@@ -71,8 +71,9 @@ def stats_of(values: Values, method: Method, snapshot: Snapshot) -> Stats:
     if not (note := snapshot.folder.read_note(name)):
         _log.info("Computing the %s statistics of %s", method, values.label)
         note = _compute(values, method)
-        with suppress(OSError):
-            snapshot.folder.write_note(name, note)
+        if snapshot.verify:  # Unchecked rows may be damaged, and a note would outlast a repair.
+            with suppress(OSError):
+                snapshot.folder.write_note(name, note)
     return _from_note(note, values)
 
 

@@ -18,6 +18,8 @@ Join = Literal["views", "concat"]
 Rows = Mapping[str, Any]
 """For each key, an array or a tensor `[..., *row shape]`. All have one type and the same `...`."""
 
+_WIDER_THAN_FLOAT32 = ("float64", "int32", "int64", "uint32", "uint64")
+
 
 @dataclass(frozen=True, kw_only=True)
 class RowBuilder:
@@ -134,6 +136,15 @@ class RowBuilder:
             else:
                 runs.append([part, dim, dim + 1])
         return runs
+
+
+def common_dtype(dtypes: set[str], has_arithmetic: bool) -> str:
+    """Return a type that holds the values of all these types, and any results of arithmetic."""
+    if len(dtypes) == 1 and not has_arithmetic:
+        return next(iter(dtypes))
+    if has_arithmetic or any("float" in dtype for dtype in dtypes):
+        return "float64" if dtypes.intersection(_WIDER_THAN_FLOAT32) else "float32"
+    return np.result_type(*dtypes).name
 
 
 def _concatenate(parts: Sequence[Any], axis: int) -> Any:

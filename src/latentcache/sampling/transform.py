@@ -18,11 +18,10 @@ from latentcache.errors import UsageError
 from latentcache.sampling.backend import AnyArray, Backend, BatchEntries, SampleIndices, Take
 from latentcache.sampling.fields import RowField, Window
 from latentcache.sampling.noise import noise_seeds, normal_noise
-from latentcache.sampling.row_builder import RowBuilder, Rows
+from latentcache.sampling.row_builder import RowBuilder, Rows, common_dtype
 from latentcache.sampling.row_store import RowStore
 from latentcache.sampling.stats import Stats, map_stats
 
-_WIDER_THAN_FLOAT32 = ("float64", "int32", "int64", "uint32", "uint64")
 _FLOAT16_MAX = 65504
 _SMALL_SAMPLE_BYTES = 256
 """A field with at most this many bytes in a sample is made for a whole group of batches at once."""
@@ -69,7 +68,7 @@ class FieldTransform:
         self.stats = stats and self._fit_stats(stats)
         self._has_arithmetic = bool(stats or reference or views[0].logvar)
         stores = [*(view.store for view in views), *reference]
-        self.row_dtype = _common_dtype({store.spec.dtype for store in stores}, self._has_arithmetic)
+        self.row_dtype = common_dtype({store.spec.dtype for store in stores}, self._has_arithmetic)
         """The type in which the keys' rows are joined and computed with."""
         self._is_float = "float" in self.row_dtype
 
@@ -195,10 +194,8 @@ class FieldTransform:
         take = backend.plan_rows(store, indices, offsets)
         if not logvar:
             return take
-        take_logvar, dtype = (
-            backend.plan_rows(logvar, indices, offsets),
-            self._compute_dtype(backend),
-        )
+        take_logvar = backend.plan_rows(logvar, indices, offsets)
+        dtype = self._compute_dtype(backend)
         seeds = noise_seeds(store.stored, indices, offsets)
 
         def draw(start: int, stop: int, _: None) -> AnyArray:
@@ -314,15 +311,6 @@ class FieldTransform:
         if self.builder.join is None and not getattr(self.field, "block", None):
             return stats
         return map_stats(lambda a: np.resize(np.broadcast_to(a, fitting[0]), self._shape), stats)
-
-
-def _common_dtype(dtypes: set[str], has_arithmetic: bool) -> str:
-    """Return a type that holds the values of all these types, and any results of arithmetic."""
-    if len(dtypes) == 1 and not has_arithmetic:
-        return next(iter(dtypes))
-    if has_arithmetic or any("float" in dtype for dtype in dtypes):
-        return "float64" if dtypes.intersection(_WIDER_THAN_FLOAT32) else "float32"
-    return np.result_type(*dtypes).name
 
 
 def _nonfinite_rows(store: RowStore, dims: list[int] | None) -> tuple[Array, Array]:
