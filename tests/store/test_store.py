@@ -77,7 +77,7 @@ def test_drop_removes_one_encoder_and_gc_its_files(dataset, cache):
     assert encode(dataset, cache, lambda x: blocks(x) / 2, name="a").encoded == 4
 
 
-def test_an_append_never_rewrites_a_full_shard(tmp_path, cache, monkeypatch):
+def test_an_append_leaves_the_earlier_shards_as_they_are(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(parts, "SHARD_BYTES", 12 * 384)
     source, made = tmp_path / "data.h5", episodes(*[6] * 6)
 
@@ -90,9 +90,9 @@ def test_an_append_never_rewrites_a_full_shard(tmp_path, cache, monkeypatch):
 
     assert [[shard["rows"] for shard in each] for each in (before, after)] == [
         [12, 12, 6],
-        [12] * 3,
+        [12, 12, 6, 6],
     ]
-    assert after[:2] == before[:2]
+    assert after[:3] == before
     assert stamps(cache, "blocks/pixels") == expected_stamps(made)
     assert not list(cache.glob("parts/*/*.safetensors"))
 
@@ -137,7 +137,8 @@ def test_a_truncated_shard_is_refused_and_a_rerun_restores_it(damage, dataset, c
     assert stamps(cache) == expected_stamps(MADE) and lc.verify(cache).ok
 
 
-def test_a_flipped_bit_is_found_and_never_repacked_as_sound(dataset, cache):
+def test_a_flipped_bit_is_found_and_never_repacked_as_sound(dataset, cache, monkeypatch):
+    monkeypatch.setattr(parts.BlockCatalog, "_shards_to_merge", lambda self: self._stream.shards)
     encode(dataset, cache, episodes="0:3")
     shard = largest_shard(cache)
     flip_byte(shard, 4096 + 6 * 384)

@@ -6,6 +6,7 @@ are in the folder `parts/LINEAGE/`.
 
 import json
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
@@ -24,6 +25,10 @@ from latentcache.store.tensorfile import TensorFile
 
 SHARD_BYTES = 1 << 30
 """A shard is full once its rows take this many bytes. A block is never split between shards."""
+MERGE_COUNT = 32
+"""Once a stream has this many small shards of similar size, its next append merges them."""
+_SMALL_BYTES = 32 << 20
+"""Only smaller shards are merged, so that one merge copies at most about a full shard."""
 _OWNER_FILE = "label.json"
 _log = logging.getLogger(__name__)
 
@@ -119,8 +124,8 @@ class BlockCatalog:
         self._blocks.update({block.input: _LocatedBlock(file, block) for block in receipt})
 
     def repack_bytes(self) -> int:
-        """Return the size of the shards that are not full, which are copied if the stream grows."""
-        return sum(shard.nbytes for shard in self._stream.shards if shard.nbytes < SHARD_BYTES)
+        """Return the size of the small shards that are merged if the stream grows."""
+        return sum(shard.nbytes for shard in self._shards_to_merge())
 
     def publish(self, inputs: Mapping[int, str]) -> Stream:
         """Put the episodes' blocks into shards, and return the stream's entry for the manifest.
@@ -158,22 +163,29 @@ class BlockCatalog:
         """Return the wanted inputs whose blocks need a new shard.
 
         A block needs one if it is in a part, or in a shard with more than half of its rows unused.
-        If the stream gains blocks, the blocks in a shard that is not full need one too.
+        If the stream gains blocks, so do the blocks of the shards that are due to be merged.
         """
         used_rows: Counter[Path] = Counter()
         for digest in wanted:
             used_rows[self._blocks[digest].file.path] += self._blocks[digest].block.rows
-        is_growing = not used_rows.keys() <= self._shard_paths
-        row_bytes = shards.row_bytes(self._stream.tensors)
-
-        def is_kept(path: Path) -> bool:
-            rows = self._row_counts[path]
-            if path not in self._shard_paths or 2 * used_rows[path] < rows:
-                return False
-            return rows * row_bytes >= SHARD_BYTES or not is_growing
-
-        kept = set(filter(is_kept, used_rows))
+        kept = {path for path, rows in used_rows.items() if 2 * rows >= self._row_counts[path]}
+        kept &= self._shard_paths
+        if not used_rows.keys() <= self._shard_paths:
+            lineage = self._stream.lineage
+            kept -= {self._folder.shard_path(lineage, s.digest) for s in self._shards_to_merge()}
         return [digest for digest in wanted if self._blocks[digest].file.path not in kept]
+
+    def _shards_to_merge(self) -> list[Shard]:
+        """Return the small shards of each size class that has `MERGE_COUNT` or more.
+
+        Each class spans a factor of `MERGE_COUNT` in size, so a merge moves its rows to a higher
+        class. A row is therefore copied only a few times, however many appends follow.
+        """
+        classes: dict[int, list[Shard]] = {}
+        for shard in self._stream.shards:
+            if shard.nbytes < min(_SMALL_BYTES, SHARD_BYTES):
+                classes.setdefault(int(math.log(shard.nbytes + 1, MERGE_COUNT)), []).append(shard)
+        return [shard for alike in classes.values() if len(alike) >= MERGE_COUNT for shard in alike]
 
     def _group_into_shards(self, inputs: list[str]) -> Iterator[list[str]]:
         """Divide input digests into groups whose blocks fill a shard. The last may be smaller."""
@@ -207,10 +219,7 @@ class BlockCatalog:
                 if file.path not in self._shard_paths:
                     file.path.unlink(missing_ok=True)
                     raise FileNotFoundError(file.path) from None
-                raise CacheError(
-                    f"{file.path} is damaged: a checksum fails. Copy it again, or mend it with "
-                    "`latentcache verify --repair`."
-                ) from None
+                raise self._folder.damaged(file.path, "a checksum fails") from None
         packed = writer.finish()
         self._register(TensorFile(packed))
         self._packed_inputs.update(group)

@@ -6,7 +6,6 @@ table. The methods here take positions unless they say otherwise.
 """
 
 import re
-import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -287,8 +286,7 @@ class StoredKey:
         path = folder.shard_path(self.stream.lineage, self.stream.shards[shard].digest)
         return CacheError(
             f"{path} is damaged: {self.key} {problem}. Copy that file again, or run "
-            f"`latentcache verify {shlex.quote(str(folder.path))} --repair`. Then open the cache "
-            "again."
+            f"`{folder.repair_command}`. Then open the cache again."
         )
 
     def _checksum_error(self, lines: Array) -> CacheError:
