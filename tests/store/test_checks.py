@@ -18,7 +18,7 @@ from support import DATA, blocks, encode, export, first_and_last, gather, head, 
 
 LENGTHS = (5, 8, 6, 7)
 LATENTS = {"z": lc.Window("latents")}
-REFUSAL = r"latents fails its checksum in episode 2\..*latentcache verify .* --repair"
+REFUSAL = r"latents fails its checksum in episode 2\..*latentcache verify --repair"
 
 
 @pytest.fixture(autouse=True)

@@ -76,5 +76,6 @@ def _skipped(plan: Plan) -> list[Json]:
     ]
     for number, problems in plan.bad.items():
         name, reason = diff.scanner.scans[number].episode.name, "; ".join(map(str, problems))
-        skips.append({"episode": number, "name": name, "encoder": encoder, "reason": reason})
+        skip = {"episode": number, "name": name, "encoder": encoder, "reason": reason}
+        skips.append(skip | {"inputs": diff.skip_inputs(number)})
     return sorted(skips, key=lambda skip: (skip["episode"], skip["encoder"] or ""))
