@@ -15,7 +15,7 @@ lacks. Child processes see no simulated device.
 
 import re
 import threading
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partialmethod
 from unittest import mock
@@ -149,6 +149,8 @@ class Machine(TorchFunctionMode):
         own += ["default_stream", "current_stream", "set_stream"]
         return {name: getattr(self, name) for name in own} | {
             "is_available": lambda: True,
+            "is_initialized": lambda: bool(self.contexts),
+            "empty_cache": lambda: None,
             "is_bf16_supported": lambda **_: True,
             "is_current_stream_capturing": lambda: False,
             "device_count": lambda: self.gpus,
@@ -278,12 +280,15 @@ def simulate(gpus=1):
         with machine:
             run(thread)
 
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(torch.cuda, **machine.replacements()))
-        stack.enter_context(mock.patch.object(torch, "Generator", _Generator))
-        stack.enter_context(mock.patch.object(Tensor, "record_stream", _record_stream))
-        stack.enter_context(mock.patch.object(threading.Thread, "run", run_in_machine))
-        yield stack.enter_context(machine)
+    with (
+        mock.patch.multiple(torch.cuda, **machine.replacements()),
+        mock.patch.object(torch, "Generator", _Generator),
+        mock.patch.object(Tensor, "record_stream", _record_stream),
+        mock.patch.object(torch.backends.cudnn, "is_acceptable", lambda _: False),
+        mock.patch.object(threading.Thread, "run", run_in_machine),
+        machine,
+    ):
+        yield machine
 
 
 def _record_stream(tensor, stream):

@@ -107,6 +107,7 @@ def test_sigterm_commits_finished_work_and_status_shows_progress(
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
+@pytest.mark.cuda
 def test_every_visible_gpu_gets_a_worker_by_default(source, cache, monkeypatch):
     """With a stand-in for the cards, and no child started."""
     started = []

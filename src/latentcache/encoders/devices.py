@@ -1,4 +1,4 @@
-"""Chooses a torch device, and selects exact or fast kernels on it."""
+"""Chooses a torch device, selects exact or fast kernels on it, and frees its memory."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -7,20 +7,30 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from latentcache.errors import UsageError
+from latentcache.errors import UsageError, warn
 
 Device = str | torch.device
 """A device, its name, or "auto"."""
+_OUT_OF_MEMORY = "out of memory", "_STATUS_ALLOC_FAILED", "Invalid buffer size"
+"""Words in the plain `RuntimeError` of MPS, or of CUDA's driver, cuBLAS or cuDNN."""
 
 
 def pick_device(wanted: Device) -> torch.device:
     """Return the device, or raise `UsageError` if it does not work.
 
-    "auto" takes the first available of CUDA, MPS and the CPU.
+    "auto" takes the first available of CUDA, MPS and the CPU. It warns if the machine has a GPU
+    that torch cannot use.
     """
     if wanted == "auto":
         if torch.cuda.is_available():
             return torch.device("cuda")
+        if torch.cuda.device_count():  # This counts GPUs without starting CUDA.
+            warn(
+                f"This machine has a GPU that torch {torch.__version__} cannot use, so the device "
+                f"is cpu. Its driver is probably too old for CUDA {torch.version.cuda}. Update the "
+                "driver, or install a torch for the CUDA version that `nvidia-smi` shows. To use "
+                "the CPU without this warning, give cpu as the device."
+            )
         return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
     try:
         device = torch.device(wanted)
@@ -34,29 +44,62 @@ def pick_device(wanted: Device) -> torch.device:
     return device
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Tell whether torch raised an error because a device had too little memory."""
+    return isinstance(error, torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
+    )
+
+
+def release_memory(device: torch.device) -> None:
+    """Give back the memory that torch keeps on a device for later tensors."""
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+
+
 @contextmanager
 def without_tf32(device: torch.device) -> Iterator[None]:
-    """Turn TF32 off within the block.
+    """Turn TF32 off within the block, for matrix products, convolutions and recurrent layers.
 
     With it, CUDA rounds the inputs of float32 products to 10 bits, so latents would depend on
     the GPU.
+
+    torch 2.9 added the flags `fp32_precision` beside the older ones, and reading an older flag
+    raises an error while the two kinds disagree. Models read both kinds, so this sets both.
     """
-    backends: Any = torch.backends
-    exact: str | bool
-    # From torch 2.9 on, reading `allow_tf32` is an error once a program has set `fp32_precision`.
-    if torch.__version__ >= "2.9":
-        convolutions, setting, exact = backends.cudnn.conv, "fp32_precision", "ieee"
-    else:
-        convolutions, setting, exact = backends.cudnn, "allow_tf32", False
-    switches = [backends.cuda.matmul, convolutions] if device.type == "cuda" else []
-    previous = [getattr(switch, setting) for switch in switches]
-    for switch in switches:
-        setattr(switch, setting, exact)
+    if device.type != "cuda":
+        yield
+        return
+    cudnn, holders = torch.backends.cudnn, _precision_holders()
+    precisions = [holder.fp32_precision for holder in holders]
+    for holder in holders:
+        holder.fp32_precision = "ieee"
+    matmul_precision = torch.get_float32_matmul_precision()
+    try:
+        cudnn_allows_tf32 = cudnn.allow_tf32
+    except RuntimeError:  # It disagrees with "ieee".
+        cudnn_allows_tf32 = True
+    torch.set_float32_matmul_precision("highest")
+    cudnn.allow_tf32 = False
     try:
         yield
     finally:
-        for switch, precision in zip(switches, previous, strict=True):
-            setattr(switch, setting, precision)
+        torch.set_float32_matmul_precision(matmul_precision)
+        cudnn.allow_tf32 = cudnn_allows_tf32
+        for holder, precision in zip(holders, precisions, strict=True):
+            holder.fp32_precision = "none"  # A flag that followed a more general one still does.
+            if holder.fp32_precision != precision:
+                holder.fp32_precision = precision
+
+
+def _precision_holders() -> list[Any]:
+    """Return the objects that have a flag `fp32_precision`, with the more general ones first."""
+    if torch.__version__ < "2.9":
+        return []
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
+    # `set_float32_matmul_precision` sets oneDNN's flag too.
+    return [backends, cudnn, cudnn.conv, cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul]
 
 
 def fast_conv3d(device: torch.device) -> AbstractContextManager[object]:

@@ -79,8 +79,11 @@ def make_executor(config: WorkerConfig) -> Executor:
         from latentcache.pipeline.executors.ray_actors import connect
 
         return PoolExecutor(*connect(options.ray, config))
+    from latentcache.encoders.devices import pick_device
     from latentcache.pipeline.executors.processes import make_workers, visible_gpus
 
+    if config.device == "auto":  # Choose here, so that a warning reaches the user, and only once.
+        config = replace(config, device=pick_device("auto").type)
     gpus, local_config = visible_gpus(config.device), config
     if gpus and (rank := os.environ.get("LOCAL_RANK", "")).isdecimal() and not options.workers:
         # torchrun has already started a process for each GPU.

@@ -29,7 +29,7 @@ def visible_gpus(device: str) -> list[str]:
     """Return the GPUs that `device` allows, as `CUDA_VISIBLE_DEVICES` names them."""
     import torch
 
-    count = torch.cuda.device_count() if device in ("auto", "cuda") else 0
+    count = torch.cuda.device_count() if device == "cuda" else 0
     named = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
     return named[:count] if named[0] else list(map(str, range(count)))
 

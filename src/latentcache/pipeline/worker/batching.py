@@ -20,6 +20,7 @@ from latentcache._util.arrays import to_array
 from latentcache._util.kinds import Reads
 from latentcache._util.types import Array
 from latentcache.encoders.base import COUNTS, Encoder, EncoderBatch, Outputs, concatenate
+from latentcache.encoders.devices import is_out_of_memory, release_memory
 from latentcache.encoders.kinds import ClipEncoder
 from latentcache.errors import EncoderError, warn
 from latentcache.pipeline.plan import Task
@@ -135,10 +136,10 @@ class Batcher:
         try:
             return encode()
         except EncoderError as error:
-            if count <= least or not isinstance(error.__cause__, torch.OutOfMemoryError):
+            if count <= least or not is_out_of_memory(error.__cause__):
                 raise
         # The traceback refers to the activations, so they can be freed only outside the handler.
-        torch.cuda.empty_cache()
+        release_memory(self.encoder.device)
         self._limit = count // 2
         warn(f"{self.encoder.device} ran out of memory. Going on with batches of {self._limit}.")
         return None
