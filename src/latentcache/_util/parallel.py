@@ -4,14 +4,18 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
 Piece = TypeVar("Piece")
+Result = TypeVar("Result")
 
 _LONGEST_RUN = 2048
 """A run of items ends once it has this many frames."""
 _MOST_THREADS = 32
+_shared_thread: ContextVar[ThreadPoolExecutor] = ContextVar("shared_thread")
 
 
 def count_cores() -> int:
@@ -27,6 +31,15 @@ def default_threads(*, shared: bool = False) -> int:
     world_size = os.environ.get("LOCAL_WORLD_SIZE", "") if shared else ""
     processes = max(1, int(world_size)) if world_size.isdecimal() else 1
     return min(max(1, count_cores() // processes), _MOST_THREADS)
+
+
+def call_in_shared_thread(work: Callable[[], Result]) -> Result:
+    """Return `work()`. All the threads of a `ParallelReader` hand such calls to one more thread.
+
+    This is for work that runs in parallel by itself. Any other thread calls `work` directly.
+    """
+    shared = _shared_thread.get(None)
+    return shared.submit(work).result() if shared else work()
 
 
 class ParallelReader(Generic[Item, Piece]):
@@ -51,7 +64,7 @@ class ParallelReader(Generic[Item, Piece]):
     ) -> None:
         """`frames(item)` is an item's length, which is used to divide the work evenly.
 
-        `weigh(piece)` is a piece's size, such as its bytes. A thread pauses while the pieces that
+        `size_of(piece)` is a piece's size, such as its bytes. A thread pauses while the pieces that
         wait in its queue have a total size of `ahead` or more.
         """
         self._items, self._read, self._ahead, self._size_of = items, read, ahead, size_of
@@ -62,6 +75,7 @@ class ParallelReader(Generic[Item, Piece]):
         self._active = threads
         self._error: BaseException | None = None
         self._stopped = False
+        self._shared_thread = ThreadPoolExecutor(1, "latentcache-shared")
         lock = threading.Lock()
         self._ready = threading.Condition(lock)
         """The consumer waits on this for a piece. Each thread waits on its own `_room`."""
@@ -86,6 +100,7 @@ class ParallelReader(Generic[Item, Piece]):
             for thread in threads:
                 if thread.is_alive():
                     thread.join()
+            self._shared_thread.shutdown()
 
     def _take(self) -> tuple[int, Piece] | None:
         """Wait for a piece. Returns its item's position and the piece, or None at the end."""
@@ -104,6 +119,7 @@ class ParallelReader(Generic[Item, Piece]):
 
     def _fill(self, number: int) -> None:
         """Read runs of items into the queue of thread `number`, until no run is left."""
+        _shared_thread.set(self._shared_thread)
         try:
             while run := self._next_run():
                 for position in run:

@@ -5,12 +5,14 @@ Existing caches hold the latents of those pixels, so the pixels for a given seed
 """
 
 import hashlib
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from latentcache._util.parallel import call_in_shared_thread
 from latentcache._util.types import Array
 from latentcache.encoders.settings import Settings, Size
 
@@ -36,7 +38,9 @@ def to_unit_range(prepared: torch.Tensor, device: torch.device) -> torch.Tensor:
     if device.type == "cpu":
         # torch would start its thread pool, which busy-waits on the cores that the decoders need.
         return torch.from_numpy(np.divide(prepared.numpy(), np.float32(255), dtype=np.float32))
-    return prepared.to(device, non_blocking=prepared.is_pinned()).float().div(255)
+    # Given a plain number, CUDA would multiply by its reciprocal, which rounds differently.
+    white = torch.full((), 255.0, device=device)
+    return prepared.to(device, non_blocking=prepared.is_pinned()).float().div(white)
 
 
 def _resize(frames: Array, size: Size, settings: Settings) -> Array:
@@ -53,7 +57,13 @@ def _resize(frames: Array, size: Size, settings: Settings) -> Array:
     if settings.interpolation in ("aliased", "area"):
         # World-model servers resize like this: in floats, without rounding the result.
         mode = "area" if settings.interpolation == "area" else "bilinear"
-        scaled = F.interpolate(pixels.float(), target, mode=mode).numpy()
+        floats = torch.from_numpy(pixels.numpy().astype(np.float32))
+        resize = partial(F.interpolate, floats, target, mode=mode)
+        # This kernel starts a pool of threads for each thread that calls it. Limiting torch to one
+        # thread is no remedy, since it would then choose a kernel that rounds differently.
+        scaled = (
+            call_in_shared_thread(resize) if torch.get_num_threads() > 1 else resize()
+        ).numpy()
     else:
         # This matches Pillow to within 1 out of 255, and is several times faster.
         mode = settings.interpolation or "bilinear"
@@ -69,7 +79,7 @@ def _resize(frames: Array, size: Size, settings: Settings) -> Array:
 _LUMA = np.array([0.299, 0.587, 0.114])
 """The weights of red, green and blue in a grey of the same brightness."""
 _COLOUR_BITS = 8
-"""The fractional bits of a colour matrix. Integer arithmetic is the same on result processor."""
+"""The fractional bits of a colour matrix. Integer arithmetic is the same on every processor."""
 
 
 class Variant(NamedTuple):
@@ -85,7 +95,7 @@ class Variant(NamedTuple):
     @classmethod
     def draw(cls, seed: str, number: int, settings: Settings) -> "Variant":
         """Draw variant `number` for a seed."""
-        # A hash gives the same draws in result version of NumPy, which its generators need not.
+        # A hash gives the same draws in every version of NumPy, which its generators need not.
         random_bytes = hashlib.shake_128(f"variant:{seed}:{number}".encode()).digest(32)
         draws = np.frombuffer(random_bytes, "<u4") / 2**32
         shifts = (2 * draws[3:] - 1) * (settings.variant_color or 0)

@@ -16,6 +16,7 @@ from functools import cached_property
 from itertools import dropwhile, islice
 from pathlib import Path
 from typing import IO, Any
+from weakref import WeakValueDictionary
 
 import av
 import numpy as np
@@ -179,11 +180,14 @@ class VideoReader:
     """Reads episodes from video files, for several threads at once.
 
     For each thread and camera, it keeps the last video and its decoder. If the next episode
-    follows in the same file, that file is not scanned again, and decoding simply continues.
+    follows in the same file, decoding simply continues. Threads that read one file share its
+    index, so the file is scanned once.
     """
 
     def __init__(self) -> None:
         self._cursors: dict[tuple[int, str], _DecodeCursor] = {}
+        self._indexes: WeakValueDictionary[Path, VideoIndex] = WeakValueDictionary()
+        self._scan_locks: dict[Path, threading.Lock] = {}
 
     def video(self, camera: str, path: Path, opener: VideoOpener | None = None) -> VideoIndex:
         """Make the video at `path` this thread's current one for `camera`, and return it."""
@@ -192,7 +196,7 @@ class VideoReader:
         if cursor is None or cursor.video.path != path:
             if cursor:
                 cursor.close()
-            cursor = self._cursors[key] = _DecodeCursor(VideoIndex.scan(path, opener))
+            cursor = self._cursors[key] = _DecodeCursor(self._index(path, opener))
         return cursor.video
 
     def frames(self, camera: str, video: VideoIndex, first: int, count: int) -> Iterator[Array]:
@@ -212,6 +216,14 @@ class VideoReader:
     def close(self) -> None:
         while self._cursors:
             self._cursors.popitem()[1].close()
+        self._indexes.clear()
+
+    def _index(self, path: Path, opener: VideoOpener | None) -> VideoIndex:
+        """Return the index that another thread has, or is making. Otherwise scan the file."""
+        with self._scan_locks.setdefault(path, threading.Lock()):
+            if (index := self._indexes.get(path)) is None:
+                index = self._indexes[path] = VideoIndex.scan(path, opener)
+            return index
 
 
 class _DecodeCursor:
