@@ -95,13 +95,6 @@ def test_a_module_runs_in_eval_mode_and_gets_its_mode_back(noise, cache):
     assert all(part.training for part in module.modules())
 
 
-def test_half_precision_weights_tie_the_recipe_to_the_runtime(noise, cache):
-    encode(noise, cache, torch.nn.Conv2d(3, 2, 8, 8).bfloat16(), device="cpu")
-
-    runtime = lc.status(cache).encoders["blocks"]["runtime"]
-    assert runtime == {"torch": torch.__version__, "device": "cpu"}
-
-
 def test_the_compute_precision_is_used_but_not_for_the_canary(noise, cache):
     seen, layer = [], torch.nn.Linear(80, 2)
     layer.register_forward_hook(lambda _, __, output: seen.append(output.dtype))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import latentcache as lc
-from support import blocks, encode, stamps
+from support import blocks, encode, posterior, stamps
 
 
 def network(seed):
@@ -144,3 +144,23 @@ def test_replacing_with_fewer_episodes_says_what_is_lost(dataset, cache):
 
     with pytest.warns(lc.LatentCacheWarning, match="episodes 1-3 would be withdrawn, as --replace"):
         encode(dataset, cache, size=16, episodes=0, replace=True, dry_run=True)
+
+
+def test_one_huge_channel_does_not_blind_the_canary(dataset, cache):
+    def scaled(factor):
+        huge = torch.tensor([30_000.0, 0, 0])
+        return lambda x: x.mean((2, 3)) * torch.tensor([0, factor, factor]) + huge
+
+    encode(dataset, cache, scaled(1), device="cpu")
+
+    with pytest.raises(lc.MismatchError, match="canary"):
+        encode(dataset, cache, scaled(1.5), device="cpu")
+
+
+@pytest.mark.parametrize("name", ["mujoco_vae", "mu", "mean"])
+def test_a_posterior_is_found_whatever_the_encoders_name(name, dataset, cache):
+    encode(dataset, cache, posterior, name=name)
+
+    samples = lc.open(cache).samples({"z": lc.Window(f"{name}/top", [0], draw=True)})
+
+    assert next(samples.batches(2))["z"].shape == (2, 1, 192)

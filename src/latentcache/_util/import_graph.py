@@ -23,6 +23,8 @@ class SourceFiles:
     def __init__(self) -> None:
         self.files: dict[Path, bytes] = {}
         """The content of each file, by its path relative to the folder that it is imported from."""
+        self.paths: list[Path] = []
+        """Where each of `files` was read from."""
         self.libraries: set[str] = set()
         """The top-level names of the imported libraries, whose files are not collected."""
         self._roots = [Path.cwd()]
@@ -121,6 +123,7 @@ class SourceFiles:
             _require_same(name, content, self.files[name])
             return
         self.files[name] = content
+        self.paths.append(file)
         for level, parts in _imports(content, file) if file.suffix == ".py" else ():
             if not level:
                 self._add_module(".".join(parts))

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,6 +14,7 @@ from latentcache._util.kinds import Reads
 from latentcache._util.types import Array
 from latentcache._util.user_code import explain_failure
 from latentcache.encoders.devices import without_tf32
+from latentcache.encoders.precision import lowest, precision_of
 from latentcache.encoders.preprocess import prepare, to_unit_range
 from latentcache.encoders.settings import Settings, Size
 from latentcache.errors import EncoderError
@@ -29,10 +30,6 @@ COUNTS = "/counts"
 class Uint8Model(nn.Module):
     """A model that scales its own pixels. It is given uint8 in place of floats in 0..1."""
 
-    def in_float32(self) -> AbstractContextManager[object]:
-        """Return a context in which the model computes in float32, whatever its weights' type."""
-        return nullcontext()
-
 
 class DeviceModel:
     """A loaded module or other callable. Creating this moves the module to the device."""
@@ -44,8 +41,9 @@ class DeviceModel:
         self.module = self.owner if isinstance(self.owner, nn.Module) else nn.Module()
         """The module that holds the weights. It is empty for a plain function."""
         dtypes = {p.dtype for p in self.module.parameters() if p.is_floating_point()}
-        self.exact = all(dtype.itemsize >= 4 for dtype in dtypes)
-        """Whether the weights allow float32 arithmetic, which is the same on every device."""
+        self.precision = lowest(*map(precision_of, dtypes))
+        """The lowest type among the weights."""
+        self.exact = self.precision == "float32"
         self.input_dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
         with explain_failure(f"Moving the encoder to {device}"):
             self.module.to(device)
@@ -80,7 +78,7 @@ class Encoder(ABC):
     def encode(self, batch: EncoderBatch, *, float32: bool = False) -> Outputs:
         """Encode prepared items, and return the outputs on the device in their storage type.
 
-        With `float32`, compute and return float32, whatever the settings say.
+        With `float32`, use no autocast and return float32, whatever the settings say.
         """
         return self._run(lambda model: self._call(model, batch), float32=float32)
 
@@ -89,7 +87,6 @@ class Encoder(ABC):
         precision = "float32" if float32 else self.settings.precision
         stored = getattr(torch, "float32" if float32 else self.settings.dtype or "float32")
         model = self.model()
-        owner = model.owner
         with (
             torch.no_grad(),
             without_tf32(self.device),
@@ -97,7 +94,6 @@ class Encoder(ABC):
             if precision == "float32"
             else torch.autocast(self.device.type, getattr(torch, precision)),
             eval_mode(model.module),
-            owner.in_float32() if float32 and isinstance(owner, Uint8Model) else nullcontext(),
             explain_failure("Encoding"),
         ):
             # The outputs are copied, since a model's next call may overwrite what it returned.

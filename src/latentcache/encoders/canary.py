@@ -15,11 +15,12 @@ from latentcache._util.types import Array
 from latentcache.encoders import compare
 from latentcache.encoders.base import Encoder, EncoderBatch
 from latentcache.encoders.loaded import LoadedEncoder
+from latentcache.encoders.precision import lowest, observe_precision
 from latentcache.encoders.settings import Size
 from latentcache.errors import EncoderError
 
 CanaryOutput = Mapping[str, Array]
-"""An encoder's outputs for the fixed input, by name, computed in float32."""
+"""An encoder's outputs for the fixed input, by name, computed without `--precision`."""
 
 
 class Canary:
@@ -37,8 +38,17 @@ class Canary:
         key = json.dumps([kind, native, reads], sort_keys=True)
         if key not in self._outputs:
             encoder = self._loaded.encoder(kind)
-            self._outputs[key] = _encode(encoder, encoder.canary(native, reads))
+            # Load first, since converting a checkpoint's weights is not computing in their type.
+            model, batch = encoder.model(), encoder.canary(native, reads)
+            with observe_precision() as seen:
+                self._outputs[key] = _encode(encoder, batch)
+            self._loaded.observe({kind: lowest(seen.precision, model.precision)})
+            self._loaded.forget_state()
         return self._outputs[key]
+
+    def tolerance(self, kind: StreamKind) -> float:
+        """Return the largest `error` that another machine's rounding explains. Call that first."""
+        return compare.canary_tolerance(lowest(self._loaded.observed.get(kind)))
 
     def error(
         self, stored: CanaryOutput, kind: StreamKind, frame_size: Size | None, reads: Reads
@@ -55,9 +65,8 @@ class Canary:
             alone = {name: np.concatenate([each[name] for each in singles]) for name in together}
         except (KeyError, ValueError):
             alone = {}
-        error, exact = _largest_error(alone, together), encoder.model().exact
-        limit = 10 * compare.CANARY_TOLERANCE if exact else compare.HALF_PRECISION_CANARY_TOLERANCE
-        if error > limit:
+        error = _largest_error(alone, together)
+        if error > max(self.tolerance(kind), 10 * compare.CANARY_TOLERANCE):
             raise EncoderError(
                 f"The encoder gives one {encoder.item} different results alone and in a batch, or "
                 f"from call to call (relative error {error:.2g}), so its latents cannot be cached. "

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from latentcache._util.kinds import Kind
+from latentcache.encoders.hub import require_fetched
 from latentcache.encoders.settings import Precision, Settings
 from latentcache.encoders.spec import EncoderSpec
 from latentcache.errors import UsageError
@@ -32,6 +33,11 @@ def fill_defaults(settings: Settings, spec: EncoderSpec, *, resized: bool) -> Se
                 f"{checkpoint.folder} is an encoder of {' or '.join(family.kinds)}, not of {kind}. "
                 "Name another encoder, or leave out --kind and --parent."
             )
+        # Without these optional files, a model would silently get other defaults.
+        if kind == "frames" and "model_type" in checkpoint.config and not checkpoint.processor:
+            require_fetched(checkpoint, "preprocessor_config.json")
+        if kind == "clips" and spec.hub_name and checkpoint.model_folder != checkpoint.folder:
+            require_fetched(checkpoint, "text_encoder/config.json")
         settings = family.defaults(checkpoint, settings)
         # A family also accepts every option that it fills in when the user gives none. This
         # second call finds those. It keeps the size, since a checkpoint may not state one.

@@ -1,27 +1,29 @@
 """Loads the model behind an `EncoderSpec`, and gives its recipe and its `Encoder`."""
 
 import gc
-import itertools
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
-from latentcache._util.hashing import DigestCache, Hasher, digest
+from latentcache._util.hashing import DigestCache
 from latentcache._util.kinds import Kind, Reads, StreamKind
 from latentcache._util.types import Array, Json
 from latentcache._util.user_code import explain_failure
-from latentcache.encoders import kinds
+from latentcache.encoders import compare, kinds
 from latentcache.encoders.base import DeviceModel, Encoder, Outputs
-from latentcache.encoders.devices import Device, pick_device
+from latentcache.encoders.devices import Device, pick_device, release_memory
 from latentcache.encoders.factories import call_factory
-from latentcache.encoders.settings import Settings
+from latentcache.encoders.held import Holdings, weights_digest
+from latentcache.encoders.precision import lowest
+from latentcache.encoders.recipes import HELD
+from latentcache.encoders.settings import Precision, Settings
 from latentcache.encoders.spec import EncoderSpec
 from latentcache.errors import EncoderError
 
@@ -43,15 +45,19 @@ class LoadedEncoder:
     Only one model is in memory at a time, so a large text model never shares the device with a
     video model. A pretrained model is loaded on first use. A user's own is loaded at once, because
     its recipe needs the digest of its weights.
-
-    `exact` says whether the weights allow float32 arithmetic. If they do not, the recipe also
-    records the torch version and the type of device.
     """
 
     def __init__(
         self, spec: EncoderSpec, settings: Settings, device: Device, digests: DigestCache
     ) -> None:
         self.spec, self.settings, self.device = spec, settings, pick_device(device)
+        self.digests = digests
+        self.observed: dict[str, Precision] = {}
+        """The half-precision type that the model itself computes in, by kind of stream, as far as
+        that has been seen here or recorded elsewhere. `--precision` does not count."""
+        self.code_files: set[Path] = set()
+        """The user's files that define the functions and classes of the model."""
+        self._has_run = False
         self._identity = spec.identity(settings.kind, digests)
         self._models: dict[Kind, DeviceModel] = {}
         if spec.checkpoint:
@@ -61,7 +67,9 @@ class LoadedEncoder:
         else:
             model = self.model()
             self.exact = model.exact
-            self._identity["weights"] = _weights_digest(model.module)
+            self._identity["weights"] = weights_digest(model.module)
+            holdings = Holdings(model.call, model.module)
+            self._identity[HELD], self.code_files = holdings.digests(), holdings.files
             if settings.kind == "samples" and hasattr(model.owner, "fields"):
                 self._identity["fields"] = _field_names(model.owner.fields)
 
@@ -106,9 +114,36 @@ class LoadedEncoder:
         if self.settings.kind == "clips" and stream_kind:
             unrelated = _VIDEO_ENTRIES if stream_kind == "texts" else _TEXT_ENTRIES
             recipe = {name: value for name, value in recipe.items() if name not in unrelated}
-        if not self.exact:
-            recipe["runtime"] = {"torch": str(torch.__version__), "device": self.device.type}
-        return dict(json.loads(json.dumps(recipe)))
+        return {k: v for k, v in json.loads(json.dumps(recipe)).items() if v or k != HELD}
+
+    def released_recipe(self, stream_kind: StreamKind, runtime: Json | None) -> Json:
+        """Return `recipe` as latentcache 0.1 spelled it, which the lineages of its streams cover.
+
+        `runtime` is the one that it recorded for a half-precision model. The default is this one.
+        """
+        recipe = {name: value for name, value in self.recipe(stream_kind).items() if name != HELD}
+        if "args" in recipe:
+            recipe["args"] = self.spec.args_identity(self.digests, with_clutter=True)
+        here = {"torch": str(torch.__version__), "device": self.device.type}
+        return recipe if self.exact else recipe | {"runtime": runtime or here}
+
+    def observe(self, precisions: Mapping[str, Precision]) -> None:
+        """Add to `observed`, which keeps the lowest type for each kind of stream."""
+        for kind, precision in precisions.items():
+            if precision != "float32":
+                self.observed[kind] = lowest(self.observed.get(kind), precision)
+
+    def rounding_error(self, stream_kind: StreamKind) -> float:
+        """Return the relative error that rounding explains in a row. Run the canary first."""
+        precision = lowest(self.settings.precision, self.observed.get(stream_kind))
+        return compare.row_tolerance(precision, self.settings.dtype or "float32")
+
+    def forget_state(self) -> None:
+        """Drop from the held weights what the first call has changed, such as an output buffer."""
+        if (held := self._identity.get(HELD)) and not self._has_run:
+            after = Holdings(self.model().call, self.model().module).digests()
+            self._identity[HELD] = dict(sorted(held.items() & after.items()))
+        self._has_run = True
 
     def choose_dtype(self, outputs: Mapping[str, object]) -> None:
         """Choose the storage type from the names of the model's outputs.
@@ -125,7 +160,7 @@ class LoadedEncoder:
             if self._models:
                 self._models.clear()
                 gc.collect()
-                torch.cuda.empty_cache()
+                release_memory(self.device)
             _log.info("Loading %s on %s, to encode %s", self.spec.label, self.device, kind)
             self._models[kind] = DeviceModel(self._load(kind), self.device)
         return self._models[kind]
@@ -150,15 +185,3 @@ def _field_names(fields: Any) -> list[str]:
             f"The model's `fields` is {fields!r}. List the names of the labels that it reads."
         )
     return sorted(set(fields))
-
-
-def _weights_digest(module: nn.Module) -> str | None:
-    """Return a digest of a module's parameters and buffers, or None if it has none."""
-    tensors = {}
-    # The buffers are listed as well, since `state_dict` leaves out those that are not persistent.
-    for name, tensor in itertools.chain(module.named_buffers(), module.state_dict().items()):
-        if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor):
-            plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-            data = plain.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
-            tensors[name] = str(tensor.dtype), list(tensor.shape), Hasher(data).hexdigest()
-    return digest(tensors) if tensors else None

@@ -3,6 +3,7 @@
 The weights do not tell, because a model with float32 weights may use autocast inside `forward`.
 """
 
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from latentcache._util.hashing import digest
 from latentcache.encoders.settings import Precision
 
 _BY_DIGITS: tuple[Precision, ...] = ("bfloat16", "float16", "float32")
@@ -21,18 +23,30 @@ def lowest(*precisions: Precision | None) -> Precision:
     return next((each for each in _BY_DIGITS if each in precisions), "float32")
 
 
+def precision_of(dtype: torch.dtype) -> Precision:
+    """Name a floating-point type. float64 counts as float32, and 8-bit types as bfloat16."""
+    if dtype.itemsize >= 4:
+        return "float32"
+    return "float16" if dtype == torch.float16 else "bfloat16"
+
+
+def runtime_digest(device: torch.device) -> str:
+    """Return a digest of what chooses the kernels, and so decides how a model rounds."""
+    kernels = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+    return digest(platform.node(), str(torch.__version__), str(device), kernels)
+
+
 class PrecisionObserver(TorchFunctionMode):
     """Looks at the result of each torch function. `observe_precision` makes one."""
 
     precision: Precision = "float32"
-    """The lowest type so far. A type of fewer than 16 bits counts as bfloat16."""
+    """The lowest type so far."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         for value in result if isinstance(result, tuple | list) else (result,):
-            if isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize < 4:
-                found: Precision = "float16" if value.dtype == torch.float16 else "bfloat16"
-                self.precision = lowest(self.precision, found)
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                self.precision = lowest(self.precision, precision_of(value.dtype))
         return result
 
 

@@ -1,16 +1,18 @@
-"""Describes the differences between two recipes, for messages."""
+"""Compares two recipes, and describes their differences for messages."""
 
 import json
 import re
 
 from latentcache._util.types import Json
 
+HELD = "held_weights"
+"""The entry of a recipe with a digest of each tensor, array and module that a callable holds."""
 _MOST_LINES = 12
 
 
 def recipe_differences(old: Json, new: Json) -> list[str]:
     """Return a line such as `pool: "4x4" -> "cls"` for each difference, up to about a dozen."""
-    before, after = _flatten(old), _flatten(new)
+    before, after = _flatten(_comparable(old, new)), _flatten(_comparable(new, old))
     lines = [
         f"{key}: {_show(before.get(key))} -> {_show(after.get(key))}"
         for key in sorted(before.keys() | after.keys(), key=lambda key: ("." in key, key))
@@ -18,6 +20,19 @@ def recipe_differences(old: Json, new: Json) -> list[str]:
     ]
     more = len(lines) - _MOST_LINES
     return [*lines[:_MOST_LINES], f"and {more} more"] if more > 1 else lines
+
+
+def _comparable(recipe: Json, other: Json) -> Json:
+    """Leave out of a recipe what cannot show that the encoder is another.
+
+    latentcache 0.1 recorded the `runtime` of a half-precision model, which the canary judges
+    better. Held weights that only one recipe names may have been renamed, or may be a cache that
+    the model fills on its first call.
+    """
+    held = {
+        name: value for name, value in recipe.get(HELD, {}).items() if name in other.get(HELD, ())
+    }
+    return recipe | {"runtime": None, HELD: held}
 
 
 def _flatten(recipe: Json, prefix: str = "") -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -11,25 +10,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from latentcache._util import text
 from latentcache._util.hashing import DigestCache, digest, files_under
 from latentcache._util.kinds import Kind
 from latentcache._util.paths import absolute, find_location, location_of
-from latentcache._util.progress import delayed_bar_class
 from latentcache._util.types import Json, to_builtin
 from latentcache._util.user_code import parse_reference
 from latentcache.encoders import Family, Geometry, families
-from latentcache.encoders.checkpoint import TOKENIZER_FILES, WEIGHTS, Checkpoint
-from latentcache.encoders.families import family_of
+from latentcache.encoders.checkpoint import Checkpoint
+from latentcache.encoders.code_files import imported_files, with_files
+from latentcache.encoders.hub import download
 from latentcache.errors import EncoderError, UsageError
-
-_log = logging.getLogger(__name__)
 
 EncoderLike = str | os.PathLike[str] | Callable[..., Any]
 """What a user may pass as `encoder`: a name, a folder, `file.py:factory`, or the model itself."""
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _MOST_FILES_PER_ARG = 10_000
+_CLUTTER = re.compile(
+    r"\.DS_Store|\._.*|\.localized|Icon\r|(?i:Thumbs\.db|desktop\.ini)|.*:Zone\.Identifier"
+    r"|\.directory|\.nfs[0-9a-f]+|\.fuse_hidden[0-9a-f]+|\..*\.sw[a-p]|.*~"
+)
+"""The names of the files that file managers, file systems and editors leave in a folder."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,21 +121,23 @@ class EncoderSpec:
     def location(self, cache: Path, digests: DigestCache) -> Json:
         """Return what a cache stores, as the manifest's `hint`, to find this encoder again.
 
-        `code` is the digest of a factory's file, by which `status` notices that it was edited.
+        `code` is the digest of a factory's file, and `code_files` also lists what that imports.
         """
         if self.checkpoint:
             return {"folder": location_of(self.checkpoint.folder, cache), "hub_name": self.hub_name}
         if self.module is None:
             return {"object": self.label} | ({"command": self.command} if self.command else {})
         paths = {key: path for key, value in self.args.items() if (path := as_path(value))}
-        call = {
+        call: Json = {
             "factory": self.factory,
             "args": self.portable_args(),
             "path_args": {key: location_of(path, cache) for key, path in paths.items()},
         }
-        if not isinstance(self.module, Path):
-            return {**call, "module": self.module}
-        return {**call, "file": location_of(self.module, cache), "code": digests.file(self.module)}
+        if isinstance(self.module, Path):
+            call |= {"file": location_of(self.module, cache), "code": digests.file(self.module)}
+        else:
+            call["module"] = self.module
+        return with_files(call, imported_files(self.module), cache, digests)
 
     def lacks_files(self, location: Json) -> bool:
         """Return whether a file or folder that an argument named at `location` is now missing."""
@@ -150,12 +153,25 @@ class EncoderSpec:
     def identity(self, kind: Kind, digests: DigestCache) -> Json:
         """Return the entries of the recipe that come from files and from a factory's arguments."""
         if self.checkpoint is None:
-            return {"args": {key: _arg_identity(key, v, digests) for key, v in self.args.items()}}
+            return {"args": self.args_identity(digests, with_clutter=False)}
         try:
             family = self.family
         except EncoderError:  # `status` must work where a plugin is absent or cannot be imported.
             return self.checkpoint.identity(digests)
         return family.identity(self.checkpoint, kind, digests)
+
+    def args_identity(self, digests: DigestCache, *, with_clutter: bool) -> Json:
+        """Return the recipe's `args`. latentcache 0.1 counted clutter, such as `.DS_Store`."""
+        return {key: _arg_identity(key, v, digests, with_clutter) for key, v in self.args.items()}
+
+    def respell(self, stored: Json, digests: DigestCache) -> Json:
+        """Return a stored recipe with the arguments that differ only by clutter spelled as ours."""
+        ours = self.args_identity(digests, with_clutter=False)
+        if not (args := stored.get("args")) or args == ours:
+            return stored
+        earlier = self.args_identity(digests, with_clutter=True)
+        same = {key: ours[key] for key in args.keys() & ours.keys() if args[key] == earlier[key]}
+        return stored | {"args": args | same}
 
     @property
     def family(self) -> Family:
@@ -232,12 +248,14 @@ def as_json(key: str, value: object) -> Any:
         ) from error
 
 
-def _arg_identity(key: str, value: object, digests: DigestCache) -> Any:
+def _arg_identity(key: str, value: object, digests: DigestCache, with_clutter: bool) -> Any:
     """Return an argument as a recipe stores it, with a digest of the content for each path."""
     if isinstance(value, list | tuple):
-        return [_arg_identity(key, item, digests) for item in value]
+        return [_arg_identity(key, item, digests, with_clutter) for item in value]
     if isinstance(value, dict):
-        return {str(name): _arg_identity(key, item, digests) for name, item in value.items()}
+        return {
+            str(n): _arg_identity(key, item, digests, with_clutter) for n, item in value.items()
+        }
     if (path := as_path(value)) is None:
         return as_json(key, value)
     files = list(itertools.islice(files_under(path), _MOST_FILES_PER_ARG + 1))
@@ -246,45 +264,6 @@ def _arg_identity(key: str, value: object, digests: DigestCache) -> Any:
             f"The argument {key} names {path}, with over {_MOST_FILES_PER_ARG:,} files. "
             "Paths join the recipe by content, so name only what the encoder reads."
         )
+    files = [f for f in files if with_clutter or f == path or not _CLUTTER.fullmatch(f.name)]
     contents = {str(file.relative_to(path)): digests.file(file) for file in files if file.is_file()}
     return f"<content {digest(contents)}>"
-
-
-def download(name: str, revision: str | None = None) -> Checkpoint:
-    """Download a model, or find it in the Hub's local cache.
-
-    Only the first format in `WEIGHTS` that the repository offers is downloaded.
-    """
-    configs = "config.json", "vae/config.json", "text_encoder/config.json"
-    checkpoint = Checkpoint(_fetch(name, revision, *configs, "*processor_config.json"))
-    family = family_of(checkpoint)  # An unknown model is refused before its weights are fetched.
-    revision = checkpoint.folder.name  # The Hub's cache names a snapshot after its commit.
-    _log.info("Using revision %s of %s from the Hugging Face Hub", revision, name)
-    if text_encoder := family.text_encoder(checkpoint):
-        _fetch(name, revision, "tokenizer/*")
-    elif "texts" in family.kinds or "samples" in family.kinds:
-        _fetch(name, revision, *TOKENIZER_FILES)
-    for part in filter(None, (checkpoint, text_encoder)):
-        for pattern in WEIGHTS:
-            files = (part.model_folder / pattern).relative_to(checkpoint.folder)
-            _fetch(name, revision, files.as_posix(), files.with_name("*.index.json").as_posix())
-            if part.weight_files():
-                break
-    return checkpoint
-
-
-def _fetch(name: str, revision: str | None, *patterns: str) -> Path:
-    """Download the files that match the patterns, and return the snapshot's folder."""
-    from huggingface_hub import snapshot_download
-
-    try:
-        folder = snapshot_download(
-            name, revision=revision, allow_patterns=list(patterns), tqdm_class=delayed_bar_class()
-        )
-    except Exception as error:
-        cause = text.first_line(error)
-        raise EncoderError(
-            f"{name!r} is not a folder, and the Hugging Face Hub did not serve it ({cause}). "
-            "Check the name, log in if the model is gated, or use file.py:factory."
-        ) from error
-    return Path(folder)

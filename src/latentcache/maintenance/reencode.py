@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from latentcache._util import text
-from latentcache._util.types import Array, Json
-from latentcache.encoders.compare import RowError, rounding_error
+from latentcache._util.hashing import DigestCache
+from latentcache._util.types import Json
 from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.errors import SourceError
+from latentcache.pipeline.edited_code import evenly_spaced
 from latentcache.pipeline.plan import Task
+from latentcache.pipeline.worker.comparer import RowComparer
 from latentcache.pipeline.worker.task_loop import run_tasks
 from latentcache.scan.diff import SourceDiff
 from latentcache.scan.freshness import diff_against_source
-from latentcache.scan.scanner import Problem, SourceChanged
+from latentcache.scan.scanner import Problem, SourceChanged, SourceScanner, describe_input
 from latentcache.store.manifest import Stream
 from latentcache.store.shards import variants_of
 from latentcache.store.snapshot import Snapshot
@@ -28,27 +28,16 @@ def compare_episodes(
 
     Return the entries for `Verification.reencoded`, and the problems.
     """
-    manifest = snapshot.manifest
-    tolerance = rounding_error(loaded.settings, exact=loaded.exact)
-    comparer = _RowComparer(snapshot)
-    with diff_against_source(snapshot.folder, manifest, path, progress=progress) as diff:
-        for stream_name, stream in manifest.streams.items():
+    with diff_against_source(snapshot.folder, snapshot.manifest, path, progress=progress) as diff:
+        check = _Reencoding(snapshot, diff)
+        for stream_name, stream in snapshot.manifest.streams.items():
             if stream.encoder == name:
-                comparer.add_tasks(diff, stream_name, stream, count)
+                check.add_tasks(stream_name, stream, count)
         try:
-            run_tasks(loaded, diff, list(comparer.errors), comparer, progress=progress)
+            run_tasks(loaded, diff, list(check.comparer.errors), check.comparer, progress=progress)
         except SourceChanged as file:
             raise SourceError(f"{file} changed while it was read. Verify again.") from None
-    comparisons = list(comparer.comparisons(tolerance))
-    for entry in comparisons:
-        if not entry["ok"]:
-            comparer.problems.append(
-                f"{entry['key']}, {manifest.unit} {entry['episode']} differs from the source "
-                f"encoded now: absolute error {entry['absolute_error']:.2g}, relative "
-                f"{entry['relative_error']:.2g} (rounding allows {tolerance:.2g}). If `status` "
-                f"shows a changed source, encode again. Otherwise drop {name} first."
-            )
-    return comparisons, comparer.problems
+        return list(check.comparisons(loaded)), check.problems
 
 
 def _latent_tensors(name: str, stream: Stream) -> dict[str, str]:
@@ -58,19 +47,17 @@ def _latent_tensors(name: str, stream: Stream) -> dict[str, str]:
     return plain | {key: tensor for key, tensor in variants.items() if tensor in stream.tensors}
 
 
-class _RowComparer:
-    """Takes an encoder's rows in place of a `RowWriter`, and compares them with the cached rows."""
+class _Reencoding:
+    """Chooses the episodes to encode again, and explains where they differ from the cache."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.errors: dict[Task, dict[str, RowError]] = {}
-        """For each task to run, the error so far in each of its tensors."""
-        self.problems: list[str] = []
-        self._snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, diff: SourceDiff) -> None:
+        self.comparer, self.problems = RowComparer(), list[str]()
+        self._snapshot, self._diff, self._unit = snapshot, diff, snapshot.manifest.unit
         self._positions = {uid: position for position, uid in enumerate(snapshot.uids.tolist())}
 
-    def add_tasks(self, diff: SourceDiff, name: str, stream: Stream, count: int) -> None:
+    def add_tasks(self, name: str, stream: Stream, count: int) -> None:
         """Choose `count` evenly spaced episodes of a stream, and add the tasks that encode them."""
-        snapshot = self._snapshot
+        snapshot, diff = self._snapshot, self._diff
         keys = {tensor: snapshot.stored_key(key) for key, tensor in stream.keys(name).items()}
         stored = next(iter(keys.values()))  # Any key can read all tensors of its stream.
         episodes = [
@@ -81,45 +68,67 @@ class _RowComparer:
         if not episodes:
             self.problems.append(f"{name}: none of its episodes is in {diff.source.path}.")
         added_texts: set[str] = set()
-        for at in np.linspace(0, len(episodes) - 1, min(count, len(episodes))).round().astype(int):
-            scan, position = episodes[at]
+        for scan, position in evenly_spaced(episodes, count):
             if stream.kind == "texts":
                 texts = texts_of(snapshot.tasks(position), snapshot.segments(position))
                 for words in (words for words in texts if words not in added_texts):
                     task = Task.for_text(name, stream, scan.episode, words)
-                    self.errors[task] = {t: RowError(key.text(words)) for t, key in keys.items()}
+                    self.comparer.expect(task, {t: key.text(words) for t, key in keys.items()})
                 added_texts.update(texts)
             elif problem := diff.blocking_problem(scan, stream):
                 self._cannot_encode(name, scan.episode.number, problem)
             elif scan.episode.length != snapshot.lengths[position]:
-                self._cannot_encode(name, scan.episode.number, "its length has changed")
+                self._report_stale(name, scan.episode.number, "its length")
             else:
                 task = Task.for_episode(name, stream, scan, str(scan.input_digest(stream)))
                 tensors = _latent_tensors(name, stream).values()
-                self.errors[task] = {t: RowError(stored.episode(position, t)) for t in tensors}
+                self.comparer.expect(task, {t: stored.episode(position, t) for t in tensors})
 
-    def write(self, task: Task, tensors: dict[str, Array], items: int) -> None:
-        """Compare the next rows that the encoder has produced for a task."""
-        for tensor, error in self.errors.get(task, {}).items():
-            error.add(tensors[tensor])
-
-    def fail(self, task: Task, problem: Problem) -> None:
-        """Give up a task whose episode cannot be read."""
-        self.errors.pop(task)
-        self._cannot_encode(task.name, task.episode.number, problem)
-
-    def comparisons(self, tolerance: float) -> Iterator[Json]:
-        """Yield the errors of each tensor of each task. A wrong number of rows is a problem."""
-        for task, errors in self.errors.items():
+    def comparisons(self, loaded: LoadedEncoder) -> Iterator[Json]:
+        """Yield the errors of each tensor of each task, and add a problem for each too large."""
+        for task, problem in self.comparer.failures.items():
+            self._cannot_encode(task.name, task.episode.number, problem)
+        for task, errors in self.comparer.errors.items():
+            number, tolerance = task.episode.number, loaded.rounding_error(task.stream.kind)
             for key, tensor in _latent_tensors(task.name, task.stream).items():
                 error = errors[tensor]
-                if error.rows == len(error.expected):
-                    ok = error.relative <= tolerance
-                    yield {"key": key, "episode": task.episode.number, "ok": ok} | error.errors()
-                else:
+                is_whole = error.rows == len(error.expected)
+                ok = is_whole and error.relative <= tolerance
+                if is_whole:
+                    yield {"key": key, "episode": number, "ok": ok} | error.errors()
+                if ok:
+                    continue
+                if self._has_other_input(task):
+                    self._report_stale(key, number, describe_input(task.stream))
+                elif not is_whole:
                     rows = f"{text.count(error.rows, 'row')}, not {len(error.expected):,}"
-                    self._cannot_encode(key, task.episode.number, f"it now gives {rows}")
+                    self._cannot_encode(key, number, f"it now gives {rows}")
+                else:
+                    self.problems.append(
+                        f"{key}, {self._unit} {number} differs from the source encoded now: "
+                        f"absolute error {error.absolute:.2g}, relative {error.relative:.2g} "
+                        f"(rounding allows {tolerance:.2g}). Its input is unchanged, so the "
+                        f"encoder is not the one that made it. Restore that, or drop "
+                        f"{task.stream.encoder} and encode again."
+                    )
+
+    def _has_other_input(self, task: Task) -> bool:
+        """Return whether the source no longer holds what the task's cached rows were made from."""
+        if task.stream.kind == "texts":
+            return False
+        diff, number = self._diff, task.episode.number
+        # A write may leave a file's timestamps as they were, so no saved digest is trusted here.
+        cameras = [task.stream.input]
+        scanner = SourceScanner(diff.source, cameras, DigestCache(), threads=1, progress=False)
+        scanner.scan([task.episode])
+        cached_input = diff.inputs[task.name][diff.matches.cached[number].uid]
+        return not scanner.scans[number].gives(task.stream, cached_input)
+
+    def _report_stale(self, name: str, number: int, what: str) -> None:
+        self.problems.append(
+            f"{name}, {self._unit} {number} is stale, as {what} changed in the source. Run "
+            "`encode` again to update it."
+        )
 
     def _cannot_encode(self, name: str, number: int, cause: Problem | str) -> None:
-        unit = self._snapshot.manifest.unit
-        self.problems.append(f"{name}, {unit} {number} cannot be encoded again: {cause}.")
+        self.problems.append(f"{name}, {self._unit} {number} cannot be encoded again: {cause}.")

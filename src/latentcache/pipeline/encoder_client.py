@@ -16,6 +16,7 @@ from latentcache._util.parallel import default_threads
 from latentcache._util.progress import StatusCallback, track
 from latentcache.encoders.settings import Settings, Size
 from latentcache.errors import SourceError, UsageError, warn
+from latentcache.pipeline.edited_code import CodeCheck, record_writer
 from latentcache.pipeline.executors import Executor, Workload, make_executor
 from latentcache.pipeline.plan import Binding, Plan, Task, by_kind
 from latentcache.pipeline.request import Request
@@ -50,6 +51,7 @@ class EncoderClient:
         self.threads = options.threads or default_threads(shared=options.shard is not None)
         self._settings: Settings | None = None
         self._executor: Executor | None = None
+        self._code_check = CodeCheck(is_partition=options.shard is not None)
 
     def requested_streams(self, source: Source, base: Manifest | None) -> dict[str, Stream]:
         """Return the streams that the command asks for. The first call also gives the warnings."""
@@ -82,8 +84,18 @@ class EncoderClient:
         executor = self._start(digest_cache)
         if kind == "samples" and not self.request.spec.checkpoint:
             streams = {name: self._with_example(diff, episodes, s) for name, s in streams.items()}
-        self._query = diff.base, streams  # `register_canaries` binds the same again.
-        return executor.ask(lambda worker: worker.bind(*self._query))
+        # `register_canaries` binds the same again.
+        self._query = diff.base, streams, self._code_check.rejected
+        while True:
+            binding = executor.ask(lambda worker: worker.bind(*self._query))
+            if self._code_check.passes(diff, binding, partial(self._compare, diff, binding)):
+                return binding
+
+    def _compare(self, diff: SourceDiff, binding: Binding, tasks: list[Task]) -> list[str]:
+        assert self._executor
+        _log.info("Testing the encoder's code on %s on disk.", text.count(len(tasks), "block"))
+        request = WorkRequest.for_tasks(diff, binding, tasks)
+        return self._executor.ask(lambda worker: worker.compare(request))
 
     def register_canaries(self, binding: Binding) -> bool:
         """Store the canaries of new streams. Return False if another job has just stored its own.
@@ -99,6 +111,7 @@ class EncoderClient:
                     self._folder.write_table(table)
                 for stream in binding.streams.values():
                     parts.write_owner(self._folder, stream)
+                record_writer(self._folder, binding)
         return True
 
     def run(self, plan: Plan, report_progress: StatusCallback | None) -> WorkResult:
@@ -113,7 +126,8 @@ class EncoderClient:
         result, progress = WorkResult(), self._options.progress
         for kind, tasks in by_kind(plan.encoder_tasks()).items():
             assert self._executor
-            where = f"{self._executor.size} workers" if self._executor.size > 1 else self._device
+            workers, device = self._executor.size, self._device
+            where = f"{workers} workers ({device})" if workers > 1 else device
             label = f"Encoding {self.request.name} on {where}"
             total, unit = sum(task.items for task in tasks), "frames" if kind == "clips" else kind
             with track(label, total, unit, progress=progress, on_status=report_progress) as advance:
@@ -136,7 +150,7 @@ class EncoderClient:
     def has_made(self, base: Manifest, source: Source, digest_cache: DigestCache) -> bool:
         """Return whether this very encoder made the streams of `base` that the command asks for."""
         streams = {name: base.streams[name] for name in self.requested_streams(source, base)}
-        binding = self._start(digest_cache).ask(lambda worker: worker.bind(base, streams))
+        binding = self._start(digest_cache).ask(lambda worker: worker.bind(base, streams, {}))
         return not binding.differences and binding.encoder == base.encoders[binding.name]
 
     def close(self) -> None:

@@ -3,22 +3,29 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from latentcache._util import text
-from latentcache._util.hashing import DigestCache, Hasher, digest
+from latentcache._util.hashing import DigestCache, digest
 from latentcache._util.types import Json
 from latentcache.encoders.base import COUNTS
-from latentcache.encoders.canary import Canary, CanaryOutput
-from latentcache.encoders.compare import CANARY_TOLERANCE
+from latentcache.encoders.canary import CanaryOutput
+from latentcache.encoders.code_files import has_other_code, with_files
 from latentcache.encoders.kinds import ClipEncoder
 from latentcache.encoders.loaded import LoadedEncoder
-from latentcache.encoders.recipes import recipe_differences
+from latentcache.encoders.recipes import HELD, recipe_differences
 from latentcache.encoders.settings import Settings, Size
 from latentcache.encoders.spec import EncoderLike, EncoderSpec
-from latentcache.errors import CacheError, EncoderError, MismatchError
+from latentcache.errors import CacheError, EncoderError, MismatchError, SourceError
+from latentcache.pipeline import edited_code
 from latentcache.pipeline.plan import Binding, Task
-from latentcache.store import parts, tensorfile
+from latentcache.pipeline.stored_canaries import StoredCanaries
+from latentcache.pipeline.worker.task_loop import run_tasks
+from latentcache.scan.freshness import diff_against_source
+from latentcache.scan.location import source_path
+from latentcache.scan.scanner import SourceChanged
+from latentcache.store import parts
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import EncoderEntry, Manifest, Stream
 from latentcache.store.shards import RowSpec, tensor_name, variants_of
@@ -31,10 +38,12 @@ if TYPE_CHECKING:
 class EncoderVerifier:
     """Compares a loaded encoder with what a cache holds under `name`, and sets up its streams."""
 
-    def __init__(self, folder: CacheDir, name: str, loaded: LoadedEncoder) -> None:
-        self.folder, self.name, self.loaded = folder, name, loaded
-        self._canary = Canary(loaded)
-        self._repeatable_kinds: set[str] = set()
+    def __init__(self, folder: CacheDir, name: str, loaded: LoadedEncoder, where: Json) -> None:
+        """`where` is the encoder's location, from which its `hint` is made."""
+        self.folder, self.name, self.loaded, self.hint = folder, name, loaded, where
+        if not loaded.spec.checkpoint:
+            self.hint = with_files(where, loaded.code_files, folder.path, loaded.digests)
+        self._canaries = StoredCanaries(folder, loaded)
         self._unsaved_canaries: dict[str, CanaryOutput] = {}
         """The canaries that the next binding passes on to be stored, by their digest."""
 
@@ -42,35 +51,40 @@ class EncoderVerifier:
         """Say how this encoder differs from the one that has its name. Empty if it does not."""
         if manifest is None or self.name not in manifest.encoders:
             return []
-        if found := recipe_differences(manifest.encoders[self.name].recipe, self.loaded.recipe()):
-            return found
+        entry = manifest.encoders[self.name]
         own = {n: stream for n, stream in manifest.streams.items() if stream.encoder == self.name}
+        if found := self._recipe_differences(entry.recipe, own.values()):
+            return found
         # Texts come last, so that their model stays loaded for the work, where they come first.
         for name, stream in sorted(own.items(), key=lambda item: item[1].kind == "texts"):
             current = _as_requested(stream, requested.get(name))
             if found := recipe_differences(self._inputs(stream), self._inputs(current)):
                 return found
             try:
-                error = self._canary_error(current, stream.canary) if stream.canary else 0.0
+                if found := self._canary_differences(current, stream.canary, entry.hint):
+                    return found
             except EncoderError:
                 if name not in requested or requested[name].reads == current.reads:
                     raise
-                self._run_canary(requested[name])  # This raises if the new labels fail too.
+                self._canaries.output(requested[name])  # This raises if the new labels fail too.
                 return ["the canary: the model no longer takes the labels that it took then"]
-            if found := _canary_differences(error):
-                return found
         return []
 
     def bind(
-        self, base: Manifest | None, requested: Mapping[str, Stream], where: Json, may_replace: bool
+        self,
+        base: Manifest | None,
+        requested: Mapping[str, Stream],
+        rejected: Mapping[str, list[str]],
+        *,
+        may_replace: bool,
     ) -> Binding:
-        """Find or make a complete stream for each requested one.
-
-        `where` is the encoder's location, which the manifest records.
-        """
+        """Find or make a complete stream for each requested one. `rejected` is `CodeCheck`'s."""
         if self.loaded.settings.dtype is None:
-            self.loaded.choose_dtype(self._run_canary(next(iter(requested.values()))))
-        differences = self.differences(base, requested)
+            self.loaded.choose_dtype(self._canaries.output(next(iter(requested.values()))))
+        own = {n: s for n, s in (base.streams if base else {}).items() if s.encoder == self.name}
+        recorded = (base and base.encoders.get(self.name)) or EncoderEntry(recipe={}, hint={})
+        of_code = (line for stream in own.values() for line in rejected.get(stream.lineage, ()))
+        differences = self.differences(base, requested) or list(dict.fromkeys(of_code))
         if differences and not may_replace:
             raise MismatchError(
                 f"{self.folder.path} already holds {self.name!r}, made by another recipe. "
@@ -79,21 +93,40 @@ class EncoderVerifier:
             )
         streams = {}
         for name, wanted in requested.items():
-            old = base.streams.get(name) if base else None
-            streams[name] = old if old and not differences else self._new_stream(name, wanted, old)
-            if old and old.lineage == streams[name].lineage:  # A new recipe may not affect it.
-                streams[name] = _as_requested(old, wanted)
+            old = own.get(name)
+            keeps = old and not differences
+            new = old if old and keeps else self._new_stream(name, wanted, old, recorded, rejected)
+            # Even another recipe may leave this stream as it is.
+            streams[name] = (
+                _as_requested(old, wanted) if old and old.lineage == new.lineage else new
+            )
         canaries, self._unsaved_canaries = list(self._unsaved_canaries.values()), {}
-        entry = EncoderEntry(recipe=self.loaded.recipe(), hint=where)
+        recipe, staying = self.loaded.recipe(), streams if differences else own | streams
+        if "runtime" in recorded.recipe and not differences:  # The lineages still cover it.
+            recipe["runtime"] = recorded.recipe["runtime"]
+        hint = self.hint | self._canaries.record(list(staying.values()), recorded.hint)
+        entry = EncoderEntry(recipe=recipe, hint=hint)
         return Binding(self.name, entry, streams, differences, canaries)
 
-    def differences_from(self, recipe: Json, streams: Iterable[Stream]) -> list[str]:
+    def differences_from(self, bound: EncoderEntry, streams: Iterable[Stream]) -> list[str]:
         """Say how this encoder differs from the one that was bound, perhaps by another worker."""
-        self.loaded.settings = replace(self.loaded.settings, dtype=recipe["dtype"])
-        if found := recipe_differences(recipe, self.loaded.recipe()):
+        self.loaded.settings = replace(self.loaded.settings, dtype=bound.recipe["dtype"])
+        self.loaded.observe(bound.hint.get("precision", {}))
+        if found := self._recipe_differences(bound.recipe, streams):
             return found
-        errors = (self._canary_error(stream, stream.canary) for stream in streams if stream.canary)
-        return _canary_differences(max(errors, default=0))
+        return next(filter(None, (self._canary_differences(s, s.canary, {}) for s in streams)), [])
+
+    def _recipe_differences(self, stored: Json, streams: Iterable[Stream]) -> list[str]:
+        stored = self.loaded.spec.respell(stored, self.loaded.digests)
+        found = recipe_differences(stored, self.loaded.recipe())
+        if found and all(line.startswith(HELD) for line in found):
+            with suppress(EncoderError):  # Only a call shows which of these are weights.
+                self._canaries.output(next(iter(streams)))
+            return recipe_differences(stored, self.loaded.recipe())
+        return found
+
+    def _canary_differences(self, stream: Stream, canary: str | None, recorded: Json) -> list[str]:
+        return self._canaries.differences(stream, canary, recorded, self.hint) if canary else []
 
     def _inputs(self, stream: Stream) -> Json:
         """Describe what affects one stream's rows, besides the recipe that all streams share."""
@@ -107,37 +140,46 @@ class EncoderVerifier:
         """Return the size of the frames that the encoder gets."""
         return self.loaded.settings.size_for(stream.reads) or stream.frame_size
 
-    def _new_stream(self, name: str, stream: Stream, old: Stream | None) -> Stream:
-        """Complete a requested stream with its canary, lineage and tensors."""
-        output = self._run_canary(stream)
-        if stream.kind not in self._repeatable_kinds:
-            self._canary.require_repeatable(stream.kind, stream.frame_size, stream.reads)
-            self._repeatable_kinds.add(stream.kind)
-        canary = self._earlier_canary(name, stream, old)
-        if canary is None:
-            canary = Hasher(tensorfile.serialize(output)).hexdigest()
-            self._unsaved_canaries[canary] = output
-        lineage, tensors = self._lineage(name, stream, canary), self._tensors(stream, output)
-        return replace(stream, lineage=lineage, tensors=tensors, canary=canary)
+    def _new_stream(
+        self,
+        name: str,
+        stream: Stream,
+        old: Stream | None,
+        recorded: EncoderEntry,
+        rejected: Mapping[str, object],
+    ) -> Stream:
+        """Complete a requested stream with its canary, lineage and tensors.
 
-    def _earlier_canary(self, name: str, stream: Stream, old: Stream | None) -> str | None:
-        """Return the digest of a stored canary that this recipe made and this encoder reproduces.
-
-        Adopting it gives the stream the same lineage as in that run, whose rows are then reused.
+        If this encoder reproduces a stored canary that this recipe made, the stream adopts it. It
+        then has the same lineage as in that run, whose rows are reused.
         """
-        canaries = {old.lineage: old.canary} if old else {}
-        canaries |= {key: owner.canary for key, owner in parts.read_owners(self.folder).items()}
-        for lineage, canary in canaries.items():
-            if canary and lineage == self._lineage(name, stream, canary):
-                with suppress(CacheError):
-                    if self._canary_error(stream, canary) <= CANARY_TOLERANCE:
-                        self._unsaved_canaries[canary] = self.folder.read_table(canary)
-                        return canary
-        return None
+        self._canaries.require_repeatable(stream)
+        output, recipes = self._canaries.output(stream), [self.loaded.recipe(stream.kind)]
+        stream = replace(stream, tensors=self._tensors(stream, output))
+        # The released spelling leaves out held weights, so it cannot tell whether they changed.
+        if recorded.recipe.get(HELD) is None:
+            recipes.append(self.loaded.released_recipe(stream.kind, recorded.recipe.get("runtime")))
 
-    def _lineage(self, name: str, stream: Stream, canary: str) -> str:
-        size, parent = stream.camera and self._size(stream), filter(None, [stream.parent])
-        return digest(name, self.loaded.recipe(stream.kind), size, canary, *parent)
+        def lineage_for(recipe: Json, canary: str) -> str:
+            size, parent = stream.camera and self._size(stream), filter(None, [stream.parent])
+            lineage = digest(name, recipe, size, canary, *parent)
+            # Rejected rows have this recipe and this canary too, and yet must never be found again.
+            lineage = digest(lineage, old.lineage) if old and old.lineage in rejected else lineage
+            while lineage in rejected:
+                lineage = digest(lineage)
+            return lineage
+
+        earlier = {old.lineage: old.canary} if old else {}
+        earlier |= {key: owner.canary for key, owner in parts.read_owners(self.folder).items()}
+        for lineage, canary in earlier.items():
+            if canary and any(lineage == lineage_for(recipe, canary) for recipe in recipes):
+                with suppress(CacheError):
+                    if not self._canary_differences(stream, canary, recorded.hint):
+                        self._unsaved_canaries[canary] = self.folder.read_table(canary)
+                        return replace(stream, lineage=lineage, canary=canary)
+        canary = self._canaries.digest(stream)
+        self._unsaved_canaries[canary] = output
+        return replace(stream, lineage=lineage_for(recipes[0], canary), canary=canary)
 
     def _tensors(self, stream: Stream, output: CanaryOutput) -> dict[str, RowSpec]:
         """Return the type and row shape of each tensor that a stream stores."""
@@ -161,28 +203,11 @@ class EncoderVerifier:
             return self.loaded.text_encoder().count_rows(task.text)
         if not (task.clips and isinstance(encoder := self.loaded.encoder("clips"), ClipEncoder)):
             return task.items
-        rows = len(next(iter(self._run_canary(task.stream).values())))
+        rows = len(next(iter(self._canaries.output(task.stream).values())))
         frames = encoder.canary_frames
         if frames == 1:
             return rows * len(task.clips)
         return sum(1 + (len(clip.frames) - 1) * (rows - 1) // (frames - 1) for clip in task.clips)
-
-    def _run_canary(self, stream: Stream) -> CanaryOutput:
-        return self._canary.output(stream.kind, stream.frame_size, stream.reads)
-
-    def _canary_error(self, stream: Stream, canary: str) -> float:
-        """Return the relative error against the stored canary that has this digest."""
-        stored = self.folder.read_table(canary)
-        return self._canary.error(stored, stream.kind, stream.frame_size, stream.reads)
-
-
-def _canary_differences(error: float) -> list[str]:
-    how = "in shape" if error == float("inf") else f"by a relative error of {error:.2g}"
-    line = (
-        f"the canary: its output for fixed input differs {how}, so the encoder's code, a file "
-        "that it reads or a library has changed"
-    )
-    return [line] if error > CANARY_TOLERANCE else []
 
 
 def _as_requested(old: Stream, wanted: Stream | None) -> Stream:
@@ -204,11 +229,15 @@ def load_verified_encoder(
     args: Json | None,
     device: "str | torch.device",
     trust_code: bool,
+    source: Path | None = None,
 ) -> LoadedEncoder:
     """Load the encoder that made the streams of `name`, and check its recipe and canary.
 
+    If its code has changed, some episodes are also encoded again and compared.
+
     `encoder` stands in for the one at the recorded location, and `args` override the recorded
-    arguments. Code that only the cache names is not run without `trust_code`.
+    arguments. Code that only the cache names is not run without `trust_code`. `source` is the
+    dataset's path, if that has moved.
     """
     entry = manifest.encoders[name]
     if encoder is not None:
@@ -230,11 +259,34 @@ def load_verified_encoder(
         )
     spec = replace(spec, args={**spec.args, **(args or {})})
     digest_cache = DigestCache(folder.read_note("digests"))
+    where = spec.location(folder.path, digest_cache)
     loaded = LoadedEncoder(spec, Settings.from_recipe(entry.recipe), device, digest_cache)
-    if differences := EncoderVerifier(folder, name, loaded).differences(manifest, {}):
+    verifier = EncoderVerifier(folder, name, loaded, where)
+    differences = verifier.differences(manifest, {})
+    if not differences and has_other_code(entry.hint, verifier.hint):
+        differences = _row_differences(folder, manifest, name, loaded, source)
+    if differences:
         raise MismatchError(
             f"{spec.label} is not the encoder that made {name!r}. What changed:"
             f"{text.bullets(differences)}\nGive the original with --encoder, or encode again "
             "with --replace."
         )
     return loaded
+
+
+def _row_differences(
+    folder: CacheDir, manifest: Manifest, name: str, loaded: LoadedEncoder, source: Path | None
+) -> list[str]:
+    """Encode some cached episodes again, and say where they differ. Warn if none can be read."""
+    streams = {key: stream for key, stream in manifest.streams.items() if stream.encoder == name}
+    path = source or source_path(folder, manifest, None)
+    with (
+        suppress(SourceError, SourceChanged),
+        diff_against_source(folder, manifest, path, progress=False) as diff,
+    ):
+        comparer = edited_code.expect_stored_rows(folder, edited_code.choose_tasks(diff, streams))
+        run_tasks(loaded, diff, list(comparer.errors), comparer, progress=False)
+        if comparer.errors:
+            return edited_code.describe_differences(comparer, loaded.rounding_error, manifest.unit)
+    edited_code.warn_not_compared(name)
+    return []

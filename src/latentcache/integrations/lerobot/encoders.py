@@ -3,9 +3,6 @@
 `camera_encoders` also refuses a method whose output a cache could not stand in for.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -38,7 +35,6 @@ class CameraEncoder(Uint8Model):
     def __init__(self, tracer: Tracer, camera: str, call: int, weights: list[Tensor]) -> None:
         super().__init__()
         self._tracer, self._camera, self._call = tracer, camera, call
-        self._policys_weights, self._is_canary = weights, False
         shared = (nn.Parameter(weight.detach(), requires_grad=False) for weight in weights)
         self.weights = nn.ParameterList(shared)
         outputs = tensors_of(tracer.examples(True)[call])
@@ -47,15 +43,6 @@ class CameraEncoder(Uint8Model):
         self.storage_type = str(stored).removeprefix("torch.")
         """The type that the method returns, so that storing its rows rounds nothing."""
         self.bytes_per_frame = sum(output[0].numel() for output in outputs) * stored.itemsize
-
-    @contextmanager
-    def in_float32(self) -> Iterator[None]:
-        """In bfloat16, even another number of threads would change the canary."""
-        self._is_canary = True
-        try:
-            yield
-        finally:
-            self._is_canary = False
 
     def forward(self, frames: Tensor) -> Tensor | dict[str, Tensor]:
         tracer, camera, samples = self._tracer, self._camera, len(frames)
@@ -74,25 +61,8 @@ class CameraEncoder(Uint8Model):
         ]
         row_of_sample = dict(zip(owners.tolist(), rows.tolist(), strict=True))
         pixels = call.pixels[[row_of_sample[at] for at in range(samples)]]
-        run = partial(_run_in_float32, call, self._policys_weights) if self._is_canary else call.run
-        outputs = tensors_of(run(pixels))
+        outputs = tensors_of(call.run(pixels))
         return outputs[0] if len(outputs) == 1 else {str(at): x for at, x in enumerate(outputs)}
-
-
-def _run_in_float32(call: Call, weights: list[Tensor], pixels: Tensor) -> Any:
-    """Run the method with its weights cast to float32, unless it insists on their own type."""
-    originals = [(weight, weight.data) for weight in weights if weight.is_floating_point()]
-    try:
-        for weight, values in originals:
-            weight.data = values.float()
-        return call.run(pixels.float() if pixels.is_floating_point() else pixels)
-    except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-    finally:
-        for weight, values in originals:
-            weight.data = values
-    return call.run(pixels)
 
 
 def tensors_of(output: Any) -> list[Tensor]:

@@ -63,8 +63,16 @@ class WorkerHandle(WorkerApi, Protocol):
     def describe(self) -> tuple[str, Json]:
         return self._ask(partial(Worker.describe))
 
-    def bind(self, base: Manifest | None, streams: Mapping[str, Stream]) -> Binding:
-        return self._ask(partial(Worker.bind, base=base, streams=streams))
+    def bind(
+        self,
+        base: Manifest | None,
+        streams: Mapping[str, Stream],
+        rejected: Mapping[str, list[str]],
+    ) -> Binding:
+        return self._ask(partial(Worker.bind, base=base, streams=streams, rejected=rejected))
+
+    def compare(self, request: WorkRequest) -> list[str]:
+        return self._ask(partial(Worker.compare, request=request))
 
     def count_rows(self, tasks: Sequence[Task]) -> list[int]:
         return self._ask(partial(Worker.count_rows, tasks=tasks))

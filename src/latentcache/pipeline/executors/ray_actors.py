@@ -17,7 +17,7 @@ from typing import Any
 
 from latentcache._util import text
 from latentcache._util.import_graph import SourceFiles
-from latentcache.encoders.spec import download
+from latentcache.encoders.hub import download
 from latentcache.errors import CacheError, EncoderError, LatentCacheError, UsageError, warn
 from latentcache.pipeline.executors import pool
 from latentcache.pipeline.worker.protocol import WorkerConfig

@@ -11,12 +11,13 @@ from latentcache.encoders.settings import Settings
 from latentcache.encoders.spec import EncoderSpec
 from latentcache.pipeline.options import EncodeOptions
 from latentcache.pipeline.plan import Binding, Plan, Task
+from latentcache.scan.diff import SourceDiff
 from latentcache.scan.location import SourceLocation
 from latentcache.scan.parent_rows import ParentRows
 from latentcache.scan.scanner import Problem
 from latentcache.sources import Source
 from latentcache.store.directory import CacheDir
-from latentcache.store.manifest import Manifest, Stream
+from latentcache.store.manifest import EncoderEntry, Manifest, Stream
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +45,8 @@ class WorkRequest:
     """Some tasks, with all that another process needs to run them. Running them twice is safe."""
 
     tasks: Sequence[Task]
-    recipe: Json
-    """The recipe of the encoder that the build has bound, which the worker's must equal."""
+    encoder: EncoderEntry
+    """The encoder that the build has bound, which the worker's must equal."""
     parents: ParentRows
     scanner_id: str
     """Identifies the build's round. A file that an earlier round opened may have been replaced."""
@@ -58,10 +59,14 @@ class WorkRequest:
     def of(cls, plan: Plan, tasks: Sequence[Task]) -> "WorkRequest":
         """Make the request for some of a plan's tasks."""
         assert plan.binding
-        diff, recipe = plan.diff, plan.binding.encoder.recipe
+        return cls.for_tasks(plan.diff, plan.binding, tasks)
+
+    @classmethod
+    def for_tasks(cls, diff: SourceDiff, binding: Binding, tasks: Sequence[Task]) -> "WorkRequest":
+        """Make the request for tasks whose episodes `diff` has scanned."""
         locations, files = _locate_frames(tasks, diff.source)
         signatures = {file: diff.scanner.signatures[file] for file in files}
-        return cls(tasks, recipe, diff.parents, diff.scanner.id, signatures, locations)
+        return cls(tasks, binding.encoder, diff.parents, diff.scanner.id, signatures, locations)
 
     def fits(self, source: Source) -> bool:
         """Return whether the tasks' frames are where they were when the request was made."""
@@ -88,8 +93,19 @@ class WorkerApi(Protocol):
     def describe(self) -> tuple[str, Json]:
         """Return the device that the encoder is on, and its recipe."""
 
-    def bind(self, base: Manifest | None, streams: Mapping[str, Stream]) -> Binding:
-        """Check the encoder against the version `base`, and complete the requested streams."""
+    def bind(
+        self,
+        base: Manifest | None,
+        streams: Mapping[str, Stream],
+        rejected: Mapping[str, list[str]],
+    ) -> Binding:
+        """Check the encoder against the version `base`, and complete the requested streams.
+
+        No stream gets one of the lineages in `rejected`, whose rows `compare` has found to differ.
+        """
+
+    def compare(self, request: WorkRequest) -> list[str]:
+        """Run tasks whose blocks are on disk, and return a line for each stream that differs."""
 
     def count_rows(self, tasks: Sequence[Task]) -> list[int]:
         """Return the number of rows that each task will give."""

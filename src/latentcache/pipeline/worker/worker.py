@@ -2,14 +2,18 @@
 
 import socket
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 from latentcache._util import text
 from latentcache._util.hashing import DigestCache
 from latentcache._util.types import Json
+from latentcache.encoders.code_files import edited_files, imported_files
 from latentcache.errors import MismatchError, SourceError, explain_disk_errors
+from latentcache.pipeline import edited_code
 from latentcache.pipeline.plan import Binding, Task, TaskInputs
 from latentcache.pipeline.worker.protocol import WorkerApi, WorkerConfig, WorkRequest, WorkResult
 from latentcache.pipeline.worker.writer import RowWriter
@@ -32,7 +36,12 @@ class Worker(WorkerApi):
         self.config = config
         digest_cache = DigestCache(config.digests)
         self._loaded = LoadedEncoder(config.spec, config.settings, config.device, digest_cache)
-        self._verifier = EncoderVerifier(config.folder, config.name, self._loaded)
+        self._verifier = EncoderVerifier(
+            config.folder, config.name, self._loaded, config.encoder_location
+        )
+        edited = edited_files(config.encoder_location, config.folder.path, digest_cache)
+        self._edited = [file for file in edited if file.resolve() in _code_in_use(config)]
+        """The loaded files that were edited after the build began and before this worker did."""
         self._task_loop = TaskLoop(self._loaded, config.options.batch_size)
         self._sources: dict[str, Source] = {}
         """The one source that is open, by the `scanner_id` that it was opened for."""
@@ -40,9 +49,24 @@ class Worker(WorkerApi):
     def describe(self) -> tuple[str, Json]:
         return str(self._loaded.device), self._loaded.recipe()
 
-    def bind(self, base: Manifest | None, streams: Mapping[str, Stream]) -> Binding:
-        config = self.config
-        return self._verifier.bind(base, streams, config.encoder_location, config.options.replace)
+    def bind(
+        self,
+        base: Manifest | None,
+        streams: Mapping[str, Stream],
+        rejected: Mapping[str, list[str]],
+    ) -> Binding:
+        return self._verifier.bind(base, streams, rejected, may_replace=self.config.options.replace)
+
+    def compare(self, request: WorkRequest) -> list[str]:
+        self._require_same_encoder(request)
+        comparer = edited_code.expect_stored_rows(self.config.folder, request.tasks)
+        try:
+            inputs = self._inputs(request)
+            deque(self._task_loop.run(inputs, list(comparer.errors), comparer), maxlen=0)
+        except SourceChanged as file:
+            raise SourceError(f"{file} changed while it was read. Run the command again.") from None
+        unit = inputs.scanner.source.unit
+        return edited_code.describe_differences(comparer, self._loaded.rounding_error, unit)
 
     def count_rows(self, tasks: Sequence[Task]) -> list[int]:
         return list(map(self._verifier.count_rows, tasks))
@@ -90,7 +114,9 @@ class Worker(WorkerApi):
 
     def _require_same_encoder(self, request: WorkRequest) -> None:
         streams = {task.name: task.stream for task in request.tasks}.values()
-        if differences := self._verifier.differences_from(request.recipe, streams):
+        differences = self._verifier.differences_from(request.encoder, streams)
+        differences += [f"the code: {file} was edited during the job" for file in self._edited]
+        if differences:
             raise MismatchError(
                 f"The worker on {socket.gethostname()} ({self._loaded.device}) has another encoder "
                 f"than this job, so it wrote nothing. What differs:{text.bullets(differences)}\n"
@@ -109,3 +135,9 @@ class Worker(WorkerApi):
                 scanner.signatures = request.signatures
                 return TaskInputs(scanner, request.parents)
         raise SourceChanged(source.path)
+
+
+def _code_in_use(config: WorkerConfig) -> set[Path]:
+    """Return the files that a factory imports here, which on Ray may be copies of the user's."""
+    module = config.spec.module
+    return {file.resolve() for file in imported_files(module)} if module else set()

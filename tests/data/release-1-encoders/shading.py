@@ -1,0 +1,2 @@
+def shade(pixels):
+    return pixels
