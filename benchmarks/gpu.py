@@ -1,6 +1,7 @@
 """Measures encoding 640x480 AV1 video with DINOv2 on a GPU, and delivering batches to the GPU.
 
-Run it as `python -m benchmarks.gpu`.
+Run it as `python -m benchmarks.gpu`. It downloads nothing: the model has DINOv2-small's layers and
+random weights, which take the same arithmetic as trained ones.
 """
 
 import argparse
@@ -15,12 +16,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader
-from transformers import AutoModel
+from transformers import Dinov2Config, Dinov2Model
 
 import latentcache as lc
 from benchmarks.compare import print_table, rate_of, take_turns, timed
 from benchmarks.datasets import av1_dataset, reference_latents
-from benchmarks.encoding import MODEL, SIZE, decode
+from benchmarks.encoding import SIZE, decode
 from benchmarks.sampling import BATCH, FIELDS, PerItem
 from latentcache._util.parallel import count_cores
 
@@ -31,7 +32,9 @@ def encoding(root: Path, options: argparse.Namespace) -> None:
     """Compare the speed of `encode` with a plain loop's, and with the model's alone."""
     device, frames = torch.device(options.device), options.episodes * options.length
     dataset = av1_dataset(root / "videos", options.episodes, options.length)
-    model = AutoModel.from_pretrained(MODEL).eval().to(device)
+    model = Dinov2Model(Dinov2Config(hidden_size=384, num_attention_heads=6, image_size=518))
+    model.save_pretrained(checkpoint := root / "dinov2-small")
+    model.eval().to(device)
     ready = torch.randn(min(frames, FRAMES_A_BATCH), 3, SIZE, SIZE, device=device)
 
     @torch.inference_mode()
@@ -41,8 +44,9 @@ def encoding(root: Path, options: argparse.Namespace) -> None:
 
     def ours() -> float:
         shutil.rmtree(root / "cache", ignore_errors=True)
-        chosen = {"pool": "cls", "precision": options.precision, "device": device}
-        return frames / timed(lambda: lc.encode(dataset, root / "cache", MODEL, **chosen))
+        chosen = {"pool": "cls", "size": SIZE, "precision": options.precision, "device": device}
+        encode = partial(lc.encode, dataset, root / "cache", checkpoint, progress=False, **chosen)
+        return frames / timed(encode)
 
     def plain_loop() -> None:
         for number, video in enumerate(sorted(dataset.glob("videos/**/*.mp4"))):
@@ -72,7 +76,7 @@ def encoding(root: Path, options: argparse.Namespace) -> None:
 def delivery(root: Path, options: argparse.Namespace) -> None:
     """Compare how many samples per second reach the device from latentcache and a `DataLoader`."""
     files = reference_latents(root / "flat")
-    lc.import_latents(files, root / "latents", format="flat-npy")
+    lc.import_latents(files, root / "latents", format="flat-npy", progress=False)
     samples = lc.open(root / "latents").samples(FIELDS)
     batches = partial(samples.batches, BATCH, epochs=10**6, device=options.device)
     loader = DataLoader(
