@@ -18,6 +18,10 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.main, self.served = {}, None, []
+        self.refs = {}
+        """The commit of each tag or pull request."""
+        self.failures = []
+        """The status codes with which to answer the next requests. None lets one through."""
 
     def push(self, folder):
         """Make the folder's files the newest commit of the main branch, and return its hash."""
@@ -36,12 +40,14 @@ class Handler(BaseHTTPRequestHandler):
     """Answers requests for the dataset's revisions, file lists and files."""
 
     def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub, path = self.server, urlsplit(self.path).path
+        if hub.failures and (status := hub.failures.pop(0)):
+            return self.answer(b"{}", status, {})
         pattern = rf"(?:/api)?/datasets/{NAME}(?:/(revision|tree|resolve)/([^/]+)/?(.*))?"
         if not (match := re.fullmatch(pattern, path)):
             return self.answer(b"{}", 404, {"X-Error-Code": "RepoNotFound"})
-        what, revision, name = match.groups()
-        commit = hub.main if revision in (None, "main") else revision
+        what, revision, name = (part and unquote(part) for part in match.groups())
+        commit = hub.main if revision in (None, "main") else hub.refs.get(revision, revision)
         if (files := hub.commits.get(commit)) is None:
             return self.answer(b"{}", 404, {"X-Error-Code": "RevisionNotFound"})
         digests = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}

@@ -172,3 +172,63 @@ def test_a_wrong_address_is_explained(address, code, message, hub, dataset, cli)
     result = cli("inspect", address)
 
     assert (result.code, message in result.err) == (code, True)
+
+
+@pytest.fixture
+def grown(hub, tmp_path, cache, monkeypatch):
+    """The Hub, after its dataset has gained a third episode that the cache does not have."""
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    hub.push(write(tmp_path / "upstream", episodes(3, 3)))
+    encode(ADDRESS, cache, cameras="top")
+    hub.push(write(tmp_path / "upstream", episodes(3, 3, 3)))
+    return hub
+
+
+@pytest.mark.parametrize("status", [401, 429, 503])
+def test_a_failing_hub_is_never_taken_for_an_unchanged_dataset(grown, cache, status):
+    grown.failures = [status] * 100
+
+    with pytest.raises(lc.SourceError, match=f"(?s)Hub did not serve.*{status}.*HF_HUB_OFFLINE"):
+        encode(ADDRESS, cache, cameras="top")
+
+    assert (len(grown.failures) == 99) == (status == 401)  # Only a refusal is not tried again.
+
+
+@pytest.mark.parametrize("failures", [[429], [503, 502], [None, 503]])
+def test_a_hub_that_recovers_gives_the_newest_commit(grown, cache, failures):
+    grown.failures = list(failures)
+
+    assert encode(ADDRESS, cache, cameras="top").encoded == 1
+
+
+def test_without_a_connection_the_earlier_copy_is_used_with_a_warning(grown, cache):
+    grown.shutdown()
+    grown.server_close()
+
+    with pytest.warns(lc.LatentCacheWarning, match="cannot be reached.*may be out of date"):
+        assert encode(ADDRESS, cache, cameras="top").reused == 2
+
+
+@pytest.mark.parametrize(
+    ("revision", "written"),
+    [("refs/pr/3", "refs/pr/3"), ("refs/pr/3", "refs%2Fpr%2F3"), ("fix/arm", "fix%2Farm")],
+)
+def test_a_revision_may_have_slashes(hub, tmp_path, cache, revision, written):
+    write(tmp_path / "proposed/pick", episodes(3, 4))
+    hub.refs[revision] = hub.push(tmp_path / "proposed")
+    hub.push(write(tmp_path / "upstream", episodes(3)))
+
+    assert encode(f"{ADDRESS}@{written}/pick", cache, cameras="top").encoded == 2
+    assert lc.status(cache, source=lc.status(cache).source["hub"]).ok
+
+
+def test_a_lerobot_tag_that_holds_other_data_than_main_is_named(hub, tmp_path, cache):
+    hub.refs["v2.1"] = hub.push(write(tmp_path / "upstream", episodes(3)))
+    (tmp_path / "upstream/README.md").write_text("A card changes no data.")
+    hub.push(tmp_path / "upstream")
+    encode(ADDRESS, cache, cameras="top")
+    hub.push(write(tmp_path / "upstream", episodes(3, 4)))
+
+    with pytest.warns(lc.LatentCacheWarning, match=f"LeRobot reads its tag v2.1.*{ADDRESS}@v2.1"):
+        assert encode(ADDRESS, cache, cameras="top").encoded == 1
+    assert encode(f"{ADDRESS}@v2.1", tmp_path / "tagged", cameras="top").encoded == 1

@@ -6,16 +6,20 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
 
 from latentcache._util import text
+from latentcache._util.hub import current_commit
 from latentcache._util.progress import delayed_bar_class, track
-from latentcache.errors import SourceError, UsageError
+from latentcache.errors import LatentCacheError, SourceError, UsageError, warn
 from latentcache.sources.base import Episode, explain_read_errors
+from latentcache.sources.io.json_files import read_json
 from latentcache.sources.names import companion_patterns, is_label_file
 
 EpisodePicker = Callable[[Sequence[Episode]], Iterable[Episode]]
@@ -23,9 +27,14 @@ EpisodePicker = Callable[[Sequence[Episode]], Iterable[Episode]]
 
 _log = logging.getLogger(__name__)
 
-_ADDRESS = re.compile(r"(?:datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:@([^/@]+))?((?:/[^/]+)*)/*", re.ASCII)
+_REVISION = r"refs/(?:pr|convert|heads|tags)/[^/@]+|[^/@]+"
+"""Any other revision that has a slash in its name is written with `%2F`, as in a URL."""
+_ADDRESS = re.compile(
+    rf"(?:datasets/)?(\w[\w.-]*/\w[\w.-]*)(?:@({_REVISION}))?((?:/[^/]+)*)/*", re.ASCII
+)
 _CACHED_PATH = re.compile(r"(.*)/datasets--([^/]+?)--([^/]+)/snapshots/([0-9a-f]{40})/(.*)")
 _PARALLEL_DOWNLOADS = 8
+_LEROBOT_FOLDERS = ("meta/", "data/", "videos/")
 
 
 @dataclass(frozen=True)
@@ -52,10 +61,11 @@ class HubAddress:
                 f"{written!r} names no dataset on the Hub. Write hf://OWNER/NAME, or in full, "
                 "hf://OWNER/NAME@REVISION/FOLDER."
             )
-        return cls(match[1], match[2], match[3][1:])
+        return cls(match[1], match[2] and unquote(match[2]), match[3][1:])
 
     def __str__(self) -> str:
-        revision = f"@{self.revision}" if self.revision else ""
+        safe = "/" if re.fullmatch(_REVISION, self.revision or "") else ""
+        revision = f"@{quote(self.revision, safe=safe)}" if self.revision else ""
         return f"hf://{self.repository}{revision}/{self.subpath}".rstrip("/")
 
 
@@ -67,23 +77,18 @@ class HubCheckout:
     """
 
     def __init__(self, address: HubAddress, *, progress: bool) -> None:
-        from huggingface_hub import get_cached_repo_tree, snapshot_download
-
         self.address, self._progress = address, progress
         self._prefix = f"{address.subpath}/" if address.subpath else ""
         with self._explain_errors():
-            folder = snapshot_download(
-                address.repository,
-                repo_type="dataset",
-                revision=address.revision,
-                # Every repository has .gitattributes, so the library never warns of no match.
-                allow_patterns=[f"{glob.escape(self._prefix)}meta/info.json", ".gitattributes"],
-                tqdm_class=delayed_bar_class(),
-            )
-            self._root = Path(folder)
-            self.commit = commit = self._root.name
-            self.path = self._root / address.subpath
-            tree = get_cached_repo_tree(address.repository, repo_type="dataset", revision=commit)
+            current = current_commit(address.repository, "dataset", address.revision)
+            # Asking by name lets the library remember the commit, for use offline. If the Hub
+            # fails at that moment, the library silently answers with an earlier commit.
+            self._root, tree = self._list(address.revision)
+            if current and self._root.name != current:
+                self._root, tree = self._list(current)
+            self.commit, self.path = self._root.name, self._root / address.subpath
+            if current and not (address.revision or address.subpath):
+                self._warn_if_tag_differs(tree)
         self._sizes = {f.path: f.size for f in tree if _may_be_read(f.path, address.subpath)}
         """The size in bytes of each of the dataset's files, by its path in the repository."""
 
@@ -102,6 +107,41 @@ class HubCheckout:
         if not self.path.exists():
             raise SourceError(f"There is nothing at {self.address}. Check the address.")
         return self.path
+
+    def _list(self, revision: str | None) -> tuple[Path, list[Any]]:
+        """Download a revision's `meta/info.json`. Return its folder, and the list of its files."""
+        from huggingface_hub import get_cached_repo_tree, snapshot_download
+
+        repository = self.address.repository
+        folder = snapshot_download(
+            repository,
+            repo_type="dataset",
+            revision=revision,
+            # Every repository has .gitattributes, so the library never warns of no match.
+            allow_patterns=[f"{glob.escape(self._prefix)}meta/info.json", ".gitattributes"],
+            tqdm_class=delayed_bar_class(),
+        )
+        root = Path(folder)
+        return root, list(get_cached_repo_tree(repository, repo_type="dataset", revision=root.name))
+
+    def _warn_if_tag_differs(self, tree: list[Any]) -> None:
+        """Warn if LeRobot would read other data. It reads the tag that names the format."""
+        from huggingface_hub.errors import RevisionNotFoundError
+
+        def data(files: list[Any]) -> set[tuple[str, str]]:
+            return {(f.path, f.blob_id) for f in files if f.path.startswith(_LEROBOT_FOLDERS)}
+
+        if not (info := self.path / "meta" / "info.json").exists():
+            return
+        tag = str(read_json(info).get("codebase_version"))
+        with suppress(RevisionNotFoundError):
+            tagged = current_commit(self.address.repository, "dataset", tag)
+            if tagged not in (None, self.commit) and data(self._list(tagged)[1]) != data(tree):
+                warn(
+                    f"{self.address} is read at its main branch. LeRobot reads its tag {tag}, "
+                    f"which holds other data. To read what LeRobot reads, give "
+                    f"{replace(self.address, revision=tag)}."
+                )
 
     def _lerobot_files(self, pick: EpisodePicker, cameras: Collection[str] | None) -> Iterable[str]:
         """Return the files to download. The `meta/` folder must have been downloaded already."""
@@ -136,11 +176,13 @@ class HubCheckout:
     def _explain_errors(self) -> Iterator[None]:
         try:
             yield
+        except (LatentCacheError, Warning):
+            raise
         except Exception as error:
             raise SourceError(
                 f"The Hugging Face Hub did not serve {self.address} ({text.first_line(error)}). "
                 "Check the name and the connection, and log in if the dataset is private. What "
-                "was fetched is kept."
+                "was fetched is kept, and with HF_HUB_OFFLINE=1 it is read without asking the Hub."
             ) from error
 
 

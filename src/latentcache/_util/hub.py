@@ -1,0 +1,55 @@
+"""Asks the Hugging Face Hub which commit a branch or tag is at.
+
+The Hub's library answers with the commit that it fetched earlier whenever a request fails, so that
+an outdated copy would pass as current.
+"""
+
+import re
+from urllib.parse import quote
+
+from latentcache._util import text
+from latentcache.errors import warn
+
+_TEMPORARY_FAILURES = (429, 500, 502, 503, 504)
+
+
+def current_commit(repository: str, repo_type: str, revision: str | None) -> str | None:
+    """Return the commit of a "dataset" or a "model" at a revision, by default the main branch.
+
+    The result is None in offline mode, and with a warning if there is no connection. If the Hub
+    answers with an error that retrying does not cure, this raises the library's exception.
+    """
+    from huggingface_hub import constants
+    from huggingface_hub.errors import HfHubHTTPError
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]
+        build_hf_headers,
+        hf_raise_for_status,
+        http_backoff,
+    )
+
+    if re.fullmatch("[0-9a-f]{40}", revision := revision or "main"):
+        return revision
+    if constants.HF_HUB_OFFLINE:
+        return None
+    url = f"{constants.ENDPOINT}/api/{repo_type}s/{repository}/revision/{quote(revision, safe='')}"
+    try:
+        response = http_backoff(
+            "GET",
+            url,
+            params={"expand": "sha"},
+            headers=build_hf_headers(),
+            timeout=constants.HF_HUB_ETAG_TIMEOUT,
+            retry_on_exceptions=(),
+            retry_on_status_codes=_TEMPORARY_FAILURES,
+        )
+    except HfHubHTTPError:
+        raise
+    except Exception as error:  # The classes of network errors differ between the Hub's versions.
+        warn(
+            f"The Hugging Face Hub cannot be reached ({text.first_line(error)}), so any copy of "
+            f"{repository} on this machine is used, and it may be out of date. To work offline "
+            "without this warning, set HF_HUB_OFFLINE=1."
+        )
+        return None
+    hf_raise_for_status(response)
+    return str(response.json()["sha"])
