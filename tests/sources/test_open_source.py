@@ -8,6 +8,7 @@ import builders
 import latentcache as lc
 import writers
 from latentcache.sources import open_source
+from support import encode
 
 
 def test_a_hydra_config_gives_the_same_source_as_a_dict(tmp_path):
@@ -33,3 +34,14 @@ def test_the_detected_format_is_logged(tmp_path, caplog):
         open_source(path).close()
 
     assert caplog.messages == [f"Opened {path} in the format aloha"]
+
+
+@pytest.mark.parametrize(
+    "write", [builders.write_zarr, builders.write_hdf5, builders.write_lerobot]
+)
+def test_every_format_takes_a_frame_rate(tmp_path, cache, write):
+    write(tmp_path / "data.h5", builders.episodes(3, 4))
+
+    encode(tmp_path / "data.h5", cache, source_args={"fps": 12.5})
+
+    assert lc.open(cache).fps == 12.5

@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from latentcache._util import text
+from latentcache.errors import warn
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -21,6 +24,21 @@ def plugins(group: str | None, built_in: Mapping[str, str]) -> dict[str, "EntryP
     for point in entry_points(group=group) if group else ():
         found.setdefault(point.name, point)
     return found
+
+
+def load_plugin(point: "EntryPoint") -> Any:
+    """Import a plugin. If an installed one fails, warn and return None, so that the rest work."""
+    try:
+        return point.load()
+    except Exception as error:
+        if point.dist is None:  # It is built in.
+            raise
+        warn(
+            f"The plugin {point.name!r} of the package {point.dist.name} is left out, because "
+            f"importing {point.value} failed ({type(error).__name__}: {text.first_line(error)}). "
+            "Repair or uninstall that package."
+        )
+        return None
 
 
 def import_extra(module: str, extra: str, user: str, error: type[Exception]) -> ModuleType:

@@ -19,11 +19,12 @@ from pathlib import Path
 from typing import Any
 
 from latentcache._util import text
-from latentcache._util.plugins import plugins
+from latentcache._util.plugins import load_plugin, plugins
 from latentcache._util.types import to_builtin
 from latentcache.errors import SourceError, UsageError
 from latentcache.sources import base
 from latentcache.sources.base import Episode, EpisodeData, FramesInfo, Location, Source
+from latentcache.sources.common import check_fps
 
 __all__ = [
     "Episode",
@@ -74,7 +75,7 @@ def open_source(path: Path, args: Mapping[str, Any] | None = None) -> Source:
     Args:
         path: The dataset's folder or file on this machine, as a `pathlib.Path`.
         args: The options of the format, which `--source-arg KEY=VALUE` gives on the command
-            line, such as `{"fps": 30}`. By default, every option has its default value.
+            line, such as `{"fps": 30}`. Every format takes `fps`, which sets the frame rate.
 
     Returns:
         The open dataset. Call its `close` method when you have finished with it.
@@ -97,17 +98,21 @@ def open_source(path: Path, args: Mapping[str, Any] | None = None) -> Source:
     if not path.exists():
         raise SourceError(f"There is no dataset at {path}. Check the path.")
     given = to_builtin(args or {})
+    fps = check_fps(given.get("fps"))
     formats = plugins("latentcache.sources", _BUILT_IN)
     with base.explain_read_errors(path):
         for entry_point in (*formats.values(), *plugins(None, _LAST_RESORT).values()):
-            detect = entry_point.load()
+            if (detect := load_plugin(entry_point)) is None:
+                continue
             options = list(inspect.signature(detect).parameters)[1:]
             source: Source | None = detect(path, **{k: given[k] for k in options if k in given})
             if source is None:
                 continue
-            if unknown := given.keys() - options:
+            if unknown := given.keys() - {*options, "fps"}:
                 source.close()
-                raise UsageError(_describe_unknown_options(source, unknown, options))
+                raise UsageError(_describe_unknown_options(source, unknown, {*options, "fps"}))
+            if fps and "fps" not in options:
+                source.fps = fps
             _log.info("Opened %s in the format %s", path, source.format)
             return source
         raise SourceError(_describe_unknown_format(path))

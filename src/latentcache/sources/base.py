@@ -1,5 +1,6 @@
 """The interface that every dataset format implements, and the errors that reading one raises."""
 
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ NO_VIDEO_FILES = "it is declared in meta/info.json, but has no video files"
 
 _ACCESS_ERRNOS = (EACCES, EAGAIN, EPERM, EIO, EMFILE, ENFILE, ESTALE)
 """The errors that come from permissions, locks or the system, and not from a file's content."""
+_PROGRAMMING_ERRORS = (AssertionError, AttributeError, ImportError, NameError, TypeError)
+"""The errors that come from wrong code or mismatched libraries, and not from a file's content."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +139,9 @@ class Source(Protocol):
     If an episode cannot be read, raise `latentcache.SourceError` from the method that finds out.
     Write the message as a clause, such as "it has 19 frames for 20 rows". The episode is then
     reported as bad, and the other episodes can still be encoded. An exception from a decoder or
-    a file library is reported in the same way, so you do not need to catch it.
+    a file library is reported in the same way, so you do not need to catch it. An error of
+    programming stops the job instead, even with `skip_bad`: a `TypeError`, `AttributeError`,
+    `NameError`, `ImportError` or `AssertionError`.
 
     Example:
         import hashlib
@@ -311,7 +316,8 @@ def explain_read_errors(path: Path | None = None) -> Iterator[None]:
     """Turn whatever a decoder or a file library raises for a damaged file into a `SourceError`.
 
     With `path`, the message is made of whole sentences that name the path and a remedy. Without
-    it, the message is a clause about one episode, for the list of bad episodes.
+    it, the message is a clause about one episode, for the list of bad episodes. An error of
+    programming makes no episode bad, so it then becomes a plain `LatentCacheError`.
     """
     try:
         yield
@@ -320,6 +326,13 @@ def explain_read_errors(path: Path | None = None) -> Iterator[None]:
     except TooLarge as error:
         message = f"Cannot read {path}: {error}. If it is not damaged, store it in smaller parts."
         raise SourceError(message if path else str(error)) from error
+    except _PROGRAMMING_ERRORS as error:
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        raise (SourceError if path else LatentCacheError)(
+            f"Reading {path or 'an episode'} failed at {where.filename}:{where.lineno} with "
+            f"{type(error).__name__}: {error}\nThat points to a fault in the reader or in a "
+            "library that it uses, and not in the data. Check their versions, or report it."
+        ) from error
     except Exception as error:
         reason, file = getattr(error, "strerror", None), getattr(error, "filename", None)
         cause = f"{type(error).__name__}: {error}"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from latentcache._util import limits
+from latentcache._util import limits, text
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources import Episode, EpisodeData, FramesInfo, Location, names
@@ -167,11 +167,20 @@ def episode_source(path: Path, arrays: LazyArrays, length: int, bgr: bool = Fals
     return ArraySource(format="", path=path, arrays=arrays, starts=[0], lengths=[length], bgr=bgr)
 
 
+class NotUtf8(SourceError, ValueError):
+    """A stored text is not UTF-8. Replacing its bytes could make two tasks the same."""
+
+
 def as_text(value: object) -> str:
     """Convert a stored text, which may be bytes or None, to a string."""
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    return "" if value is None else str(value)
+    if not isinstance(value, bytes):
+        # h5py gives an attribute's invalid bytes as surrogates, which this turns back into bytes.
+        value = ("" if value is None else str(value)).encode(errors="surrogateescape")
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        shown = text.shorten(repr(bytes(value))[1:])
+        raise NotUtf8(f"its text {shown} is not UTF-8, and must be saved as that") from None
 
 
 def _as_frames(name: str, array: LazyArray, *, bgr: bool) -> RawFrames | EncodedFrames | None:

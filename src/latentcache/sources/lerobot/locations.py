@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow.parquet as pq
 
 from latentcache.errors import SourceError
 from latentcache.sources.base import count_mismatch
@@ -17,7 +16,7 @@ from latentcache.sources.io.arrow import to_numpy
 from latentcache.sources.io.video import VideoIndex, measure_video
 from latentcache.sources.lerobot import templates
 from latentcache.sources.lerobot.meta import EpisodeMeta, LeRobotMeta
-from latentcache.sources.lerobot.parquet import require_within_limits
+from latentcache.sources.lerobot.parquet import open_parquet, require_within_limits
 from latentcache.sources.names import in_natural_order
 
 _log = logging.getLogger(__name__)
@@ -150,7 +149,7 @@ class FileLocator:
         """Return the data file of each episode number, from the files' `episode_index` column."""
         found: dict[int, Path] = {}
         for file in self.all_files():
-            with pq.ParquetFile(file) as parquet:
+            with open_parquet(file) as parquet:
                 require_within_limits(parquet, ["episode_index"])
                 column = parquet.read(["episode_index"])["episode_index"]
             for number in np.unique(to_numpy(column)).tolist():

@@ -11,15 +11,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import pyarrow.parquet as pq
-
 from latentcache._util import limits, text
 from latentcache._util.export_records import FILLED_SEGMENTS
 from latentcache._util.types import Json
 from latentcache.errors import SourceError
 from latentcache.sources.common import is_image
 from latentcache.sources.io.json_files import parsing, read_json, read_lines
-from latentcache.sources.lerobot.parquet import require_within_limits
+from latentcache.sources.lerobot.parquet import open_parquet, require_within_limits
 from latentcache.sources.names import NAMED_AS_DEPTH, is_depth
 
 _VERSIONS = ("v2.0", "v2.1", "v3.0")
@@ -225,7 +223,7 @@ def _get_int(row: Json, name: str) -> int:
 
 def _read_parquet(file: Path) -> list[Json]:
     """Read the rows of a metadata table, without its statistics."""
-    with pq.ParquetFile(file) as parquet:
+    with open_parquet(file) as parquet:
         names = [name for name in parquet.schema_arrow.names if not name.startswith("stats/")]
         limits.require_count(parquet.metadata.num_rows, limits.EPISODES, "rows")
         require_within_limits(parquet, names)

@@ -1,10 +1,13 @@
 """Read a LeRobot data file: the numeric columns of its episodes, and any embedded images."""
 
+import os
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from latentcache._util import limits
@@ -16,6 +19,13 @@ from latentcache.sources.io.arrow import is_numeric, to_numpy
 _IMAGES_PER_READ = 16
 
 
+@contextmanager
+def open_parquet(path: Path, **options: Any) -> Iterator[Any]:
+    """Open a Parquet file. Given a `str`, pyarrow would take only a name that is valid UTF-8."""
+    with pa.OSFile(os.fsencode(path)) as stream, pq.ParquetFile(stream, **options) as file:
+        yield file
+
+
 class ParquetDataFile:
     """An open Parquet file, whose numeric columns are read once for all of its episodes.
 
@@ -24,7 +34,7 @@ class ParquetDataFile:
 
     def __init__(self, path: Path, image_columns: set[str]) -> None:
         self.path = path
-        with pq.ParquetFile(path) as file:
+        with open_parquet(path) as file:
             self._column_names = set(file.schema_arrow.names)
             fields = [field for field in file.schema_arrow if field.name not in image_columns]
             numeric = [field.name for field in fields if is_numeric(field.type)]
@@ -88,7 +98,7 @@ class ParquetDataFile:
     def _cells(self, column: str, start: int) -> Iterator[Any]:
         """Yield the values of a column, from row `start` to the end of the file."""
         # A buffered read keeps one page in memory, whereas the default keeps a whole row group.
-        with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
+        with open_parquet(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
             for group in range(file.num_row_groups):
                 if start >= (size := file.metadata.row_group(group).num_rows):
                     start -= size
