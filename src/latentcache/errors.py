@@ -12,6 +12,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""The operating system's error numbers for a write that finds no room."""
+
 
 class LatentCacheError(Exception):
     """The base class of every error that latentcache raises on purpose.
@@ -118,7 +121,7 @@ def explain_disk_errors(folder: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        is_full = error.errno in DISK_FULL
         remedy = "Free some disk space" if is_full else "Check the path and its permissions"
         remedy = "Raise `ulimit -n`" if error.errno == errno.EMFILE else remedy
         raise CacheError(

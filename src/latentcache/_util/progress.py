@@ -4,8 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from latentcache._util import text
@@ -17,6 +16,12 @@ StatusCallback = Callable[[str], None]
 
 _SECONDS_BETWEEN_PRINTS, _SECONDS_BETWEEN_CALLBACKS = 15, 2
 _log = logging.getLogger(__name__)
+
+
+def say(message: str) -> None:
+    """Print a warning, an error or a line of progress on stderr."""
+    with suppress(OSError):  # A log that cannot be written must not stop the work.
+        print(text.printable(message), file=sys.stderr, flush=True)
 
 
 @contextmanager
@@ -68,8 +73,7 @@ def track(
             move_bar = stack.enter_context(_bar(label, total, summary))
             updates.append(lambda: move_bar(done))
         elif progress:
-            write = partial(print, file=sys.stderr, flush=True)
-            updates.append(every(_SECONDS_BETWEEN_PRINTS, write))
+            updates.append(every(_SECONDS_BETWEEN_PRINTS, say))
         yield advance
     _log.info("%s: took %s", label, text.duration(time.monotonic() - started))
 

@@ -1,5 +1,7 @@
 """The `latentcache` command. It parses the arguments, calls the library, and prints the result."""
 
+import errno
+import functools
 import io
 import os
 import sys
@@ -9,25 +11,39 @@ from typing import NoReturn
 
 from cyclopts import CycloptsError
 
+from latentcache._util.progress import say
 from latentcache._util.signals import Terminated
 from latentcache.cli import bundle, encode, inspect, lerobot, maintenance  # noqa: F401  (commands)
 from latentcache.cli.app import app
-from latentcache.cli.output import say, show_json
-from latentcache.errors import LatentCacheError, LatentCacheWarning, UsageError
+from latentcache.cli.output import show_json
+from latentcache.errors import DISK_FULL, LatentCacheError, LatentCacheWarning, UsageError
 
 REFUSED, WRONG_USAGE, INTERRUPTED, TERMINATED = 1, 2, 130, 143
 
 
 def main() -> NoReturn:
     """Run the command in `sys.argv`, and exit with its status."""
+    sys.stderr = sys.stderr or io.StringIO()  # A stream that was closed at the start is None.
+    if sys.stdout is None:
+        say("error: stdout is closed. To discard the result, send it to /dev/null.")
+        sys.exit(REFUSED)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names may not fit the locale.
     try:
         code = run(sys.argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:  # The reader has stopped, as `| head` does.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = REFUSED
+    except OSError as error:
+        if error.errno not in (*DISK_FULL, errno.EBADF):
+            raise
+        say(f"error: Cannot write the output ({error}). Free disk space, or send it elsewhere.")
+        code = REFUSED
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # Python flushes once more as it exits, which must not fail again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(code)
 
 
@@ -37,7 +53,8 @@ def run(words: Sequence[str]) -> int:
         words = [*words[1:], words[0]]
     with warnings.catch_warnings():
         warnings.simplefilter("always", LatentCacheWarning)
-        warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+        say_once = functools.cache(say)
+        warnings.showwarning = lambda message, *_, **__: say_once(f"warning: {message}")
         try:
             command, bound, _ = app.parse_args(words, exit_on_error=False, print_error=False)
             return int(command(*bound.args, **bound.kwargs) or 0)
@@ -47,6 +64,9 @@ def run(words: Sequence[str]) -> int:
             return _fail(
                 words, str(error), WRONG_USAGE if isinstance(error, UsageError) else REFUSED
             )
+        except UnicodeEncodeError as error:
+            advice = f"{error.object!r} cannot be written in this locale ({error.encoding})."
+            return _fail(words, f"{advice} Use a UTF-8 locale, or set PYTHONUTF8=1.", REFUSED)
         except KeyboardInterrupt:
             advice = "Interrupted. Finished work is kept: run the same command to go on."
             return _fail(words, advice, INTERRUPTED)

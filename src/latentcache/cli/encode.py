@@ -8,6 +8,7 @@ from typing import Annotated, Any, get_args
 from cyclopts import Group, Parameter
 
 import latentcache as lc
+from latentcache._util.progress import say
 from latentcache.cli import output
 from latentcache.cli.app import FILL, START, command, read_pairs
 from latentcache.encoders.settings import CLIPS, ENCODER, PIXELS, TEXTS, VARIANTS
@@ -52,7 +53,7 @@ def demo(dir: Path = Path("latentcache-demo"), /, *, device: str = "auto") -> ob
     """
     from latentcache.demo import run_demo
 
-    return run_demo(dir, device=device, say=output.say)
+    return run_demo(dir, device=device, say=say)
 
 
 @command(output.build, FILL, flags=_flags_of_encode())

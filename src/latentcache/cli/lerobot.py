@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from latentcache.cli import output
+from latentcache._util.progress import say
 from latentcache.cli.app import START, command
 
 
@@ -53,4 +53,4 @@ def lerobot_train(
     from latentcache.integrations.lerobot import Options, train
 
     options = Options(cache, flags, frames, freeze, frozen, name, replace, prune)
-    return train(options, say=output.say)
+    return train(options, say=say)

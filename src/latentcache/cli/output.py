@@ -7,7 +7,6 @@ come from users' files.
 import json
 import logging
 import shlex
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -15,14 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 import latentcache as lc
 from latentcache._util import text
+from latentcache._util.progress import say
 
 if TYPE_CHECKING:
     from latentcache.demo import DemoResult
-
-
-def say(message: str) -> None:
-    """Print a warning, an error or a line of progress on stderr."""
-    print(text.printable(message), file=sys.stderr, flush=True)
 
 
 def show_json(value: object) -> None:
@@ -130,6 +125,7 @@ def status(report: "lc.Status") -> Iterator[str]:
     yield from section("Notes", report.notes)
     yield from section("Not checked", report.unchecked)
     yield from section("Problems", report.problems)
+    yield from section("To bring it up to date, run", report.commands)
     if report.ok:
         yield "\nNothing partial or stale was found."
 
@@ -140,6 +136,7 @@ def verification(report: "lc.Verification") -> Iterator[str]:
             f"Checked {text.count(report.files, 'file')} ({text.size(report.bytes)}) of version "
             f"{report.version}."
         )
+    yield from report.restored
     for name, episodes in report.repaired.items():
         again = f", and made {text.episode_list(episodes)} again" if episodes else ""
         yield f"Mended {name}{again}."
