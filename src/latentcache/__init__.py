@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from latentcache.reporting import Report, report
     from latentcache.sampling.batches import Batches
     from latentcache.sampling.dataset import SampleDataset
-    from latentcache.sampling.fields import Clip, Goal, Label, Text, Window
+    from latentcache.sampling.fields import Clip, Goal, Label, Task, Text, Window
     from latentcache.sampling.samples import Samples
     from latentcache.sampling.stats import Stats
     from latentcache.store.tables import ClipInfo
@@ -72,6 +72,7 @@ __all__ = [
     "SourceError",
     "Stats",
     "Status",
+    "Task",
     "Text",
     "UsageError",
     "Verification",
@@ -111,7 +112,7 @@ _NAMES_BY_MODULE = {
     "reporting": ["Report", "report"],
     "sampling.batches": ["Batches"],
     "sampling.dataset": ["SampleDataset"],
-    "sampling.fields": ["Clip", "Goal", "Label", "Text", "Window"],
+    "sampling.fields": ["Clip", "Goal", "Label", "Task", "Text", "Window"],
     "sampling.samples": ["Samples"],
     "sampling.stats": ["Stats"],
     "store.tables": ["ClipInfo"],

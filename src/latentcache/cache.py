@@ -1,6 +1,5 @@
 """Open a cache, read its episodes, split them, and make training samples of them."""
 
-import operator
 import os
 from collections.abc import Iterable, Mapping
 from numbers import Real
@@ -16,14 +15,19 @@ from latentcache.errors import (
     UsageError,
     explain_disk_errors,
     require_choice,
+    require_flag,
     require_whole,
 )
 from latentcache.sampling.compute_stats import compute_stats
 from latentcache.sampling.fields import Field
-from latentcache.sampling.query import Edges, Missing, SampleSpec
-from latentcache.sampling.rng import validation_mask
+from latentcache.sampling.indexing import episode_mask, find_episodes, row_numbers
+from latentcache.sampling.keys import Edges, RelativeField
+from latentcache.sampling.query import Missing, SampleSpec
+from latentcache.sampling.relative_stats import relative_stats
 from latentcache.sampling.samples import Samples
+from latentcache.sampling.splits import validation_mask, warn_of_copies
 from latentcache.sampling.stats import Method, Stats
+from latentcache.sampling.weights import PerEpisode
 from latentcache.store.directory import CacheDir
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.tables import ClipInfo, split_lists, task_at
@@ -35,7 +39,9 @@ if TYPE_CHECKING:
     from latentcache.encoders.spec import EncoderLike
 
 
-def open(cache: str | os.PathLike[str], *, version: int | None = None) -> "Cache":
+def open(
+    cache: str | os.PathLike[str], *, version: int | None = None, verify: bool = True
+) -> "Cache":
     """Open a cache for reading and sampling.
 
     This loads no latents and does not import torch. The result keeps reading the version that it
@@ -45,6 +51,10 @@ def open(cache: str | os.PathLike[str], *, version: int | None = None) -> "Cache
         cache: The folder that `encode` or `import_latents` wrote.
         version: The number of the version to open, counted from 1. The default is the latest. An
             earlier version can be opened until `gc` removes it.
+        verify: Whether rows must pass their checksum before they are first used, and whether
+            `samples` checks that the dataset and the weights are unchanged. A passed checksum is
+            remembered until the file is copied or changed. With False, damaged or stale rows are
+            served as they are.
 
     Returns:
         A `Cache` with all the episodes of that version.
@@ -58,10 +68,10 @@ def open(cache: str | os.PathLike[str], *, version: int | None = None) -> "Cache
         print(cache.keys())
     """
     require_whole(1, version=version)
+    require_flag(verify=verify)
     folder = CacheDir(cache)
     with explain_disk_errors(folder.path):
-        latest = folder.published()
-        snapshot = Snapshot(folder, folder.manifest(version) if version else latest)
+        snapshot = Snapshot(folder, folder.published(version), verify)
     return whole_cache(snapshot)
 
 
@@ -85,7 +95,15 @@ class Cache:
         samples = train.samples({"context": lc.Window("dino/top", [-1, 0])})
     """
 
-    def __init__(self, snapshot: Snapshot, positions: Array, training: Array | None) -> None:
+    _split_seeds: tuple[int, ...] = ()  # Older pickles have no such attribute.
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        positions: Array,
+        training: Array | None,
+        split_seeds: tuple[int, ...] = (),
+    ) -> None:
         # Users' pickles hold these attributes, so their names must not change.
         self._snapshot = snapshot
         self._positions = positions
@@ -93,6 +111,8 @@ class Cache:
         self._numbers = snapshot.numbers[positions]
         self._training = training
         """The positions of the training episodes, or None if there has been no split."""
+        self._split_seeds = split_seeds
+        """The seeds of the splits by a fraction that these episodes came out of."""
         self._stats: dict[tuple[str, Method], Stats] = {}
 
     def __repr__(self) -> str:
@@ -214,6 +234,7 @@ class Cache:
         Raises:
             NotFoundError: There is no such key or episode, or the key has no rows for the episode.
             UsageError: The key does not hold clips.
+            CacheError: A file is damaged, or `gc` has removed this version.
 
         Example:
             for clip in lc.open("video-cache").clips("wan/top", episode=0):
@@ -221,7 +242,14 @@ class Cache:
         """
         return self._snapshot.stored_key(key).clips(self._position(episode))
 
-    def read(self, key: str, episode: int, *, clip: int | None = None) -> Array:
+    def read(
+        self,
+        key: str,
+        episode: int,
+        *,
+        clip: int | None = None,
+        frames: int | slice | Iterable[int] | None = None,
+    ) -> Array:
         """Read one episode's latents, or its rows of a column.
 
         Args:
@@ -229,6 +257,9 @@ class Cache:
             episode: One of the numbers in `episodes`.
             clip: For a key of clips, the number of the clip to read, counted from 0 within the
                 episode. The default reads all the episode's clips, one after another.
+            frames: The rows to read, without copying the others. It indexes the result as NumPy
+                would: a list of frames, a slice, a mask, or one frame, which drops the first axis.
+                Negative numbers count from the end. The default reads all rows.
 
         Returns:
             A new NumPy array in the stored dtype. Its shape is `[frames, ...]`, or
@@ -236,23 +267,29 @@ class Cache:
             first task, `[tokens, ...]`.
 
         Raises:
-            NotFoundError: There is no such key, episode or clip, or the key has no rows for the
-                episode.
-            UsageError: `clip` is given for a key that does not hold clips.
+            NotFoundError: There is no such key, episode, clip or frame, or the key has no rows for
+                the episode.
+            UsageError: `clip` is given for a key that does not hold clips, or `frames` is no index.
             CacheError: A file is damaged, or `gc` has removed this version.
 
         Example:
             cache = lc.open("cache")
             latents = cache.read("dino/top", episode=3)  # [33, 16, D]
             actions = cache.read("action", episode=3)  # [33, 2]
+            ends = cache.read("dino/top", episode=3, frames=[0, -1])  # [2, 16, D]
         """
         stored, position = self._snapshot.stored_key(key), self._position(episode)
-        if clip is None:
-            return stored.episode(position).copy()
-        clips = stored.clips(position)
-        if clip not in range(len(clips)):
-            raise NotFoundError(f"Episode {episode} has clips 0 to {len(clips) - 1}, not {clip}.")
-        return stored.episode(position)[clips[clip].rows].copy()
+        rows = stored.episode(position)
+        if clip is not None:
+            clips = stored.clips(position)
+            if clip not in range(len(clips)):
+                raise NotFoundError(
+                    f"Episode {episode} has clips 0 to {len(clips) - 1}, not {clip}."
+                )
+            rows = rows[clips[clip].rows]
+        if frames is None:
+            return rows.copy()
+        return np.asarray(rows.take(row_numbers(frames, len(rows), f"Episode {episode}"), axis=0))
 
     def read_text(self, key: str, text: str) -> Array:
         """Read the cached embedding of a text.
@@ -270,6 +307,7 @@ class Cache:
         Raises:
             NotFoundError: There is no such key, or the text is not cached.
             UsageError: The key does not hold texts.
+            CacheError: A file is damaged, or `gc` has removed this version.
 
         Example:
             embedding = lc.open("video-cache").read_text("wan/task", "push")
@@ -282,20 +320,23 @@ class Cache:
         A selection from either half of a split keeps using the split's training statistics.
 
         Args:
-            episodes: The episode numbers, the name of one of `splits`, or another `Cache` whose
-                episode numbers are taken.
+            episodes: The episode numbers, a mask with one bool for each of `episodes`, the name of
+                one of `splits`, or another `Cache` whose episode numbers are taken.
 
         Returns:
             A `Cache` of those episodes, in ascending order. This one is unchanged.
 
         Raises:
             NotFoundError: A number is not among `episodes`.
-            UsageError: The selection is empty, or is neither numbers nor the name of a split.
+            UsageError: The selection is empty or none of these, or a mask has the wrong length.
 
         Example:
-            lc.open("cache").select([0, 2, 4]).episodes  # [0, 2, 4]
+            cache = lc.open("cache")
+            cache.select([0, 2, 4]).episodes  # [0, 2, 4]
+            long = cache.select([cache.length(episode) > 30 for episode in cache.episodes])
         """
-        return Cache(self._snapshot, self._positions[self._mask(episodes)], self._training)
+        seeds = self._split_seeds or (episodes._split_seeds if isinstance(episodes, Cache) else ())
+        return Cache(self._snapshot, self._positions[self._mask(episodes)], self._training, seeds)
 
     def split(
         self, val: "float | Iterable[int] | str | Cache" = 0.05, *, seed: int = 0
@@ -307,7 +348,11 @@ class Cache:
 
         With a fraction, each episode is assigned on its own, so adding, editing or renumbering
         episodes never moves another one between the splits. The fraction is therefore met only on
-        average. If a split would be empty, it gets one episode, with a warning.
+        average. If a split would be empty, it gets one episode, with a warning. Splitting one of
+        the results again is a fresh draw, even with the same seed.
+
+        If some episodes are exact copies of others, a warning names them. A fraction puts each copy
+        on the side of its original, unless latentcache 0.1 added that copy to the cache.
 
         Args:
             val: The fraction of episodes to hold out, above 0 and below 1. It can also name the
@@ -327,13 +372,16 @@ class Cache:
             train.episodes  # [0, 1, 2, 3]
         """
         require_whole(0, seed=seed)
+        snapshot, positions, seeds = self._snapshot, self._positions, self._split_seeds
         if isinstance(val, Real | float):
-            held_out = validation_mask(self._snapshot.uids[self._positions], float(val), seed)
+            held_out = validation_mask(snapshot, positions, float(val), seed, seeds.count(seed))
+            seeds = (*seeds, seed)
         elif (held_out := self._mask(val)).all():
             raise UsageError("val names every episode. Leave at least one for training.")
-        training = self._positions[~held_out]
-        train = Cache(self._snapshot, training, training)
-        validation = Cache(self._snapshot, self._positions[held_out], training)
+        warn_of_copies(snapshot, positions, held_out)
+        training = positions[~held_out]
+        train = Cache(snapshot, training, training, seeds)
+        validation = Cache(snapshot, positions[held_out], training, seeds)
         validation._stats = train._stats
         return train, validation
 
@@ -352,6 +400,8 @@ class Cache:
             method: `"zscore"` maps the mean to 0 and the population standard deviation to 1.
                 `"minmax"` maps the smallest and largest value to -1 and 1. `"quantile"` maps the
                 exact 1% and 99% quantiles to -1 and 1, or acts as `"minmax"` where they are equal.
+                It does so too, with a warning, for something like a gripper that seldom moves. With
+                every method, an element that never varies is shifted to 0 and not scaled.
 
         Returns:
             A `Stats` whose `mean` and `std` have the shape of one row.
@@ -359,6 +409,7 @@ class Cache:
         Raises:
             NotFoundError: There is no such key, or it has no rows for any of these episodes.
             UsageError: `method` is unknown.
+            CacheError: A file is damaged, or `gc` has removed this version.
 
         Example:
             cache = lc.open("cache")
@@ -383,15 +434,22 @@ class Cache:
         edges: Edges = "drop",
         missing: Missing = "raise",
         training: bool | None = None,
+        where: PerEpisode | None = None,
+        weights: PerEpisode | None = None,
     ) -> Samples:
         """Describe what one training sample holds, and find every frame that can give one.
 
         A sample belongs to one frame of one episode, and its fields say what to read around that
         frame. If a field is a `Clip`, each clip is one sample instead.
 
+        The first call also checks whether the dataset or an encoder's weights have changed since
+        they were encoded, if they are on this machine. If so, it warns with the episodes and the
+        command that updates the cache. Every call warns of episodes that have been removed from
+        the dataset.
+
         Args:
-            fields: A `Window`, `Goal`, `Clip`, `Text` or `Label` for each name that a batch is to
-                have. Batches also have `episode` and `frame`, so those names are taken.
+            fields: A `Window`, `Goal`, `Clip`, `Text`, `Task` or `Label` for each name that a batch
+                is to have. Batches also have `episode` and `frame`, so those names are taken.
             edges: What to do where a window or goal would reach past the start or end of its
                 episode. `"drop"` leaves that sample out. `"pad"` repeats the first or last row,
                 and marks the repeats in `<field>_is_pad`.
@@ -399,13 +457,20 @@ class Cache:
                 error, and `"drop"` leaves them out.
             training: Whether to draw from posteriors, use augmented variants, apply text dropout
                 and follow goal curricula. The default is true, except for a validation split.
+            where: A function that takes an episode's number and says which samples to keep. It
+                returns a bool for the whole episode, or one for each frame. A window may still
+                reach over a removed frame, and the statistics stay those of all frames.
+            weights: A function that takes an episode's number, and returns a weight of 0 or more
+                for all of its frames, or one for each frame. An epoch is then `len(samples)` draws,
+                in which each sample's chance is proportional to its weight.
 
         Returns:
             The `Samples`. Call their `batches` or `dataset` to train.
 
         Raises:
             NotFoundError: A key or label does not exist, or a key has no rows for an episode.
-            UsageError: A field does not fit its key, two names clash, or no frame gives a sample.
+            UsageError: A field does not fit its key, two names clash, `where` or `weights`
+                returns values that cannot be used, or no frame gives a sample.
             CacheError: A file is damaged, or `gc` has removed this version.
 
         Example:
@@ -420,7 +485,18 @@ class Cache:
         if training is None:
             training = self._training is None or self._positions[0] in self._training
         spec = SampleSpec(self._snapshot, self._positions, fields, edges, missing, bool(training))
-        return Samples(spec, self.stats)
+        # Importing this would slow down `lc.open`, which does not need it.
+        from latentcache.pipeline.staleness import warn_if_stale
+
+        warn_if_stale(self._snapshot, self._positions)
+        return Samples(spec, self._field_stats, where, weights)
+
+    def _field_stats(self, values: str | RelativeField, method: Method) -> Stats:
+        """Return the statistics of a key, or those of a relative field's values."""
+        if isinstance(values, str):
+            return self.stats(values, method)
+        episodes = self._positions if self._training is None else self._training
+        return relative_stats(self._snapshot, episodes, values, method)
 
     def encoder(
         self,
@@ -476,7 +552,7 @@ class Cache:
 
     def _position(self, episode: int) -> int:
         """Return the position of an episode number in the snapshot's episode table."""
-        return int(self._positions[self._find([episode])[0]])
+        return int(self._positions[find_episodes([episode], self._numbers)[0]])
 
     def _mask(self, episodes: "Iterable[int] | str | Cache") -> Array:
         """Return, for each selected episode, whether `episodes` names it."""
@@ -487,23 +563,5 @@ class Cache:
                     f"one of the source's splits: {text.listing(splits)}."
                 )
             episodes = splits[episodes]
-        found = self._find(episodes.episodes if isinstance(episodes, Cache) else episodes)
-        if not len(found):
-            raise UsageError("The list of episodes is empty. Name at least one.")
-        return np.isin(np.arange(len(self._positions)), found)
-
-    def _find(self, episodes: Iterable[int]) -> Array:
-        """Return the index of each episode number among the selected episodes."""
-        try:
-            wanted = np.array([operator.index(episode) for episode in episodes], np.int64)
-        except TypeError:
-            raise UsageError(
-                f"{episodes!r} does not name episodes. Use the numbers in `cache.episodes`."
-            ) from None
-        found: Array = np.searchsorted(self._numbers, wanted).clip(max=len(self._numbers) - 1)
-        if unknown := wanted[self._numbers[found] != wanted].tolist():
-            raise NotFoundError(
-                f"There is no {text.episode_list(unknown)} here. Use one of: "
-                f"{text.spans(self.episodes)}."
-            )
-        return found
+        named = episodes.episodes if isinstance(episodes, Cache) else episodes
+        return episode_mask(named, self._numbers)

@@ -1,0 +1,20 @@
+"""Records which new episodes are exact copies of others, so that a split keeps them together."""
+
+from dataclasses import replace
+
+from latentcache.pipeline.plan import Plan
+
+
+def mark_copies(plan: Plan) -> None:
+    """Set `copy_of` in the plan's episodes. A copy has the same columns and the same frames.
+
+    An episode that the cache already holds keeps its value, so that it never changes sides.
+    """
+    known = {episode.uid: episode.copy_of for episode in plan.diff.cached}
+    inputs = [plan.inputs[name] for name, stream in plan.streams.items() if stream.camera]
+    originals: dict[tuple[str | None, ...], int] = {}
+    for at, episode in sorted(enumerate(plan.episodes), key=lambda each: each[1].uid not in known):
+        identity = (episode.content, *(digests.get(episode.uid) for digests in inputs))
+        original = originals.setdefault(identity, known.get(episode.uid) or episode.uid)
+        if copy_of := known.get(episode.uid, 0 if original == episode.uid else original):
+            plan.episodes[at] = replace(episode, copy_of=copy_of)
