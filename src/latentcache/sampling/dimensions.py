@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from latentcache._util import text
-from latentcache.errors import NotFoundError, UsageError
+from latentcache.errors import NotFoundError, UsageError, warn
 from latentcache.sampling.fields import OffsetField, RowField
 from latentcache.sampling.row_builder import Join, RowBuilder
 from latentcache.store.snapshot import StoredKey
@@ -19,12 +19,12 @@ class JoinedKeys:
         self.label = " + ".join(stored.key for stored in keys)
         shapes = [list(stored.spec.shape) for stored in keys]
         self.builder = RowBuilder(keys=[stored.key for stored in keys], shapes=shapes, join=join)
-        self._stored_names = keys[0].snapshot.manifest.source.get("dimensions")
+        self._stored_names = keys[0].snapshot.manifest.source.get("dimensions", {})
         self.names: list[str | None] = []
         """The dataset's name for each dimension, or None where it has none."""
         for stored in keys if join == "concat" else keys[:1]:
             width = stored.spec.shape[-1] if stored.spec.shape else 1
-            names = (self._stored_names or {}).get(stored.key, ())
+            names = self._stored_names.get(stored.key, ())
             self.names += names if len(names) == width else [None] * width
 
     def find(self, dims: Any) -> list[int]:
@@ -34,6 +34,9 @@ class JoinedKeys:
         if not (positions := list(range(len(self.names))[dims])):
             raise UsageError(f"{self._describe()}, and {dims} takes none. Give another slice.")
         return positions
+
+    def names_at(self, positions: list[int] | None) -> list[str | None]:
+        return self.names if positions is None else [self.names[at] for at in positions]
 
     def _describe(self) -> str:
         return f"{self.label} has {text.count(len(self.names), 'dimension')}"
@@ -59,10 +62,11 @@ class JoinedKeys:
             )
         if names := ", ".join(filter(None, self.names)):
             remedy = f"Use {numbers}, or one of: {names}."
-        elif self._stored_names is None:
+        elif not self._stored_names:
             remedy = (
-                f"The cache holds no names of dimensions. Give {numbers}, or run `latentcache "
-                "encode` again, which adds the dataset's names and encodes nothing anew."
+                f"The cache holds no names of dimensions, so give {numbers}. If the dataset has "
+                "names, an older latentcache made this cache: run `latentcache encode` again, "
+                "which adds them and keeps the latents."
             )
         else:
             remedy = f"The dataset does not name its dimensions, so give {numbers}."
@@ -85,6 +89,7 @@ def make_builder(
             f"they are {list(builder.shape)} and {list(reference.shape)}. Give dims= the "
             "dimensions that both have, or name another key."
         )
+    _warn_of_other_order(own, builder.dims, other, reference.dims)
     absolute = None
     if field.absolute is not None:
         taken, wanted = builder.dims or range(len(own.names)), own.find(field.absolute)
@@ -111,6 +116,18 @@ def _reference_dims(dims: Any, own: JoinedKeys, other: JoinedKeys) -> list[int] 
     if len(own.names) == len(other.names) and not set(names) <= set(other.names):
         return own.find(dims)
     return other.find(dims)
+
+
+def _warn_of_other_order(
+    own: JoinedKeys, dims: list[int] | None, other: JoinedKeys, other_dims: list[int] | None
+) -> None:
+    """Warn if a dimension would be made relative to the wrong one of its reference."""
+    names, other_names = own.names_at(dims), other.names_at(other_dims)
+    if names != other_names and None not in names and set(names) == set(other_names):
+        warn(
+            f"{own.label} and {other.label} have the same dimensions in different orders, and "
+            f"relative_to pairs them by position. Give dims={names} to pair them by name."
+        )
 
 
 def _require_joinable(keys: Sequence[StoredKey], join: Join | None) -> None:
