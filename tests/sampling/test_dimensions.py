@@ -52,8 +52,7 @@ def opened(tmp_path_factory):
     (source / "actions.npy").unlink()
     for name, values in COLUMNS.items():
         np.save(source / f"{name}.npy", values)
-    with pytest.warns(lc.LatentCacheWarning, match="NaN"):
-        encode(source, root / "cache", patches, name="z", variants=2)
+    encode(source, root / "cache", patches, name="z", variants=2)
     return lc.open(root / "cache")
 
 

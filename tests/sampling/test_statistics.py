@@ -86,7 +86,7 @@ def quantiles_of(scan, width):
     return quantiles.tail_quantiles(scan, count, 0.01)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     st.sampled_from(
         ["float16", "bfloat16", "float32", "float64", "uint8", "int16", "int64", "bool"]

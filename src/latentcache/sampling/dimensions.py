@@ -19,7 +19,7 @@ class JoinedKeys:
         self.label = " + ".join(stored.key for stored in keys)
         shapes = [list(stored.spec.shape) for stored in keys]
         self.builder = RowBuilder(keys=[stored.key for stored in keys], shapes=shapes, join=join)
-        self._stored_names = keys[0].snapshot.manifest.source.get("dimensions", {})
+        self._stored_names = keys[0].snapshot.manifest.about("dimensions")
         self.names: list[str | None] = []
         """The dataset's name for each dimension, or None where it has none."""
         for stored in keys if join == "concat" else keys[:1]:
