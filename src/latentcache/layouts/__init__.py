@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from latentcache._util import text
-from latentcache._util.plugins import plugins
+from latentcache._util.plugins import load_plugin, plugins
 from latentcache._util.types import to_builtin
 from latentcache.errors import SourceError, UsageError
 from latentcache.sources.base import Source, explain_read_errors
@@ -114,7 +114,7 @@ def writer(format: str) -> "Callable[[ExportContext, Path], None]":
 def _find_function(format: str, function: str, verb: str) -> Any:
     """Return a layout's `read` or `write`. `verb` says in the error what could not be done."""
     layouts = plugins("latentcache.layouts", _BUILT_IN)
-    if format in layouts and hasattr(layout := layouts[format].load(), function):
+    if format in layouts and hasattr(layout := load_plugin(layouts[format]), function):
         return getattr(layout, function)
-    choices = (name for name, entry in layouts.items() if hasattr(entry.load(), function))
+    choices = (name for name, entry in layouts.items() if hasattr(load_plugin(entry), function))
     raise UsageError(f"No format {format!r} can be {verb}. Use one of: {text.listing(choices)}.")
