@@ -3,7 +3,7 @@
 Each round changes the dataset and injects a fault into its build. It then checks that the previous
 version is intact, that the newest version holds either the old dataset or the new one, and that
 running the build again gives the new one. Throughout, a thread reads training batches from the
-cache and checks every row.
+cache and checks every row. `file_faults.py` has the faults that damage published files.
 """
 
 import itertools
@@ -121,6 +121,7 @@ class Soak:
         self.at_once({"shard": "0/2"}, {"shard": "1/3"})
         if parts := sorted(self.cache.glob("parts/*/*.safetensors")):
             part = self.chance.choice(parts)
+            part.chmod(0o644)
             os.truncate(part, self.chance.randrange(part.stat().st_size))
             self.counts["truncated part"] += 1
         self.encode(shard="1/2")

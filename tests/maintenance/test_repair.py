@@ -46,7 +46,8 @@ def shard_of(cache, name):
 def test_only_damaged_episodes_are_encoded_again(damage, episodes, frames, source, cache):
     encode(source, cache, threads=1)
     before, counting = contents(cache), Counting()
-    damage(largest_shard(cache))
+    (shard := largest_shard(cache)).chmod(0o644)
+    damage(shard)
 
     report = lc.verify(cache, repair=True, encoder=counting, progress=False)
 

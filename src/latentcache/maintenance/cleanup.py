@@ -8,7 +8,7 @@ from datetime import timedelta
 
 from latentcache._util import text
 from latentcache.errors import CacheError, UsageError, explain_disk_errors, warn
-from latentcache.maintenance.garbage import KEEP_DAYS, Garbage, find_garbage
+from latentcache.maintenance.garbage import KEEP_DAYS, Garbage, GarbageFinder
 from latentcache.store import jobs, parts
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest
@@ -138,7 +138,7 @@ def gc(
         with jobs.no_new_jobs(folder.path):
             running = [job.command for job in jobs.unfinished(folder.path) if job.is_running()]
             versions = folder.version_numbers()
-            garbage = Garbage() if running else find_garbage(folder, seconds, checksums=True)
+            garbage = Garbage() if running else GarbageFinder(folder, checksums=True).find(seconds)
             nbytes = garbage.nbytes()
             if not (dry_run or running):
                 for path in garbage.files:

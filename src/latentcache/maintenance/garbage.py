@@ -33,46 +33,82 @@ class Garbage:
         return sum({stat.st_ino: stat.st_size for stat in map(Path.stat, self.files)}.values())
 
 
-def find_garbage(folder: CacheDir, seconds: float, *, checksums: bool) -> Garbage:
-    """Find what has not been needed for `seconds`. The result holds only while no job is running.
+class GarbageFinder:
+    """Reads a cache's manifests once. Its results hold only while no job is running.
 
-    The newest version that is whole is never garbage. Without `checksums`, a version counts as
-    whole if its files exist and its shards have the right sizes.
+    Without `checksums`, a version counts as whole if its files exist and have the right sizes.
     """
-    newest, numbers = folder.newest_number(), folder.version_numbers()
-    manifests = {manifest.version: manifest for manifest in folder.readable_manifests()}
-    # `keep=0` must also delete what a machine whose clock is ahead has written.
-    cutoff = time.time() - seconds if seconds else float("inf")
-    if not newest:  # Any shards are those of a copy whose manifests have yet to arrive.
-        return Garbage(files=[*_abandoned_parts(folder, cutoff), *_scratch_files(folder, cutoff)])
-    if newest not in manifests:  # There is no telling which files it needs.
-        return Garbage(damaged=newest)
 
-    def published_at(version: int) -> float:
-        manifest = manifests.get(version)
-        return manifest.created if manifest else folder.version_path(version).stat().st_mtime
+    def __init__(self, folder: CacheDir, *, checksums: bool) -> None:
+        self._folder, self._checksums = folder, checksums
+        self._newest, self._numbers = folder.newest_number(), folder.version_numbers()
+        self._manifests = {manifest.version: manifest for manifest in folder.readable_manifests()}
+        self._digests = {
+            version: {*manifest.tables(), *(digest for _, digest in manifest.shards())}
+            for version, manifest in self._manifests.items()
+        }
+        """The names of the tables and shards of each version whose manifest can be read."""
 
-    expired = [old for old, new in itertools.pairwise(numbers) if published_at(new) <= cutoff]
-    whole = _newest_whole_version(folder, manifests, checksums=checksums and bool(expired))
-    expired = [version for version in expired if version < whole]
-    files = {version: folder.files(manifest) for version, manifest in manifests.items()}
-    needed = set().union(*(files[version] for version in files.keys() - expired))
-    stored = {*folder.tables.glob(f"*{DATA_SUFFIX}"), *folder.shards.glob(f"*/*{DATA_SUFFIX}")}
-    garbage = Garbage(expired, [folder.version_path(version) for version in expired])
-    if whole == newest:
-        garbage.files += (abandoned := list(_abandoned_parts(folder, cutoff)))
-    else:  # Parts, and files that no manifest names, may hold the rows that the newest one lacks.
-        garbage.damaged, abandoned = newest, []
-        stored &= set().union(*files.values())
-    for lineage, owner in parts.read_owners(folder).items():
-        # A job that resumes needs the canary to recognise its parts.
-        if owner.canary and parts.owner_path(folder, lineage) not in abandoned:
-            needed.add(folder.table_path(owner.canary))
-    # A version with a damaged manifest can be copied again, so its files stay until it expires.
-    if manifests.keys() >= set(numbers) - set(expired):
-        garbage.files += sorted(stored - needed)
-    garbage.files += _scratch_files(folder, cutoff)
-    return garbage
+    def find(self, seconds: float) -> Garbage:
+        """Find what has not been needed for `seconds`. The newest whole version always stays."""
+        folder, newest = self._folder, self._newest
+        # `keep=0` must also delete what a machine whose clock is ahead has written.
+        cutoff = time.time() - seconds if seconds else float("inf")
+        abandoned, scratch = list(_abandoned_parts(folder, cutoff)), _scratch_files(folder, cutoff)
+        if not newest:  # Any shards may be those of a copy whose manifests have yet to arrive.
+            return Garbage(files=[*abandoned, *scratch])
+        if newest not in self._manifests:  # There is no telling which files it needs.
+            return Garbage(damaged=newest)
+        pairs = itertools.pairwise(self._numbers)
+        expired = [old for old, new in pairs if self._published_at(new) <= cutoff]
+        whole = self._newest_whole_version(checksums=self._checksums and bool(expired))
+        expired = [version for version in expired if version < whole]
+        # Parts, and files that no manifest names, may hold rows that the newest version lacks.
+        abandoned = abandoned if whole == newest else []
+        unused = self._unused_files(set(expired), set(abandoned), unnamed_too=whole == newest)
+        files = [*map(folder.version_path, expired), *abandoned, *unused, *scratch]
+        return Garbage(expired, files, None if whole == newest else newest)
+
+    def _published_at(self, version: int) -> float:
+        manifest = self._manifests.get(version)
+        return manifest.created if manifest else self._folder.version_path(version).stat().st_mtime
+
+    def _unused_files(
+        self, expired: set[int], abandoned: set[Path], *, unnamed_too: bool
+    ) -> list[Path]:
+        """Return the tables and shards that neither a kept version nor kept parts need."""
+        folder, kept = self._folder, set(self._numbers) - expired
+        if not kept <= self._digests.keys():  # A damaged manifest may yet be copied again.
+            return []
+        needed: set[str | None] = set().union(*(self._digests[version] for version in kept))
+        for lineage, owner in parts.read_owners(folder).items():
+            if parts.owner_path(folder, lineage) not in abandoned:
+                needed.add(owner.canary)  # A job that resumes recognises its parts by this.
+        named = set().union(*self._digests.values())
+        stored = [*folder.tables.glob(f"*{DATA_SUFFIX}"), *folder.shards.glob(f"*/*{DATA_SUFFIX}")]
+        return [p for p in stored if p.stem not in needed and (unnamed_too or p.stem in named)]
+
+    def _newest_whole_version(self, *, checksums: bool) -> int:
+        """Return the number of the newest version whose files are all intact, or else 0."""
+        folder = self._folder
+        # Most rows are in shards that all versions share. Those are not read, because no version
+        # could stand in for another if one of them were damaged.
+        shared = set.intersection(*self._digests.values())
+
+        @cache
+        def is_intact(path: Path, nbytes: int | None = None) -> bool:
+            if not path.is_file() or nbytes not in (None, path.stat().st_size):
+                return False
+            return not checksums or path.stem in shared or atomic.is_intact(path)
+
+        def is_whole(manifest: Manifest) -> bool:
+            return all(is_intact(folder.table_path(table)) for table in manifest.tables()) and all(
+                is_intact(folder.shard_path(stream.lineage, shard.digest), shard.nbytes)
+                for stream in manifest.streams.values()
+                for shard in stream.shards
+            )
+
+        return next((version for version, each in self._manifests.items() if is_whole(each)), 0)
 
 
 def describe_garbage(folder: CacheDir) -> list[str]:
@@ -80,38 +116,15 @@ def describe_garbage(folder: CacheDir) -> list[str]:
     with suppress(FileNotFoundError):  # A job or `gc` is deleting files at this moment.
         if any(job.is_running() for job in jobs.unfinished(folder.path)):
             return []
-        everything = find_garbage(folder, 0, checksums=False)
+        finder = GarbageFinder(folder, checksums=False)
+        everything = finder.find(0)
         if everything.versions or any(path.suffix == DATA_SUFFIX for path in everything.files):
-            default = find_garbage(folder, KEEP_DAYS * 86400, checksums=False)
+            default = finder.find(KEEP_DAYS * 86400)
             return [
                 f"`latentcache gc` would free {text.size(default.nbytes())}, and with --keep 0, "
                 f"{text.size(everything.nbytes())}."
             ]
     return []
-
-
-def _newest_whole_version(
-    folder: CacheDir, manifests: dict[int, Manifest], *, checksums: bool
-) -> int:
-    """Return the number of the newest version whose files are all intact, or 0 if there is none."""
-    # Most rows are in shards that all versions share. Those are not read, because no version
-    # could stand in for another if one of them were damaged.
-    shared = set.intersection(*map(folder.files, manifests.values()))
-
-    @cache
-    def is_intact(path: Path, nbytes: int | None = None) -> bool:
-        if not path.is_file() or nbytes not in (None, path.stat().st_size):
-            return False
-        return not checksums or path in shared or atomic.is_intact(path)
-
-    def is_whole(manifest: Manifest) -> bool:
-        return all(is_intact(folder.table_path(table)) for table in manifest.tables()) and all(
-            is_intact(folder.shard_path(stream.lineage, shard.digest), shard.nbytes)
-            for stream in manifest.streams.values()
-            for shard in stream.shards
-        )
-
-    return next((v for v in sorted(manifests, reverse=True) if is_whole(manifests[v])), 0)
 
 
 def _abandoned_parts(folder: CacheDir, cutoff: float) -> Iterator[Path]:

@@ -1,4 +1,4 @@
-"""`verify --repair` replaces damaged shards.
+"""`verify --repair` replaces a damaged manifest and damaged tables, and then damaged shards.
 
 The blocks that are still intact somewhere are salvaged, and the others are made again from the
 source. Each damaged shard is then written anew, with its blocks in their old order.
@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING
 
 from latentcache._util import text
 from latentcache.errors import CacheError, SourceError
-from latentcache.maintenance import salvage
+from latentcache.maintenance import restore, salvage
+from latentcache.maintenance.rebuild import needs_rebuild, rebuild_version
 from latentcache.pipeline.plan import Task
 from latentcache.pipeline.worker.writer import RowWriter
 from latentcache.scan.diff import SourceDiff
 from latentcache.scan.freshness import diff_against_source
+from latentcache.scan.location import SourceLike
 from latentcache.scan.scanner import SourceChanged
 from latentcache.store import jobs, parts
 from latentcache.store.directory import CacheDir
@@ -44,6 +46,21 @@ def repair_job(folder: CacheDir) -> Iterator[None]:
     finally:
         # A repair that failed or was killed leaves nothing to finish, so it needs no job record.
         jobs.forget_interrupted(folder.path, _JOB_NAME)
+
+
+def repair_tables(
+    folder: CacheDir, source: SourceLike | None, load: _LoadEncoder, *, progress: bool
+) -> list[str]:
+    """Repair the newest version's files other than its shards, and return a line for each."""
+    restored = list(restore.restore_files(folder))
+    if needs_rebuild(folder):
+        restored.append(rebuild_version(folder, source, progress=progress))
+    manifest = folder.published()
+    restored += restore.restore_canaries(folder, manifest, load)
+    if restore.spare_differs(folder, manifest):
+        restored.append(f"Wrote the spare of version {manifest.version} again.")
+    restore.write_spare(folder, manifest)
+    return restored
 
 
 def repair_shards(

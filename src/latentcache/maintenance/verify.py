@@ -253,21 +253,12 @@ class _Verifier:
             if not (folder.newest_number() or folder.has_shards()):
                 raise
 
-        from latentcache.maintenance.rebuild import needs_rebuild, rebuild_version
-        from latentcache.maintenance.repair import repair_job, repair_shards
+        from latentcache.maintenance.repair import repair_job, repair_shards, repair_tables
 
         with repair_job(folder):
-            restored = list(restore.restore_files(folder))
-            if needs_rebuild(folder):
-                restored.append(rebuild_version(folder, self.source, progress=self.progress))
-            manifest = folder.published()
-            if restore.spare_differs(folder, manifest):
-                restored.append(f"Restored the spare of version {manifest.version}.")
-            restored += restore.restore_canaries(folder, manifest, self._load)
-            restore.write_spare(folder, manifest)
-            if restored:
+            if restored := repair_tables(folder, self.source, self._load, progress=self.progress):
                 self.check_files()
-            path = source_path(folder, manifest, self.source)
+            path = source_path(folder, self._manifest, self.source)
             repaired = repair_shards(
                 folder, self._damaged, path, self._load, progress=self.progress
             )
@@ -362,6 +353,7 @@ class _Verifier:
                 args=self.args if is_selected else None,
                 device=self.device,
                 trust_code=self.trust_code,
+                source=source_path(self.folder, manifest, self.source),
             )
             self._last_loaded = {name: loaded}
         return self._last_loaded[name]

@@ -1,5 +1,6 @@
 """Finds the files in a cache's folder, and reads and publishes its versions."""
 
+import itertools
 import json
 import os
 import shlex
@@ -14,7 +15,7 @@ from latentcache._util.hashing import CACHE_MARKER, Hasher
 from latentcache._util.paths import absolute
 from latentcache._util.types import Json
 from latentcache.errors import CacheError, UsageError
-from latentcache.store import atomic, jobs, tensorfile
+from latentcache.store import atomic, jobs, notes, tensorfile
 from latentcache.store.atomic import DATA_SUFFIX, TEMPORARY_SUFFIX
 from latentcache.store.manifest import FORMAT, Manifest, NewerFormat, Shard, Stream
 from latentcache.store.spare import Spare
@@ -27,8 +28,7 @@ PARTITION_NOTE = "shard-"
 """The prefix of the notes in which the partitions of a `--shard` job report to each other."""
 _IGNORED_NAMES = ("lost+found", ".DS_Store")
 """Operating systems create these, so a folder that holds nothing else counts as empty."""
-_CHECKSUM_BYTES = 34
-"""A note ends with the 32 digits of its checksum, a quote and a brace."""
+_VERSIONS_TO_SUGGEST = 10
 
 
 class CacheDir:
@@ -165,11 +165,6 @@ class CacheDir:
             with suppress(FileNotFoundError, ValueError):
                 yield self.parse_manifest(self.version_path(version).read_bytes(), version)
 
-    def files(self, manifest: Manifest) -> set[Path]:
-        """Return the paths of the tables and shards that a version uses."""
-        shards = (self.shard_path(*shard) for shard in manifest.shards())
-        return {*map(self.table_path, manifest.tables()), *shards}
-
     def require_version(self, version: int) -> None:
         if not self.version_path(version).exists():
             raise CacheError(
@@ -270,7 +265,8 @@ class CacheDir:
         except (FileNotFoundError, ValueError) as error:
             problem = "it is missing" if isinstance(error, OSError) else error
             raise CacheError(
-                f"The shard {path} is truncated or damaged: {problem}. {self._remedy(path)}"
+                f"The shard {path} is truncated or damaged: {problem}. Copy it again, or run "
+                f"`{self.repair_command}`."
             ) from error
         return file
 
@@ -279,33 +275,20 @@ class CacheDir:
         return f"latentcache verify --repair {shlex.quote(str(self.path))}"
 
     def damaged(self, path: Path, problem: str) -> CacheError:
-        """Return the error for a damaged file."""
-        return CacheError(f"{path} is damaged: {problem}. {self._remedy(path)}")
-
-    def _remedy(self, damaged: Path) -> str:
-        """Say how to repair a file, and name the newest version that can do without it."""
-        remedy = f"Copy it again, or run `{self.repair_command}`."
-        newest = self.newest_number()
-        for manifest in self.readable_manifests():
-            files = self.files(manifest) | {self.version_path(manifest.version)}
-            if damaged not in files and all(map(Path.exists, files)):
-                which = "the newest" if manifest.version == newest else "an older"
-                return (
-                    f"{remedy} `lc.open(CACHE, version={manifest.version})` opens {which} version."
-                )
-        return remedy
+        """Return the error for a damaged file. It names the newest version that can do without."""
+        message = f"{path} is damaged: {problem}. Copy it again, or run `{self.repair_command}`."
+        for manifest in itertools.islice(self.readable_manifests(), _VERSIONS_TO_SUGGEST):
+            files = [self.shard_path(*shard) for shard in manifest.shards()]
+            files += map(self.table_path, manifest.tables())
+            if path not in files and all(map(Path.exists, files)):
+                call = f"lc.open({str(self.path)!r}, version={manifest.version})"
+                return CacheError(f"{message} `{call}` opens a version without that file.")
+        return CacheError(message)
 
     def read_note(self, name: str) -> Json:
         """Read a JSON file in `notes/`. Notes only save time, so a damaged one is empty."""
-        try:
-            content = (self.notes / f"{name}.json").read_bytes()
-            note = dict(json.loads(content))
-        except (OSError, ValueError, TypeError):
-            return {}
-        checksum = _note_checksum(name, content[:-_CHECKSUM_BYTES])
-        # The notes of latentcache 0.1 have no checksum, and its statistics are of unchecked rows.
-        if_absent = None if name.startswith(STATS_NOTE) else checksum
-        return note if note.pop("checksum", if_absent) == checksum else {}
+        # The statistics that latentcache 0.1 saved were computed from unchecked rows.
+        return notes.read(self.notes / f"{name}.json", needs_checksum=name.startswith(STATS_NOTE))
 
     def partition_notes(self, prefix: str = "") -> dict[Path, Json]:
         """Return the notes of `--shard` partitions whose names continue with `prefix`."""
@@ -313,15 +296,8 @@ class CacheDir:
         return {path: note for path in paths if (note := self.read_note(path.stem))}
 
     def write_note(self, name: str, note: Json) -> None:
-        head = json.dumps(note | {"checksum": ""}).encode().removesuffix(b'"}')
-        content = head + _note_checksum(name, head).encode() + b'"}'
-        atomic.write(self.notes / f"{name}.json", content)
+        notes.write(self.notes / f"{name}.json", note)
 
 
 def _numbers(paths: Iterator[Path]) -> list[int]:
     return sorted(int(path.stem) for path in paths if path.stem.isdecimal())
-
-
-def _note_checksum(name: str, head: bytes) -> str:
-    """Return the digest of a note's name, and of its bytes up to the checksum's digits."""
-    return Hasher(name.encode() + head).hexdigest()
