@@ -291,11 +291,14 @@ class FileFaults:
         whole = []
         with suppress(lc.CacheError):
             assert newest in (None, lc.open(self.cache).version)
-        for version, expected in self.history.rows.items():
+        for version in self.history.rows:
+            expected = self.history.rows[version]
             try:
                 opened = lc.open(self.cache, version=version)
             except lc.CacheError:
                 continue
+            if version > self.history.newest and len(opened.episodes) * len(KEYS) < len(expected):
+                expected = self.history.rows[version - 1]  # A repair published this version.
             assert {(key, e) for key in KEYS for e in opened.episodes} == expected.keys()
             # Batches come first, so that no check that `read` makes can protect them.
             with suppress(lc.CacheError):

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -50,8 +51,8 @@ def restore_files(folder: CacheDir) -> Iterator[str]:
     if not folder.has_intact_marker():
         folder.write_marker()
         yield f"Restored {folder.marker.name}."
-    if _restore_manifest(folder, newest := folder.newest_number()):
-        yield f"Restored the manifest of version {newest} from its spare."
+    if origin := _restore_manifest(folder, newest := folder.newest_number()):
+        yield f"Restored the manifest of version {newest} from {origin}."
     manifest = next(folder.readable_manifests(), None)
     if manifest is None or manifest.version != newest:
         return
@@ -96,17 +97,20 @@ def restore_canaries(
         yield f"Restored the canary of {name} by running its encoder."
 
 
-def _restore_manifest(folder: CacheDir, version: int) -> bool:
-    """Replace a version's manifest with the spare's intact copy, and return whether it differed."""
-    path, content = folder.version_path(version), Spare.read(folder.spare_path(version)).manifest
-    try:
-        folder.parse_manifest(content, version)
-    except ValueError:
-        return False
-    if path.exists() and path.read_bytes() == content:
-        return False
-    _replace(path, content)
-    return True
+def _restore_manifest(folder: CacheDir, version: int) -> str | None:
+    """Replace a version's manifest with an intact copy that differs, and say where that was."""
+    path = folder.version_path(version)
+    # The manifest's own file is the first of these, and a later one can only have the wrong name.
+    files = map(folder.version_path, reversed(folder.version_numbers()))
+    spare = "its spare", Spare.read(folder.spare_path(version)).manifest
+    for origin, content in chain([spare], ((file.name, file.read_bytes()) for file in files)):
+        with suppress(ValueError):
+            folder.parse_manifest(content, version)
+            if path.exists() and path.read_bytes() == content:
+                return None
+            _replace(path, content)
+            return origin
+    return None
 
 
 def _replace(path: Path, content: bytes) -> None:
