@@ -95,6 +95,15 @@ def test_a_label_files_images_are_watched_without_a_scan(tmp_path, cache, monkey
     assert "differs in sample 0" in changed and "can now give sample 3" in repaired
 
 
+def test_an_edited_helper_of_the_encoder_is_named(dataset, cache, factory, tmp_path):
+    encode(dataset, cache, factory)
+    (tmp_path / "code/helper.py").write_text("WHITE = 255  # Full intensity.\n")
+
+    status = lc.status(cache)
+
+    assert status.ok and "has been edited (helper.py)" in status.unchecked[0]
+
+
 def test_a_cache_of_a_training_run_names_that_command(dataset, cache):
     request = Request.parse(blocks, EncodeOptions(episodes="0:3", progress=False))
     request = replace(request, spec=replace(request.spec, command="lerobot-train"))

@@ -14,6 +14,7 @@ import numpy as np
 from latentcache._util import text
 from latentcache._util.hashing import DigestCache
 from latentcache._util.types import Json
+from latentcache.encoders.code_files import edited_files
 from latentcache.encoders.spec import EncoderLike, EncoderSpec
 from latentcache.errors import CacheError, LatentCacheError, UsageError, explain_disk_errors
 from latentcache.maintenance.garbage import describe_garbage
@@ -236,6 +237,11 @@ def _check_encoder(
     `given` replaces the encoder's recorded location.
     """
     folder, entry = snapshot.folder, snapshot.manifest.encoders[name]
+    for precision in sorted(set(entry.hint.get("precision", {}).values())):
+        result.notes.append(f"The model of {name} computes in {precision} by itself.")
+    # Only running the encoder can show whether edited code still computes the same latents.
+    edited = [file.name for file in edited_files(entry.hint, folder.path, DigestCache())]
+    edits = f", whose file has been edited ({text.listing(edited)})" if edited else ""
     if given is None:
         spec = EncoderSpec.from_location(entry.hint, folder.path, fetch=False)
     else:
@@ -244,7 +250,7 @@ def _check_encoder(
         reason = "was a Python object" if "object" in entry.hint else "is not where it was"
         if command := entry.hint.get("command"):
             reason = f"belongs to a training run, and `latentcache {command}` checks it each time"
-        result.unchecked.append(f"The encoder of {name}: it {reason}.")
+        result.unchecked.append(f"The encoder of {name}{edits}: it {reason}.")
         return False
     digests = DigestCache(encoder_files.known_digests(folder, name))
     if changes := encoder_files.encoder_changes(spec, entry.recipe, digests):
@@ -253,13 +259,10 @@ def _check_encoder(
     if given is None:
         with suppress(OSError):  # The cache may be read-only.
             encoder_files.record_encoder_files(folder, name, spec, entry.recipe, digests.used)
-    # Only running the canary can show whether the code still computes the same latents.
-    is_edited = spec.location(folder.path, digests).get("code") != entry.hint.get("code")
     what = "code" if spec.checkpoint else "code and weights"
     trust_flag = "" if spec.checkpoint else " --trust-code"
     result.unchecked.append(
-        f"The {what} of {name}{', whose file has been edited' if is_edited else ''}: "
-        f"`latentcache verify --reencode 1{trust_flag}` runs it."
+        f"The {what} of {name}{edits}: `latentcache verify --reencode 1{trust_flag}` runs it."
     )
     return False
 
@@ -287,12 +290,12 @@ def _check_source(
     except CacheError:
         raise  # This is a fault of the cache, and must not be blamed on the source.
     except LatentCacheError as error:
-        return SourceChanges(unreadable=[f"The source cannot be read. {error}"])
+        return SourceChanges(faults=[f"The source cannot be read. {error}"])
     if repaired:
         which = text.episode_list(repaired, manifest.unit)
         changes.gained.append(f"The source can now give {which}, which --skip-bad left out.")
         changes.episodes |= repaired
     if state and is_recorded and not changes.problems:
         with suppress(OSError):  # The cache may be read-only.
-            state.after_scan(path, diff.scanner, clean=not changes.unchecked).save(folder, manifest)
+            state.after_scan(diff.scanner, clean=not changes.unchecked).save(folder, manifest)
     return changes

@@ -318,7 +318,7 @@ class Build:
 
     def _record_files(self, plan: Plan, manifest: Manifest) -> None:
         """Record that the new version is up to date while none of its inputs is touched."""
-        if self.encoder and plan.binding and not (spec := self.encoder.request.spec).model:
+        if self.encoder and plan.binding and (spec := self.encoder.request.spec).model is None:
             recipe, known = plan.binding.encoder.recipe, self._digest_cache.used
             with suppress(EncoderError, FileNotFoundError):  # They may have been deleted by now.
                 record_encoder_files(self.folder, self._name, spec, recipe, known)
@@ -328,7 +328,7 @@ class Build:
         has_problems = any(scan.problems for n, scan in scanner.scans.items() if n in kept)
         # An episode that an earlier job skipped, and this one has not tried, may be repaired.
         clean = not has_problems and len(manifest.skipped) == len(plan.bad)
-        state = self._source_state.after_scan(self.location.path, scanner, clean=clean)
+        state = self._source_state.after_scan(scanner, clean=clean)
         state.save(self.folder, manifest)
         # A command that warns must do so every time, so its result is not kept.
         if not (plan.warnings or describe_losses(plan, dry_run=False)):

@@ -128,7 +128,7 @@ class Plan:
         return sum(self.bytes_by_stream.values())
 
     def bytes_needed(self) -> int:
-        """Add up the new rows, each stream's repacked last shard, and the shard being packed."""
+        """Add up the new rows, the small shards that are merged, and the shard being packed."""
         repacked = sum(self.catalogs[name].repack_bytes() for name in self.bytes_by_stream)
         being_packed = min(max(self.bytes_by_stream.values(), default=0), 2 * SHARD_BYTES)
         return self.new_bytes() + repacked + being_packed

@@ -15,6 +15,7 @@ import numpy as np
 from latentcache._util import text
 from latentcache._util.hashing import digest
 from latentcache._util.types import Json
+from latentcache.pipeline.copies import mark_copies
 from latentcache.pipeline.plan import BadEpisodes, Binding, Plan, Task
 from latentcache.scan.diff import SourceDiff
 from latentcache.scan.scanner import NUMBERING, EpisodeScan, describe_input
@@ -52,6 +53,7 @@ def make_plan(
     if not prune:
         _keep_departed(plan)
     plan.episodes.sort(key=lambda episode: episode.number)
+    mark_copies(plan)
     for name, stream in plan.streams.items():
         if stream.kind == "texts":
             _plan_texts(plan, name)

@@ -23,6 +23,7 @@ _SMALL_FILE = _PIECES * _PIECE_BYTES
 
 def encoder_changes(spec: EncoderSpec, recipe: Json, digests: DigestCache) -> list[str]:
     """Return a line for each difference between an encoder's files and a recipe."""
+    recipe = spec.respell(recipe, digests)
     current = spec.identity(recipe.get("kind", "frames"), digests)
     return recipe_differences({key: recipe.get(key) for key in current}, current)
 

@@ -1,7 +1,7 @@
 """Finds out how a cache's source has changed since a version was published."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,8 +34,8 @@ class SourceChanges:
     """What the cache holds that the source no longer gives."""
     gained: list[str] = field(default_factory=list)
     """What the source has that the cache should hold too."""
-    unreadable: list[str] = field(default_factory=list)
-    """What could not be compared, although its files are there, as when they are locked."""
+    faults: list[str] = field(default_factory=list)
+    """Faults of the source that do not show a row to be stale, such as a locked file."""
     unchecked: list[str] = field(default_factory=list)
     """What could not be compared, because its files are absent."""
     gone: set[int] = field(default_factory=set)
@@ -47,7 +47,7 @@ class SourceChanges:
 
     @property
     def problems(self) -> list[str]:
-        return [*self.stale, *self.unreadable, *self.gained]
+        return [*self.stale, *self.faults, *self.gained]
 
     @property
     def needs_encoding(self) -> bool:
@@ -86,13 +86,11 @@ def describe_changes(diff: SourceDiff, stats: Mapping[str, Json]) -> SourceChang
     stale = [f"The source differs in {line}." for line in text.by_reason(_changes(diff), unit)]
     scanned = diff.matches.cached.keys() & scans.keys()
     problems = {n: list(dict.fromkeys(scans[n].problems.values())) for n in scanned}
-
-    def faults(is_meant: Callable[[Problem], object]) -> list[str]:
-        meant = {number: list(filter(is_meant, found)) for number, found in problems.items()}
-        return [f"The source is faulty in {line}." for line in describe_problems(meant, unit)]
-
-    stale += faults(lambda problem: not problem.inconclusive)
-    unreadable = faults(lambda problem: problem.inconclusive and not problem.missing)
+    faulty = {n: [p for p in found if not p.missing] for n, found in problems.items()}
+    outdating = {n: [p for p in found if _outdates(diff, n, p)] for n, found in faulty.items()}
+    others = {n: [p for p in found if p not in outdating[n]] for n, found in faulty.items()}
+    stale += [f"The source is faulty in {line}." for line in describe_problems(outdating, unit)]
+    faults = [f"The source is faulty in {line}." for line in describe_problems(others, unit)]
 
     left_out = {*folder.unselected_names(manifest), *(skip["name"] for skip in manifest.skipped)}
     only_on_hub, cached_names = undownloaded(source.path), {e.name for e in diff.cached}
@@ -112,7 +110,14 @@ def describe_changes(diff: SourceDiff, stats: Mapping[str, Json]) -> SourceChang
     absent = {n: [p for p in found if p.missing] for n, found in problems.items()}
     absent |= {n: [Problem(None, "its file has not been fetched")] for n in not_here}
     unchecked = [f"The source's {line}." for line in describe_problems(absent, unit)]
-    return SourceChanges(stale, gained, unreadable, unchecked, gone, {*diff.matches.cached, *new})
+    return SourceChanges(stale, gained, faults, unchecked, gone, {*diff.matches.cached, *new})
+
+
+def _outdates(diff: SourceDiff, number: int, problem: Problem) -> bool:
+    """Return whether a problem shows that an input has changed, of which the cache has rows."""
+    uid = diff.matches.cached[number].uid
+    names = (name for name, stream in diff.streams.items() if stream.camera == problem.camera)
+    return not problem.inconclusive and any(uid in diff.inputs[name] for name in names)
 
 
 def repaired_episodes(diff: SourceDiff) -> set[int]:

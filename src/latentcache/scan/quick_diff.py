@@ -4,7 +4,6 @@ No file is opened unless some file's size or timestamps have changed. If one has
 scanned for as long as the time lasts, beginning with those whose files most likely changed.
 """
 
-import itertools
 import logging
 import os
 import time
@@ -19,7 +18,7 @@ from latentcache.scan.diff import Matches, SourceDiff, match_episodes
 from latentcache.scan.freshness import SourceChanges, describe_changes
 from latentcache.scan.location import reopen
 from latentcache.scan.scanner import SourceScanner
-from latentcache.scan.source_state import Change, SourceState, list_files
+from latentcache.scan.source_state import Change, SourceState, list_files, until
 from latentcache.sources import Episode, Source
 from latentcache.sources.base import explain_read_errors
 from latentcache.store.snapshot import Snapshot
@@ -33,8 +32,8 @@ _SECONDS_FOR_SCANNING = 1.0
 def quick_source_changes(snapshot: Snapshot, path: Path) -> SourceChanges:
     """Return those differences between a version and the source at `path` that show quickly."""
     folder, manifest = snapshot.folder, snapshot.manifest
-    state = SourceState.load(folder, manifest)
-    files = state.changes(path, _SECONDS_FOR_TIMESTAMPS) if state else _newer_files(snapshot, path)
+    state = SourceState.load(folder, manifest, path)
+    files = state.changes(_SECONDS_FOR_TIMESTAMPS) if state else _newer_files(snapshot, path)
     if not files:
         return SourceChanges()
 
@@ -43,13 +42,13 @@ def quick_source_changes(snapshot: Snapshot, path: Path) -> SourceChanges:
         left_out = set(folder.unselected_names(manifest))
         episodes = [episode for episode in source.episodes if episode.name not in left_out]
         cameras = _cameras(snapshot)
-        signs = {e: _strongest(files, _files_of(source, e, cameras)) for e in episodes}
+        signs = _suspects(files, {e: _files_of(source, e, cameras) for e in episodes})
         scanner = SourceScanner(source, cameras, DigestCache(), threads=1, progress=False)
         scanner.scan(sorted(signs, key=lambda e: -signs[e]), seconds=_SECONDS_FOR_SCANNING)
         changes = describe_changes(_diff(snapshot, scanner), opened.stats)
 
-    unread = [episode for episode in episodes if episode.number not in scanner.scans]
-    _log.info("Read %d of the source's %d %ss.", len(scanner.scans), len(episodes), source.unit)
+    unread = [episode for episode in signs if episode.number not in scanner.scans]
+    _log.info("Of %d episodes that may have changed, %d were not read.", len(signs), len(unread))
     if resized := [episode.number for episode in unread if signs[episode] == Change.RESIZED]:
         which = text.some_episodes(resized, source.unit)
         changes.stale.append(f"The files of {which} have changed in size, and were not read.")
@@ -59,18 +58,15 @@ def quick_source_changes(snapshot: Snapshot, path: Path) -> SourceChanges:
 
 def _newer_files(snapshot: Snapshot, path: Path) -> dict[str, Change]:
     """Return the files that are newer than the version. This needs no recorded state."""
-    deadline, created = time.monotonic() + _SECONDS_FOR_TIMESTAMPS, snapshot.manifest.created * 1e9
-    files: Iterable[str] = list_files(path)
+    created = snapshot.manifest.created * 1e9
+    names = list(until(time.monotonic() + _SECONDS_FOR_TIMESTAMPS, list_files(path)))
     if snapshot.manifest.unit == "sample":  # A label file's images may be anywhere.
         with closing(reopen(snapshot.manifest, path).source) as source:
             cameras = _cameras(snapshot)
-            files = [*files, *(f for e in source.episodes for f in _files_of(source, e, cameras))]
-        deadline = time.monotonic() + _SECONDS_FOR_TIMESTAMPS
-    names = list(itertools.takewhile(lambda _: time.monotonic() < deadline, files))
+            names += {file for e in source.episodes for file in _files_of(source, e, cameras)}
     if path.is_dir():  # Only its folder shows that a file was deleted.
         names[:0] = {name.rpartition(os.sep)[0] for name in names}
-    deadline += _SECONDS_FOR_TIMESTAMPS
-    states = file_states(itertools.takewhile(lambda _: time.monotonic() < deadline, names))
+    states = file_states(until(time.monotonic() + _SECONDS_FOR_TIMESTAMPS, names))
     return {
         name: Change.MODIFIED if modified > created else Change.OTHER
         for name, (_, _, modified, changed) in zip(names, states, strict=False)
@@ -91,8 +87,17 @@ def _files_of(source: Source, episode: Episode, cameras: Iterable[str]) -> list[
     return files
 
 
-def _strongest(changes: Mapping[str, Change], files: Iterable[str]) -> Change:
-    return max((changes.get(file, Change.NONE) for file in files), default=Change.NONE)
+def _suspects(
+    changes: Mapping[str, Change], files: Mapping[Episode, list[str]]
+) -> dict[Episode, Change]:
+    """Return the episodes that may have changed, each with the strongest change of its files."""
+    signs = {
+        episode: max((changes.get(file, Change.NONE) for file in own), default=Change.NONE)
+        for episode, own in files.items()
+    }
+    if changes.keys() - {file for own in files.values() for file in own}:
+        return signs  # Any other file may be metadata, which concerns all episodes.
+    return {episode: sign for episode, sign in signs.items() if sign}
 
 
 def _diff(snapshot: Snapshot, scanner: SourceScanner) -> SourceDiff:

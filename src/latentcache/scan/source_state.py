@@ -8,7 +8,7 @@ import itertools
 import os
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
@@ -32,6 +32,8 @@ from latentcache.store.manifest import Manifest
 from latentcache.store.tables import pack_json, unpack_json
 
 _NOTE = f"source-files{atomic.DATA_SUFFIX}"
+_SOURCE_MARK = "\1"
+"""In the note, this stands for the source's folder, so that the source can be moved."""
 _MOST_FILES = 2_000_000
 _FILES_PER_STEP = 256
 _MANY_FILES = 1000
@@ -54,12 +56,13 @@ class Change(IntEnum):
 class SourceState:
     """The files of a source, each with its size, inode number and timestamps at one moment."""
 
-    names: list[str]
-    """The files' paths, relative to the source's folder if they are in it."""
+    source: Path
+    files: list[str]
+    """The files' absolute paths."""
     states: Array
     """Each file's `FileState`, as int64 `[files, 4]`."""
     listed: int
-    """The number of files at the start of `names` that `list_files` gave. The others are files
+    """The number of files at the start of `files` that `list_files` gave. The others are files
     that episodes name, such as the images of a label file, and may be absent."""
     replaces_scan: bool = False
     """Whether a scan of these very files is known to have nothing to report."""
@@ -67,81 +70,83 @@ class SourceState:
     @classmethod
     def take(cls, source: Path) -> "SourceState | None":
         """Return the present state of a source, or None if it has too many files."""
-        if len(names := _listed_names(source)) > _MOST_FILES:
+        files = list(itertools.islice(list_files(source), _MOST_FILES + 1))
+        if len(files) > _MOST_FILES:
             return None
-        steps = (names[at : at + _FILES_PER_STEP] for at in range(0, len(names), _FILES_PER_STEP))
-        states = [_states(_prefix(source), step) for step in steps]
-        return cls(names, np.concatenate([_as_array([]), *states]), len(names))
+        states = [_as_array(file_states(files[step])) for step in _steps(files)]
+        return cls(source, files, np.concatenate([_as_array([]), *states]), len(files))
 
     @classmethod
-    def load(cls, folder: CacheDir, manifest: Manifest) -> "SourceState | None":
-        """Return the state for which a version is up to date, or None if there is no such note."""
+    def load(cls, folder: CacheDir, manifest: Manifest, source: Path) -> "SourceState | None":
+        """Return the state for which a version is up to date, or None if there is no such note.
+
+        `source` is the source's present path, which may differ from that of the time.
+        """
         try:
             note = tensorfile.TensorFile(folder.notes / _NOTE)
-            about, names = unpack_json(note.read("about")), unpack_json(note.read("names"))
-            state = cls(names, note.read("states"), about["listed"], about["replaces_scan"])
+            about, states = unpack_json(note.read("about")), note.read("states")
+            joined = os.fsdecode(note.read("files").tobytes())
+            files = joined.replace(f"\0{_SOURCE_MARK}", f"\0{_prefix(source)}").split("\0")[1:]
             # A version that has only lost streams, as after `drop`, is up to date too.
-            fits = set(manifest.tables()) <= set(about["tables"])
-            return state if fits and state.states.shape == (len(names), 4) else None
+            if set(manifest.tables()) <= set(about["tables"]) and states.shape == (len(files), 4):
+                return cls(source, files, states, about["listed"], about["replaces_scan"])
         except (OSError, ValueError, LookupError, TypeError):
-            return None
-
-    def after_scan(self, source: Path, scanner: SourceScanner, *, clean: bool) -> "SourceState":
-        """Add the other files that a scan has used. `clean` says that it has nothing to report."""
-        prefix, listed = _prefix(source), set(self.names)
-        used = ((str(file).removeprefix(prefix), state) for file, state in scanner.states.items())
-        others = dict(sorted((name, state) for name, state in used if name not in listed))
-        states = np.concatenate([self.states, _as_array(list(others.values()))])
-        # A plugin's selectors may change with its code or its settings, while its files do not.
-        is_built_in = type(scanner.source).__module__.startswith("latentcache.")
-        names = [*self.names, *others]
-        return replace(self, names=names, states=states, replaces_scan=clean and is_built_in)
+            pass
+        return None
 
     def save(self, folder: CacheDir, manifest: Manifest) -> None:
         """Record that a version is up to date for the source in this state."""
+        joined = "\0".join(["", *self.files])
+        joined = joined.replace(f"\0{_prefix(self.source)}", f"\0{_SOURCE_MARK}")
         about = {"listed": self.listed, "replaces_scan": self.replaces_scan}
-        about_table = pack_json(about | {"tables": list(manifest.tables())})
-        note = {"states": self.states, "names": pack_json(self.names), "about": about_table}
+        note = {
+            "states": self.states,
+            "files": np.frombuffer(os.fsencode(joined), np.uint8),
+            "about": pack_json(about | {"tables": list(manifest.tables())}),
+        }
         atomic.write(folder.notes / _NOTE, tensorfile.serialize(note))
 
-    def holds(self, source: Path) -> bool:
-        """Return whether the source has exactly these files, and none has been touched."""
-        prefix = _prefix(source)
-        steps = (slice(at, at + _FILES_PER_STEP) for at in self._step_starts())
-        same = (np.array_equal(_states(prefix, self.names[s]), self.states[s]) for s in steps)
-        return all(same) and _listed_names(source) == self.names[: self.listed]
+    def after_scan(self, scanner: SourceScanner, *, clean: bool) -> "SourceState":
+        """Add the other files that a scan has used. `clean` says that it has nothing to report."""
+        used = {str(file): state for file, state in scanner.states.items()}
+        others = sorted(used.keys() - self.files)
+        states = np.concatenate([self.states, _as_array([used[file] for file in others])])
+        # A plugin's selectors may change with its code or its settings, while its files do not.
+        is_built_in = type(scanner.source).__module__.startswith("latentcache.")
+        files = [*self.files, *others]
+        return replace(self, files=files, states=states, replaces_scan=clean and is_built_in)
 
-    def changes(self, source: Path, seconds: float) -> dict[str, Change]:
-        """Return the files that have changed, by path, as far as `seconds` suffice to find them."""
-        deadline, prefix = time.monotonic() + seconds, _prefix(source)
-        found, examined = np.zeros(len(self.names), np.int8), 0
-        # On a slow file system, each run then examines other files.
-        for at in random.Random().sample(self._step_starts(), len(self._step_starts())):
-            step = slice(at, at + _FILES_PER_STEP)
-            found[step] = _compare(self.states[step], _states(prefix, self.names[step]))
-            examined += len(found[step])
-            if time.monotonic() > deadline:
-                break
+    def holds(self) -> bool:
+        """Return whether the source has exactly these files, and none has been touched."""
+        same = (np.array_equal(self._present(s), self.states[s]) for s in _steps(self.files))
+        listing = itertools.islice(list_files(self.source), self.listed + 1)
+        return all(same) and list(listing) == self.files[: self.listed]
+
+    def changes(self, seconds: float) -> dict[str, Change]:
+        """Return the files that have changed, as far as `seconds` suffice to find them."""
+        deadline, steps = time.monotonic() + seconds, _steps(self.files)
+        random.Random().shuffle(steps)  # On a slow file system, each run then examines other files.
+        present, examined = self.states.copy(), 0
+        for step in itertools.takewhile(lambda _: time.monotonic() < deadline, steps):
+            present[step] = self._present(step)
+            examined += len(present[step])
+        found = _compare(self.states, present)
         if np.count_nonzero(found) == examined >= _MANY_FILES:
             # The source is a copy, and files that have kept their size and time are trusted.
-            found[found == Change.OTHER] = Change.NONE
-        changes = {_path(prefix, self.names[n]): Change(found[n]) for n in np.flatnonzero(found)}
-        present = set(
-            itertools.takewhile(lambda _: time.monotonic() < deadline, list_files(source))
-        )
-        known = {_path(prefix, name) for name in self.names[: self.listed]}
-        is_whole = time.monotonic() < deadline
-        moved = present ^ known if is_whole else present - known
-        return dict.fromkeys(moved, Change.OTHER) | changes
+            found[(present == self.states)[:, [_SIZE, _MODIFIED]].all(1)] = Change.NONE
+        changes = {self.files[at]: Change(found[at]) for at in np.flatnonzero(found)}
+        listing = list(until(deadline, list_files(self.source)))
+        new = set() if listing == self.files[: self.listed] else set(listing) - set(self.files)
+        return dict.fromkeys(new, Change.OTHER) | changes
 
-    def _step_starts(self) -> range:
-        return range(0, len(self.names), _FILES_PER_STEP)
+    def _present(self, step: slice) -> Array:
+        return _as_array(file_states(self.files[step]))
 
 
 def current_state(folder: CacheDir, manifest: Manifest, source: Path) -> SourceState | None:
     """Return the recorded state of a version's source if it still holds, and replaces a scan."""
-    state = SourceState.load(folder, manifest)
-    return state if state and state.replaces_scan and state.holds(source) else None
+    state = SourceState.load(folder, manifest, source)
+    return state if state and state.replaces_scan and state.holds() else None
 
 
 def source_unchanged(folder: CacheDir, manifest: Manifest, source: Path) -> bool:
@@ -171,28 +176,23 @@ def list_files(source: Path) -> Iterator[str]:
         yield from file_names_under(root)
 
 
+def until(deadline: float, files: Iterable[str]) -> Iterator[str]:
+    """Yield files until `time.monotonic` passes the deadline."""
+    return itertools.takewhile(lambda _: time.monotonic() < deadline, files)
+
+
 def _results_key(manifest: Manifest, state: SourceState) -> str:
     files = Hasher(array_bytes(state.states)).hexdigest()
     return digest(manifest.version, sorted(manifest.tables()), files)
 
 
-def _listed_names(source: Path) -> list[str]:
-    prefix, files = _prefix(source), itertools.islice(list_files(source), _MOST_FILES + 1)
-    return [file.removeprefix(prefix) for file in files]
+def _steps(files: Sequence[str]) -> list[slice]:
+    return [slice(at, at + _FILES_PER_STEP) for at in range(0, len(files), _FILES_PER_STEP)]
 
 
 def _prefix(source: Path) -> str:
     """Return the start of the paths of the files in the source's folder."""
     return str(source if source.is_dir() else source.parent).rstrip(os.sep) + os.sep
-
-
-def _states(prefix: str, names: Sequence[str]) -> Array:
-    return _as_array(file_states(_path(prefix, name) for name in names))
-
-
-def _path(prefix: str, name: str) -> str:
-    is_absolute = name.startswith(prefix[:1]) and os.path.isabs(name)  # noqa: PTH117
-    return name if is_absolute else prefix + name
 
 
 def _as_array(states: Sequence[tuple[int, ...]]) -> Array:
