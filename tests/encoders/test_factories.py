@@ -317,3 +317,17 @@ def test_a_factorys_modules_are_released_when_the_next_one_runs(write, number):
     gc.collect()
     assert first() is None
     assert len(sys.meta_path) == finders
+
+
+def test_a_neighbour_that_the_program_has_since_imported_outlives_later_factories(write, number):
+    write("code/nets.py", NET.format(2))
+    write("other/nets.py", NET.format(3))
+    file, other = (write(f"{folder}/encoder.py", LOADS_NET) for folder in ("code", "other"))
+    number(file)
+    net = importlib.import_module("nets").Net()
+
+    assert [number(file), number(other, replace=True)] == [2, 3]
+
+    assert type(pickle.loads(pickle.dumps(net))) is type(net)
+    write("code/nets.py", NET.format(4))
+    assert number(file, replace=True) == 4

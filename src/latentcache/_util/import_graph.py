@@ -150,6 +150,11 @@ def is_installed(module: ModuleType | None) -> bool:
     return is_library(Path(file).absolute().parents[depth], parts[0])
 
 
+def is_users(module: str) -> bool:
+    """Return whether the module of this name is the user's code. A notebook's has no file."""
+    return module == "__main__" or not is_installed(sys.modules.get(module))
+
+
 @cache
 def _has_installs(root: Path) -> bool:
     """Return whether pip has installed packages in this folder, as it has in site-packages."""

@@ -4,6 +4,7 @@ import builtins
 import importlib
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -12,13 +13,13 @@ from types import ModuleType
 from typing import Any
 
 from latentcache._util import text
-from latentcache._util.hashing import digest
-from latentcache._util.import_graph import is_installed
+from latentcache._util.hashing import digest, file_digest
+from latentcache._util.import_graph import is_installed, is_users
 from latentcache._util.user_code import PrivateImporter, explain_failure, public_name
 from latentcache.errors import EncoderError
 
-_last_neighbours: set[str] = set()
-"""The modules that the last factory imported from its own folder."""
+_neighbours: dict[str, tuple[Path, str]] = {}
+"""The modules that factories have imported from their folders, each with its file and digest."""
 _imported_by_factories: set[str] = set()
 """Every module that was first imported while a factory ran, and so is not the program's own."""
 
@@ -55,6 +56,38 @@ def _module_name(file: Path) -> str:
     return f"_latentcache_encoder_{digest(str(file.resolve()))[:8]}"
 
 
+def _forget_neighbours() -> None:
+    """Drop the neighbours from `sys.modules`, unless the program uses one and none was edited.
+
+    Pickle refuses an object whose class is not the one that `sys.modules` leads to.
+    """
+    is_edited = any(_content_digest(file) != known for file, known in _neighbours.values())
+    if _neighbours and not is_edited and any(map(_comes_from_a_neighbour, _programs_variables())):
+        _imported_by_factories.difference_update(_neighbours)
+        return
+    while _neighbours:
+        sys.modules.pop(_neighbours.popitem()[0], None)
+
+
+def _content_digest(file: Path) -> str:
+    return file_digest(file) if file.is_file() else ""
+
+
+def _programs_variables() -> Iterator[object]:
+    """Yield the local and global variables of the user's functions that have led to this call."""
+    for frame, _ in traceback.walk_stack(None):
+        name = frame.f_globals.get("__name__", "")
+        if is_users(name) and name not in _neighbours:
+            yield from (*frame.f_locals.values(), *frame.f_globals.values())
+
+
+def _comes_from_a_neighbour(value: object) -> bool:
+    """Return whether a value is a neighbour, one of its classes, or an instance of one."""
+    if issubclass(kind := type(value), ModuleType):
+        return vars(value).get("__name__") in _neighbours
+    return getattr(value if issubclass(kind, type) else kind, "__module__", None) in _neighbours
+
+
 class _FactoryImporter(PrivateImporter):
     """Imports a factory's neighbours, which are the other modules in its folder.
 
@@ -69,9 +102,8 @@ class _FactoryImporter(PrivateImporter):
 
     @contextmanager
     def running_factory(self) -> Iterator[None]:
-        """Forget the last factory's neighbours, and let the block import those of this folder."""
-        while _last_neighbours:
-            sys.modules.pop(_last_neighbours.pop(), None)
+        """Forget earlier factories' neighbours, and let the block import those of this folder."""
+        _forget_neighbours()
         before = set(sys.modules)
         self._taken = set(filter(self._is_taken, before - _imported_by_factories))
         # The folder stays on the path, since an encoder may import only when it is first called.
@@ -84,7 +116,9 @@ class _FactoryImporter(PrivateImporter):
         finally:
             self._is_running = False
             _imported_by_factories.update(imported := sys.modules.keys() - before)
-            _last_neighbours.update(filter(self._is_neighbour, imported))
+            for name in filter(self._is_neighbour, imported):
+                file = Path(str(sys.modules[name].__file__))
+                _neighbours[name] = file, _content_digest(file)
             if not self._taken:
                 sys.meta_path.remove(self)
 

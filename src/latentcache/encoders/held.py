@@ -6,7 +6,6 @@ was given, and yet both decide the latents.
 
 import inspect
 import itertools
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -19,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from latentcache._util.hashing import Hasher, array_bytes, digest
-from latentcache._util.import_graph import is_installed
+from latentcache._util.import_graph import is_installed, is_users
 from latentcache._util.types import Array
 
 Weights = Tensor | Array | nn.Module
@@ -63,7 +62,7 @@ class Holdings:
                 value
             )
             self._counted |= _parts_of(value) if isinstance(value, nn.Module) else set()
-        if isinstance(value, FunctionType) and _is_users(value):
+        if isinstance(value, FunctionType) and _is_users_function(value):
             self.files.add(Path(value.__code__.co_filename).absolute())
             mentioned = _names_in(value.__code__)
         elif isinstance(value, MethodType):
@@ -93,7 +92,7 @@ def _members(name: str, value: Any, mentioned: set[str]) -> _Members:
 
 def _variables(function: FunctionType, mentioned: set[str]) -> _Members:
     """Yield a function's closure, defaults and globals, or the function that a library wraps."""
-    if not _is_users(function):
+    if not _is_users_function(function):
         yield "self", getattr(function, "__wrapped__", None)
         return
     code, defaults = function.__code__, function.__defaults__ or ()
@@ -111,7 +110,7 @@ def _attributes(name: str, value: Any, mentioned: set[str]) -> _Members:
     methods = {
         key: inspect.unwrap(method)
         for parent in reversed(type(value).__mro__)
-        if _is_users_module(parent.__module__)
+        if is_users(parent.__module__)
         for key, method in vars(parent).items()
         if isinstance(method, FunctionType) and isinstance(inspect.unwrap(method), FunctionType)
     }
@@ -126,7 +125,7 @@ def _attributes(name: str, value: Any, mentioned: set[str]) -> _Members:
     yield from _named(attributes, used, f"{name}.")
     if isinstance(value, nn.Module):
         yield from ((f"{name}.{key}", child) for key, child in value.named_children())
-    elif not _is_users_module(type(value).__module__):
+    elif not is_users(type(value).__module__):
         # A library's code is not read, so any array may matter, as a fitted PCA's components do.
         arrays = {
             k for k, v in attributes.items() if isinstance(v, Tensor | np.ndarray | nn.Module)
@@ -146,13 +145,9 @@ def _names_in(code: CodeType) -> set[str]:
     )
 
 
-def _is_users(function: FunctionType) -> bool:
+def _is_users_function(function: FunctionType) -> bool:
     # `__module__` would not do, since a decorator copies it from the function that it wraps.
-    return _is_users_module(function.__globals__.get("__name__", ""))
-
-
-def _is_users_module(name: str) -> bool:
-    return name == "__main__" or not is_installed(sys.modules.get(name))
+    return is_users(function.__globals__.get("__name__", ""))
 
 
 def _parts_of(module: nn.Module) -> set[int]:

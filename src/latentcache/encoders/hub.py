@@ -2,7 +2,9 @@
 
 import logging
 import re
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from latentcache._util import text
@@ -25,18 +27,20 @@ def download(name: str, revision: str | None = None) -> Checkpoint:
     family = family_of(checkpoint)  # An unknown model is refused before its weights are fetched.
     revision = checkpoint.folder.name  # The Hub's cache names a snapshot after its commit.
     _log.info("Using revision %s of %s from the Hugging Face Hub", revision, name)
+    # Without the list of files the Hub has not answered, and asking again would wait for retries.
+    fetch = partial(_fetch, name, revision) if _listed_files(checkpoint) else lambda *_: None
     if text_encoder := family.text_encoder(checkpoint):
-        _fetch(name, revision, "tokenizer/*")
+        fetch("tokenizer/*")
     elif "texts" in family.kinds or "samples" in family.kinds:
-        _fetch(name, revision, *TOKENIZER_FILES)
+        fetch(*TOKENIZER_FILES)
     for part in filter(None, (checkpoint, text_encoder)):
         for pattern in WEIGHTS:
             files = (part.model_folder / pattern).relative_to(checkpoint.folder)
-            _fetch(name, revision, files.as_posix(), files.with_name("*.index.json").as_posix())
+            fetch(files.as_posix(), files.with_name("*.index.json").as_posix())
             if part.weight_files():
                 break
         else:
-            require_fetched(checkpoint, str(files.with_name("*.safetensors")))
+            require_fetched(checkpoint, files.with_name("*.safetensors").as_posix())
     return checkpoint
 
 
@@ -46,17 +50,15 @@ def require_fetched(checkpoint: Checkpoint, file: str) -> None:
     While the Hub is offline or failing, its library gives whatever part of a model was fetched
     earlier. A file counts as absent from the model only if the Hub itself has once said so.
     """
-    from huggingface_hub import _CACHED_NO_EXIST, get_cached_repo_tree, try_to_load_from_cache
-    from huggingface_hub.errors import CachedRepoTreeNotFoundError
-
     folder = checkpoint.folder
-    if not (match := _SNAPSHOT.fullmatch(folder.as_posix())) or any(folder.glob(file)):
+    if not (snapshot := _snapshot_of(checkpoint)) or any(folder.glob(file)):
         return
-    cache, name, commit = match[1], match[2].replace("--", "/"), match[3]
-    try:
-        tree = get_cached_repo_tree(name, revision=commit, cache_dir=cache)
-        is_absent = not any(fnmatchcase(entry.path, file) for entry in tree)
-    except CachedRepoTreeNotFoundError:
+    from huggingface_hub import _CACHED_NO_EXIST, try_to_load_from_cache
+
+    cache, name, commit = snapshot
+    if listed := _listed_files(checkpoint):
+        is_absent = not any(fnmatchcase(path, file) for path in listed)
+    else:
         is_absent = try_to_load_from_cache(name, file, cache, commit) is _CACHED_NO_EXIST
     if not is_absent:
         raise EncoderError(
@@ -64,6 +66,24 @@ def require_fetched(checkpoint: Checkpoint, file: str) -> None:
             f"on it if the model has one. Run the command once with --encoder {name} while the "
             "Hugging Face Hub can be reached and HF_HUB_OFFLINE is not set."
         )
+
+
+def _snapshot_of(checkpoint: Checkpoint) -> tuple[str, str, str] | None:
+    """Return the Hub's cache, the model's name and the commit, or None for any other folder."""
+    match = _SNAPSHOT.fullmatch(checkpoint.folder.as_posix())
+    return (match[1], match[2].replace("--", "/"), match[3]) if match else None
+
+
+def _listed_files(checkpoint: Checkpoint) -> list[str]:
+    """Return all files of a snapshot's commit, or none if the Hub has never listed them."""
+    from huggingface_hub import get_cached_repo_tree
+    from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+    if snapshot := _snapshot_of(checkpoint):
+        cache, name, commit = snapshot
+        with suppress(CachedRepoTreeNotFoundError):
+            return [f.path for f in get_cached_repo_tree(name, revision=commit, cache_dir=cache)]
+    return []
 
 
 def _fetch(name: str, revision: str | None, *patterns: str) -> Path:
