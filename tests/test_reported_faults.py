@@ -301,7 +301,7 @@ def ship_latents(lab, frames):
     encode(source, cache, f"{lab.repo}/plain.py:see", size="4x6", interpolation="bilinear")
     samples = lc.open(cache).samples({"z": lc.Window("blocks/top"), "a": lc.Window("action")})
     ports = {"inputs": ["z"], "target": "a", "build": f"{lab.repo}/plain.py:act"}
-    lc.save_bundle(lab.out, torch.nn.Identity(), samples=samples, **ports)
+    lc.save_bundle(lab.out, torch.nn.Identity(), samples=samples, action_hz=10, **ports)
     return lc.open(cache).read("blocks/top", 0)
 
 

@@ -165,10 +165,10 @@ def test_a_path_that_leaves_the_bundle_is_refused(where, shipped, cli):
 
 
 def test_a_newer_format_and_a_folder_that_is_no_bundle_are_named(shipped, cli):
-    edit_json(shipped.out / "bundle.json", lambda marker: marker.update(format=2))
+    edit_json(shipped.out / "bundle.json", lambda marker: marker.update(format=3))
     shipped.reseal()
 
-    assert "format 2" in cli("bundle", "check", shipped.out).err
+    assert "format 3" in cli("bundle", "check", shipped.out).err
     assert "no SHA256SUMS" in cli("bundle", "check", shipped.repo).err
 
 

@@ -16,7 +16,7 @@ from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
 import latentcache as lc
-from latentcache.bundle.save import writer
+from latentcache.bundle.save import encoder_store
 from support import DATA, blocks, tree
 
 STATEFUL = """
@@ -202,7 +202,7 @@ def test_an_edited_encoder_or_dataset_stops_the_export(lab):
 
 def test_code_that_only_the_cache_names_needs_trust(lab, monkeypatch):
     lab.prepare()
-    monkeypatch.setattr(writer, "has_run", lambda file: False)
+    monkeypatch.setattr(encoder_store, "has_run", lambda file: False)
 
     with pytest.raises(lc.EncoderError, match="trust_code=True"):
         lab.save()

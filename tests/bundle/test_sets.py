@@ -117,6 +117,34 @@ def test_each_distinct_encoder_is_stored_once_and_a_second_export_leaves_nothing
     assert "a_e0012" not in (lab.out / "SHA256SUMS").read_text() and lc.check_bundle(lab.out).ok
 
 
+def test_a_run_may_have_dimensions_relative_actions_a_task_text_and_a_dataset(lab, build):
+    extra = "\ndef act(policy, obs, proprio, task, dataset):\n"
+    extra += "    return policy(obs, proprio) + len(task[0]) + 10 * dataset[0]\n"
+    policy = lab.source(extra).Head(2 * (4 * 8 + 2), [3, 2])
+    torch.save({"model": policy.state_dict(), "epoch": 0}, lab.repo / "runs/a/snapshot.pt")
+    changes = {"cache": "../cache", "encoder": "conv", "encode": None, "val": [2], "tokens": 4}
+    changes |= {"args": {"width": 68, "shape": [3, 2]}, "call": "policy.py:act", "join": "concat"}
+    changes |= {"inputs": ["obs", "proprio", "task_text", "dataset"], "dataset_index": 1}
+    changes |= {"proprio_fields": ["timestamp", "state"], "act_fields": ["action", "grip"]}
+    changes |= {"dims": {"proprio": [3, 1], "action": [0, 2]}, "absolute": {"action": [2]}}
+    changes |= {"relative_to": {"action": "state"}, "normalize": {"action": "zscore"}}
+
+    assert build(changes).code == 0
+
+    data, seen = lab.data, lab.observation(0)
+    # The run's samples dropped the last two frames of each of the two training episodes.
+    frames = np.add.outer(np.r_[0:14, 16:30], range(3))
+    moves = data["action"][frames, 0] - data["state"][frames[:, :1], 0]
+    served = np.stack([moves, data["grip"][frames]], -1).reshape(-1, 2)
+    obs = np.concatenate([lab.cache.read(f"conv/{v}", 2)[[0, 0]] for v in ("wrist", "top")], -1)
+    proprio = [[seen["state"][2], seen["state"][0]]] * 2
+    output = policy(torch.tensor(obs)[None], torch.tensor([proprio]))[0].detach().numpy() + 12
+    expected = output * served.std(0) + served.mean(0) + [seen["state"][0], 0]
+    np.testing.assert_allclose(lab.load().predict(seen, task="go"), expected, rtol=1e-4)
+    assert "dataset_index" in build(changes | {"dataset_index": None}).err
+    assert "dims has no state" in build(changes | {"dims": {"state": [0]}}).err
+
+
 def test_a_cached_run_takes_the_caches_statistics_proprioception_and_text(lab, build):
     lab.encode("words", kind="texts")
     policy = lab.source().Head(16 + 4 + 3, [2, 3])
@@ -220,6 +248,7 @@ def test_a_bad_set_file_says_what_to_do(changes, message, lab, build):
     assert refused.code and message in refused.err and not lab.out.exists()
 
 
+@pytest.mark.filterwarnings("ignore:The dataset holds exact copies")
 def test_the_example_trains_four_policies_and_exports_them(tmp_path, monkeypatch):
     monkeypatch.setattr(check, "try_in_fresh_process", check_process.replay_all)
     folder = shutil.copytree(EXAMPLES / "comparison", tmp_path / "lab", ignore=lambda *_: ["runs"])

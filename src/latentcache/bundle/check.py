@@ -22,6 +22,12 @@ _log = logging.getLogger(__name__)
 
 _PROGRAM = "import sys; sys.path.append({!r}); from {}.run.check_process import main; main()"
 """What the fresh process runs. The path lets it find a latentcache that is not installed."""
+_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME")
+_CACHE_VARIABLES += (
+    "TMPDIR",
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+)  # For `torch.compile`.
 
 
 @dataclass(kw_only=True)
@@ -109,7 +115,7 @@ def check_bundle(
     bundle = BundleDir(path)
     report = check_files(bundle)
     if report.ok and trust_code:
-        add_replay(report, bundle, device, timed=True)
+        add_replay(report, bundle, device, for_export=False)
     return report
 
 
@@ -138,11 +144,11 @@ def check_files(bundle: BundleDir) -> BundleReport:
     return report
 
 
-def add_replay(report: BundleReport, bundle: BundleDir, device: str, *, timed: bool) -> None:
+def add_replay(report: BundleReport, bundle: BundleDir, device: str, *, for_export: bool) -> None:
     """Replay the report's policies in a fresh process, and add the results to the report."""
     labels = [policy["label"] for policy in report.policies]
     _log.info("Replaying %s in a fresh process", text.listing(labels))
-    results = try_in_fresh_process(str(bundle.root), labels, device, timed)
+    results = try_in_fresh_process(str(bundle.root), labels, device, for_export)
     report.replayed = True
     for policy in report.policies:
         label, hz = policy["label"], policy["step_hz"]
@@ -165,7 +171,7 @@ def add_replay(report: BundleReport, bundle: BundleDir, device: str, *, timed: b
         report.notes.append(f"These changed since the export: {'; '.join(changes)}.")
 
 
-def try_in_fresh_process(root: str, labels: list[str], device: str, timed: bool) -> Json:
+def try_in_fresh_process(root: str, labels: list[str], device: str, for_export: bool) -> Json:
     """Return the result of `check_process.replay_all`, run in a new Python process.
 
     The process starts in an empty folder, with empty model caches and the Hugging Face Hub
@@ -173,10 +179,10 @@ def try_in_fresh_process(root: str, labels: list[str], device: str, timed: bool)
     """
     program = _PROGRAM.format(str(Path(__file__).parents[2]), __package__)
     with tempfile.TemporaryDirectory() as empty:
-        caches = dict.fromkeys(["HF_HOME", "HF_HUB_CACHE", "TORCH_HOME"], empty)
+        caches = dict.fromkeys(_CACHE_VARIABLES, empty)
         answer = Path(empty, "answer")
         process = subprocess.run(
-            [sys.executable, "-c", program, json.dumps([root, labels, device, timed]), answer],
+            [sys.executable, "-c", program, json.dumps([root, labels, device, for_export]), answer],
             cwd=empty,
             env=os.environ | caches | {"HF_HUB_OFFLINE": "1"},
             stdin=subprocess.DEVNULL,

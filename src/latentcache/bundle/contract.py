@@ -1,21 +1,27 @@
 """The contract: what a policy takes and returns, in terms of a robot's cameras and columns.
 
 A `Contract` is stored as `contract.json`. The attribute names of the classes here are that file's
-keys, so they cannot change.
+keys, so they cannot change. A key that this release does not know is ignored, so an optional entry
+can be added without a new format number. An entry that older releases must not ignore needs one.
 """
 
-from dataclasses import dataclass
-from typing import Literal
+import dataclasses
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeVar
 
 from latentcache._util import text
 from latentcache._util.kinds import Reads, StreamKind
 from latentcache._util.types import Json
 from latentcache.errors import UsageError
+from latentcache.sampling.row_builder import RowBuilder
 
-FieldKind = Literal["window", "goal", "text"]
+FieldKind = Literal["window", "goal", "text", "task", "dataset"]
+_Spec = TypeVar("_Spec")
 
-_RESET_ARGUMENTS: dict[str, FieldKind] = {"task": "text", "goal": "goal"}
-"""The arguments of `Runner.reset`, each with the kind of field that needs it."""
+_FORMAT_1_KINDS = ("window", "goal", "text")
+_FORMAT_2_ENTRIES = ("builder", "value")
+"""The entries of a field that format 1 lacks. They are left out of the file while they are None."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +71,24 @@ class FieldSpec:
     dtype: str
     shape: list[int]
     """The shape for one sample, without the batch axis."""
+    builder: RowBuilder | None = None
+    """How a row is made of the keys' rows, unless it is just those rows one after another."""
+    value: int | None = None
+    """For the kind "dataset", the position in the mixture of the dataset that is shipped."""
+
+    @classmethod
+    def from_json(cls, data: Json) -> "FieldSpec":
+        return _from_json(cls, data, builder=_builder_from_json(data.get("builder")))
+
+    def to_json(self) -> Json:
+        return {
+            k: v for k, v in asdict(self).items() if v is not None or k not in _FORMAT_2_ENTRIES
+        }
+
+    @property
+    def reference_keys(self) -> list[str]:
+        """The keys that the field is relative to. They are read at the sample's own frame."""
+        return self.builder.reference.keys if self.builder and self.builder.reference else []
 
     @property
     def chunk(self) -> list[int]:
@@ -109,24 +133,61 @@ class Contract:
 
     @classmethod
     def from_json(cls, data: Json) -> "Contract":
-        typed: Json = {
-            "inputs": [[FieldSpec(**field) for field in group] for group in data["inputs"]],
-            "target": [FieldSpec(**field) for field in data["target"]],
-            "keys": {name: KeySpec(**key) for name, key in data["keys"].items()},
+        return _from_json(
+            cls,
+            data,
+            inputs=[[FieldSpec.from_json(field) for field in group] for group in data["inputs"]],
+            target=[FieldSpec.from_json(field) for field in data["target"]],
+            keys={name: _from_json(KeySpec, key) for name, key in data["keys"].items()},
+        )
+
+    def to_json(self) -> Json:
+        return asdict(self) | {
+            "inputs": [[field.to_json() for field in group] for group in self.inputs],
+            "target": [field.to_json() for field in self.target],
         }
-        return cls(**data | typed)
+
+    @property
+    def format(self) -> int:
+        """The lowest format that can hold this contract, so that most releases can load it."""
+        fields = *self.input_fields(), *self.target
+        has_new_field = any(field.builder or field.kind not in _FORMAT_1_KINDS for field in fields)
+        return (
+            2 if has_new_field or any("rebuilt" in each for each in self.encoders.values()) else 1
+        )
 
     def input_fields(self, kind: FieldKind | None = None) -> list[FieldSpec]:
         """Return the fields that the policy takes: all of them, or those of one kind."""
         return [field for group in self.inputs for field in group if kind in (None, field.kind)]
 
     def offsets(self, kind: FieldKind) -> dict[str, set[int]]:
-        """Return the keys that the input fields of one kind read, each with its offsets."""
+        """Return the keys that are read for fields of one kind, each with its offsets.
+
+        Those of "window" include the keys that any input or the target is relative to.
+        """
         found: dict[str, set[int]] = {}
         for field in self.input_fields(kind):
             for key in field.keys:
                 found.setdefault(key, set()).update(field.offsets)
+        for field in (*self.input_fields(), *self.target) if kind == "window" else ():
+            for key in field.reference_keys:
+                found.setdefault(key, set()).add(0)
         return found
+
+    def builder(self, field: FieldSpec) -> RowBuilder:
+        """Return what makes the rows of a window or a goal."""
+        return field.builder or self._plain_builders[field.name]
+
+    @cached_property
+    def _plain_builders(self) -> dict[str, RowBuilder]:
+        return {
+            field.name: RowBuilder(
+                keys=field.keys,
+                shapes=[self.keys[key].shape for key in field.keys],
+                join="views" if len(field.keys) > 1 else None,
+            )
+            for field in (*self.input_fields(), *self.target)
+        }
 
     def root_key(self, name: str) -> KeySpec:
         """Return the key's own spec or, for a head's key, that of its first ancestor."""
@@ -136,31 +197,20 @@ class Contract:
     @property
     def actions(self) -> list[str]:
         """The columns that the policy predicts."""
-        return [field.keys[0] for field in self.target]
+        return list(dict.fromkeys(key for field in self.target for key in field.keys))
 
-    def card(self) -> Json:
-        """Return the summary in `card.yaml`, which people and a robot's launcher read."""
-        windows, keys = self.input_fields("window"), self.keys
-        visual = [field for field in windows if keys[field.keys[0]].kind == "frames"]
-        offsets = (visual or windows)[0].offsets if windows else [0]
-        cameras = [self.root_key(key) for field in visual for key in field.keys]
-        columns = (key for field in windows for key in field.keys if keys[key].kind == "column")
-        # The card has room for one image size and one kind of feature: those of the first camera.
-        encoder = self.encoders[str(cameras[0].encoder)] if cameras else {}
-        recipe = encoder.get("recipe", {})
-        size = recipe.get("size") or (cameras[0].frame_size if cameras else None)
-        return {
-            "views": list(dict.fromkeys(camera.input for camera in cameras)),
-            "img_size": size[0] if size and size[0] == size[1] else size,
-            "frame_sizes": {key.input: key.frame_size for key in keys.values() if key.frame_size},
-            "feature_key": recipe.get("pool") or encoder.get("folder", "").split("/")[-1] or None,
-            "obs_horizon": len(offsets),
-            "stride": abs(offsets[-1] - offsets[-2]) if len(offsets) > 1 else self.hold,
-            "chunk": len(self.target[0].chunk),
-            "exec_n": self.exec_n,
-            "action_hz": self.action_hz,
-            "step_hz": self.action_hz and round(self.action_hz * self.hold, 2),
-            "act_fields": self.actions,
-            "proprio_fields": [key for key in dict.fromkeys(columns) if key not in self.actions],
-            "needs": [name for name, kind in _RESET_ARGUMENTS.items() if self.input_fields(kind)],
-        }
+    @property
+    def takes_task(self) -> bool:
+        return bool(self.input_fields("text") or self.input_fields("task"))
+
+
+def _builder_from_json(data: Json | None) -> RowBuilder | None:
+    if data is None:
+        return None
+    return _from_json(RowBuilder, data, reference=_builder_from_json(data["reference"]))
+
+
+def _from_json(kind: type[_Spec], data: Json, **typed: Any) -> _Spec:
+    """Make a dataclass from the entries that it knows. `typed` has those that are not plain."""
+    known = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: data[name] for name in data.keys() & known} | typed)

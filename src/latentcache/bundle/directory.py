@@ -19,7 +19,8 @@ from latentcache._util.paths import absolute
 from latentcache.bundle.checksums import CHECKSUMS, audit, path_inside
 from latentcache.errors import BundleError
 
-FORMAT = 1
+FORMATS = (1, 2)
+"""The formats that can be read. A bundle gets the lowest that can hold its contracts."""
 # These are at the top of a bundle. `RUNTIME` is the folder of source code.
 MARKER, MANIFEST, RUNTIME = "bundle.json", "manifest.json", "runtime"
 # These are in each policy's folder.
@@ -56,10 +57,10 @@ class BundleDir:
     def labels(self) -> list[str]:
         """Return the labels of all policies, or only of the one whose folder was opened."""
         with explain_damage(self.root):
-            if (found := self.read_json(MARKER)["format"]) != FORMAT:
+            if (found := self.read_json(MARKER)["format"]) not in FORMATS:
                 raise BundleError(
-                    f"{self.root} is in format {found}, and this latentcache reads {FORMAT}. "
-                    "Upgrade it to a newer release."
+                    f"{self.root} is in format {found}, and this latentcache reads up to "
+                    f"{FORMATS[-1]}. Upgrade it to a newer release."
                 )
             labels = [row["label"] for row in self.read_json(MANIFEST)]
             for label in labels:
@@ -80,6 +81,14 @@ class BundleDir:
         now = library_versions(then)
         changed = (name for name in then if now.get(name) != then[name])
         return [f"{name} {then[name]} then, {now.get(name, 'none')} now" for name in changed]
+
+    def install_command(self, module: str) -> str | None:
+        """Return the command that installs a top-level module as it was at the export, if known."""
+        marker = self.read_json(MARKER)
+        versions, packages = marker["versions"], marker.get("packages", {}).get(module, [module])
+        # A suffix such as "+cu126" names a build for the exporting machine.
+        pins = [f"{n}=={versions[n].partition('+')[0]}" for n in packages if n in versions]
+        return f"pip install {' '.join(pins)}" if pins else None
 
 
 def is_bundle(folder: Path) -> bool:

@@ -3,87 +3,138 @@
 An encoder's folder is named by a digest of its model, so policies that use the same one share it.
 """
 
+import inspect
 import json
 import shutil
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, fields
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from latentcache._util.hashing import DigestCache, Hasher, digest
-from latentcache._util.import_graph import SourceFiles
+from latentcache._util.import_graph import SourceFiles, is_installed
 from latentcache._util.types import Json
-from latentcache._util.user_code import BundleImporter, explain_failure
-from latentcache.bundle import module_state, serialization
+from latentcache._util.user_code import BundleImporter, explain_failure, parse_reference
+from latentcache.bundle import encoder_weights, serialization
 from latentcache.bundle.checksums import path_inside
 from latentcache.bundle.directory import RUNTIME, write_json
 from latentcache.bundle.factory_call import FactoryCall
+from latentcache.encoders.base import DeviceModel
 from latentcache.encoders.checkpoint import Checkpoint
 from latentcache.encoders.families import family_of
 from latentcache.encoders.loaded import LoadedEncoder
 from latentcache.encoders.settings import Settings
 from latentcache.encoders.spec import EncoderSpec
-from latentcache.errors import BundleError
+from latentcache.errors import BundleError, UsageError
 
-_WEIGHTS = "encoder.safetensors"
+_REBUILD_REMEDY = (
+    "A robot has only the bundle. When you export, give encoder_build= a function that builds the "
+    "same architecture, and downloads and reads nothing. It gets the weights of the cache's "
+    "encoder, so nothing is encoded again."
+)
 
 
-def store_encoder(loaded: LoadedEncoder, root: Path, scratch: Path, libraries: set[str]) -> Json:
+def store_encoder(
+    loaded: LoadedEncoder, build: str | None, root: Path, scratch: Path, libraries: set[str]
+) -> Json:
     """Copy an encoder into the bundle at `root`, and return its entry in `Contract.encoders`.
 
-    The entry has the cache's `recipe`, and the encoder's `folder` relative to `root`. For a user's
-    own encoder it also has `blueprint`, the `FactoryCall` that builds it. The libraries that such
-    an encoder imports are added to `libraries`.
+    `build` is the option `encoder_build`. The libraries that a user's own encoder imports are added
+    to `libraries`. The entry has these keys:
+
+    - `recipe`: the cache's recipe.
+    - `folder`: the encoder's folder, relative to `root`.
+    - `precision`: by kind of stream, the half-precision type that the model computes in, if any.
+    - `blueprint`: for a user's own encoder, the `FactoryCall` that builds it.
+    - `rebuilt`: present if that call gives only the architecture, and every weight is restored. Its
+      entry `timm` says whether timm must be kept from downloading.
     """
     spec, recipe = loaded.spec, loaded.recipe()
     entry: Json = {"recipe": _without_paths(recipe)}
+    entry |= {"precision": loaded.observed} if loaded.observed else {}
     # Settings such as the image size are left out of the digest, as they need no other weights.
     model = {k: v for k, v in recipe.items() if k not in {field.name for field in fields(Settings)}}
     if spec.checkpoint:
+        if build:
+            raise UsageError(f"{spec.label} ships as its own files. Leave out encoder_build.")
         name = f"{spec.checkpoint.model_type}-{digest(model)[:12]}"
         if not (folder := root / "encoders" / name).exists():
             _copy_checkpoint(spec.checkpoint, folder, has_texts="tokenizer" in recipe)
         return entry | {"folder": f"encoders/{name}"}
-    if not (spec.module and spec.factory):
-        raise BundleError(
-            f"The encoder {spec.label} is a Python object, and a bundle needs its source. Give "
-            'encoder="file.py:factory", for a function without arguments that returns it.'
-        )
+    module, function, args = _maker(spec, build)
     sources = SourceFiles()
-    maker = f"{sources.add(spec.module)}:{spec.factory}"
+    maker = f"{sources.add(module)}:{function}"
+    if (uses_timm := "timm" in sources.libraries) or build or not spec.factory:
+        entry["rebuilt"] = {"timm": uses_timm}
     # The folder's name depends on its content, so it is written under a temporary name.
     (staged := scratch / "encoder").mkdir()
     sources.write(staged / RUNTIME)
-    factory = FactoryCall.store(maker, spec.args, staged, all_files=True)
+    factory = FactoryCall.store(maker, args, staged, all_files=True)
     libraries |= sources.libraries
     code = {str(name): Hasher(content).hexdigest() for name, content in sources.files.items()}
-    name = f"{spec.factory}-{digest(model, asdict(factory), code)[:12]}"
+    name = f"{function}-{digest(model, asdict(factory), code)[:12]}"
     if (folder := root / "encoders" / name).exists():
         shutil.rmtree(staged)
     else:
         folder.parent.mkdir(exist_ok=True)
         staged.rename(folder)
-        if not factory.has_files:  # If it has files, its weights are among them.
-            serialization.write(folder / _WEIGHTS, dict(loaded.model().module.state_dict()))
+    if "rebuilt" in entry or not factory.has_files:  # Otherwise its weights are among its files.
+        encoder_weights.store(loaded.model(), folder, with_held="rebuilt" in entry)
     return entry | {"folder": f"encoders/{name}", "blueprint": asdict(factory)}
 
 
 def load_encoder(entry: Json, root: Path, device: torch.device) -> LoadedEncoder:
     """Load the encoder for which `store_encoder` returned `entry`."""
     folder = path_inside(root, entry["folder"])
-    settings = Settings.from_recipe(entry["recipe"])
-    if "blueprint" not in entry:
+    if "blueprint" in entry:
+        spec = EncoderSpec(model=_build(entry, folder, device))
+    else:
         spec = EncoderSpec(checkpoint=Checkpoint(folder))
-        return LoadedEncoder(spec, settings, device, DigestCache())
-    factory = FactoryCall(**entry["blueprint"])
-    remedy = "Have the factory get every file through an argument, and fetch nothing."
-    with explain_failure(f"Making the encoder {factory.maker}", BundleError, remedy):
-        model = factory.run(BundleImporter(folder / RUNTIME), folder)
-    loaded = LoadedEncoder(EncoderSpec(model=model), settings, device, DigestCache())
-    if not factory.has_files:
-        module_state.restore(loaded.model().module, serialization.read(folder / _WEIGHTS))
-        loaded.model().module.to(device)
+    loaded = LoadedEncoder(spec, Settings.from_recipe(entry["recipe"]), device, DigestCache())
+    loaded.observe(entry.get("precision", {}))
     return loaded
+
+
+def _maker(spec: EncoderSpec, build: str | None) -> tuple[Path | str, str, Mapping[str, Any]]:
+    """Return the module, the name and the arguments of what builds a user's own encoder."""
+    if build:
+        if not (reference := parse_reference(str(build), BundleError, "in `encoder_build`")):
+            raise UsageError(
+                f"encoder_build cannot be {build!r}. Write file.py:name or package.module:name."
+            )
+        return *reference, {}
+    if spec.module and spec.factory:
+        return spec.module, spec.factory, spec.args
+    kind = type(spec.model)
+    module = sys.modules.get(kind.__module__)
+    # Importing the running script would start its training again.
+    is_importable = module and module.__name__ != "__main__" and "<" not in kind.__qualname__
+    if module and is_importable and not is_installed(module):
+        with suppress(TypeError):
+            inspect.signature(kind).bind()
+            return Path(str(module.__file__)), kind.__qualname__, {}
+    raise BundleError(
+        f"The encoder {spec.label} is a Python object, and a bundle needs code that builds it. "
+        'Also give encoder_build="file.py:factory", for a function without arguments that returns '
+        "the same architecture. It gets this object's weights, so nothing is encoded again."
+    )
+
+
+def _build(entry: Json, folder: Path, device: torch.device) -> Callable[..., Any]:
+    """Build a user's own encoder from the source in its folder, and give it its weights."""
+    factory, rebuilt = FactoryCall(**entry["blueprint"]), entry.get("rebuilt")
+    with (
+        explain_failure(f"Making the encoder {factory.maker}", BundleError, _REBUILD_REMEDY),
+        encoder_weights.without_timm_downloads() if rebuilt and rebuilt["timm"] else nullcontext(),
+    ):
+        model: Callable[..., Any] = factory.run(BundleImporter(folder / RUNTIME), folder)
+    if rebuilt or not factory.has_files:
+        encoder_weights.restore(DeviceModel(model, device), folder, with_held=bool(rebuilt))
+    return model
 
 
 def _copy_checkpoint(checkpoint: Checkpoint, target: Path, *, has_texts: bool) -> None:

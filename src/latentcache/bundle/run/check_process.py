@@ -8,6 +8,7 @@ from pathlib import Path
 
 from latentcache._util.types import Json
 from latentcache.bundle.directory import BundleDir
+from latentcache.bundle.run.confinement import Confinement
 from latentcache.bundle.run.load import load_and_replay
 from latentcache.bundle.run.rollout import LoadedPolicy
 from latentcache.bundle.run.runner import Runner, RunOptions
@@ -19,10 +20,13 @@ _FEWEST_CALLS, _MOST_CALLS, _SECONDS = 3, 50, 1.0
 
 def main() -> None:
     """Take the arguments of `replay_all` as JSON, and the file to write its result to."""
-    Path(sys.argv[2]).write_text(json.dumps(replay_all(*json.loads(sys.argv[1]))))
+    root, labels, device, for_export = json.loads(sys.argv[1])
+    if for_export:
+        Confinement(Path(root)).install()
+    Path(sys.argv[2]).write_text(json.dumps(replay_all(root, labels, device, for_export)))
 
 
-def replay_all(root: str, labels: list[str], device: str, timed: bool) -> Json:
+def replay_all(root: str, labels: list[str], device: str, for_export: bool) -> Json:
     """Replay each policy. Return by label its errors and latency, or the `problem` that it had."""
     bundle = BundleDir(root)
     results: Json = {}
@@ -32,7 +36,7 @@ def replay_all(root: str, labels: list[str], device: str, timed: bool) -> Json:
             results[label] = {
                 "latent_error": replay.latent_error,
                 "action_error": replay.action_error,
-                "latency": _latency(loaded, replay.first_case) if timed else None,
+                "latency": None if for_export else _latency(loaded, replay.first_case),
             }
         except (BundleError, UsageError) as error:
             results[label] = {"problem": str(error)}

@@ -7,6 +7,7 @@ before the policy is returned.
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 import yaml
@@ -26,10 +27,12 @@ from latentcache.bundle.run.rollout import LoadedPolicy
 from latentcache.bundle.run.runner import Runner, RunOptions
 from latentcache.encoders.devices import pick_device
 from latentcache.errors import BundleError, EncoderError, UsageError
-from latentcache.sampling.stats import Stats
+from latentcache.sampling.stats import Stats, exact_stats
 from latentcache.store.tensorfile import TensorFile
 
 _log = logging.getLogger(__name__)
+
+_UNKNOWN_MODULE_REMEDY = "Install it or, if it is your own code, export with it in `files`"
 
 
 def load_bundle(
@@ -135,11 +138,26 @@ def load_and_replay(
             recording = serialization.read(bundle.path(f"{label}/{directory.RECORDING}"))
             card = yaml.safe_load(bundle.path(f"{label}/{directory.CARD}").read_bytes())
             loaded = LoadedPolicy(ObservationEncoder(contract, encoders), policy, ranges, card)
-            return loaded, replay(recording, loaded)
+            result = replay(recording, loaded)
+            return replace(loaded, policy=_without_magnification(policy)), result
     except (BundleError, EncoderError) as error:
+        if module := _missing_module(error):
+            command = bundle.install_command(module)
+            remedy = f"Run `{command}`" if command else _UNKNOWN_MODULE_REMEDY
+            raise BundleError(
+                f"{label} needs the library {module}, which is not installed here. {remedy}."
+            ) from error
         changes = bundle.version_changes()
         hint = f"\nThese changed since the export:{text.bullets(changes)}" if changes else ""
         raise BundleError(f"{label}: {error}{hint}") from error
+
+
+def _missing_module(error: BaseException | None) -> str | None:
+    """Return the top-level module whose absence caused an error, if one did."""
+    while error and not isinstance(error, ModuleNotFoundError):
+        error = error.__cause__
+    # A name with a dot is one of the bundle's own, or a part of a library that is installed.
+    return error.name if error and error.name and "." not in error.name else None
 
 
 def _build_policy(
@@ -156,6 +174,17 @@ def _build_policy(
     return PolicyCaller(module.eval(), call, contract, stats, device)
 
 
+def _without_magnification(policy: PolicyCaller) -> PolicyCaller:
+    """Return the policy with statistics that do not magnify an input that never varied.
+
+    latentcache 0.1 stored a standard deviation of 1e-6 for such a dimension. The recording was made
+    with that, and for the target it is right: the action then stays at its only value.
+    """
+    inputs = {field.name for field in policy.contract.input_fields()}
+    stats = {n: Stats(s.mean, s.std) if n in inputs else s for n, s in policy.stats.items()}
+    return replace(policy, stats=stats)
+
+
 def _read_statistics(file: TensorFile, contract: Contract) -> tuple[dict[str, Stats], Json]:
     """Return the statistics of each normalised field, and the range of each column.
 
@@ -168,7 +197,7 @@ def _read_statistics(file: TensorFile, contract: Contract) -> tuple[dict[str, St
         return {name: file.read(f"{prefix}/{name}") for name in names}
 
     try:
-        stats = {name: Stats(**read(f"fields/{name}", "mean", "std")) for name in fields}
+        stats = {name: exact_stats(**read(f"fields/{name}", "mean", "std")) for name in fields}
         return stats, {name: read(f"columns/{name}", "low", "mean", "high") for name in columns}
     except KeyError as error:
         raise BundleError(

@@ -2,13 +2,15 @@
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, get_args
 
 import numpy as np
 from torch import Tensor
 
 from latentcache._util import text
 from latentcache._util.types import Array
+from latentcache.bundle.columns import ColumnUse, ObservationKind, column_uses, width
 from latentcache.bundle.contract import Contract, KeySpec
 from latentcache.errors import NotFoundError, UsageError
 from latentcache.store.tensorfile import numpy_dtype
@@ -17,6 +19,7 @@ Observation = Mapping[str, Any]
 ColumnRanges = Mapping[str, Mapping[str, Array]]
 """Each column's `low`, `mean` and `high` in training."""
 
+_ENDS = "low", "high"
 _RANGE_FACTOR = 10
 """A value is refused if it is this many times larger than any in training.
 
@@ -40,12 +43,16 @@ class ObservationChecker:
             self._full_name(name, inputs)  # A wrong name is reported before the first step.
 
     def check(
-        self, observation: Any, keys: Iterable[str], optional: Collection[str] = ()
+        self, observation: Any, keys: Iterable[str], kind: ObservationKind
     ) -> dict[str, Array]:
         """Check the cameras and columns that `keys` need, and return them by their full names.
 
-        Those in `optional` may be absent. Raises `UsageError` or `NotFoundError` for bad input.
+        A step may leave out the actions. Raises `UsageError` or `NotFoundError` for bad input.
         """
+        actions = self.contract.actions if kind == "window" else []
+        # A field may join a column and then take none of its dimensions.
+        unused = {name for name, use in self._uses[kind].items() if not use.taken} - {*actions}
+        optional = {*actions, *unused}
         wanted = {self.contract.keys[key].input: self.contract.root_key(key) for key in keys}
         needed = text.listing(wanted.keys() - optional)
         if not isinstance(observation, Mapping):
@@ -54,15 +61,18 @@ class ObservationChecker:
         given = {self._full_name(names[name], wanted): observation[name] for name in names}
         if len(given) < len(names):
             raise UsageError(f"Two of {text.listing(names)} mean the same. Give one.")
-        if lacking := wanted.keys() - given.keys() - {*optional}:
+        if lacking := wanted.keys() - given.keys() - optional:
             raise NotFoundError(
                 f"The observation lacks {text.listing(lacking)}. The policy needs: {needed}."
             )
-        arrays = {}
+        arrays = {name: np.zeros(wanted[name].shape) for name in unused & wanted.keys()}
         for name in wanted.keys() & given.keys():
             value, key = given[name], wanted[name]
             value = value.detach().cpu().numpy() if isinstance(value, Tensor) else value
-            arrays[name] = self._as_frame(value, key) if key.encoder else self._as_row(value, key)
+            if key.encoder:
+                arrays[name] = self._as_frame(value, key)
+            else:
+                arrays[name] = self._as_row(value, key, self._uses[kind][name])
         return arrays
 
     def split(self, observation: Any, count: int) -> list[Observation]:
@@ -82,6 +92,10 @@ class ObservationChecker:
                     "for each environment."
                 )
         return [{name: observation[name][at] for name in names} for at in range(count)]
+
+    @cached_property
+    def _uses(self) -> dict[ObservationKind, dict[str, ColumnUse]]:
+        return {kind: column_uses(self.contract, kind) for kind in get_args(ObservationKind)}
 
     def _without_ignored(self, observation: Observation) -> dict[str, str]:
         """Map the observation's names to their new ones, without those that are renamed to None."""
@@ -124,30 +138,47 @@ class ObservationChecker:
             )
         return frame
 
-    def _as_row(self, value: Any, key: KeySpec) -> Array:
+    def _as_row(self, value: Any, key: KeySpec, use: ColumnUse) -> Array:
         """Check a column's value, and return it with the dtype and the shape of the cache's row."""
-        try:
-            row = np.asarray(value)
-        except ValueError:  # The value is ragged. An array of objects is refused below.
-            row = np.asarray(None)
-        stored = numpy_dtype(key.dtype)
-        fits = row.shape == tuple(key.shape) or row.size == 1 == np.prod(key.shape)
+        row = _whole_row(value, key, use.taken).reshape(-1, width(key.shape))
+        if not np.isfinite(row[:, use.finite]).all():
+            raise UsageError(f"{key.input} holds NaN or infinity. Give finite numbers.")
+        if use.read and not self.any_range:
+            trained = (np.broadcast_to(self.ranges[key.input][end], key.shape) for end in _ENDS)
+            lows, highs = (ends.reshape(row.shape)[:, use.read] for ends in trained)
+            low, high, values = float(lows.min()), float(highs.max()), row[:, use.read]
+            largest = np.abs(values[np.isfinite(values)].astype(float)).max(initial=0)
+            if largest > _RANGE_FACTOR * max(-low, high) > 0:
+                raise UsageError(
+                    f"{key.input} holds a value of size {largest:.4g}, and ranged from {low:.4g} "
+                    f"to {high:.4g} in training. Check its units, or load with any_range=True."
+                )
+        return row.astype(numpy_dtype(key.dtype)).reshape(key.shape)
+
+
+def _whole_row(value: Any, key: KeySpec, taken: list[int]) -> Array:
+    """Return a column's row, given all of it or just the dimensions `taken`. Others become 0."""
+    try:
+        row = np.asarray(value)
+    except ValueError:  # The value is ragged. An array of objects is refused below.
+        row = np.asarray(None)
+
+    def fits(shape: list[int]) -> bool:
         # A column of booleans or integers takes no floats.
-        if not (fits and row.dtype.kind in ("biu" if stored.kind in "biu" else "biuf")):
-            raise UsageError(
-                f"{key.input} is {row.dtype} {list(row.shape)}. Give {key.dtype} {key.shape}."
-            )
-        finite = np.isfinite(row)
-        if not finite.all():
-            fields = self.contract.input_fields()
-            if any(field.fill is None and key.input in field.keys for field in fields):
-                raise UsageError(f"{key.input} holds NaN or infinity. Give finite numbers.")
-        trained = self.ranges[key.input]
-        low, high = float(np.min(trained["low"])), float(np.max(trained["high"]))
-        largest = np.abs(row[finite].astype(float)).max(initial=0)
-        if not self.any_range and largest > _RANGE_FACTOR * max(-low, high) > 0:
-            raise UsageError(
-                f"{key.input} holds a value of size {largest:.4g}, and ranged from {low:.4g} to "
-                f"{high:.4g} in training. Check its units, or load with any_range=True."
-            )
-        return row.astype(stored).reshape(key.shape)
+        kinds = "biu" if numpy_dtype(key.dtype).kind in "biu" else "biuf"
+        has_shape = row.shape == tuple(shape) or row.size == 1 == np.prod(shape)
+        return bool(has_shape) and row.dtype.kind in kinds
+
+    if fits(key.shape):
+        return row
+    part = [*key.shape[:-1], len(taken)]
+    is_partial = len(taken) < width(key.shape)
+    if not (is_partial and fits(part)):
+        alternative = f", or {part} with just its dimensions {taken}" if is_partial else ""
+        raise UsageError(
+            f"{key.input} is {row.dtype} {list(row.shape)}. Give {key.dtype} "
+            f"{key.shape}{alternative}."
+        )
+    whole = np.zeros(key.shape, row.dtype)
+    whole[..., taken] = row.reshape(part)
+    return whole

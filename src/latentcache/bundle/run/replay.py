@@ -8,18 +8,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from latentcache._util.types import Json
-from latentcache.bundle.run.encoding import FrameRows, ObservationEncoder, RawFrame
-from latentcache.bundle.run.history import InputHistory
+from latentcache.bundle.action_error import action_error, action_tolerance
+from latentcache.bundle.columns import ObservationKind
+from latentcache.bundle.run.encoding import ObservationEncoder, RawFrame
+from latentcache.bundle.run.history import InputHistory, stack
 from latentcache.bundle.run.observations import ObservationChecker
 from latentcache.bundle.run.rollout import LoadedPolicy
 from latentcache.encoders import compare
 from latentcache.encoders.canary import Canary, CanaryOutput
+from latentcache.encoders.precision import lowest
 from latentcache.errors import BundleError
 
-# The relative error that another device can cause in an action, even from the same latents.
-_ACTION_TOLERANCE, _HALF_PRECISION_ACTION_TOLERANCE = 1e-4, 0.05
 _AMPLIFICATION = 20
 """The factor by which a head or a policy may magnify the rounding error of its latents."""
+_LARGEST_TOLERANCE = 0.25
+"""No larger error is put down to rounding. A result of all zeros has an error of 1."""
 
 
 @dataclass
@@ -35,34 +38,58 @@ class ReplayResult:
 
 def replay(recording: Json, loaded: LoadedPolicy) -> ReplayResult:
     """Recompute the recording, and raise `BundleError` at the first stage that differs."""
-    encoder, policy = loaded.encoder, loaded.policy
-    _require_canaries(recording["canaries"], encoder)
-    limits = _latent_tolerances(encoder)
-    from_rows = _ACTION_TOLERANCE if policy.exact else _HALF_PRECISION_ACTION_TOLERANCE
-    from_pixels = from_rows + _AMPLIFICATION * max(limits.values(), default=0)
-    result = ReplayResult(recording["cases"][0])
-    for case in recording["cases"]:
-        # One history gets the rows that the cache held, and the other encodes them afresh.
-        cached, live = InputHistory(policy), InputHistory(policy)
-        cached.frames = {at: step["rows"] for at, step in case["steps"].items()}
-        cached.goal, cached.text = case["goal"]["rows"], case["text"]
-        live.frames = {at: _encode_step(loaded, step) for at, step in case["steps"].items()}
-        live.goal = _encode_step(loaded, case["goal"])
-        live.text = encoder.encode_task(case["task"])
+    policy, cases = loaded.policy, recording["cases"]
+    _require_canaries(recording["canaries"], loaded.encoder)
+    limits = _latent_tolerances(loaded.encoder)
+    result = ReplayResult(cases[0])
+    from_rows, from_pixels = [], []
+    for case in cases:
+        cached, live = _histories(case, loaded)
         for key, error in _row_errors(live, cached):
             if key in limits:  # The other keys are columns, which are not encoded.
                 _require_close(f"{key}, from its recorded input,", "the cache", error, limits[key])
                 result.latent_error = max(result.latent_error, error)
-        if case["draws_noise"] and policy.device.type != recording["device"]:
-            continue  # The same seed gives other noise on another kind of device.
-        stages = ("cached rows", cached, from_rows), ("pixels", live, from_pixels)
-        for origin, history, limit in stages:
-            actions = policy.act_seeded(history.batch(case["frame"]))[0]
-            error = compare.relative_error(actions, case["actions"])
-            _require_close(f"The action from recorded {origin}", "the trained one", error, limit)
+        from_rows.append(stack([cached.sample(case["frame"])]))
+        from_pixels.append(stack([live.sample(case["frame"])]))
+    if any(case["draws_noise"] for case in cases) and policy.device.type != recording["device"]:
+        return result  # The same seed gives other noise on another kind of device.
+    # An autocast for CUDA does nothing on a CPU, so either machine may have been the less exact.
+    precision = lowest(recording.get("precision"), policy.observe_precision(from_rows[0]))
+    own = action_tolerance(precision, cases)
+    stages = {
+        "cached rows": (from_rows, own),
+        "pixels": (from_pixels, _magnified(own, max(limits.values(), default=0))),
+    }
+    for origin, (batches, limit) in stages.items():
         # The last error is that of the whole pipeline, from pixels to actions.
-        result.action_error = max(result.action_error or 0, error)
+        result.action_error = error = action_error(
+            [policy.act_seeded(b)[0] for b in batches], cases
+        )
+        _require_close(f"The action from recorded {origin}", "the trained one", error, limit)
     return result
+
+
+def _histories(case: Json, loaded: LoadedPolicy) -> tuple[InputHistory, InputHistory]:
+    """Return one history with the rows that the cache held, and one with them encoded afresh."""
+    checker = ObservationChecker(loaded.contract, loaded.ranges, any_size=True, any_range=True)
+
+    def raw(step: Json, kind: ObservationKind) -> RawFrame:
+        return RawFrame(checker.check(step["observation"], step["rows"], kind), step["rows"])
+
+    steps, cached, live = case["steps"], InputHistory(loaded.policy), InputHistory(loaded.policy)
+    cached.frames = {at: step["rows"] for at, step in steps.items()}
+    cached.goal, cached.text = case["goal"]["rows"], case["text"]
+    # Each frame is encoded alone, as on the robot.
+    live.frames = {at: loaded.encoder.encode([raw(steps[at], "window")])[0] for at in steps}
+    [live.goal] = loaded.encoder.encode([raw(case["goal"], "goal")])
+    live.text = loaded.encoder.encode_task(case["task"])
+    live.task = cached.task = case["task"]
+    return cached, live
+
+
+def _magnified(own: float, inherited: float) -> float:
+    """Return the tolerance of a model, given its own and that of its input."""
+    return min(own + _AMPLIFICATION * inherited, _LARGEST_TOLERANCE)
 
 
 def _require_canaries(recorded: Mapping[str, CanaryOutput], encoder: ObservationEncoder) -> None:
@@ -70,9 +97,9 @@ def _require_canaries(recorded: Mapping[str, CanaryOutput], encoder: Observation
     canaries = {name: Canary(loaded) for name, loaded in encoder.encoders.items()}
     for name, stored in recorded.items():
         key = encoder.contract.keys[name]
-        error = canaries[str(key.encoder)].error(stored, *key.canary_input)
-        exact = encoder.encoders[str(key.encoder)].exact
-        if error > (compare.CANARY_TOLERANCE if exact else compare.HALF_PRECISION_CANARY_TOLERANCE):
+        canary = canaries[str(key.encoder)]
+        error = canary.error(stored, *key.canary_input)
+        if error > canary.tolerance(key.canary_input[0]):
             raise BundleError(
                 f"The encoder {key.encoder!r} is not the one that made the cache: its output for "
                 f"fixed input differs by a relative error of {error:.2g}. Its weights, code, "
@@ -85,17 +112,9 @@ def _latent_tolerances(encoder: ObservationEncoder) -> dict[str, float]:
     limits: dict[str, float] = {}
     for name, key in encoder.contract.keys.items():  # A parent comes before its head.
         if key.encoder:
-            loaded = encoder.encoders[key.encoder]
-            inherited = _AMPLIFICATION * limits[key.parent] if key.parent else 0
-            limits[name] = compare.rounding_error(loaded.settings, exact=loaded.exact) + inherited
+            own = encoder.encoders[key.encoder].rounding_error(key.canary_input[0])
+            limits[name] = _magnified(own, limits[key.parent] if key.parent else 0)
     return limits
-
-
-def _encode_step(loaded: LoadedPolicy, step: Json) -> FrameRows:
-    """Compute the rows of a recorded step or goal from its observation."""
-    checker = ObservationChecker(loaded.contract, loaded.ranges, any_size=True, any_range=True)
-    arrays = checker.check(step["observation"], step["rows"])
-    return loaded.encoder.encode([RawFrame(arrays, step["rows"])])[0]
 
 
 def _row_errors(live: InputHistory, cached: InputHistory) -> Iterator[tuple[str, float]]:

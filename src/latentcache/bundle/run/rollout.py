@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from latentcache._util.types import Array, Json
+from latentcache.bundle import columns
 from latentcache.bundle.contract import Contract
 from latentcache.bundle.policy import PolicyCaller
 from latentcache.bundle.run.encoding import ObservationEncoder, RawFrame
-from latentcache.bundle.run.history import InputHistory
+from latentcache.bundle.run.history import InputHistory, stack
 from latentcache.bundle.run.observations import ColumnRanges
 from latentcache.errors import UsageError
 
@@ -45,6 +46,10 @@ class LoadedPolicy:
         return [key for key in self.contract.actions if key in self.windows]
 
     @cached_property
+    def action_positions(self) -> Array:
+        return columns.action_positions(self.contract)
+
+    @cached_property
     def observed(self) -> list[str]:
         """The keys that come from every observation."""
         return [key for key in self.windows if key not in self.past_actions]
@@ -62,7 +67,6 @@ class Rollout:
         self._period = exec_n * loaded.contract.hold
         """The number of source frames from one call of the policy to the next."""
         self.history = InputHistory(loaded.policy)
-        self.task: str | None = None
         self.frame = self.next_call = 0
         self._chunks: dict[int, Array] = {}
         """The chunks that reach this frame, oldest first, by the frame that they begin with."""
@@ -75,7 +79,7 @@ class Rollout:
         return self._chunks[max(self._chunks)]
 
     def require_task_and_goal(self) -> None:
-        if not self.history.text and self._contract.input_fields("text"):
+        if self.history.task is None and self._contract.takes_task:
             raise UsageError("This policy needs a task. Give it as `reset(task=...)`.")
         if not self.history.goal and self._contract.input_fields("goal"):
             raise UsageError("This policy needs a goal. Give it as `reset(goal=...)`.")
@@ -94,8 +98,7 @@ class Rollout:
         self._unencoded[frame] = RawFrame({name: arrays[name].copy() for name in cameras}, later)
         work = [(frame, RawFrame(arrays, now))]
         if frame == 0:  # No action came before, so the mean action of training is used.
-            means = [loaded.ranges[key]["mean"].ravel() for key in self._contract.actions]
-            self._remember(np.concatenate(means))
+            self._remember(None)
         if executed := [key for key in loaded.past_actions if key in arrays]:
             work.append((max(frame - 1, 0), RawFrame(arrays, executed)))
         for at, (images, keys) in self._unencoded.items() if calls else ():
@@ -140,12 +143,16 @@ class Rollout:
         readers = (self.frame - offset for offset in self._loaded.windows[key])
         return any(at >= first and (at - first) % self._period == 0 for at in readers)
 
-    def _remember(self, action: Array) -> None:
-        """Add an action to the history as rows of its columns, if the policy takes past actions."""
-        if not self._loaded.past_actions:
+    def _remember(self, action: Array | None) -> None:
+        """Add an action, or else the mean one, to the history if the policy takes past actions."""
+        loaded = self._loaded
+        if not loaded.past_actions:
             return
         keys = {name: self._contract.keys[name] for name in self._contract.actions}
-        parts = torch.tensor(action).ravel().split([math.prod(key.shape) for key in keys.values()])
+        values = np.concatenate([loaded.ranges[name]["mean"].ravel() for name in keys])
+        if action is not None:
+            values[loaded.action_positions] = action.ravel()
+        parts = torch.from_numpy(values).split([math.prod(key.shape) for key in keys.values()])
         for (name, key), part in zip(keys.items(), parts, strict=True):
             row = part.reshape(key.shape).to(getattr(torch, key.dtype))
             self.history.add(self.frame, {name: row})
@@ -172,7 +179,6 @@ def observe_and_predict(
     for (history, at, _), rows in zip(work, encoded, strict=True):
         history.add(at, rows)
     if due:
-        samples = [rollout.history.batch(rollout.frame) for rollout in due]
-        batch = {name: torch.cat([sample[name] for sample in samples]) for name in samples[0]}
+        batch = stack([rollout.history.sample(rollout.frame) for rollout in due])
         for rollout, chunk in zip(due, loaded.policy.act(batch), strict=True):
             rollout.add_chunk(chunk)

@@ -72,6 +72,8 @@ class Runner:
     - `action_hz` and `step_hz`: actions and calls of `step` per second, or None if unknown.
     - `act_fields` and `proprio_fields`: the columns that it predicts, and the others that it takes.
     - `needs`: which of `"task"` and `"goal"` it must be given.
+    - `dims`, `goal_dims` and `act_dims`: by column, the dimensions that it takes from a step and
+      from a goal, and those that it predicts. These are absent if it uses only whole columns.
     """
 
     def __init__(self, loaded: LoadedPolicy, options: RunOptions) -> None:
@@ -139,20 +141,22 @@ class Runner:
         Args:
             observation: The cameras and columns that the policy reads, by name. A frame is uint8
                 RGB `[H, W, 3]` of the dataset's size, before any flip or rotation. A column is in
-                the dataset's units. Values may be arrays or tensors, and names may be shortened
-                like keys. The dataset's other cameras and columns are ignored. If the policy takes
-                past actions, it gets those that `step` returned. Where the robot executed another
-                action in the last step, give that under the action column's name. With `envs=N`,
-                each value has a first axis of length N.
+                the dataset's units, and has all its dimensions or just those in `card["dims"]`.
+                Values may be arrays or tensors, and names may be shortened like keys. The
+                dataset's other cameras and columns are ignored. If the policy takes past actions,
+                it gets those that `step` returned. Where the robot executed another action in the
+                last step, give that under the action column's name. With `envs=N`, each value has
+                a first axis of length N.
             task: A new task text, which applies from the policy's next call on. By default the
                 task stays as it is. With `envs=N`, it may be a list of N texts.
             goal: A new goal observation, which applies from the policy's next call on. By default
                 the goal stays as it is.
 
         Returns:
-            One action as a NumPy array in the dataset's units. It has the shape of a row of the
-            target column. Several target columns are joined into one vector. With `envs=N`, there
-            is a first axis of length N. An action never holds NaN or infinity.
+            One action as a NumPy array in the dataset's units, with the target's dimensions.
+            Several target columns are joined into one vector, and a relative action has had its
+            reference added. With `envs=N`, there is a first axis of length N. An action never holds
+            NaN or infinity.
 
         Raises:
             UsageError: If a value has the wrong type, shape or range, or if the policy needs a
@@ -234,7 +238,7 @@ class Runner:
         frames = []
         for at, own in enumerate(each):
             with self._naming_environment(at):
-                frames.append(self._checker.check(own, loaded.windows, loaded.past_actions))
+                frames.append(self._checker.check(own, loaded.windows, "window"))
         self._set_task_and_goal(self._rollouts, task, goal, has_axis=has_axis)
         for at, rollout in enumerate(self._rollouts):
             with self._naming_environment(at):
@@ -247,13 +251,14 @@ class Runner:
         encoder = self._loaded.encoder
         if task is not None:
             tasks = _one_for_each(task, len(rollouts), has_axis=has_axis)
-            changed = [(r, new) for r, new in zip(rollouts, tasks, strict=True) if new != r.task]
+            pairs = zip((rollout.history for rollout in rollouts), tasks, strict=True)
+            changed = [(history, new) for history, new in pairs if new != history.task]
             rows = {new: encoder.encode_task(new) for new in {new for _, new in changed}}
-            for rollout, new in changed:
-                rollout.task, rollout.history.text = new, rows[new]
+            for history, new in changed:
+                history.task, history.text = new, rows[new]
         if goal is not None and (keys := self._loaded.contract.offsets("goal")):
             goals = self._checker.split(goal, len(rollouts)) if has_axis else [goal]
-            frames = [RawFrame(self._checker.check(each, keys), keys) for each in goals]
+            frames = [RawFrame(self._checker.check(each, keys, "goal"), keys) for each in goals]
             for rollout, goal_rows in zip(rollouts, encoder.encode(frames), strict=True):
                 rollout.history.goal = goal_rows
 
@@ -281,4 +286,4 @@ def _one_for_each(task: Any, count: int, *, has_axis: bool) -> list[str]:
     tasks = list(task) if isinstance(task, Sequence | np.ndarray) else [task]
     if len(tasks) != count or not all(isinstance(each, str) for each in tasks):
         raise UsageError(f"task cannot be {task!r}. Give one text, or a list of {count}.")
-    return tasks
+    return [str(each) for each in tasks]

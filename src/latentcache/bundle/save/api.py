@@ -10,11 +10,12 @@ from torch import nn
 from latentcache._util.types import to_builtin
 from latentcache.bundle.check import BundleReport
 from latentcache.bundle.save.describe import InputGroup, describe
-from latentcache.bundle.save.writer import OutputUnits, SaveOptions, writing_bundle
+from latentcache.bundle.save.options import OutputUnits, SaveOptions
+from latentcache.bundle.save.writer import writing_bundle
 from latentcache.bundle.state_diff import unwrap
 from latentcache.cache import Cache
 from latentcache.encoders.spec import EncoderLike
-from latentcache.errors import UsageError
+from latentcache.errors import UsageError, warn
 from latentcache.sampling.samples import Samples
 
 
@@ -35,6 +36,7 @@ def save_bundle(
     files: Sequence[str | Path] = (),
     ignore: Sequence[str] = (),
     encoder: EncoderLike | Mapping[str, EncoderLike] | None = None,
+    encoder_build: str | Mapping[str, str] | None = None,
     source: str | os.PathLike[str] | None = None,
     trust_code: bool = False,
 ) -> BundleReport:
@@ -52,11 +54,12 @@ def save_bundle(
     Args:
         out: The bundle's folder. It must be new, empty, or an earlier bundle.
         policy: The trained module. Wrappers from `torch.compile` and data parallelism are removed.
-        samples: What `cache.samples(...)` returned for training. The bundle takes its fields and
-            its statistics from there.
+        samples: What `cache.samples(...)` or `mix(...)` returned for training. The bundle takes its
+            fields and its statistics from there.
         inputs: The names of the policy's positional arguments, in order. Each is a `Window`,
-            `Goal` or `Text` field of `samples`, or its `_is_pad` or `_is_nan` mask. The fields of
-            a nested list are joined along their last axis into one argument.
+            `Goal`, `Text` or `Task` field of `samples`, the `_is_pad` or `_is_nan` mask of one, or
+            a mixture's `"dataset"`. The fields of a nested list are joined along their last axis
+            into one argument.
         target: The name of the field that the policy predicts, which is a `Window` of a column, or
             a list of such names to join. The policy must return a tensor with the shape that this
             field has in a batch, or a tuple that begins with one.
@@ -72,10 +75,11 @@ def save_bundle(
             `build`. By default the policy itself is called.
         output: `"normalized"` if the policy returns normalised actions, or `"raw"` if it returns
             the dataset's units. The default is `"normalized"` if the target field is normalised.
+            For a relative target, both are relative.
         exec_n: How many actions of each predicted chunk are executed before the policy is called
             again. By default only the first is.
         action_hz: Actions per second. By default it is measured from the `timestamp` column, or
-            else taken from the dataset's stated frame rate.
+            else taken from the dataset's stated frame rate. If it stays unknown, saving warns.
         held_out: The validation split of the cache that `samples` reads. The policy is scored on
             up to 4,096 of its samples. By default there is no score.
         files: Further files and folders that the policy's source needs, but that no import
@@ -84,6 +88,10 @@ def save_bundle(
             nor checked. `*` is a wildcard.
         encoder: Where the encoder is now, in any form that `encode` takes. For several encoders,
             give a dict by their names. By default each is looked for where the cache recorded it.
+        encoder_build: For an encoder of your own, a function without arguments that builds the same
+            architecture, named in the same way as `build`. It is shipped in place of the encoder's
+            factory, and gets the encoder's weights. Give it if that factory downloads or reads
+            anything, or if the encoder was a Python object. For several encoders, give a dict.
         source: Where the dataset is now. At least one training episode must be there. By default
             it is looked for where the cache recorded it.
         trust_code: Whether to run an encoder's factory that only the cache names. This is not
@@ -129,11 +137,20 @@ def save_bundle(
         exec_n=exec_n,
         action_hz=action_hz,
         encoder=to_builtin(encoder),
+        encoder_build=to_builtin(encoder_build),
         source=source,
         trust_code=trust_code,
     )
     with writing_bundle(out) as writer:
+        if not isinstance(samples, Samples):
+            raise UsageError("Give samples= what `cache.samples(...)` returned for training.")
         data = describe(samples, to_builtin(inputs), to_builtin(target), held_out)
         code = writer.add_code(options)
-        writer.add_policy("policy", unwrap(policy), code, data, data.provenance())
+        _, card = writer.add_policy("policy", unwrap(policy), code, data, data.provenance())
+    if not card["step_hz"]:
+        warn(
+            "The dataset has no timestamps and states no frame rate, so the bundle cannot tell the "
+            "robot how often to step. Save it again with action_hz=, or encode with "
+            "`--source-arg fps=N`."
+        )
     return writer.report

@@ -10,17 +10,21 @@ import numpy as np
 from latentcache._util import text
 from latentcache._util.types import Array, Json
 from latentcache.bundle.contract import FieldKind, FieldSpec, KeySpec
+from latentcache.bundle.policy import reference_entry
+from latentcache.bundle.save.runnable import require_runnable
 from latentcache.cache import Cache
 from latentcache.errors import UsageError
-from latentcache.sampling.compute_stats import compute_stats
-from latentcache.sampling.fields import Goal, RowField, Text, Window
+from latentcache.sampling.compute_stats import compute_range, compute_stats
+from latentcache.sampling.fields import Goal, RowField, Task, Text, Window
 from latentcache.sampling.samples import Samples
 from latentcache.store.snapshot import Snapshot
 
 InputGroup = str | Sequence[str]
 """The name of a field, or the names of several that are joined along their last axis."""
 
-_KINDS: dict[type, FieldKind] = {Window: "window", Goal: "goal", Text: "text"}
+_KINDS: dict[type, FieldKind] = {Window: "window", Goal: "goal", Text: "text", Task: "task"}
+_DATASET = "dataset"
+"""The entry of a mixture's batch that says which dataset a sample is from."""
 _MOST_EPISODES_TIMED = 100
 
 
@@ -42,6 +46,8 @@ class TrainingData:
         self.snapshot = self.samples._query.spec.snapshot
         self.episodes = self.samples._query.episodes
         """The positions in the cache of the training episodes."""
+        self.stats = dict(self.samples.stats)
+        """The statistics that the bundle gets, by field."""
 
     def samples_of(self, episodes: Array, *, for_replay: bool = False) -> Samples:
         """Return the same fields for other episodes, normalised with training's statistics.
@@ -64,13 +70,11 @@ class TrainingData:
     def statistics(self) -> dict[str, Array]:
         """Return the arrays of `statistics.safetensors`: normalisation, and the columns' ranges."""
         arrays: dict[str, Array] = {}
-        for name, stats in self.samples.stats.items():
+        for name, stats in self.stats.items():
             arrays |= {f"fields/{name}/mean": stats.mean, f"fields/{name}/std": stats.std}
         for name in (name for name, key in self.keys.items() if key.kind == "column"):
             rows = self.snapshot.stored_key(name)
-            # The statistics of "minmax" are the middle of the range and half its width.
-            span = compute_stats(rows, self.episodes, "minmax")
-            low, high = (self.ranges or {}).get(name, (span.mean - span.std, span.mean + span.std))
+            low, high = (self.ranges or {}).get(name) or compute_range(rows, self.episodes)
             values = {
                 "low": low,
                 "mean": compute_stats(rows, self.episodes, "zscore").mean,
@@ -97,30 +101,45 @@ class TrainingData:
 
 
 def describe(
-    samples: Samples, inputs: Sequence[InputGroup], target: InputGroup, held_out: Cache | None
+    samples: Samples,
+    inputs: Sequence[InputGroup],
+    target: InputGroup,
+    held_out: Cache | None,
+    dataset: int | None = None,
 ) -> TrainingData:
-    """Describe a policy's data. Raises `UsageError` if a robot could not run that policy."""
-    if not isinstance(samples, Samples):
-        raise UsageError("Give samples= what `cache.samples(...)` returned for training.")
+    """Describe a policy's data. Raises `UsageError` if a robot could not run that policy.
+
+    If the policy was trained on a mixture, `dataset` is the position of `samples` in it.
+    """
     if not (listed := [inputs] if isinstance(inputs, str) else list(inputs or ())):
         raise UsageError('inputs is empty. Name the fields that the policy takes: ["context"].')
     groups = [_field_names(group) for group in (*listed, target)]
-    origins = {name: _origin(samples, name) for group in groups for name in group}
+    constants = (
+        {} if dataset is None else {_DATASET: _keyless_spec(_DATASET, "dataset", "int64", dataset)}
+    )
+    names = [name for group in groups for name in group if name not in constants]
+    origins = {name: _origin(samples, name) for name in names}
     query = samples._query
     fields = {name: samples.fields[name] for name, _ in origins.values()}
-    for name, field in fields.items():
+    for name, field in list(fields.items()):
         if isinstance(field, Text):  # Texts stay padded to the length that they had in training.
             fields[name] = replace(field, tokens=query.readers[name].rows_per_sample)
+        elif isinstance(field, Window) and name in groups[-1]:
+            keys = (store.stored.key for store in query.transforms[name].reference)
+            fields |= {reference_entry(key): Window(key, nan=0) for key in keys}
+            # The runner refuses NaN in the target's reference, so no such sample is tried.
+            fields[name] = replace(field, nan="drop") if field.relative_to else field
     samples = _derive(samples, episodes=query.episodes, fields=fields, training=False)
     batch = next(samples.batches(1, numpy=True, world_size=1))
-    specs = [[_field_spec(samples, n, *origins[n], batch[n][0]) for n in group] for group in groups]
+    described = {n: _field_spec(samples, n, *origins[n], batch[n][0]) for n in origins} | constants
+    specs = [[described[name] for name in group] for group in groups]
     snapshot = query.spec.snapshot
-    keys: dict[str, KeySpec] = {}
-    for key in (key for spec in itertools.chain(*specs) for key in spec.keys):
-        keys |= _key_specs(snapshot, key)
-    data = TrainingData(samples, specs[:-1], specs[-1], keys, _positions(held_out, snapshot))
-    _require_runnable(data)
-    return data
+    key_specs: dict[str, KeySpec] = {}
+    for spec in itertools.chain(*specs):
+        for key in (*spec.keys, *spec.reference_keys):
+            key_specs |= _key_specs(snapshot, key)
+    require_runnable(specs[:-1], specs[-1], key_specs)
+    return TrainingData(samples, specs[:-1], specs[-1], key_specs, _positions(held_out, snapshot))
 
 
 def _derive(samples: Samples, **changes: Any) -> Samples:
@@ -147,7 +166,7 @@ def _origin(samples: Samples, name: str) -> tuple[str, str | None]:
                     usable[f"{field}_is_{mask}"] = field, mask
     if name not in usable:
         raise UsageError(
-            f"A robot cannot give the policy {name!r}. Name windows, goals, texts or their "
+            f"A robot cannot give the policy {name!r}. Name windows, goals, texts, tasks or their "
             f"masks: {text.listing(usable)}."
         )
     return usable[name]
@@ -155,7 +174,10 @@ def _origin(samples: Samples, name: str) -> tuple[str, str | None]:
 
 def _field_spec(samples: Samples, name: str, origin: str, mask: Any, example: Array) -> FieldSpec:
     """Describe the batch entry `name` of the field `origin`. `example` is one sample's value."""
-    field, transform = samples.fields[origin], samples._query.transforms[origin]
+    field = samples.fields[origin]
+    if isinstance(field, Task):
+        return _keyless_spec(name, "task", "str")
+    transform = samples._query.transforms[origin]
     offsets = [0]
     if isinstance(field, Window):
         offsets = np.add.outer(np.array(field.offsets), range(field.block or 1)).ravel().tolist()
@@ -170,7 +192,14 @@ def _field_spec(samples: Samples, name: str, origin: str, mask: Any, example: Ar
         normalized=transform.stats is not None and not mask,
         dtype=example.dtype.name,
         shape=list(example.shape),
+        builder=None if transform.builder.is_plain else transform.builder,
     )
+
+
+def _keyless_spec(name: str, kind: FieldKind, dtype: str, value: int | None = None) -> FieldSpec:
+    """Describe an entry of a batch that reads no rows, and has one value for each sample."""
+    unused: Json = {"keys": [], "offsets": [0], "mask": None, "fill": None, "normalized": False}
+    return FieldSpec(name=name, kind=kind, dtype=dtype, shape=[], value=value, **unused)
 
 
 def _key_specs(snapshot: Snapshot, key: str) -> dict[str, KeySpec]:
@@ -198,35 +227,6 @@ def _key_specs(snapshot: Snapshot, key: str) -> dict[str, KeySpec]:
         frame_size=list(stream.frame_size) if stream.frame_size else None,
     )
     return specs
-
-
-def _require_runnable(data: TrainingData) -> None:
-    """Raise unless a robot can execute the target, and has every input at the time that it acts."""
-    chunk = data.target[0].chunk
-    is_even = chunk and chunk == [step * max(1, *chunk[:2]) for step in range(len(chunk))]
-    for field in data.target:
-        is_column = len(field.keys) == 1 and data.keys[field.keys[0]].kind == "column"
-        if not (is_column and is_even and field.kind == "window" and not field.mask):
-            raise UsageError(
-                f"{field.name!r} cannot be executed. Give as target a Window of one column, "
-                "whose offsets go on evenly from 0, such as range(8)."
-            )
-    for group in (*data.inputs, data.target):
-        layouts = {(tuple(field.shape[:-1]), len(field.shape), *field.offsets) for field in group}
-        if len(group) > 1 and (len(layouts) > 1 or not group[0].shape):
-            raise UsageError(
-                f"{text.listing(field.name for field in group)} cannot be joined along their last "
-                "axis. Give them the same offsets, and block=1 to make each row a vector."
-            )
-    actions = {field.keys[0] for field in data.target}
-    for field in itertools.chain(*data.inputs):
-        # The current frame's action is the one that the policy is about to predict.
-        latest = -1 if actions & {*field.keys} else 0
-        if field.kind == "window" and max(field.offsets) > latest:
-            raise UsageError(
-                f"The input {field.name!r} reaches offset {max(field.offsets)}, which a robot "
-                f"has not seen when it acts. Give it offsets up to {latest}."
-            )
 
 
 def _positions(held_out: Cache | None, snapshot: Snapshot) -> Array | None:

@@ -2,17 +2,14 @@
 
 import itertools
 import logging
-import math
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from importlib import metadata
-from numbers import Real
 from pathlib import Path
-from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -21,64 +18,28 @@ from torch import nn
 
 from latentcache._util import text
 from latentcache._util.import_graph import SourceFiles, is_installed
-from latentcache._util.paths import absolute, find_location
+from latentcache._util.paths import absolute
 from latentcache._util.types import Json
 from latentcache._util.user_code import BundleImporter, parse_reference, public_name
 from latentcache.bundle import check, checksums, directory, module_state, serialization
+from latentcache.bundle.columns import action_positions
 from latentcache.bundle.contract import Contract
 from latentcache.bundle.directory import BundleDir, write_json
-from latentcache.bundle.encoders import store_encoder
 from latentcache.bundle.factory_call import FactoryCall
 from latentcache.bundle.policy import PolicyCaller, explain_policy_failure
 from latentcache.bundle.save import recording, staging, validate
+from latentcache.bundle.save.card import make_card
 from latentcache.bundle.save.describe import TrainingData
-from latentcache.encoders.factories import has_run
-from latentcache.encoders.spec import EncoderLike
-from latentcache.errors import BundleError, UsageError, require_choice, require_whole
-from latentcache.pipeline.identity import load_verified_encoder
+from latentcache.bundle.save.encoder_store import EncoderStore
+from latentcache.bundle.save.options import SaveOptions
+from latentcache.errors import BundleError, UsageError
 from latentcache.scan.location import source_path
 from latentcache.store import tensorfile
-from latentcache.store.snapshot import Snapshot
 
 _log = logging.getLogger(__name__)
 
-OutputUnits = Literal["normalized", "raw"]
-
 _CORE_LIBRARIES = {"numpy", "torch", "transformers", "diffusers"}
 """If these are loaded, their versions are recorded even if the user's code does not import them."""
-
-
-@dataclass(kw_only=True)
-class SaveOptions:
-    """How to export one policy. `save_bundle` explains all but the last two attributes."""
-
-    build: str
-    args: Mapping[str, Any]
-    call: str | None
-    files: Sequence[str | Path]
-    ignore: Sequence[str]
-    output: OutputUnits | None
-    exec_n: int
-    action_hz: float | None
-    encoder: EncoderLike | Mapping[str, EncoderLike] | None = None
-    source: str | os.PathLike[str] | None
-    trust_code: bool
-    hold: int = 1
-    """The source frames for which an action lasts, if the target has just one offset."""
-    card: Json = field(default_factory=dict)
-    """Entries that replace those of the policy's card."""
-
-    def __post_init__(self) -> None:
-        require_choice("output", self.output or "raw", ("normalized", "raw"))
-        require_whole(1, exec_n=self.exec_n or 0)
-        hz = self.action_hz
-        if hz is not None and not (isinstance(hz, Real) and 0 < hz < math.inf):
-            raise UsageError(f"action_hz cannot be {hz!r}. Give a rate above 0.")
-        if not isinstance(self.args, Mapping):
-            raise UsageError(f"args cannot be {self.args!r}. Give a dict of `build`'s arguments.")
-        for name in ("files", "ignore"):  # One item may be given without a list.
-            if isinstance(value := getattr(self, name), str | os.PathLike):
-                setattr(self, name, [value])
 
 
 @dataclass(frozen=True)
@@ -102,7 +63,8 @@ def writing_bundle(out: str | os.PathLike[str]) -> Iterator["BundleWriter"]:
         )
     out = absolute(out).resolve()
     # Building a model draws random numbers, which must not disturb a training run that continues.
-    with staging.staged(out) as (root, scratch), torch.random.fork_rng([]):
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with staging.staged(out) as (root, scratch), torch.random.fork_rng(gpus, device_type="cuda"):
         writer = BundleWriter(out, root, scratch)
         yield writer
         writer.finish()
@@ -120,9 +82,10 @@ class BundleWriter:
     def __init__(self, out: Path, root: Path, scratch: Path) -> None:
         self._out, self.root, self.scratch = out, root, scratch
         self._manifest: list[Json] = []
+        self._format = 1
         self._libraries: set[str] = set()
         """The top-level names of the installed libraries that the copied source imports."""
-        self._encoders: dict[tuple[Path, str, str], Json] = {}
+        self._encoders = EncoderStore(root, scratch, self._libraries)
         self._device = torch.device("cpu")
         """The device of the last policy, on which the final replay runs."""
 
@@ -183,23 +146,25 @@ class BundleWriter:
         with explain_policy_failure(f"Importing {code.call}"):
             call = code.importer.find(code.call) if code.call else None
         contract = self._contract(code, data)
-        policy = PolicyCaller(trained, call, contract, data.samples.stats, self._device)
+        policy = PolicyCaller(trained, call, contract, data.stats, self._device)
         validate.check_stateless(policy, data.samples, options.ignore)
         validate.require_same_actions(policy, rebuilt, data.samples)
-        write_json(folder / directory.CONTRACT, asdict(policy.contract))
+        write_json(folder / directory.CONTRACT, policy.contract.to_json())
+        self._format = max(self._format, contract.format)
 
         statistics = data.statistics()
         (folder / directory.STATISTICS).write_bytes(tensorfile.serialize(statistics))
         dataset = source_path(snapshot.folder, snapshot.manifest, options.source or None)
         serialization.write(folder / directory.RECORDING, recording.record(data, policy, dataset))
-        card = contract.card() | options.card
+        card = make_card(contract) | options.card
         card_yaml = yaml.safe_dump(card, sort_keys=False, default_flow_style=None)
         (folder / directory.CARD).write_text(card_yaml)
 
         score = None
         if data.held_out is not None:
             means = [statistics[f"columns/{key}/mean"].ravel() for key in contract.actions]
-            score = validate.score(policy, data.samples_of(data.held_out), np.concatenate(means))
+            mean = np.concatenate(means)[action_positions(contract)]
+            score = validate.score(policy, data.samples_of(data.held_out), mean)
         from_card = ("views", "obs_horizon", "feature_key", "action_hz", "stride")
         provenance = {"label": label, **origin, **{name: card[name] for name in from_card}}
         provenance |= {
@@ -216,16 +181,17 @@ class BundleWriter:
         """Write the top-level files, and raise unless the bundle replays in a fresh process."""
         # Finding the package that installed each library is slow, so it is avoided if possible.
         packages = metadata.packages_distributions() if self._libraries - _CORE_LIBRARIES else {}
-        imported = {name for library in self._libraries for name in packages.get(library, ())}
+        packages = {name: packages[name] for name in sorted(self._libraries & packages.keys())}
+        imported = set(itertools.chain(*packages.values()))
         versions = directory.library_versions(imported | (_CORE_LIBRARIES & sys.modules.keys()))
         created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-        marker = {"format": directory.FORMAT, "created": created, "versions": versions}
-        write_json(self.root / directory.MARKER, marker)
+        marker = {"format": self._format, "created": created, "versions": versions}
+        write_json(self.root / directory.MARKER, marker | {"packages": packages})
         write_json(self.root / directory.MANIFEST, self._manifest)
         checksums.write_checksums(self.root)
         bundle = BundleDir(self.root)
         self.report = check.check_files(bundle)
-        check.add_replay(self.report, bundle, str(self._device), timed=False)
+        check.add_replay(self.report, bundle, str(self._device), for_export=True)
         self.report.path = str(self._out)
         if problems := self.report.problems:
             raise BundleError(
@@ -257,35 +223,6 @@ class BundleWriter:
             action_hz=hz and float(hz),
             input_dtype="float32",
             keys=data.keys,
-            encoders=self._add_encoders(data, options),
+            encoders=self._encoders.add_all(data, options),
             names=sorted({stream.input for stream in data.snapshot.manifest.streams.values()}),
         )
-
-    def _add_encoders(self, data: TrainingData, options: SaveOptions) -> dict[str, Json]:
-        """Add each encoder that the policy uses, and return `Contract.encoders`."""
-        names = sorted({key.encoder for key in data.keys.values() if key.encoder})
-        given = options.encoder
-        if not isinstance(given, Mapping):
-            if given is not None and len(names) > 1:
-                raise UsageError(f"Give encoder= as a dict, by name: {text.listing(names)}.")
-            given = {} if given is None else dict.fromkeys(names, given)
-        moved = {text.resolve(name, names, "encoder"): given[name] for name in given}
-        return {n: self._add_encoder(data.snapshot, n, moved.get(n), options) for n in names}
-
-    def _add_encoder(self, snapshot: Snapshot, name: str, moved: Any, options: SaveOptions) -> Json:
-        """Verify and copy one encoder, unless an earlier policy of the set has done so.
-
-        `moved` says where the encoder is now, or is None to look where the cache recorded it.
-        """
-        cache, manifest = snapshot.folder, snapshot.manifest
-        entry = manifest.encoders[name]
-        if (key := (cache.path, name, str(entry))) not in self._encoders:
-            _log.info("Verifying and copying the encoder %s", name)
-            # A factory that this program has itself asked to run needs no further trust.
-            file = entry.hint.get("file")
-            trusted = options.trust_code or bool(file and has_run(find_location(file, cache.path)))
-            loaded = load_verified_encoder(
-                cache, manifest, name, encoder=moved, args=None, device="auto", trust_code=trusted
-            )
-            self._encoders[key] = store_encoder(loaded, self.root, self.scratch, self._libraries)
-        return self._encoders[key]

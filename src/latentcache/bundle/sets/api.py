@@ -16,8 +16,9 @@ from latentcache._util.paths import absolute
 from latentcache._util.types import Json
 from latentcache.bundle import module_state
 from latentcache.bundle.check import BundleReport
+from latentcache.bundle.save.options import SaveOptions
 from latentcache.bundle.save.staging import require_replaceable
-from latentcache.bundle.save.writer import BundleWriter, SaveOptions, writing_bundle
+from latentcache.bundle.save.writer import BundleWriter, writing_bundle
 from latentcache.bundle.sets import checkpoints
 from latentcache.bundle.sets.data import describe_run
 from latentcache.bundle.sets.set_file import RunConfig, SetFile, TrainingRun, errors_in, read_set
@@ -98,6 +99,7 @@ def _add_run(
     config = run.config
     options = SaveOptions(
         **{name: getattr(config, name) for name in _SAVE_KEYS},
+        encoder_build=config.encoder_build,
         source=config.dataset,
         # Without a cache, the set file itself names the encoder's code.
         trust_code=trust_code or not config.cache,

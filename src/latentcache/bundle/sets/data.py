@@ -5,6 +5,8 @@ For a run that had no cache, a few episodes of its dataset are encoded into a te
 
 from collections.abc import Collection
 from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,20 +19,18 @@ from latentcache._util.hashing import digest
 from latentcache._util.types import Array
 from latentcache.bundle.module_state import get_attribute
 from latentcache.bundle.save.describe import InputGroup, TrainingData, describe
-from latentcache.bundle.sets.set_file import RunConfig
+from latentcache.bundle.sets.set_file import FIELD_OPTIONS, RunConfig
 from latentcache.cache import Cache
 from latentcache.errors import BundleError, SourceError, UsageError
 from latentcache.pipeline.api import encode
-from latentcache.sampling.fields import Field, Goal, Text, Window
-from latentcache.sampling.stats import Stats
+from latentcache.sampling.fields import Field, Goal, Task, Text, Window
+from latentcache.sampling.stats import NO_SPREAD, Stats, exact_stats, map_stats
 from latentcache.scan.location import portable_source, resolve_source
 from latentcache.scan.selection import Selection
 from latentcache.sources import Episode, Source, open_source
 from latentcache.sources.base import explain_read_errors
 
 _MOST_EPISODES_READ = 300
-_GROUPS = ("obs", "proprio", "action")
-"""The keys that a run's `normalize` may have."""
 _TEXT_OPTIONS = {"max_tokens", "text_padding"}
 _ENCODE_OPTIONS = {"args", "source_args", "size", "fit", "interpolation", "pool", "precision"}
 _ENCODE_OPTIONS |= {"dtype", "device", "batch_size", "flip", "rotate", *_TEXT_OPTIONS}
@@ -49,40 +49,79 @@ def describe_run(
     config: RunConfig, policy: nn.Module, scratch: Path, *, progress: bool
 ) -> TrainingData:
     """Describe a run's data. `policy` is needed because its attributes may hold statistics."""
-    if unknown := config.normalize.keys() - {*_GROUPS}:
-        raise UsageError(f"normalize has no {text.listing(unknown)}. Use: {', '.join(_GROUPS)}.")
     cache = _open_cache(config) if config.cache else _encode_cache(config, scratch, progress)
     # A view is a camera, or `CAMERA/OUTPUT` for an encoder with several outputs.
     views = [text.resolve(f"{cache.encoder}/{v}", cache.train.keys(), "view") for v in config.views]
     past = range((1 - config.obs_horizon) * config.stride, 1, config.stride)
     future = range(0, config.chunk * config.stride, config.stride)
     [normalize] = _normalizers(config, "obs", policy, [0])
+    images = {"normalize": normalize, "join": config.join, **_field_options(config, "obs")}
     fields: dict[str, Field] = {
-        "obs": Window(views, past, normalize=normalize),
-        "goal": Goal(views, mix="final", normalize=normalize),
+        "obs": Window(views, past, **images),
+        "goal": Goal(views, mix="final", **images),
+        "task_text": Task(),
     }
-    # Each column is a field of its own, and a group joins them into one vector.
     groups: dict[str, InputGroup] = {}
     vectors = {"proprio": (config.proprio_fields, past), "action": (config.act_fields, future)}
     for group, (columns, offsets) in vectors.items():
-        widths = [
-            int(np.prod(cache.train._snapshot.stored_key(name).spec.shape)) for name in columns
-        ]
-        pairs = zip(columns, _normalizers(config, group, policy, widths), strict=True)
-        windows = {f"{group}:{n}": Window(n, offsets, block=1, normalize=how) for n, how in pairs}
-        fields |= windows
-        if windows:
+        if columns:
+            windows = _vector_fields(config, group, columns, offsets, policy, cache.train)
+            fields |= windows
             groups[group] = list(windows)
     if cache.text_encoder:
         fields["task"] = Text(f"{cache.text_encoder}/task", tokens=config.text_tokens)
     default_inputs = [name for name in ("obs", "proprio", "task") if name in fields | groups]
     inputs = [groups.get(name, name) for name in config.inputs or default_inputs]
+    fields = {name: _with_training_stats(f, config, cache.train) for name, f in fields.items()}
     samples = cache.train.samples(fields, edges="pad", missing="drop")
-    data = describe(samples, inputs, groups["action"], cache.held_out)
+    data = describe(samples, inputs, groups["action"], cache.held_out, config.dataset_index)
+    for name in data.stats.keys() & groups["action"]:
+        data.stats[name] = _keeping_constants(data.stats[name])
     _require_tokens(config, cache.train, views)
     if not config.cache:
         data.ranges = _column_ranges(config, data.keys)
     return data
+
+
+def _field_options(config: RunConfig, group: str) -> dict[str, Any]:
+    """Return the `dims`, `relative_to` and `absolute` that the run gives for a group."""
+    options = {name: getattr(config, name).get(group) for name in FIELD_OPTIONS}
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _vector_fields(
+    config: RunConfig,
+    group: str,
+    columns: list[str],
+    offsets: range,
+    policy: nn.Module,
+    cache: Cache,
+) -> dict[str, Window]:
+    """Return the fields that, joined along their last axis, give a group's vector."""
+    if options := _field_options(config, group):  # These apply to the joined vector.
+        [normalize] = _normalizers(config, group, policy, [0])
+        joined = Window(columns, offsets, block=1, join="concat", normalize=normalize, **options)
+        return {f"{group}:{'+'.join(columns)}": joined}
+    widths = [int(np.prod(cache._snapshot.stored_key(name).spec.shape)) for name in columns]
+    pairs = zip(columns, _normalizers(config, group, policy, widths), strict=True)
+    return {f"{group}:{n}": Window(n, offsets, block=1, normalize=how) for n, how in pairs}
+
+
+def _with_training_stats(field: Field, config: RunConfig, cache: Cache) -> Field:
+    """Compute a relative field's statistics with the run's `edges`, on which they depend."""
+    if isinstance(field, Window) and field.relative_to and isinstance(field.normalize, str):
+        edges: Any = config.edges
+        [stats] = cache.samples({"values": field}, edges=edges, missing="drop").stats.values()
+        return replace(field, normalize=stats)
+    return field
+
+
+def _keeping_constants(stats: Stats) -> Stats:
+    """Return statistics with which an action's dimension that never varied keeps its value.
+
+    That is right whichever small number the run's own code divided that dimension by.
+    """
+    return exact_stats(stats.mean, np.maximum(stats._given_std, NO_SPREAD))
 
 
 def _open_cache(config: RunConfig) -> RunCache:
@@ -189,8 +228,12 @@ def _normalizers(config: RunConfig, group: str, policy: nn.Module, widths: list[
         return [stats] * len(widths)
     if stats.mean.size != sum(widths):
         raise UsageError(f"normalize.{group} has {stats.mean.size} values. Give {sum(widths)}.")
-    means, stds = (np.split(a.ravel(), np.cumsum(widths)[:-1]) for a in (stats.mean, stats.std))
-    return list(map(Stats, means, stds))
+    parts = map(slice, np.cumsum([0, *widths]), np.cumsum(widths))
+    return [map_stats(partial(_flat_part, part), stats) for part in parts]
+
+
+def _flat_part(part: slice, values: Array) -> Array:
+    return values.ravel()[part]
 
 
 def _statistic(given: Any, policy: nn.Module) -> Any:
@@ -206,6 +249,7 @@ def _require_tokens(config: RunConfig, cache: Cache, views: list[str]) -> None:
     """Raise if the run's `tokens` is not the number of tokens in one frame, over all views."""
     shape = cache._snapshot.stored_key(views[0]).spec.shape
     per_view = shape[0] if len(shape) > 1 else 1
+    views = views if config.join == "views" else views[:1]  # Otherwise they share their tokens.
     if config.tokens not in (None, per_view * len(views)):
         raise BundleError(
             f"its config has {config.tokens} tokens, and {text.count(len(views), 'view')} of "

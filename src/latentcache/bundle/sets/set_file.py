@@ -14,9 +14,18 @@ from typing import Any, get_args, get_origin
 from latentcache._util import text
 from latentcache._util.types import Json
 from latentcache.bundle.sets.yaml_files import read_yaml, resolve
-from latentcache.errors import BundleError, LatentCacheError, UsageError, require_whole
+from latentcache.errors import (
+    BundleError,
+    LatentCacheError,
+    UsageError,
+    require_choice,
+    require_whole,
+)
 
 VERSION = 1
+GROUPS = ("obs", "proprio", "action")
+"""The keys of a run's `normalize`, and of each of its `FIELD_OPTIONS`."""
+FIELD_OPTIONS = ("dims", "relative_to", "absolute")
 _SET_KEYS = {"version": int, "runs": dict, "runner_config": str, "robot_dir": str}
 """The keys that apply to the set as a whole, with their types. All others describe a run."""
 _TYPE_NAMES = {
@@ -47,6 +56,7 @@ class RunConfig:
     cache: str | None = None
     cache_version: int | None = None
     encoder: str
+    encoder_build: str | dict[str, str] | None = None
     text_encoder: str | None = None
     encode: dict[str, Any] = field(default_factory=dict)
     feature_key: str | None = None
@@ -62,12 +72,27 @@ class RunConfig:
     proprio_fields: list[str] = field(default_factory=list)
     inputs: list[str] | None = None
     normalize: dict[str, Any] = field(default_factory=dict)
+    dims: dict[str, Any] = field(default_factory=dict)
+    relative_to: dict[str, Any] = field(default_factory=dict)
+    absolute: dict[str, Any] = field(default_factory=dict)
+    join: str = "views"
+    edges: str = "drop"
+    dataset_index: int | None = None
     output: str | None = None
     exec_n: int = 1
     action_hz: float | None = None
 
     def __post_init__(self) -> None:
         require_whole(1, obs_horizon=self.obs_horizon, stride=self.stride, chunk=self.chunk)
+        require_whole(0, dataset_index=self.dataset_index)
+        require_choice("edges", self.edges, ("drop", "pad"))
+        for name in ("normalize", *FIELD_OPTIONS):
+            if unknown := getattr(self, name).keys() - {*GROUPS}:
+                raise UsageError(
+                    f"{name} has no {text.listing(unknown)}. Use: {', '.join(GROUPS)}."
+                )
+        if "dataset" in (self.inputs or ()) and self.dataset_index is None:
+            raise UsageError("its inputs have `dataset`. Give its value as `dataset_index`.")
         for name in ("views", "act_fields"):
             if not (names := getattr(self, name)) or len(set(names)) < len(names):
                 raise UsageError(f"{name} cannot be {names}. List one or more, each once.")
