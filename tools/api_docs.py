@@ -16,7 +16,7 @@ PAGE = Path(__file__).parents[1] / "docs/api.md"
 SECTIONS = {
     "Making a cache": "inspect Inspection encode import_latents BuildResult report Report",
     "Reading a cache": "open Cache ClipInfo LiveEncoder export ExportResult",
-    "Sampling": "Window Goal Clip Text Task Label Samples Batches SampleDataset Stats",
+    "Sampling": "Window Goal Clip Text Task Label Samples mix Mixture Batches SampleDataset Stats",
     "Keeping a cache": "status Status verify Verification drop gc GcResult",
     "Bundles": "save_bundle load_bundle Runner check_bundle build_bundle BundleReport",
     "Errors": "LatentCacheError UsageError NotFoundError SourceError EncoderError CacheError "

@@ -33,12 +33,14 @@ if TYPE_CHECKING:
     from latentcache.maintenance.cleanup import GcResult, drop, gc
     from latentcache.maintenance.status import Status, status
     from latentcache.maintenance.verify import Verification, verify
+    from latentcache.mixing import mix
     from latentcache.pipeline.api import encode, import_latents
     from latentcache.pipeline.result import BuildResult
     from latentcache.reporting import Report, report
     from latentcache.sampling.batches import Batches
     from latentcache.sampling.dataset import SampleDataset
     from latentcache.sampling.fields import Clip, Goal, Label, Task, Text, Window
+    from latentcache.sampling.mixture.samples import Mixture
     from latentcache.sampling.samples import Samples
     from latentcache.sampling.stats import Stats
     from latentcache.store.tables import ClipInfo
@@ -64,6 +66,7 @@ __all__ = [
     "LatentCacheWarning",
     "LiveEncoder",
     "MismatchError",
+    "Mixture",
     "NotFoundError",
     "Report",
     "Runner",
@@ -86,6 +89,7 @@ __all__ = [
     "import_latents",
     "inspect",
     "load_bundle",
+    "mix",
     "open",
     "report",
     "save_bundle",
@@ -107,12 +111,14 @@ _NAMES_BY_MODULE = {
     "maintenance.cleanup": ["GcResult", "drop", "gc"],
     "maintenance.status": ["Status", "status"],
     "maintenance.verify": ["Verification", "verify"],
+    "mixing": ["mix"],
     "pipeline.api": ["encode", "import_latents"],
     "pipeline.result": ["BuildResult"],
     "reporting": ["Report", "report"],
     "sampling.batches": ["Batches"],
     "sampling.dataset": ["SampleDataset"],
     "sampling.fields": ["Clip", "Goal", "Label", "Task", "Text", "Window"],
+    "sampling.mixture.samples": ["Mixture"],
     "sampling.samples": ["Samples"],
     "sampling.stats": ["Stats"],
     "store.tables": ["ClipInfo"],

@@ -40,6 +40,8 @@ class SampleIndices:
     """The row within that block from which offsets count."""
     clips: Array | None = None
     """The sample's index in the `ClipList`, if clips are the samples."""
+    datasets: Array | None = None
+    """The sample's dataset, in a mixture."""
     first_units: dict[RowStore, Array] = field(default_factory=dict)
     """The unit at which that row begins in each store, kept for other fields that read it."""
 
@@ -71,9 +73,6 @@ class Backend:
     def reuse(self, batches: int) -> None:
         """Write each later batch over the one that was made `batches` before it."""
         self._buffers = [{} for _ in range(batches)]
-
-    def prepare_thread(self) -> None:
-        """Set up a new thread, before it makes its first batch."""
 
     def launch(self, make: Callable[[], Batch]) -> Callable[[], Batch]:
         """Make a batch by calling `make`, and return a function that hands it over.
@@ -115,9 +114,9 @@ class Backend:
         """Convert the values to `dtype`, without a copy if they already have that type."""
         return values.astype(self.dtype(dtype), copy=False)
 
-    def concatenate(self, parts: list[AnyArray], order: Array) -> AnyArray:
-        """Join arrays along their first axis, and return the rows that `order` names."""
-        return np.concatenate(parts).take(order, 0)
+    def take(self, values: AnyArray, rows: AnyArray) -> AnyArray:
+        """Return `values[rows]`. The rows are numbers in this backend's type of array."""
+        return values.take(rows, 0)
 
     def split(self, values: AnyArray, size: int) -> list[AnyArray]:
         """Split into batches of `size`. Each can be kept, changed or saved without the others."""

@@ -51,6 +51,7 @@ class Batches(Iterator[Batch]):
     """
 
     _launched: Generator[Launched, None, None]
+    _was_interrupted: bool
 
     def __init__(
         self,
@@ -177,7 +178,7 @@ class Batches(Iterator[Batch]):
             self._samples, self._backend, self._schedule, self._cursor, self._stop_epoch
         )
         if self._prefetch:
-            self._launched = _prefetched(self._launched, self._prefetch, self._backend)
+            self._launched = _prefetched(self._launched, self._prefetch)
         self._was_interrupted = False
 
     def _require_same_process(self) -> None:
@@ -218,11 +219,9 @@ def _launch_all(
                 yield backend.launch(make_next), Cursor(start.seed, epoch, end)
 
 
-def _prefetched(
-    items: Iterator[Launched], count: int, backend: Backend
-) -> Generator[Launched, None, None]:
+def _prefetched(items: Iterator[Launched], count: int) -> Generator[Launched, None, None]:
     """Yield `items`, while another thread keeps the next `count` of them ready or under way."""
-    executor = ThreadPoolExecutor(1, "latentcache-prefetch", initializer=backend.prepare_thread)
+    executor = ThreadPoolExecutor(1, "latentcache-prefetch")
     process = os.getpid()
     try:
         pending = deque(executor.submit(next, items, None) for _ in range(count))

@@ -6,13 +6,13 @@ from typing import Self
 
 import numpy as np
 
+from latentcache._util.arrays import concat_ranges
 from latentcache._util.types import Array
 from latentcache.sampling.backend import SampleIndices
 from latentcache.sampling.lookup import RangeLookup, index_dtype
 from latentcache.sampling.readers.base import Reader
 from latentcache.sampling.readers.clips import ClipList, ClipReader
 from latentcache.sampling.rng import RngContext
-from latentcache.sampling.row_store import concat_ranges
 
 _CHUNK = 1 << 16
 

@@ -12,7 +12,7 @@ from latentcache._util import text
 from latentcache._util.hashing import Hasher, array_bytes, digest
 from latentcache._util.types import Array
 from latentcache.errors import UsageError, require_choice
-from latentcache.sampling.backend import Backend, Batch, BatchEntries
+from latentcache.sampling.backend import Backend, Batch, BatchEntries, SampleIndices
 from latentcache.sampling.fields import Clip, Field, Goal, Label, RowField, Task, Text, Window
 from latentcache.sampling.index import ClipIndex, FrameIndex
 from latentcache.sampling.keys import Edges, FieldKeys, RelativeField, look_up
@@ -131,16 +131,11 @@ class SampleQuery:
         Both `Batches` and `SampleDataset` get all their batches here.
         """
         indices = self.index.find(numbers, context)
-        entries: BatchEntries = {}
-        for reader in self.readers.values():
-            entries |= reader.plan(indices, backend)
         episode_numbers = self.spec.snapshot.numbers.take(indices.blocks)
         origins = {"episode": episode_numbers, "frame": indices.frames}
         if self.clips:
             origins["clip"] = self.clips.numbers[indices.clips]
-        entries |= as_entries(origins, indices, backend)
-        for values in zip(*entries.values(), strict=True):
-            yield dict(zip(entries, values, strict=True))
+        return make_batches(self.readers, indices, origins, backend)
 
     def _make_transform(self, name: str, keys: FieldKeys, get_stats: GetStats) -> FieldTransform:
         def get_and_keep(values: str | RelativeField, method: Method) -> Stats:
@@ -198,6 +193,18 @@ class SampleQuery:
             names.update(name + suffix for suffix in ["", *reader.suffixes])
         if clashes := [name for name, count in names.items() if count > 1]:
             raise UsageError(f"Batches already have {text.listing(clashes)}. Rename that field.")
+
+
+def make_batches(
+    readers: Mapping[str, Reader], indices: SampleIndices, origins: Batch, backend: Backend
+) -> Iterator[Batch]:
+    """Yield the batches of these samples. `origins` has the arrays that say where each is from."""
+    entries: BatchEntries = {}
+    for reader in readers.values():
+        entries |= reader.plan(indices, backend)
+    entries |= as_entries(origins, indices, backend)
+    for values in zip(*entries.values(), strict=True):
+        yield dict(zip(entries, values, strict=True))
 
 
 def _complete_episodes(spec: SampleSpec, keys: list[StoredKey]) -> Array:

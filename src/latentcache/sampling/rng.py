@@ -17,6 +17,7 @@ from latentcache.errors import UsageError, warn
 GAMMA = 0x9E3779B97F4A7C15 - (1 << 64)
 """SplitMix64's increment, as a signed 64-bit integer."""
 _ROUNDS = 8
+_SQUARE_ROUNDS = 6
 _MIN_BITS = 8
 """A Feistel network on fewer bits gives visibly uneven permutations."""
 
@@ -96,6 +97,47 @@ def shuffle(positions: Array, size: int, seed: int, epoch: int) -> Array:
     return values
 
 
+def shuffle_each(positions: Array, sizes: Array, permutations: Array, seed: int) -> Array:
+    """Like `shuffle`, but each position has its own size, and the number of its own permutation.
+
+    This network permutes the smallest square that holds `size`, so few values need a second pass.
+    """
+    round_keys = keys("mixture order", seed).astype(np.uint32)[:_SQUARE_ROUNDS]
+    sides = np.ceil(np.sqrt(sizes)).astype(np.uint32)
+    offsets = permutations.astype(np.uint32) * np.uint32(0x9E3779B9)
+    values = _square_feistel(positions, sides, offsets, round_keys)
+    outside = np.flatnonzero(values >= sizes)
+    while len(outside):
+        again = _square_feistel(values[outside], sides[outside], offsets[outside], round_keys)
+        values[outside] = again
+        outside = outside[again >= sizes[outside]]
+    return values
+
+
+def _square_feistel(values: Array, sides: Array, offsets: Array, round_keys: Array) -> Array:
+    """Permute the integers below `sides**2` with a Feistel network that adds modulo the side."""
+    halves = np.divmod(values.astype(np.uint32), sides)
+    for round_index, key in enumerate(round_keys):
+        changing, other = halves[round_index % 2], halves[1 - round_index % 2]
+        mixed = _scramble(other + offsets + key)
+        mixed >>= np.uint32(16)
+        mixed *= sides
+        mixed >>= np.uint32(16)
+        changing += mixed
+        # Where `changing` is below the side, the difference wraps around to a larger number.
+        np.minimum(changing, changing - sides, out=changing)
+    joined: Array = (halves[0] * sides + halves[1]).astype(np.int64)
+    return joined
+
+
+def _scramble(words: Array) -> Array:
+    """Make the top bits of each uint32 depend on all of its bits, in place."""
+    words *= np.uint32(0x85EBCA6B)
+    words ^= words >> np.uint32(15)
+    words *= np.uint32(0xC2B2AE35)
+    return words
+
+
 def _feistel(values: Array, width: int, round_keys: Array) -> Array:
     """Permute the integers of `width` bits with a Feistel network."""
     half_widths = width - width // 2, width // 2
@@ -103,10 +145,7 @@ def _feistel(values: Array, width: int, round_keys: Array) -> Array:
     halves[1] &= np.uint32((1 << half_widths[1]) - 1)
     for round_index in range(_ROUNDS):
         changing = round_index % 2
-        mixed = halves[1 - changing] + round_keys[round_index]
-        mixed *= np.uint32(0x85EBCA6B)
-        mixed ^= mixed >> np.uint32(15)
-        mixed *= np.uint32(0xC2B2AE35)
+        mixed = _scramble(halves[1 - changing] + round_keys[round_index])
         mixed >>= np.uint32(32 - half_widths[changing])
         halves[changing] ^= mixed
     joined: Array = halves[0].astype(np.int64) << half_widths[1]

@@ -12,7 +12,8 @@ from latentcache.errors import UsageError
 from latentcache.sampling import rng
 from latentcache.sampling.base import BaseSamples
 from latentcache.sampling.fields import Field, Goal
-from latentcache.sampling.query import GetStats, SampleQuery, SampleSpec
+from latentcache.sampling.keys import GetStats, RelativeField
+from latentcache.sampling.query import SampleQuery, SampleSpec
 from latentcache.sampling.rng import RngContext
 from latentcache.sampling.stats import Method, Stats
 from latentcache.sampling.weights import PerEpisode, SampleWeights, evaluate_weights, evaluate_where
@@ -166,7 +167,9 @@ def _why_empty(query: SampleQuery) -> str:
 
 
 def _rebuild(
-    spec: SampleSpec, stats: Mapping[tuple[str, Method], Stats], *evaluated: Array | None
+    spec: SampleSpec,
+    stats: Mapping[tuple[str | RelativeField, Method], Stats],
+    *evaluated: Array | None,
 ) -> Samples:
     """Unpickle `Samples`. Users' pickles name this function, so it must not move."""
     return Samples(spec, lambda key, method: stats[key, method], evaluated=evaluated)

@@ -33,15 +33,12 @@ class TensorBackend(Backend):
         self.widest_float = "float32" if device.type == "mps" else "float64"
         self._cuda_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def prepare_thread(self) -> None:
-        # A new thread starts on GPU 0, and would open a context there for every rank.
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-
     def launch(self, make: Callable[[], Batch]) -> Callable[[], Batch]:
         if self._cuda_stream is None:
             return super().launch(make)
-        with torch.cuda.stream(self._cuda_stream):
+        # A new thread starts on GPU 0. Unless the device is set first, leaving the stream's block
+        # selects that GPU again, and so opens a context there for every rank.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._cuda_stream):
             batch = super().launch(make)()
         ready = self._cuda_stream.record_event()
 
@@ -75,11 +72,12 @@ class TensorBackend(Backend):
             return values
         return self.empty(values.shape, dtype).copy_(values)
 
-    def concatenate(self, parts: list[Tensor], order: Array) -> Tensor:
+    def take(self, values: Tensor, rows: Tensor) -> Tensor:
+        out = self.empty((len(rows), *values.shape[1:]), str(values.dtype).removeprefix("torch."))
         # Rows are moved as bytes, because torch cannot index every unsigned type.
-        rows = torch.cat([part.reshape(len(part), -1).view(torch.uint8) for part in parts])
-        values = rows.index_select(0, self.put(order)).view(parts[0].dtype)
-        return values.reshape(len(order), *parts[0].shape[1:])
+        source, target = (each.view(len(each), -1).view(torch.uint8) for each in (values, out))
+        torch.index_select(source, 0, rows, out=target)
+        return out
 
     def split(self, values: Tensor, size: int) -> list[Tensor]:
         if values.shape[0] == size:
@@ -161,7 +159,7 @@ class ResidentBackend(TensorBackend):
         return self.widest_float if store.spec.dtype == "float64" else store.spec.dtype
 
     def _copy_to_device(self, store: RowStore) -> ShardView:
-        counts, starts = store.counts[store.blocks], np.zeros_like(store.starts)
+        counts, starts = store.counts[store.blocks], np.zeros(len(store.counts), np.int64)
         starts[store.blocks] = np.cumsum(counts) - counts
         rows = self.empty((int(counts.sum()), store.width), self._device_dtype(store))
         done = 0
