@@ -82,7 +82,10 @@ def per_item(data: PerItem) -> Iterator[int]:
 
 
 def ours(cache: Path) -> Iterator[int]:
-    samples = lc.open(cache).samples(FIELDS)
+    yield from endless(lc.open(cache).samples(FIELDS))
+
+
+def endless(samples: "lc.Samples | lc.Mixture") -> Iterator[int]:
     for epoch in itertools.count():
         yield from (len(batch["goal"]) for batch in samples.batches(BATCH, epoch=epoch))
 
