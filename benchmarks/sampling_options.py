@@ -55,7 +55,9 @@ def by_frame(cache: lc.Cache) -> dict[str, object]:
 def contenders(cache: lc.Cache, parts: list[list[lc.Cache]]) -> dict[str, Iterator[int]]:
     found: dict[str, lc.Samples | lc.Mixture] = {"plain": cache.samples(FIELDS)}
     for name, options in ACTION_OPTIONS.items():
-        action = lc.Window(**{"key": "action", "offsets": range(5), "normalize": "zscore"} | options)
+        action = lc.Window(
+            **{"key": "action", "offsets": range(5), "normalize": "zscore"} | options
+        )
         found[name] = cache.samples(FIELDS | {"real_action": action})
     found["`Task`"] = cache.samples(FIELDS | {"task": lc.Task()})
     for name, function in by_frame(cache).items():

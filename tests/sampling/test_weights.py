@@ -11,7 +11,7 @@ import builders
 import latentcache as lc
 from support import encode, gather
 
-FIELDS = {"z": lc.Window("latents", [-1, 0, 2])}
+FIELDS = {"z": lc.Window("action", [-1, 0, 2])}
 LENGTHS = (12, 3, 30, 9)
 
 
@@ -32,7 +32,7 @@ def chi_square_is_plausible(counts, expected):
 @pytest.mark.parametrize("seed", range(4))
 def test_where_keeps_the_samples_of_a_plain_loop_and_windows_reach_over_the_rest(flat_cache, seed):
     def spoil(latents, actions):
-        latents[20] = np.nan  # Frame 5 of episode 2.
+        actions[20] = np.nan  # Frame 5 of episode 2.
 
     rng = np.random.default_rng(seed)
     masks = [rng.random(length) < 0.6 for length in LENGTHS]

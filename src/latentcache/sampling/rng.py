@@ -1,4 +1,4 @@
-"""Shuffles, splits and random draws, computed from the seed and the position alone.
+"""Shuffles and random draws, computed from the seed and the position alone.
 
 They use integer arithmetic and none of NumPy's generators, so the sequences are the same with every
 NumPy and in every release. Nothing has state, so any process can start anywhere. docs/format.md
@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latentcache._util.types import Array
-from latentcache.errors import UsageError, warn
 
 GAMMA = 0x9E3779B97F4A7C15 - (1 << 64)
 """SplitMix64's increment, as a signed 64-bit integer."""
@@ -151,26 +150,3 @@ def _feistel(values: Array, width: int, round_keys: Array) -> Array:
     joined: Array = halves[0].astype(np.int64) << half_widths[1]
     joined |= halves[1]
     return joined
-
-
-def validation_mask(uids: Array, fraction: float, seed: int) -> Array:
-    """Return, for each episode, whether it is in the validation split.
-
-    The answer follows from the episode's own uid, so adding or removing others does not change it.
-    """
-    if not 0 < fraction < 1:
-        raise UsageError(
-            f"val cannot be {fraction!r}. Give a fraction between 0 and 1, or a list of episodes."
-        )
-    if len(uids) < 2:
-        raise UsageError("A split needs at least two episodes. Encode or select more.")
-    scores = draw(keys("split", seed)[0], uids) / 2**32
-    mask: Array = scores < fraction
-    if mask.all() or not mask.any():
-        empty = "training" if mask.all() else "validation"
-        mask[np.abs(scores - fraction).argmin()] ^= True  # Move the episode that came closest.
-        warn(
-            f"With val={fraction} and seed={seed}, none of {len(uids)} episodes falls to {empty}, "
-            "so it takes the nearest. That one may change sides when episodes are added."
-        )
-    return mask
