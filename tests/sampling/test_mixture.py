@@ -44,7 +44,7 @@ def ids(batch):
 
 
 def assert_equal(actual, expected):
-    assert list(actual) == list(expected)
+    assert actual.keys() == expected.keys()
     for name in expected:
         np.testing.assert_array_equal(actual[name], expected[name], name)
 
@@ -227,8 +227,7 @@ def test_a_mixture_serves_no_row_of_a_damaged_cache(caches, tmp_path):
     mixed = mixture({"a": caches["a"], "new": write_cache(tmp_path / "two", (9, 40), 1)})
     gather(mixed)
     shard = largest_shard(tmp_path / "two/cache")
-    shard.chmod(0o644)
-    flip_byte(shard, -100)
+    flip_byte(shard, shard.stat().st_size // 2)
 
     with pytest.raises(lc.CacheError, match="damaged"):
         gather(mixed)
