@@ -1,8 +1,9 @@
 """Copy many rows out of memory-mapped shards at once. Every field's rows come through here."""
 
+import copy
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -73,6 +74,12 @@ class Backend:
     def reuse(self, batches: int) -> None:
         """Write each later batch over the one that was made `batches` before it."""
         self._buffers = [{} for _ in range(batches)]
+
+    def without_reuse(self) -> Self:
+        """Return a backend like this one, which gives every field new memory."""
+        backend = copy.copy(self)
+        backend._buffers = []
+        return backend
 
     def launch(self, make: Callable[[], Batch]) -> Callable[[], Batch]:
         """Make a batch by calling `make`, and return a function that hands it over.

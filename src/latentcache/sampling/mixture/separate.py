@@ -28,6 +28,7 @@ class SeparateReader(Reader):
         self._sample_bytes = max(1, self.rows_per_sample * row_bytes)
 
     def plan(self, indices: SampleIndices, backend: Backend) -> BatchEntries:
+        backend = backend.without_reuse()  # The datasets would all write into one buffer.
         size = indices.context.batch_size
         step = size * max(1, _CHUNK_BYTES // (size * self._sample_bytes))
 
