@@ -339,7 +339,8 @@ def _device(tensor):
 
 
 def _mark(tensor, memory):
-    tensor.untyped_storage().simulated = memory
+    if tensor.layout == torch.strided:
+        tensor.untyped_storage().simulated = memory
     return tensor
 
 

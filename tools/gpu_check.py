@@ -1,4 +1,4 @@
-"""Runs the tests marked `cuda` and the GPU benchmark on a real GPU, and saves what they print.
+"""Runs the tests marked `cuda` and the GPU benchmark on the first GPU, and saves what they print.
 
 It installs and downloads nothing. It takes latentcache from this checkout, and every other package
 from the Python that runs it. A step that takes too long is stopped, so the whole takes under eight
@@ -41,6 +41,8 @@ def run_step(arguments: list[str], seconds: float, say: Callable[[str], None]) -
     """Run Python with `arguments`, pass each line that it prints to `say`, and return a verdict."""
     paths = filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "HF_HUB_OFFLINE": "1"}
+    # With several GPUs, every `encode` would spend seconds on starting a worker for each.
+    environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     started = time.monotonic()
     with subprocess.Popen(
         [sys.executable, "-u", *arguments],

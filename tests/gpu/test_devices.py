@@ -1,5 +1,7 @@
 """Choosing a device and exact kernels, and running out of memory."""
 
+import os
+
 import pytest
 import torch
 from torch import backends
@@ -7,7 +9,7 @@ from torch.backends import cudnn
 
 import builders
 import latentcache as lc
-from latentcache.encoders.devices import without_tf32
+from latentcache.encoders.devices import pick_device, without_tf32
 from latentcache.pipeline.executors import pool
 from support import AT_SCALE, blocks, encode, expected_stamps, stamps
 
@@ -129,3 +131,7 @@ def test_gpus_that_torch_cannot_use_give_one_warning_and_no_workers(source, cach
     encode(source, cache, AT_SCALE, episodes="0:2", device="cpu")
 
     assert len(caught) == 1
+
+
+def test_an_unmarked_test_and_its_child_processes_see_no_gpu():
+    assert pick_device("auto").type == "cpu" and os.environ["CUDA_VISIBLE_DEVICES"] == ""

@@ -13,6 +13,7 @@ import builders
 import latentcache as lc
 from latentcache.pipeline import executors
 from latentcache.pipeline.executors import pool, processes
+from simulated_cuda import simulate
 from support import (
     AT_SCALE,
     MADE,
@@ -107,11 +108,9 @@ def test_sigterm_commits_finished_work_and_status_shows_progress(
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
-@pytest.mark.cuda
 def test_every_visible_gpu_gets_a_worker_by_default(source, cache, monkeypatch):
     """With a stand-in for the cards, and no child started."""
     started = []
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6,7")
     monkeypatch.setattr(
         processes, "SubprocessWorker", lambda config, environment: (config, environment)
@@ -124,8 +123,9 @@ def test_every_visible_gpu_gets_a_worker_by_default(source, cache, monkeypatch):
         ),
     )
 
-    encode(source, cache, AT_SCALE)
-    encode(source, cache, AT_SCALE, device="cpu")
+    with simulate(gpus=3):
+        encode(source, cache, AT_SCALE)
+        encode(source, cache, AT_SCALE, device="cpu")
 
     assert [environment["CUDA_VISIBLE_DEVICES"] for _, environment in started] == ["4", "6", "7"]
 
