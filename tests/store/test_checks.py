@@ -152,6 +152,24 @@ def test_texts_of_a_released_cache_are_checked(tmp_path):
         lc.open(cache).read_text("text/task", "lift")
 
 
+def test_clips_are_numbered_without_reading_their_latents(checked):
+    cache = lc.open(DATA / "release-1/caches/episodes")
+
+    samples = cache.samples({"video": lc.Clip("wan/top")})
+
+    assert (len(samples), checked) == (4, [])
+
+
+def test_a_damaged_record_of_clips_is_refused(tmp_path):
+    cache = shutil.copytree(DATA / "release-1/caches/episodes", tmp_path / "cache")
+    stored = lc.open(cache)._snapshot.stored_key("wan/top")
+    [shard] = cache.glob(f"shards/{stored.stream.lineage}/*")
+    zero(shard, stored.episode(1, "frames")[2:].tobytes())
+
+    with pytest.raises(lc.CacheError, match="checksum in episode 1"):
+        lc.open(cache).samples({"video": lc.Clip("wan/top")})
+
+
 def test_a_block_is_checked_when_it_is_first_used_and_not_in_later_runs(path, checked):
     before = tree(path)
 

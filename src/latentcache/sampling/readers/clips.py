@@ -8,11 +8,12 @@ from latentcache._util import text
 from latentcache._util.types import Array
 from latentcache.errors import UsageError
 from latentcache.sampling.backend import Backend, BatchEntries, SampleIndices
+from latentcache.sampling.clip_records import clip_record
 from latentcache.sampling.fields import Clip
 from latentcache.sampling.readers.base import Reader, plan_ragged
 from latentcache.sampling.transform import FieldTransform
 from latentcache.store.snapshot import StoredKey
-from latentcache.store.tables import RECORD
+from latentcache.store.tables import read_clips
 
 
 class ClipList:
@@ -26,18 +27,20 @@ class ClipList:
     def __init__(self, keys: Sequence[StoredKey], episodes: Array) -> None:
         first, *others = keys
         self.key = first.key
-        self.frames_per_latent = first.stream.reads.get("step", 0) * first.stream.reads["stride"]
+        stride = first.stream.reads["stride"]
+        self.frames_per_latent = first.stream.reads.get("step", 0) * stride
         """The dataset's frames from one latent to the next, or 0 unless the encoder is causal."""
         self.texts: list[str] = []
         table = []
         for position in episodes.tolist():
-            record = first.episode(position, RECORD)
-            if any(not np.array_equal(record, key.episode(position, RECORD)) for key in others):
+            record = clip_record(first, position)
+            if any(not np.array_equal(record, clip_record(key, position)) for key in others):
                 raise UsageError(
                     f"{text.listing({each.key for each in keys})} are cut into different clips. "
                     "Sample them apart, or encode them with one --stride and --clip-frames."
                 )
-            for number, clip in enumerate(first.clips(position)):
+            tasks, segments = first.snapshot.tasks(position), first.snapshot.segments(position)
+            for number, clip in enumerate(read_clips(record, stride, tasks, segments)):
                 table.append((position, number, clip.start, clip.rows.start, clip.rows.stop))
                 self.texts.append(clip.text)
         self.episodes, self.numbers, self.starts, self.first_rows, stop_rows = np.array(table).T
