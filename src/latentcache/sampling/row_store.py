@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from latentcache._util.arrays import concat_ranges as concat_ranges
+from latentcache._util.arrays import concat_ranges
 from latentcache._util.types import Array
 from latentcache.store import tensorfile
 from latentcache.store.shards import variants_of

@@ -10,7 +10,6 @@ from contextlib import suppress
 
 import numpy as np
 
-from latentcache._util.arrays import concat_ranges
 from latentcache._util.parallel import default_threads
 from latentcache._util.types import Array
 from latentcache.errors import explain_disk_errors
@@ -23,7 +22,7 @@ from latentcache.store.tensorfile import TensorFile
 
 _GROUP_BYTES = 16 << 20
 """Blocks are requested from the disk, and shared among threads, in groups of about this size."""
-_MIN_THREADED_BYTES = 128 << 10
+_MIN_THREADED_BYTES = 16 << 10
 """With smaller blocks than this, threads would mostly wait for the interpreter's lock."""
 
 
@@ -38,16 +37,17 @@ class _MappedShard:
         self._index = index
         if self._log:
             entries = self._log.entries(index["checksum"][self.lines], index["start"][self.lines])
-            order = entries.argsort()
-            self._entries, self.lines = entries[order], self.lines[order]
+            # Episodes with identical input share a block, so an entry may stand for several lines.
+            self._entries, self._entry_of_line = np.unique(entries, return_inverse=True)
 
     def recall(self) -> Array:
         """Return lines that the log has gained since the last call."""
         if not (self._log and len(entries := self._log.read_new())):
             return self.lines[:0]
-        # Episodes with identical input share a block, so an entry may stand for several lines.
-        first, stop = (self._entries.searchsorted(entries, side) for side in ("left", "right"))
-        found: Array = self.lines[concat_ranges(first, stop - first)[1]]
+        at = self._entries.searchsorted(entries).clip(max=len(self._entries) - 1)
+        is_logged = np.zeros(len(self._entries), bool)
+        is_logged[at[self._entries[at] == entries]] = True
+        found: Array = self.lines[is_logged[self._entry_of_line]]
         return found
 
     def remember(self, lines: Array) -> None:
