@@ -28,7 +28,7 @@ def make_columns():
         "target": rng.normal(1, 3, (EPISODES, LENGTH - 1, 4)).astype(np.float32),
         "state": rng.normal(4, 1, (EPISODES, LENGTH, 4)).astype(np.float32),
         "joints": rng.normal(0, 9, (EPISODES, LENGTH, 3)),
-        "gripper": rng.integers(0, 255, (EPISODES, LENGTH)).astype(np.uint8),
+        "gripper": rng.integers(0, 255, (EPISODES, LENGTH)).astype(np.uint16),
         "place": np.arange(EPISODES * LENGTH).reshape(EPISODES, LENGTH),
     }
     columns["action"][0, 4, 1] = columns["action"][1, -1, 3] = np.nan
@@ -127,7 +127,7 @@ def check(found, name, expected, nan):
 def options(draw):
     keys = st.sampled_from(["action", "state", "target", ["joints", "gripper"]])
     key, relative_to = draw(keys), draw(st.none() | keys)
-    lists = st.lists(st.integers(-4, 3), min_size=1, max_size=4)
+    lists = st.lists(st.integers(-4, 3), min_size=1, max_size=6)
     dims = draw(st.none() | lists | st.sampled_from([slice(1, 3), slice(None, None, -2)]))
     taken = np.arange(4)[slice(None) if dims is None else dims].tolist()
     absolute = draw(st.lists(st.sampled_from(taken), max_size=2)) if relative_to else []
@@ -237,6 +237,7 @@ def test_dimensions_of_a_drawn_posterior_are_those_of_the_whole_draw(source, cac
 def test_integers_keep_their_type_unless_they_are_relative(opened, numpy):
     fields = {
         "one": lc.Window("gripper", dims=0),
+        "many": lc.Window("gripper", dims=[0] * 5),
         "both": lc.Window(["gripper", "place"], join="concat"),
         "change": lc.Window("gripper", 1, relative_to="gripper"),
     }
@@ -245,6 +246,7 @@ def test_integers_keep_their_type_unless_they_are_relative(opened, numpy):
 
     gripper, place = COLUMNS["gripper"][1], COLUMNS["place"][1]
     np.testing.assert_array_equal(found["one"], gripper[:-1, None], strict=True)
+    np.testing.assert_array_equal(found["many"], found["one"].repeat(5, 1), strict=True)
     np.testing.assert_array_equal(found["both"], np.c_[gripper, place][:-1], strict=True)
     np.testing.assert_array_equal(found["change"], np.diff(gripper.astype("f4")), strict=True)
 
@@ -309,10 +311,13 @@ def test_a_saved_state_is_refused_by_a_field_with_other_options(opened, change):
         opened.samples({"x": lc.Window(**same | change)}).batches(4).load_state_dict(state)
 
 
+@pytest.mark.heavy
 @pytest.mark.cuda
 @pytest.mark.parametrize("resident", [False, True])
 def test_a_gpu_gives_the_same_batches(opened, resident):
-    samples = opened.samples(RELATIVE | {"task": lc.Task()}, edges="pad")
+    samples = opened.samples(
+        RELATIVE | {"task": lc.Task(), "y": lc.Window("joints", dims=[2, 1, 0, 2, 1])}, edges="pad"
+    )
     on_gpu = samples.batches(8, device="cuda", resident=resident)
 
     for there, here in zip(on_gpu, samples.batches(8, device="cpu"), strict=True):

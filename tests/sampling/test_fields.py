@@ -167,6 +167,16 @@ def clips(tmp_path_factory, wan):
 
 
 @pytest.mark.heavy
+def test_a_clip_has_its_own_task_and_takes_dimensions_of_a_column(clips):
+    fields = {"z": lc.Clip("wan/top"), "a": lc.Clip("action", dims=[1]), "task": lc.Task()}
+
+    found = gather(clips.samples(fields), shuffle=False)
+
+    assert found["task"].tolist() == ["lift", "pull it", "push"]
+    assert found["a"][1, :, :, 0].tolist() == [[0] * 8, [*range(0, -8, -1)], [0] * 8]
+
+
+@pytest.mark.heavy
 def test_a_clip_comes_with_the_actions_between_its_latents_and_its_own_text(clips):
     fields = {"z": lc.Clip("wan/top"), "a": lc.Clip("action"), "text": lc.Text("wan/task")}
 

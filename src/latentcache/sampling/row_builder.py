@@ -19,6 +19,8 @@ Rows = Mapping[str, Any]
 """For each key, an array or a tensor `[..., *row shape]`. All have one type and the same `...`."""
 
 _WIDER_THAN_FLOAT32 = ("float64", "int32", "int64", "uint32", "uint64")
+_MAX_RUNS = 4
+"""Up to this many ranges of dimensions are copied as slices. Beyond that, indexing is faster."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +80,9 @@ class RowBuilder:
         ]
         if self.join == "views":
             parts = [_concatenate(parts, -2)]
-        if self.dims is not None:
+        if self.dims is not None and len(self._runs) > _MAX_RUNS:
+            parts = [_take(_concatenate(parts, -1), self.dims)]
+        elif self.dims is not None:
             parts = [parts[part][..., start:stop] for part, start, stop in self._runs]
         return _concatenate(parts, -1).reshape(*batch_shape, *self.shape)
 
@@ -145,6 +149,16 @@ def common_dtype(dtypes: set[str], has_arithmetic: bool) -> str:
     if has_arithmetic or any("float" in dtype for dtype in dtypes):
         return "float64" if dtypes.intersection(_WIDER_THAN_FLOAT32) else "float32"
     return np.result_type(*dtypes).name
+
+
+def _take(values: Any, dims: list[int]) -> Any:
+    """Return `values[..., dims]` as a contiguous array or tensor."""
+    if isinstance(values, np.ndarray):
+        return values.take(dims, -1)
+    index = sys.modules["torch"].tensor(dims, device=values.device)
+    if not values.is_floating_point():  # `gather` is faster, but lacks some unsigned types.
+        return values[..., index]
+    return values.gather(-1, index.expand(*values.shape[:-1], -1))
 
 
 def _concatenate(parts: Sequence[Any], axis: int) -> Any:
