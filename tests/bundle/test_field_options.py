@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 
 import latentcache as lc
 from shipping import Lab, replaying_in_this_process
+from support import DATA
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-3}
 RELATIVE = {
@@ -97,6 +98,16 @@ def test_entries_that_a_later_release_adds_are_ignored(relative, tmp_path):
     assert lab.load().card == relative.load().card
 
 
+def test_the_sample_of_format_2_gives_its_actions():
+    runner = lc.load_bundle(DATA / "bundle-2", trust_code=True, device="cpu")
+    runner.reset(task="go")
+
+    chunk = runner.predict({"top": np.full((16, 16, 3), 51, np.uint8), "state": [3.0, 5.0]})
+
+    # tests/data/README.md gives this policy's formula.
+    np.testing.assert_allclose(chunk, [[3 + 0.2 + 2 + 1, 5 * 2]] * 2, rtol=1e-3)
+
+
 def test_past_actions_are_the_predicted_dimensions_or_those_that_were_executed(lab):
     fields = {
         "past": lc.Window(["grip", "action"], [-2, -1], join="concat", dims=[2, 0]),
@@ -133,6 +144,39 @@ def test_fields_that_a_robot_cannot_serve_stop_the_export(fields, message, lab):
 
     with pytest.raises(lc.UsageError, match=message):
         lab.save()
+
+
+CONDITIONED = """
+class Conditioned(Head):
+    def forward(self, s, task, dataset):
+        assert type(task) is list and dataset.dtype == torch.int64
+        return super().forward(s) + (torch.tensor([*map(len, task)]) + 10 * dataset)[:, None].cpu()
+"""
+
+
+def test_a_policy_from_a_mixture_ships_for_one_dataset_and_takes_its_task_as_text(lab):
+    fields = {"z": lc.Window("state"), "a": lc.Window("action", normalize="zscore")}
+    policy = lab.prepare(fields, extra=CONDITIONED, kind="Conditioned")
+    fields["task"] = lc.Task()
+    real = lab.cache.select([1]).samples(fields, where=lambda _: np.arange(16) > 3, weights=abs)
+    lab.samples = lc.mix({"sim": lab.cache.select([0]).samples(fields), "real": real})
+    inputs = ["z", "task", "dataset"]
+
+    with pytest.raises(lc.UsageError, match="dataset=: real, sim"):
+        lab.save(inputs=inputs)
+    with pytest.raises(lc.UsageError, match="cannot give the policy 'dataset'"):
+        lab.save(inputs=inputs, samples=real)
+    lab.save(inputs=inputs, dataset="real")
+
+    runner, seen = lab.load(envs=2, device="cpu"), lab.data["action"][16:32]
+    with pytest.raises(lc.UsageError, match="needs a task"):
+        runner.step({"state": np.ones((2, 3))})
+    found = runner.step({"state": np.ones((2, 3))}, task=["", "hurry"])
+    output = policy.linear(torch.ones(3)).detach().numpy() / 2 + [[10], [15]]
+    np.testing.assert_allclose(found, output * seen.std(0) + seen.mean(0), **CLOSE)
+    assert runner.card["needs"] == ["task"]
+    mixture = read_json(lab, "policy/provenance.json")["mixture"]
+    assert mixture == {"datasets": ["sim", "real"], "for": "real"}
 
 
 @pytest.mark.parametrize("as_released", [False, True])

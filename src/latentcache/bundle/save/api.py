@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from latentcache._util.types import to_builtin
+from latentcache._util import text
+from latentcache._util.types import Json, to_builtin
 from latentcache.bundle.check import BundleReport
 from latentcache.bundle.save.describe import InputGroup, describe
 from latentcache.bundle.save.options import OutputUnits, SaveOptions
@@ -16,6 +17,7 @@ from latentcache.bundle.state_diff import unwrap
 from latentcache.cache import Cache
 from latentcache.encoders.spec import EncoderLike
 from latentcache.errors import UsageError, warn
+from latentcache.sampling.mixture.samples import Mixture
 from latentcache.sampling.samples import Samples
 
 
@@ -23,10 +25,11 @@ def save_bundle(
     out: str | os.PathLike[str],
     policy: nn.Module,
     *,
-    samples: Samples,
+    samples: Samples | Mixture,
     inputs: Sequence[InputGroup],
     target: InputGroup,
     build: str,
+    dataset: str | None = None,
     args: Mapping[str, Any] | None = None,
     call: str | None = None,
     output: OutputUnits | None = None,
@@ -66,6 +69,8 @@ def save_bundle(
         build: The class or function that makes the policy, as `"file.py:name"` or
             `"package.module:name"`. That file is copied with everything that it imports, except
             installed libraries. Importing it must not start training.
+        dataset: For a mixture, the name of the dataset whose robot will run the policy. The
+            bundle gets that dataset's cameras, columns and statistics. It is needed only then.
         args: The keyword arguments for `build`, by default none. They may hold plain values,
             lists, tuples and dicts. Other containers, such as Hydra's, reach `build` as lists and
             dicts, so call `OmegaConf.create` there if you read a config by attribute. Weights,
@@ -142,11 +147,12 @@ def save_bundle(
         trust_code=trust_code,
     )
     with writing_bundle(out) as writer:
-        if not isinstance(samples, Samples):
-            raise UsageError("Give samples= what `cache.samples(...)` returned for training.")
-        data = describe(samples, to_builtin(inputs), to_builtin(target), held_out)
+        own, position, origin = _choose_dataset(samples, dataset)
+        data = describe(own, to_builtin(inputs), to_builtin(target), held_out, position)
         code = writer.add_code(options)
-        _, card = writer.add_policy("policy", unwrap(policy), code, data, data.provenance())
+        _, card = writer.add_policy(
+            "policy", unwrap(policy), code, data, data.provenance() | origin
+        )
     if not card["step_hz"]:
         warn(
             "The dataset has no timestamps and states no frame rate, so the bundle cannot tell the "
@@ -154,3 +160,25 @@ def save_bundle(
             "`--source-arg fps=N`."
         )
     return writer.report
+
+
+def _choose_dataset(samples: object, name: str | None) -> tuple[Samples, int | None, Json]:
+    """Return the samples to ship for and, for a mixture, their position and its provenance."""
+    if isinstance(samples, Samples):
+        if name is not None:
+            raise UsageError(
+                "dataset= names a part of a mixture, and samples is none. Leave it out."
+            )
+        return samples, None, {}
+    if not isinstance(samples, Mixture):
+        raise UsageError(
+            "Give samples= what `cache.samples(...)` or `lc.mix(...)` returned for training."
+        )
+    names = list(samples.datasets)
+    if name is None and len(names) > 1:
+        raise UsageError(
+            "A policy that was trained on a mixture ships for one of its datasets. Name it with "
+            f"dataset=: {text.listing(names)}."
+        )
+    name = names[0] if name is None else text.resolve(name, names, "dataset")
+    return samples.datasets[name], names.index(name), {"mixture": {"datasets": names, "for": name}}
