@@ -125,15 +125,19 @@ def status(
         if (manifest := folder.latest()) is None:
             result.problems.append("Nothing is published yet, so the cache cannot be opened.")
             return result
+        path = source_path(folder, manifest, source, progress=progress)
+        # This comes first, so that the list of files and the tables are not in memory at once.
+        is_unchanged = path.exists() and source_unchanged(folder, manifest, path)
         snapshot = Snapshot(folder, manifest)
         partial = _describe_version(result, snapshot)
         result.notes += describe_garbage(folder)
         names = select_encoders(manifest, name, exactly_one=encoder is not None)
-        path = source_path(folder, manifest, source, progress=progress)
         if (hub := manifest.about("hub")) and source is None:
             result.unchecked.append(f"Later commits on the Hub: give --source {hub}.")
         replaced = [n for n in names if _check_encoder(result, snapshot, n, encoder)]
-        changes = _check_source(snapshot, path, is_recorded=source is None, progress=progress)
+        changes = SourceChanges()
+        if not is_unchanged:
+            changes = _check_source(snapshot, path, is_recorded=source is None, progress=progress)
         departed = freshness.describe_departed(snapshot, np.arange(len(snapshot.uids)))
         result.problems += [*changes.problems, *departed]
         result.unchecked += changes.unchecked
@@ -277,8 +281,6 @@ def _check_source(
     folder, manifest = snapshot.folder, snapshot.manifest
     if not path.exists():
         return SourceChanges(unchecked=[f"The source: it is not at {path}. Give --source."])
-    if source_unchanged(folder, manifest, path):
-        return SourceChanges()
     _log.info("The files of %s may have changed, so its episodes are scanned", path)
     state, digests = SourceState.take(path), DigestCache(folder.read_note("digests"))
     try:
