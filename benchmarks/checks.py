@@ -3,15 +3,16 @@
 It needs Linux, and 20 GB free in the temporary folder, which must be on a disk and not in memory.
 """
 
+import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections import deque
 from functools import partial
 from pathlib import Path
 
 import latentcache as lc
-from benchmarks.compare import print_table, rate_of, take_turns, timed
+from benchmarks.compare import Measure, print_table, take_turns, timed
 from benchmarks.datasets import reference_latents
 from benchmarks.large import in_new_process
 from benchmarks.sampling import BATCH, FIELDS
@@ -27,12 +28,12 @@ def forget_checks() -> None:
 def warm_rate(cache: Path) -> None:
     """Compare the rates once all rows are in memory, and have been checked."""
 
-    def sizes(*, verify: bool) -> Iterator[int]:
+    def measure(*, verify: bool) -> Measure:
         batches = lc.open(cache, verify=verify).samples(FIELDS).batches(BATCH, epochs=10**6)
-        return (len(batch["goal"]) for batch in batches)
+        # Many short turns show a small difference best. Each spans one group of planned batches.
+        return lambda: 32 * BATCH / timed(lambda: deque(itertools.islice(batches, 32), 0))
 
-    streams = {"checked": sizes(verify=True), UNCHECKED: sizes(verify=False)}
-    results = take_turns({name: rate_of(each, 0.3) for name, each in streams.items()}, rounds=41)
+    results = take_turns({"checked": measure(verify=True), UNCHECKED: measure(verify=False)}, 200)
     print_table(results, "checked", "samples/s")
 
 
