@@ -127,6 +127,23 @@ def test_a_live_encoder_is_compared_with_real_episodes_after_an_edit(run, grey, 
         load()
 
 
+def test_a_worker_that_may_have_loaded_other_code_than_the_job_recorded_stops(run, helper):
+    helper.write_text(f"{PLAIN}import pathlib\npathlib.Path(__file__).write_text({BRIGHTENS!r})\n")
+
+    with pytest.raises(lc.MismatchError, match="gain.py was edited during the job"):
+        run()
+
+
+@pytest.mark.parametrize("shard", ["0/2", "1/2"])
+def test_a_partition_compares_episodes_outside_its_own(shard, run, grey, helper):
+    run()
+    write_dataset(grey, [*LEVELS, *range(30, 37)])
+    helper.write_text(BRIGHTENS)
+
+    with pytest.raises(lc.MismatchError, match="episode 2"):
+        run(shard=shard, dry_run=True)
+
+
 def test_the_file_of_an_encoder_that_is_an_object_counts_too(grey, cache, tmp_path):
     def from_file(gain):
         file = tmp_path / "my_encoder.py"
@@ -269,6 +286,7 @@ def test_a_released_recipe_that_counted_clutter_still_matches(released):
     (clutter := released.folder / "settings/.DS_Store").write_text("icons")
     args = {"settings": released.folder / "settings"}
 
+    assert lc.status(released.folder / "cache").problems == []
     assert released.run("folder", args=args).encoded == 0
     clutter.write_text("other icons")
     assert released.run("folder", args=args).encoded == 0

@@ -43,7 +43,6 @@ class DeviceModel:
         dtypes = {p.dtype for p in self.module.parameters() if p.is_floating_point()}
         self.precision = lowest(*map(precision_of, dtypes))
         """The lowest type among the weights."""
-        self.exact = self.precision == "float32"
         self.input_dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
         with explain_failure(f"Moving the encoder to {device}"):
             self.module.to(device)

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from latentcache._util.types import Array
-from latentcache.encoders.settings import Precision, Settings
+from latentcache.encoders.settings import Precision
 
 CANARY_TOLERANCE = 1e-4
 """This is above float32's differences between devices, and below float16's rounding."""
@@ -42,11 +42,6 @@ def canary_tolerance(precision: Precision, *, same_kernels: bool = False) -> flo
 def row_tolerance(computed_in: Precision, stored_in: Precision) -> float:
     """Return the relative error that rounding explains in a row."""
     return _COMPUTE_ERROR[computed_in] + _STORAGE_ERROR[stored_in]
-
-
-def rounding_error(settings: Settings, *, exact: bool) -> float:
-    """Return the relative error that rounding can explain. `exact` means float32 weights."""
-    return row_tolerance(settings.precision if exact else "bfloat16", settings.dtype or "float32")
 
 
 def relative_error(found: Array, expected: Array) -> float:

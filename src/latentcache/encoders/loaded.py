@@ -63,10 +63,10 @@ class LoadedEncoder:
         if spec.checkpoint:
             # Language models are too large to keep in float32 unless that is what they run in.
             has_language = settings.max_tokens or settings.kind == "samples"
-            self.exact = settings.precision == "float32" or not has_language
+            self._has_half_weights = settings.precision != "float32" and bool(has_language)
         else:
             model = self.model()
-            self.exact = model.exact
+            self._has_half_weights = model.precision != "float32"
             self._identity["weights"] = weights_digest(model.module)
             holdings = Holdings(model.call, model.module)
             self._identity[HELD], self.code_files = holdings.digests(), holdings.files
@@ -125,7 +125,7 @@ class LoadedEncoder:
         if "args" in recipe:
             recipe["args"] = self.spec.args_identity(self.digests, with_clutter=True)
         here = {"torch": str(torch.__version__), "device": self.device.type}
-        return recipe if self.exact else recipe | {"runtime": runtime or here}
+        return recipe | {"runtime": runtime or here} if self._has_half_weights else recipe
 
     def observe(self, precisions: Mapping[str, Precision]) -> None:
         """Add to `observed`, which keeps the lowest type for each kind of stream."""

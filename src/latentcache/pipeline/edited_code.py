@@ -107,8 +107,9 @@ def _keeps_rows(diff: SourceDiff, streams: Mapping[str, Stream]) -> bool:
 
 
 def warn_not_compared(name: str) -> None:
+    """Warn that only the canary has tested an encoder whose code may have changed."""
     warn(
-        f"The code of {name!r} is not the code that made its latents. It gives the same output for "
+        f"The code of {name!r} may not be what made its latents. It gives the same output for "
         "the fixed test input, but none of the cached episodes could be read from the source to "
         "test it on real input. `latentcache verify --reencode 3 --source PATH` does that."
     )
