@@ -247,29 +247,35 @@ class FileFaults:
         self.repair_and_finish_job()
 
     def full_disk(self):
-        self.during_a_job(("fsync",), self.fail(errno.ENOSPC), steps=12)
+        self.during_a_job(("fsync",), self.fail(errno.ENOSPC), steps=24)
 
     def gc_during_a_job(self):
-        def collect():
-            with suppress(Timeout):  # A job holds this lock for moments, and `gc` then waits.
-                FileLock(self.cache / "latentcache.lock").acquire(timeout=0).lock.release()
-                lc.gc(self.cache, keep=0)
-
-        self.during_a_job(("replace", "link", "unlink", "fsync"), collect, steps=30)
+        collect = mock.Mock(side_effect=lambda: lc.gc(self.cache, keep=0))
+        self.during_a_job(("replace", "link", "unlink", "fsync"), collect, steps=60)
 
     def during_a_job(self, functions, fault, steps):
-        """Call `fault` at one step of an `encode`, or of the repair of a damaged file."""
+        """Call the mock `fault` at one step of an `encode`, or of the repair of a damaged file."""
         is_repair, at = self.chance.random() < 0.5, self.chance.randrange(steps)
-        if is_repair:
-            self.damage(self.chance.choice(DAMAGES), self.chance.choice(["shard", "table"]))
-        with at_each_step(functions, lambda step: step == at and fault()):
-            try:
-                if is_repair:
-                    lc.verify(self.cache, repair=True, encoder=blocks, progress=False)
-                else:
-                    encode(self.source, self.cache, threads=1)
-            except lc.CacheError as error:
-                assert "Free some disk space" in str(error)
+
+        def at_step(step):
+            if step >= at and not fault.called:
+                with suppress(Timeout):  # While a job holds this lock, `gc` would wait.
+                    FileLock(self.cache / "latentcache.lock").acquire(timeout=0).lock.release()
+                    fault()
+
+        while not fault.called:
+            write_tree(self.cache, self.history.interrupted)
+            if is_repair:
+                self.damage(self.chance.choice(DAMAGES), self.chance.choice(["shard", "table"]))
+            with at_each_step(functions, at_step):
+                try:
+                    if is_repair:
+                        lc.verify(self.cache, repair=True, encoder=blocks, progress=False)
+                    else:
+                        encode(self.source, self.cache, threads=1)
+                except lc.CacheError as error:
+                    assert "Free some disk space" in str(error)
+            at //= 2  # The job may have had fewer steps.
         assert self.check_reads() or is_repair
         self.repair_and_finish_job()
 
@@ -280,6 +286,7 @@ class FileFaults:
         fail = self.fail(errno.EIO)
         with suppress(lc.CacheError), at_each_step(("unlink",), lambda s: s == at and fail()):
             lc.gc(self.cache, keep=0)
+        assert fail.called
         assert self.served(opened) == self.history.rows[self.history.newest + 1]
         assert self.check_reads() == sorted(int(f.stem) for f in self.cache.glob("versions/*.json"))
 
