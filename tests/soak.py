@@ -68,7 +68,8 @@ class Soak:
         assert ((after := self.latest()) and stamps(after)) in (old, new)
         self.encode()
         assert stamps(self.cache) == new
-        assert lc.verify(self.cache, progress=False).ok and lc.status(self.cache, progress=False).ok
+        for check in (lc.verify, lc.status):
+            assert (result := check(self.cache, progress=False)).ok, result.problems
 
     def latest(self):
         """Open the newest version, or return None if none has been published."""
