@@ -50,6 +50,11 @@ class Readahead:
         self._disk_batches = 0
         """The number of batches that have needed the disk."""
 
+    @property
+    def is_requesting(self) -> bool:
+        """Whether recent batches needed the disk."""
+        return self._batches_left > 0
+
     def __enter__(self) -> None:
         self._faults, self._reads = _disk_use()
 
@@ -70,7 +75,7 @@ class Readahead:
 
     def request(self, view: ShardView, starts: Array, run: int) -> None:
         """Start reading `run` consecutive rows from each of the units `starts`."""
-        if not self._batches_left:
+        if not self.is_requesting:
             return
         unit_bytes = view.units.shape[1]
         addresses = view.units.ctypes.data + np.sort(starts) * unit_bytes
