@@ -47,6 +47,7 @@ _log = logging.getLogger(__name__)
 _BUILT_IN = {
     "labels": "latentcache.sources.labels:detect",
     "lerobot": "latentcache.sources.lerobot:detect",
+    "rlds": "latentcache.sources.rlds:detect",
     "frames-npy": "latentcache.sources.npy:detect",
     "zarr": "latentcache.sources.zarr_buffer:detect",
     "swm-lance": "latentcache.sources.lance:detect",
@@ -137,9 +138,12 @@ def _describe_unknown_format(path: Path) -> str:
             f"has {text.listing(root_names(files)[:10])}. Convert it, or name another dataset."
         )
     if any(next(path.glob(f"{folders}*.tfrecord*"), None) for folders in ("", "*/", "*/*/")):
-        return f"{path} is an RLDS dataset, which has no index to read by. Convert it to LeRobot."
+        return (
+            f"{path} holds TFRecord files. For an RLDS dataset, name the folder that also has its "
+            "dataset_info.json and features.json, and fetch those two if they are missing."
+        )
     return (
-        f"{path} is in no format that latentcache reads. Name a LeRobot dataset, a folder of HDF5 "
-        "files, videos or numbered images, a .zarr, .zarr.zip, .lance or frames.npy, a .json or "
-        ".jsonl file of labels, or hf://OWNER/NAME."
+        f"{path} is in no format that latentcache reads. Name a LeRobot or RLDS dataset, a folder "
+        "of HDF5 files, videos or numbered images, a .zarr, .zarr.zip, .lance or frames.npy, a "
+        ".json or .jsonl file of labels, or hf://OWNER/NAME."
     )
