@@ -9,7 +9,7 @@ pytest_in = OMP_NUM_THREADS=1 $(1)/pytest --numprocesses 2 --dist worksteal
 PYTEST := $(call pytest_in,$(BIN))
 
 .PHONY: setup test test-quick test-slow test-lerobot test-lowest soak lint docs demo peers bench
-.PHONY: clean micromamba
+.PHONY: gpu-check clean micromamba
 
 setup: .venv/.ready
 
@@ -64,7 +64,12 @@ test-lowest: .venv-lowest/.ready
 	$(LOWEST)/pip check
 	$(call pytest_in,$(LOWEST)) -k 'not test_a_pickled_encoder_gives_the_same_latents'
 
+# This installs nothing, because a GPU machine may be offline and has a torch of its own.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(ARGS)
+
 soak: setup
+	OMP_NUM_THREADS=1 $(if $(wildcard /dev/shm),TMPDIR=/dev/shm) $(BIN)/python tests/file_faults.py 2000
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.clusters $(BIN)/python tests/soak.py 200
 
 lint: setup
@@ -96,6 +101,9 @@ peers: setup .venv-peers/.ready .venv-lingbot/.ready
 bench: setup .venv-peers/.ready
 	$(PEERS)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.large
+	$(BIN)/python -m benchmarks.checks
+	$(BIN)/python -m benchmarks.appends
+	$(BIN)/python -m benchmarks.staleness
 	$(BIN)/python -m benchmarks.encoding
 	$(BIN)/python -m benchmarks.clips
 	$(BIN)/python -m benchmarks.stepping

@@ -217,7 +217,7 @@ class ColumnChecks:
         if constants and (self._unit == "episode" or len(self._episodes) > 1):
             yield (
                 f"Constant: {'; '.join(constants)}. Check the sensors, or leave these out of "
-                "training, as normalising would magnify any change on the robot."
+                "training, since a policy cannot learn what a change in them means."
             )
 
     def _list(self, episodes: Iterable[int]) -> str:
