@@ -27,13 +27,27 @@ def test_the_recording_has_several_episodes_and_the_one_dark_frame(lab):
     cases = serialization.read(lab.out / RECORDING)["cases"]
     recorded = [case["steps"][case["frame"]]["observation"]["top"][0, 0, 0] for case in cases]
     assert len({frame // 8 for frame in recorded}) == 6 and 57 in recorded
-    [source] = lab.out.glob("encoders/*/runtime/encoder.py")
     darker = "lambda _, x, y: y * (1 + (x[0].mean((1, 2, 3), True)[..., 0] < 0.2))"
     hook = f"    model.register_forward_hook({darker})\n    return model\n"
-    source.write_text(source.read_text().replace("    return model\n", hook))
+    for source in (lab.repo / "encoder.py", *lab.out.glob("encoders/*/runtime/encoder.py")):
+        source.write_text(source.read_text().replace("    return model\n", hook))
     lab.reseal()
     with pytest.raises(lc.BundleError, match="conv/top, from its recorded input, differs"):
         lab.load()
+    with pytest.raises(lc.LatentCacheError, match="conv/top.* differs"):
+        lab.save(action_hz=10)
+
+
+def test_zeroed_latents_stop_the_export(lab):
+    lab.prepare()
+    rows = lab.cache.read("conv/top", 1).astype(np.float16).tobytes()
+    [shard] = (f for f in lab.root.glob("cache/shards/*/*") if rows in f.read_bytes())
+    damaged = shard.read_bytes().replace(rows, bytes(len(rows)))
+    shard.unlink()
+    shard.write_bytes(damaged)
+
+    with pytest.raises(lc.CacheError, match="repair"):
+        lab.save(samples=lc.open(lab.root / "cache").samples(lab.samples.fields))
 
 
 def test_one_unchanged_episode_is_enough_even_if_no_candidate_is_from_it(lab, monkeypatch):

@@ -22,12 +22,9 @@ _log = logging.getLogger(__name__)
 
 _PROGRAM = "import sys; sys.path.append({!r}); from {}.run.check_process import main; main()"
 """What the fresh process runs. The path lets it find a latentcache that is not installed."""
-_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME")
-_CACHE_VARIABLES += (
-    "TMPDIR",
-    "TORCHINDUCTOR_CACHE_DIR",
-    "TRITON_CACHE_DIR",
-)  # For `torch.compile`.
+_MODEL_CACHES = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME")
+_COMPILER_CACHES = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+"""These must lie where the bundle's code may read, since it may call `torch.compile`."""
 
 
 @dataclass(kw_only=True)
@@ -179,7 +176,7 @@ def try_in_fresh_process(root: str, labels: list[str], device: str, for_export: 
     """
     program = _PROGRAM.format(str(Path(__file__).parents[2]), __package__)
     with tempfile.TemporaryDirectory() as empty:
-        caches = dict.fromkeys(_CACHE_VARIABLES, empty)
+        caches = dict.fromkeys(_MODEL_CACHES + _COMPILER_CACHES, empty)
         answer = Path(empty, "answer")
         process = subprocess.run(
             [sys.executable, "-c", program, json.dumps([root, labels, device, for_export]), answer],

@@ -55,7 +55,7 @@ def dims_taken(builders: Iterable[RowBuilder], key: str) -> list[int]:
         # Each element of the key's row holds its dimension, and the other keys hold -1.
         shapes = zip(builder.keys, builder.shapes, strict=True)
         rows = {name: np.full([1, *shape], -1) for name, shape in shapes}
-        rows[key].flat = np.arange(rows[key].shape[-1])
+        rows[key][...] = np.arange(rows[key].shape[-1])
         found += builder.build(rows).ravel().tolist()
     return [dim for dim in dict.fromkeys(found) if dim >= 0]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 from torch import Tensor, nn
 
 from latentcache._util import text
@@ -40,7 +41,7 @@ def restore(model: DeviceModel, folder: Path, *, with_held: bool) -> None:
             _restore_module(value, state)
         elif isinstance(value, Tensor) and isinstance(state, Tensor):
             value.data = state.to(value.device)
-        elif type(value) is type(state) and value.shape == state.shape:
+        elif isinstance(value, np.ndarray) and value.shape == np.shape(state):
             if value.flags.writeable:
                 value[...] = state
         else:

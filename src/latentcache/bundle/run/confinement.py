@@ -33,7 +33,7 @@ class Confinement:
         self._root = root
         with_packages = (entry for entry in sys.path if any(Path(entry).glob("*.dist-info")))
         installed = sys.prefix, sys.base_prefix, site.getusersitepackages(), *with_packages
-        folders = root, Path.cwd(), *installed, *latentcache.__path__, *_SYSTEM_FOLDERS
+        folders = str(root), os.curdir, *installed, *latentcache.__path__, *_SYSTEM_FOLDERS
         self._readable = [os.path.abspath(folder) for folder in folders]
         self._importable = [os.path.abspath(entry) for entry in sys.path]
 

@@ -156,8 +156,9 @@ def _missing_module(error: BaseException | None) -> str | None:
     """Return the top-level module whose absence caused an error, if one did."""
     while error and not isinstance(error, ModuleNotFoundError):
         error = error.__cause__
+    name = error.name if isinstance(error, ModuleNotFoundError) else None
     # A name with a dot is one of the bundle's own, or a part of a library that is installed.
-    return error.name if error and error.name and "." not in error.name else None
+    return name if name and "." not in name else None
 
 
 def _build_policy(

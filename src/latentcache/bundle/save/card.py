@@ -8,9 +8,9 @@ from latentcache.bundle.contract import Contract
 def make_card(contract: Contract) -> Json:
     """Return the summary in `card.yaml`, which people and a robot's launcher read."""
     windows, keys = contract.input_fields("window"), contract.keys
-    visual = [field for field in windows if keys[field.keys[0]].kind == "frames"]
+    visual = [field for field in windows if any(keys[k].encoder for k in field.keys)]
     offsets = (visual or windows)[0].offsets if windows else [0]
-    cameras = [contract.root_key(key) for field in visual for key in field.keys]
+    cameras = [contract.root_key(k) for field in visual for k in field.keys if keys[k].encoder]
     columns = (key for key in contract.offsets("window") if keys[key].kind == "column")
     # The card has room for one image size and one kind of feature: those of the first camera.
     encoder = contract.encoders[str(cameras[0].encoder)] if cameras else {}
