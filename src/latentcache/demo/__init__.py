@@ -100,7 +100,14 @@ def run_demo(
         source = shutil.copyfile(head.__file__, folder / "reach_head.py")
     build = f"{source}:Head"
     save_bundle(
-        bundle, policy, samples=samples, inputs=["view"], target="action", build=build, args=args
+        bundle,
+        policy,
+        samples=samples,
+        inputs=["view"],
+        target="action",
+        build=build,
+        args=args,
+        action_hz=10,  # The simulator has no clock, so this is only a typical rate.
     )
 
     say(f"6/6 Driving {trials} new trials from pixels, through the loaded bundle")
