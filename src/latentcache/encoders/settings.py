@@ -7,7 +7,7 @@ The keyword of `lc.encode`, the command's flag and the recipe's entry all follow
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from numbers import Real
+from numbers import Integral, Real
 from typing import Annotated, Any, Literal, get_args
 
 from latentcache._util.kinds import Kind, Reads
@@ -55,6 +55,9 @@ class RecipeOptions:
     """Which features to keep. A vision backbone takes a grid such as `4x4` (the default), `cls`,
     `mean` or `patches`. A text model takes `tokens` (the default), `cls` or `mean`. A
     vision-language model takes `last` (the default) or `mean`."""
+    layer: Annotated[int | None, ENCODER] = None
+    """Take the features that this layer of a pretrained model returns, such as `9`. The first
+    layer is 1, and `-2` is the last but one. The default is the model's final output."""
     precision: Annotated[Precision, ENCODER] = "float32"
     """The type that the model computes in. The default is float32."""
     dtype: Annotated[Precision | None, ENCODER] = None
@@ -112,6 +115,13 @@ class Settings(RecipeOptions):
         if self.rotate not in (None, 90, 180, 270):
             raise UsageError(f"rotate cannot be {self.rotate!r}. Give 90, 180 or 270.")
         object.__setattr__(self, "rotate", self.rotate and int(self.rotate))
+        if self.layer is not None:
+            if not isinstance(self.layer, Integral) or not self.layer:
+                raise UsageError(
+                    f"layer cannot be {self.layer!r}. Count from 1 for the first layer, or from -1 "
+                    "for the last."
+                )
+            object.__setattr__(self, "layer", int(self.layer))
         require_choice("precision", self.precision, get_args(Precision))
         require_choice("dtype", self.dtype or "float16", get_args(Precision))
         require_choice("text_padding", self.text_padding or "zero", get_args(Padding))
