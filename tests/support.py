@@ -97,10 +97,14 @@ def edit_parquet(file, change):
 
 
 def largest_shard(cache):
-    return max(cache.glob("shards/*/*"), key=lambda shard: shard.stat().st_size)
+    """Return the largest shard, made writable so that a test can damage it."""
+    shard = max(cache.glob("shards/*/*"), key=lambda shard: shard.stat().st_size)
+    shard.chmod(0o644)
+    return shard
 
 
 def flip_byte(file, offset):
+    file.chmod(0o644)
     content = bytearray(file.read_bytes())
     content[offset] ^= 0x01
     file.write_bytes(content)

@@ -249,6 +249,7 @@ def test_any_edit_to_a_set_file_is_read_or_explained(tmp_path, edit):
 def test_any_edit_to_a_manifest_opens_or_is_called_damage(source, cache):
     encode(source, cache, episodes=0)
     [file] = cache.glob("versions/*.json")
+    file.chmod(0o644)
     original, rows = json.loads(file.read_text()), lc.open(cache).read("blocks/top", 0)
 
     @settings(max_examples=200)

@@ -185,6 +185,7 @@ def test_reencoding_finds_what_the_canary_cannot(dataset, cache):
 @pytest.mark.parametrize("file", ["latentcache.json", "versions/00000001.json"])
 def test_a_newer_format_is_refused_untouched(file, dataset, cache):
     encode(dataset, cache)
+    (cache / file).unlink()
     (cache / file).write_text(json.dumps({"format": 2}))
     before = tree(cache)
 
@@ -241,6 +242,7 @@ def test_a_collection_while_the_model_loads_loses_no_publish(dataset, cache):
 def test_a_damaged_old_version_can_be_collected(dataset, cache):
     encode(dataset, cache, episodes=0)
     encode(dataset, cache)
+    (cache / "versions/00000001.json").unlink()
     (cache / "versions/00000001.json").write_text("{")
 
     assert lc.gc(cache, keep=0).versions == [1]
