@@ -12,6 +12,8 @@ from latentcache.errors import SourceError
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
+SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "eval", "test", "testing"}
+"""The names of the folders or groups that hold a dataset's splits."""
 NAMED_AS_DEPTH = "it is named as a depth map; if it is RGB, put `rgb` in its name"
 """The reason in `Source.left_out` for a camera that `is_depth` rejects."""
 
