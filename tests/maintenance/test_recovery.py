@@ -168,3 +168,15 @@ def test_a_repair_gives_a_spare_to_a_cache_that_has_none(publish, cache):
     shutil.rmtree(cache / "spares")
 
     assert repair(cache).ok and tree(cache) == before
+
+
+def test_a_rerun_clears_a_partition_that_finished_after_the_publish(source, cache, tmp_path):
+    builders.write_hdf5(source, MADE, ("top",))
+    encode(source, cache, shard="0/2")
+    late = shutil.copytree(cache, tmp_path / "late")
+    assert encode(source, cache, shard="1/2").published
+    shutil.copytree(late / "parts", cache / "parts", dirs_exist_ok=True)
+    shutil.copy(*late.glob("notes/shard-*"), cache / "notes")
+    assert "wait for the others" in lc.status(cache).problems[0]
+
+    assert encode(source, cache).encoded == 0 and lc.status(cache).ok

@@ -339,7 +339,9 @@ class Build:
     def _cached_result(self) -> BuildResult | None:
         """Return this command's last result, if source, cache and encoder are all unchanged."""
         folder = self.folder
-        base = None if self.options.dry_run or jobs.unfinished(folder.path) else folder.latest()
+        # Only a round clears away what an interrupted job or a late partition has left.
+        has_leftovers = jobs.unfinished(folder.path) or folder.partition_notes()
+        base = None if self.options.dry_run or has_leftovers else folder.latest()
         state = base and current_state(folder, base, self.location.path)
         cached = base and state and saved_results(folder, base, state).get(self._id)
         if not (base and cached):
