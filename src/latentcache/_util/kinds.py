@@ -21,6 +21,13 @@ class Reads(TypedDict, total=False):
     """The number of source frames from one frame of a clip to the next."""
     window: int
     """The number of frames in each clip, if segments are divided into clips of one length."""
+    clip_step: int
+    """The number of source frames from one clip's start to the next, if the user has chosen it."""
+    tile: list[str]
+    """The cameras whose frames are joined side by side, from left to right."""
+    padded: bool
+    """Whether clips are a trainer's samples, of which every frame has one. They ignore segments,
+    repeat an episode's last frame to fill their window, and may tile cameras of any heights."""
     step: int
     """The number of frames behind each latent after the first, for a causal video encoder."""
     prompt: str

@@ -24,6 +24,9 @@ SOURCE_DEFAULTS: Json = {
     "dimensions": {},
 }
 """The optional entries of `Manifest.source`, each with the value that applies if it is absent."""
+_QUALIFIERS = {"tile": "tiled ", "clip_step": "stepped "}
+"""The word that a manifest's file puts before a stream's kind, for each of these `reads`.
+latentcache 0.1 ignores those entries and would misread the stream, but refuses an unknown kind."""
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 
 
@@ -52,7 +55,7 @@ class Stream:
     encoder: str | None
     """The encoder's name, or None for a column."""
     input: str
-    """The name of the camera or column in the source."""
+    """The name of the camera or column in the source, or "tile" for several joined cameras."""
     reads: Reads = field(default_factory=Reads)
     """How the encoder reads an episode, such as how clips are cut or which labels it sees."""
     parent: Parent | None = None
@@ -74,8 +77,13 @@ class Stream:
 
     @property
     def camera(self) -> str | None:
-        """The camera that the rows were made from, or None for a column or for texts."""
+        """The camera or tile that the rows were made from, or None for a column or for texts."""
         return self.input if self.encoder and self.kind != "texts" else None
+
+    @property
+    def cameras(self) -> list[str]:
+        """The source's cameras that the rows were made from. Only a tile has more than one."""
+        return self.reads.get("tile", [self.input]) if self.camera else []
 
     @property
     def ancestors(self) -> dict[str, str]:
@@ -129,7 +137,10 @@ class Manifest:
         return self.source.get(name, SOURCE_DEFAULTS[name])
 
     def to_json(self) -> bytes:
-        return add_checksum(json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode())
+        data: Json = {"format": FORMAT, **asdict(self)}
+        for stream in data["streams"].values():
+            stream["kind"] = _qualifiers(stream["reads"]) + stream["kind"]
+        return add_checksum(json.dumps(data, indent=1).encode())
 
     @classmethod
     def parse(cls, content: bytes) -> "Manifest":
@@ -184,13 +195,17 @@ class Manifest:
             yield from ((stream.lineage, shard.digest) for shard in stream.shards)
 
 
+def _qualifiers(reads: Json) -> str:
+    return "".join(word for name, word in _QUALIFIERS.items() if name in reads)
+
+
 def _parse_stream(entry: Json) -> Stream:
-    size = entry["frame_size"]
+    size, reads = entry["frame_size"], dict(entry.get("reads", {}))
     return Stream(
-        kind=entry["kind"],
+        kind=entry["kind"].removeprefix(_qualifiers(reads)),
         encoder=entry["encoder"],
         input=entry["input"],
-        reads=cast(Reads, dict(entry.get("reads", {}))),
+        reads=cast(Reads, reads),
         parent=entry.get("parent"),
         lineage=entry["lineage"],
         tensors={
