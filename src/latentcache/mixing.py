@@ -137,8 +137,7 @@ def _canary_tolerance(stored: StoredKey) -> float:
     entry = stored.snapshot.manifest.encoders[stored.stream.encoder or ""]
     precision = entry.hint.get("precision", {}).get(stored.stream.kind, "float32")
     # In a recipe of latentcache 0.1, only `runtime` shows that the model has half precision.
-    is_half = precision != "float32" or "runtime" in entry.recipe
-    return compare.HALF_PRECISION_CANARY_TOLERANCE if is_half else compare.CANARY_TOLERANCE
+    return compare.canary_tolerance("bfloat16" if "runtime" in entry.recipe else precision)
 
 
 def _description(stored: StoredKey) -> Json:

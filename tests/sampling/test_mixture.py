@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import builders
 import latentcache as lc
-from support import blocks, encode, flip_byte, gather, largest_shard
+from support import DATA, blocks, encode, flip_byte, gather, largest_shard
 
 LENGTHS = {"a": (20, 9, 31), "b": (14,), "c": (8, 25)}
 PLAIN = {"z": lc.Window("latents"), "goal": lc.Goal("latents", max_steps=3)}
@@ -90,6 +91,48 @@ def test_each_sample_has_the_values_that_its_own_dataset_gives(caches, is_alike,
     assert_equal({name: values[order] for name, values in shuffled.items()}, expected)
     assert_equal(gather(mixed, shuffle=False, **options), expected)
     assert ids(shuffled) != ids(expected)
+
+
+@pytest.mark.parametrize(
+    ("folder", "fields"),
+    [
+        (
+            "episodes",
+            {
+                "bfloat16": lc.Window("dinov3/top"),
+                "variant": lc.Window("resnet/top"),
+                "posterior": lc.Window("vae/top", draw=True),
+                "text": lc.Text("t5/task", tokens=5, dropout=0.5),
+            },
+        ),
+        (
+            "episodes",
+            {"video": lc.Clip("wan/top"), "a": lc.Clip("action"), "s": lc.Window("action")},
+        ),
+        (
+            "samples",
+            {
+                "z": lc.Window("vlm/images"),
+                "y": lc.Label("goal", ["lift it it", "lift", "lift it"]),
+            },
+        ),
+    ],
+    ids=["draws", "clips", "labels"],
+)
+def test_a_cache_that_is_filtered_in_two_and_mixed_again_gives_its_own_batches(
+    tmp_path, folder, fields
+):
+    cache = lc.open(shutil.copytree(DATA / "release-1/caches" / folder, tmp_path / "cache"))
+    first = cache.episodes[0]
+    parts = {
+        "first": cache.samples(fields, where=lambda episode: episode == first),
+        "rest": cache.samples(fields, where=lambda episode: episode != first),
+    }
+
+    served = gather(lc.mix(parts), 3, shuffle=False)
+
+    expected = gather(cache.samples(fields), shuffle=False)
+    assert_equal(served, expected | {"dataset": expected["episode"] != first})
 
 
 @pytest.mark.parametrize("mix", [None, {"uniform": 0.5, "random": 0.5}])
