@@ -123,13 +123,15 @@ def test_a_check_that_fails_does_not_stop_training(dataset, cache, monkeypatch, 
     assert warning(cache) == ""
 
 
-def test_an_untouched_source_is_not_opened(filled, dataset, monkeypatch):
+def test_an_untouched_source_is_not_opened(filled, dataset, factory, monkeypatch):
     opened = []
     monkeypatch.setattr(quick_diff, "reopen", lambda *args: opened.append(args))
 
     assert (warning(filled), opened) == ("", [])
     video_file(dataset, 1).touch()
-    assert lc.status(filled).ok  # This records the new timestamps.
+    assert (
+        encode(dataset, filled, factory, size=16).encoded == 0
+    )  # This records the new timestamps.
     assert (warning(filled), opened) == ("", [])
 
 

@@ -67,14 +67,14 @@ def test_a_repaired_episode_is_noticed(dataset, cache, monkeypatch, fault, recor
     with pytest.warns(lc.LatentCacheWarning, match="Skipping"):
         encode(dataset, cache, skip_bad=True)
     video_file(dataset, 0).touch()
-    assert lc.status(cache).ok
+    assert lc.status(cache).commands == []
 
     builders.write_video(video, episode(9, 6).frames)
     encode(dataset, cache, episodes=[0])  # A job that does not try it must not hide the repair.
 
-    assert lc.status(cache).problems == [
-        "The source can now give episode 2, which --skip-bad left out."
-    ]
+    status = lc.status(cache)
+    assert "The source can now give episode 2, which --skip-bad left out." in status.notes
+    assert status.ok and status.commands
     assert encode(dataset, cache).encoded == 1
     assert lc.status(cache).ok
 
@@ -91,8 +91,9 @@ def test_a_label_files_images_are_watched_without_a_scan(tmp_path, cache, monkey
     (tmp_path / "found.png").rename(tmp_path / "images/4.png")
     shutil.copy(tmp_path / "images/1.png", tmp_path / "images/0.png")
 
-    changed, repaired = lc.status(cache).problems
-    assert "differs in sample 0" in changed and "can now give sample 3" in repaired
+    status = lc.status(cache)
+    assert "differs in sample 0" in status.problems[0]
+    assert "can now give sample 3" in status.notes[-1]
 
 
 def test_an_edited_helper_of_the_encoder_is_named(dataset, cache, factory, tmp_path):

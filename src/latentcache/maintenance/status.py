@@ -1,11 +1,11 @@
 """`status` lists what a cache holds, and checks that it is complete and current.
 
-Nothing here loads a model or imports torch.
+Nothing here loads a model, imports torch or writes a file.
 """
 
 import logging
 import os
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,7 +24,7 @@ from latentcache.scan import encoder_files, freshness
 from latentcache.scan.diff import diff_source
 from latentcache.scan.freshness import SourceChanges
 from latentcache.scan.location import reopen, source_path
-from latentcache.scan.source_state import SourceState, source_unchanged
+from latentcache.scan.source_state import source_unchanged
 from latentcache.store import jobs
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest
@@ -137,11 +137,12 @@ def status(
         replaced = [n for n in names if _check_encoder(result, snapshot, n, encoder)]
         changes = SourceChanges()
         if not is_unchanged:
-            changes = _check_source(snapshot, path, is_recorded=source is None, progress=progress)
+            changes = _check_source(snapshot, path, progress=progress)
         departed = freshness.describe_departed(snapshot, np.arange(len(snapshot.uids)))
         result.problems += [*changes.problems, *departed]
         result.unchecked += changes.unchecked
-        stale = list(manifest.encoders) if changes.needs_encoding else partial
+        result.notes += changes.repaired
+        stale = list(manifest.encoders) if changes.needs_encoding or changes.repaired else partial
         if stale or replaced or departed or changes.stale or changes.gained:
             result.commands = update_commands(
                 snapshot,
@@ -260,9 +261,6 @@ def _check_encoder(
     if changes := encoder_files.encoder_changes(spec, entry.recipe, digests):
         result.problems.append(freshness.describe_stale_encoder(name, changes))
         return True
-    if given is None:
-        with suppress(OSError):  # The cache may be read-only.
-            encoder_files.record_encoder_files(folder, name, spec, entry.recipe, digests.used)
     what = "code" if spec.checkpoint else "code and weights"
     trust_flag = "" if spec.checkpoint else " --trust-code"
     result.unchecked.append(
@@ -271,18 +269,13 @@ def _check_encoder(
     return False
 
 
-def _check_source(
-    snapshot: Snapshot, path: Path, *, is_recorded: bool, progress: bool
-) -> SourceChanges:
-    """Find out how the dataset at `path` differs from what was encoded.
-
-    If it does not, and `path` is the one that the cache records, this is saved for the next check.
-    """
+def _check_source(snapshot: Snapshot, path: Path, *, progress: bool) -> SourceChanges:
+    """Find out how the dataset at `path` differs from what was encoded."""
     folder, manifest = snapshot.folder, snapshot.manifest
     if not path.exists():
         return SourceChanges(unchecked=[f"The source: it is not at {path}. Give --source."])
     _log.info("The files of %s may have changed, so its episodes are scanned", path)
-    state, digests = SourceState.take(path), DigestCache(folder.read_note("digests"))
+    digests = DigestCache(folder.read_note("digests"))
     try:
         opened = reopen(manifest, path)
         with closing(opened.source) as source:
@@ -295,9 +288,6 @@ def _check_source(
         return SourceChanges(faults=[f"The source cannot be read. {error}"])
     if repaired:
         which = text.episode_list(repaired, manifest.unit)
-        changes.gained.append(f"The source can now give {which}, which --skip-bad left out.")
+        changes.repaired.append(f"The source can now give {which}, which --skip-bad left out.")
         changes.episodes |= repaired
-    if state and is_recorded and not changes.problems:
-        with suppress(OSError):  # The cache may be read-only.
-            state.after_scan(diff.scanner, clean=not changes.unchecked).save(folder, manifest)
     return changes

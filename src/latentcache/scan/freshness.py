@@ -44,6 +44,8 @@ class SourceChanges:
     """The source's numbers of all episodes that the cache should hold."""
     is_partial: bool = False
     """Whether some episodes whose files were touched have not been read."""
+    repaired: list[str] = field(default_factory=list)
+    """What `--skip-bad` left out, and could be encoded now."""
 
     @property
     def problems(self) -> list[str]:

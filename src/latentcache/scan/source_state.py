@@ -1,7 +1,7 @@
 """Records the state of a source's files, so that an untouched source need not be scanned again.
 
-A job saves the state from before its scan as a note of the cache, and so does a `status` that finds
-nothing stale. For as long as the files are in that state, the results of that scan hold.
+A job saves the state from before its scan as a note of the cache. For as long as the files are in
+that state, the results of that scan hold.
 """
 
 import itertools
