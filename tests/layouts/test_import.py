@@ -26,7 +26,7 @@ def test_its_statistics_serve_the_unsplit_cache_only(flat_cache):
 
     assert (cache.stats("action").mean.tolist(), cache.stats("action").std.tolist()) == (
         [10, 7],
-        [2, 1e-6],
+        [2, 1],  # The second dimension has no spread, and is not magnified.
     )
     assert cache.split(val=[1])[1].stats("action").mean.tolist() == [1, 7]
 

@@ -201,7 +201,7 @@ def test_a_damaged_shard_is_named(study, rng, tmp_path):
     shard.chmod(0o644)
     shard.write_bytes(shard.read_bytes().replace(row, b"\xff" * len(row)))
 
-    with pytest.raises(lc.CacheError, match=r"holds NaN.*verify --repair"):
+    with pytest.raises(lc.CacheError, match=r"fails its checksum.*verify --repair"):
         lc.report(tmp_path / "imported", tmp_path / "r.html")
 
 

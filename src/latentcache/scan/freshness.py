@@ -118,7 +118,9 @@ def describe_changes(diff: SourceDiff, stats: Mapping[str, Json]) -> SourceChang
 def _outdates(diff: SourceDiff, number: int, problem: Problem) -> bool:
     """Return whether a problem shows that an input has changed, of which the cache has rows."""
     uid = diff.matches.cached[number].uid
-    names = (name for name, stream in diff.streams.items() if stream.camera == problem.camera)
+    names = (
+        n for n, stream in diff.streams.items() if problem.camera in (stream.cameras or [None])
+    )
     return not problem.inconclusive and any(uid in diff.inputs[name] for name in names)
 
 
@@ -134,7 +136,7 @@ def repaired_episodes(diff: SourceDiff) -> set[int]:
 def _is_repaired(diff: SourceDiff, episode: Episode, skip: Json) -> bool:
     """Return whether a skipped episode can be read, and is not what failed when it was encoded."""
     streams = (stream for stream in diff.streams.values() if stream.encoder == skip["encoder"])
-    cameras = {stream.camera for stream in streams if stream.camera}
+    cameras = {camera for stream in streams for camera in stream.cameras}
     found = diff.scanner.scans[episode.number].digests(cameras)
     if None in found.values():
         return False
