@@ -99,7 +99,8 @@ def _run(batcher: Batcher, inputs: TaskInputs, tasks: list[Task], to: Destinatio
             for items in read_items(inputs, task, batcher.encoder):
                 yield InputChunk(task, items)
         except SourceError as error:
-            inputs.scanner.require_unchanged(task.episode, task.stream.input)
+            for camera in task.stream.cameras:
+                inputs.scanner.require_unchanged(task.episode, camera)
             yield task, Problem(task.stream.input, str(error))
 
     def write(pending: PendingBatch) -> int:
