@@ -126,8 +126,10 @@ def test_aloha_takes_a_text_a_rate_and_the_other_channel_order(tmp_path, cache):
     source = write_aloha(tmp_path / "aloha", episodes(3, 3), compress=True, first=9)
     options = {"task": "fold the towel", "fps": 30, "bgr": False}
 
-    encode(source, cache)
+    with pytest.warns(lc.LatentCacheWarning, match="swapped back.*--source-arg bgr=false"):
+        encode(source, cache)
     assert (lc.open(cache).fps, lc.open(cache).episodes) == (50, [9, 10])
+    assert encode(source, cache, source_args={"bgr": True}).encoded == 0
     assert encode(source, cache, source_args=options).encoded == 2
 
     opened = lc.open(cache)
@@ -172,7 +174,7 @@ def test_a_damaged_first_jpeg_and_a_stray_file_are_named_as_such(tmp_path, cache
     h5py.File(demos / "stats.hdf5", "w").close()
 
     with pytest.raises(lc.SourceError, match="episode 1: .*frame 0 is not an image"):
-        encode(aloha, cache)
+        encode(aloha, cache, source_args={"bgr": True})
     with pytest.raises(lc.SourceError, match="stats.hdf5 has no `data` group"):
         encode(demos, cache)
 
@@ -184,6 +186,6 @@ def test_a_broken_aloha_file_spoils_only_its_episode(tmp_path, cache):
     (first := source / "episode_0.hdf5").write_bytes(first.read_bytes()[:2000])
 
     with pytest.warns(lc.LatentCacheWarning, match="(?s)0: .*truncated.*2: .*3 frames for 4 rows"):
-        encode(source, cache, skip_bad=True)
+        encode(source, cache, skip_bad=True, source_args={"bgr": True})
 
     assert stamps(cache, "blocks/cam_high") == {n: made[n].stamps for n in (1, 3)}

@@ -84,6 +84,7 @@ def test_matches_the_upstream_reader(name, cache):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.filterwarnings("ignore:These files look like ALOHA")
 def test_every_row_gets_its_own_frame(writer, tmp_path, cache):
     made = episodes(5, 1, 12, 9, size=(64, 64))
 
@@ -328,7 +329,7 @@ def test_what_is_no_dataset_is_explained(tmp_path, cache):
     cases = {
         "absent": "no dataset at",
         "empty": "no format that latentcache reads",
-        "other.h5": "needs `ep_len`",
+        "other.h5": r"(?s)no frames to encode.*demo: its shape is \[1\]",
         "cut.h5": "Cannot read",
         "bare": "no frames to encode",
     }

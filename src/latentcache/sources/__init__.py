@@ -12,19 +12,18 @@ to add a format of your own:
    is part of latentcache, add one line to `_BUILT_IN` in this file instead.
 """
 
-import inspect
 import logging
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from latentcache._util import text
-from latentcache._util.plugins import load_plugin, plugins
+from latentcache._util.plugins import plugins
 from latentcache._util.types import to_builtin
 from latentcache.errors import SourceError, UsageError
-from latentcache.sources import base
 from latentcache.sources.base import Episode, EpisodeData, FramesInfo, Location, Source
 from latentcache.sources.common import check_fps
+from latentcache.sources.detection import detect_format
 
 __all__ = [
     "Episode",
@@ -59,19 +58,21 @@ _BUILT_IN = {
 """The `detect` function of each format, in the order in which they are tried. "swm" stands for
 stable-worldmodel."""
 _LAST_RESORT = {
+    "groups": "latentcache.sources.groups.files:detect",
     "folder": "latentcache.sources.folders.source:detect",
     "export": "latentcache.sources.hdf5.formats:detect_export",
 }
-"""The formats that are tried last, even after the plugins. "folder" would accept the videos and
-images of any other format, and an exported HDF5 file may be inside the dataset that it came from.
-"""
+"""The formats that are tried last, even after the plugins. "groups" and "folder" would accept the
+arrays, videos and images of any other format, and an exported HDF5 file may be inside the dataset
+that it came from."""
 
 
 def open_source(path: Path, args: Mapping[str, Any] | None = None) -> Source:
     """Detect the format of a dataset, and open it.
 
     The built-in formats are tried first, and then those of installed plugins. If none of them
-    recognises the path, it is read as a plain folder of videos or images.
+    recognises the path, it is read as episodes in HDF5 or `.npz` files of any layout, or else as a
+    plain folder of videos or images. The source's `doubts` name any data files that it passes over.
 
     Args:
         path: The dataset's folder or file on this machine, as a `pathlib.Path`.
@@ -100,23 +101,18 @@ def open_source(path: Path, args: Mapping[str, Any] | None = None) -> Source:
         raise SourceError(f"There is no dataset at {path}. Check the path.")
     given = to_builtin(args or {})
     fps = check_fps(given.get("fps"))
-    formats = plugins("latentcache.sources", _BUILT_IN)
-    with base.explain_read_errors(path):
-        for entry_point in (*formats.values(), *plugins(None, _LAST_RESORT).values()):
-            if (detect := load_plugin(entry_point)) is None:
-                continue
-            options = list(inspect.signature(detect).parameters)[1:]
-            source: Source | None = detect(path, **{k: given[k] for k in options if k in given})
-            if source is None:
-                continue
-            if unknown := given.keys() - {*options, "fps"}:
-                source.close()
-                raise UsageError(_describe_unknown_options(source, unknown, {*options, "fps"}))
-            if fps and "fps" not in options:
-                source.fps = fps
-            _log.info("Opened %s in the format %s", path, source.format)
-            return source
-        raise SourceError(_describe_unknown_format(path))
+    formats = (
+        *plugins("latentcache.sources", _BUILT_IN).values(),
+        *plugins(None, _LAST_RESORT).values(),
+    )
+    source, options = detect_format(path, formats, given)
+    if unknown := given.keys() - {*options, "fps"}:
+        source.close()
+        raise UsageError(_describe_unknown_options(source, unknown, {*options, "fps"}))
+    if fps and "fps" not in options:
+        source.fps = fps
+    _log.info("Opened %s in the format %s", path, source.format)
+    return source
 
 
 def _describe_unknown_options(source: Source, unknown: set[str], options: Collection[str]) -> str:
@@ -126,24 +122,3 @@ def _describe_unknown_options(source: Source, unknown: set[str], options: Collec
     )
     flags = [f"--{name}" for name in unknown & {"flip", "rotate"}]
     return f"{message} To turn frames, give encode {text.listing(flags)}." if flags else message
-
-
-def _describe_unknown_format(path: Path) -> str:
-    from latentcache.sources.hdf5.reader import hdf5_files, root_names
-
-    if files := hdf5_files(path):
-        return (
-            f"{files[0]} is in no layout that latentcache reads: it needs `ep_len` and `ep_offset` "
-            "(stable-worldmodel), `data/` (robomimic) or `observations/` (ALOHA) at its root, and "
-            f"has {text.listing(root_names(files)[:10])}. Convert it, or name another dataset."
-        )
-    if any(next(path.glob(f"{folders}*.tfrecord*"), None) for folders in ("", "*/", "*/*/")):
-        return (
-            f"{path} holds TFRecord files. For an RLDS dataset, name the folder that also has its "
-            "dataset_info.json and features.json, and fetch those two if they are missing."
-        )
-    return (
-        f"{path} is in no format that latentcache reads. Name a LeRobot or RLDS dataset, a folder "
-        "of HDF5 files, videos or numbered images, a .zarr, .zarr.zip, .lance or frames.npy, a "
-        ".json or .jsonl file of labels, or hf://OWNER/NAME."
-    )

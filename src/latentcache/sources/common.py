@@ -1,13 +1,15 @@
 """Small steps that several of the built-in formats share."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from latentcache._util.types import Array
 from latentcache.errors import SourceError, UsageError
-from latentcache.sources.base import Episode, Unverifiable, explain_read_errors
+from latentcache.sources.base import Episode, Source, Unverifiable, explain_read_errors
+from latentcache.sources.io import lfs
 
 _MAX_SAMPLED_EPISODES = 32
 
@@ -30,6 +32,14 @@ def sample_episodes(episodes: Sequence[Episode]) -> Sequence[Episode]:
     """Return a few evenly spaced episodes from which to learn the cameras and columns."""
     non_empty = [episode for episode in episodes if episode.length]
     return non_empty[:: 1 + len(non_empty) // _MAX_SAMPLED_EPISODES]
+
+
+def first_columns(source: Source) -> Mapping[str, Array]:
+    """Return the columns of an early episode that can be read, or none if there is no such."""
+    for episode in sample_episodes(source.episodes):
+        with suppress(SourceError), explain_read_errors():
+            return source.rows(episode).columns
+    return {}
 
 
 def is_image(shape: Sequence[int]) -> bool:
@@ -59,4 +69,4 @@ def collect_faults(file: Path) -> Iterator[list[str]]:
         # The file may be intact. Calling its episode bad would drop latents that are still right.
         raise SourceError(f"In {file}, {error}. Make it readable, or move it away.") from error
     except SourceError as error:
-        faults.append(str(error))
+        faults.append(str(lfs.explain_pointers(error, [file])))

@@ -16,6 +16,8 @@ SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "eval", "test"
 """The names of the folders or groups that hold a dataset's splits."""
 NAMED_AS_DEPTH = "it is named as a depth map; if it is RGB, put `rgb` in its name"
 """The reason in `Source.left_out` for a camera that `is_depth` rejects."""
+_MASK_WORDS = {"mask", "masks", "seg", "segm", "segmentation", "segmentations", "semantic"}
+_MASK_WORDS |= {"instance", "label", "labels", "id", "ids", "map", "occupancy", "confidence"}
 
 
 def is_video(file: str) -> bool:
@@ -24,6 +26,14 @@ def is_video(file: str) -> bool:
 
 def is_video_or_image(file: str) -> bool:
     return file.lower().endswith(VIDEO_SUFFIXES + IMAGE_SUFFIXES)
+
+
+def is_hdf5(file: str) -> bool:
+    return file.lower().endswith((".h5", ".hdf5"))
+
+
+def is_npz(file: str) -> bool:
+    return file.lower().endswith(".npz")
 
 
 def is_label_file(file: str) -> bool:
@@ -43,6 +53,11 @@ def is_depth(name: str) -> bool:
     found = words(name)
     says_depth = any(word.endswith(("depth", "depths", "depthmap", "disparity")) for word in found)
     return says_depth and not found & {"rgb", "color", "colour"}
+
+
+def is_mask(name: str) -> bool:
+    """Return whether a name is that of a mask or a map, whose values are classes and no colours."""
+    return bool(words(name) & _MASK_WORDS)
 
 
 def resolve_camera(name: str, cameras: Collection[str]) -> str:

@@ -6,9 +6,7 @@ one more `.npy` file for each column.
 
 import math
 import re
-import zipfile
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
@@ -17,8 +15,10 @@ from latentcache._util.export_records import exported_files
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources.base import Source, explain_read_errors
-from latentcache.sources.io.array_source import ArraySource
-from latentcache.sources.io.arrays import LazyArray, LazyArrays, RawFrames
+from latentcache.sources.io import lfs
+from latentcache.sources.io.array_source import ArraySource, camera_arrays
+from latentcache.sources.io.arrays import LazyArray, LazyArrays
+from latentcache.sources.io.npz import open_npz, read_header
 
 
 def detect(path: Path) -> Source | None:
@@ -28,7 +28,7 @@ def detect(path: Path) -> Source | None:
     if not frames_file.is_file():
         return None
     shape = npy_shape(frames_file)
-    if len(shape) != 5 or not RawFrames.fits(open_npy(frames_file, by_episode=True)):
+    if len(shape) != 5 or not camera_arrays({"frames": open_npy(frames_file, by_episode=True)}):
         raise SourceError(
             f"{frames_file} has shape {list(shape)}. Store it as [episodes, frames, height, "
             "width, 3], in uint8."
@@ -60,7 +60,8 @@ def open_npy_folder(folder: Path, episodes: int, length: int) -> tuple[LazyArray
         try:
             shape = npy_shape(file)
         except SourceError:
-            left_out[file.stem] = "it is truncated, or holds pickled objects"
+            damage = "it is truncated, or holds pickled objects"
+            left_out[file.stem] = lfs.POINTER_CAUSE if lfs.is_pointer(file) else damage
             continue
         if shape[:2] in ((episodes, length), (episodes, length - 1)) and shape[1]:
             arrays[file.stem] = open_npy(file, by_episode=True)
@@ -101,22 +102,13 @@ def open_npy(file: Path, *, by_episode: bool) -> LazyArray:
 
 
 def read_npz(file: Path) -> LazyArrays:
-    """Read the arrays of an `.npz` file into memory, except scalars and pickled objects.
-
-    An array that was saved without a name is named after the file.
-    """
-    arrays = {}
-    with explain_read_errors(file), zipfile.ZipFile(file) as archive:
-        limits.require_bytes(sum(e.file_size for e in archive.infolist()), limits.READ_BYTES)
-        for member in archive.namelist():
-            with archive.open(member) as opened:
-                shape, is_fortran, dtype = _read_header(opened)
-                if shape and not dtype.hasobject:
-                    values = np.frombuffer(opened.read(), dtype)
-                    values = values.reshape(shape, order="F" if is_fortran else "C")
-                    name = file.stem if member == "arr_0.npy" else member.removesuffix(".npy")
-                    arrays[name] = LazyArray.in_memory(values, file)
-    return arrays
+    """Read the arrays of an `.npz` file into memory, by the names that `open_npz` gives them."""
+    with explain_read_errors(file), open_npz(file) as arrays:
+        limits.require_bytes(sum(a.rows * a.row_bytes for a in arrays.values()), limits.READ_BYTES)
+        return {
+            name: array if array.fault else LazyArray.in_memory(array.fetch(0, array.rows), file)
+            for name, array in arrays.items()
+        }
 
 
 def npy_shape(file: Path) -> tuple[int, ...]:
@@ -126,7 +118,7 @@ def npy_shape(file: Path) -> tuple[int, ...]:
 def is_pickled(file: Path) -> bool:
     """Return whether a `.npy` file holds Python objects, which would have to be unpickled."""
     with file.open("rb") as opened:
-        return _read_header(opened)[2].hasobject
+        return read_header(opened)[2].hasobject
 
 
 def _is_posterior(file: Path) -> bool:
@@ -146,10 +138,3 @@ def _memory_map(file: Path) -> "np.memmap[tuple[int, ...], np.dtype[np.generic]]
             f"Cannot read {file} ({error}). It must be a whole .npy file of numbers: "
             "copy or save it again."
         ) from error
-
-
-def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
-    """Return an array's shape, whether it is in Fortran order, and its type."""
-    if np.lib.format.read_magic(file) == (1, 0):
-        return np.lib.format.read_array_header_1_0(file)
-    return np.lib.format.read_array_header_2_0(file)

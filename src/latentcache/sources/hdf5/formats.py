@@ -1,7 +1,7 @@
-"""Detect and open the three HDF5 formats: stable-worldmodel's, robomimic's and ALOHA's."""
+"""Open the HDF5 formats with rules of their own: stable-worldmodel, robomimic, ALOHA."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +11,38 @@ from latentcache.errors import SourceError, require_flag
 from latentcache.sources import names
 from latentcache.sources.base import Source, SourceTraits, explain_read_errors
 from latentcache.sources.common import check_task, collect_faults
+from latentcache.sources.groups.source import EpisodeGroup, GroupSource
 from latentcache.sources.hdf5 import reader
-from latentcache.sources.hdf5.reader import EpisodeGroup, GroupSource, hdf5_files, open_file
-from latentcache.sources.io.array_source import ArraySource, as_text
+from latentcache.sources.hdf5.reader import hdf5_files, open_file
+from latentcache.sources.io.array_source import ArraySource, Swapped, as_text, camera_arrays
+from latentcache.sources.io.arrays import EncodedFrames
 from latentcache.sources.io.json_files import parse_json, parsing
 
 _LIBERO_NOTE = (
     "LIBERO records a row's frame after its action, so the action to predict from frame t is in "
     "row t + 1. Its own trainers pair row t with row t."
 )
-_ALOHA_NOTES = (
-    "Its files state no rate, and ALOHA records at 50 fps. --source-arg fps=N gives another.",
-    "ALOHA's recorder swaps red and blue in its JPEGs, so they are swapped back. If yours did "
-    "not, give --source-arg bgr=false. Raw frames are taken as they are.",
+_ALOHA_RATE_NOTE = (
+    "Its files state no rate, and ALOHA records at 50 fps. --source-arg fps=N gives another."
 )
+_ALOHA_COLOUR_WARNING = (
+    "These files look like ALOHA's, whose recorder swaps red and blue in its JPEGs, so they are "
+    "swapped back. If yours did not, give --source-arg bgr=false. To confirm it, give bgr=true."
+)
+
+
+def named_layout(file: Path) -> str | None:
+    """Return the name of the format in this module that a file is in, if it can be opened."""
+    with suppress(OSError), open_file(file) as root:
+        if "ep_len" in root and "ep_offset" in root:
+            return "swm-hdf5"
+        if reader.is_group(data := root.get("data")):
+            # A `data` group that has arrays or observations of its own is itself one episode.
+            is_episode = len(data) and not any(_may_be_demo(n, data.get(n)) for n in data)
+            return None if is_episode else "robomimic"
+        if reader.is_group(root.get("observations")) and _is_aloha(root, file):
+            return "aloha"
+    return None
 
 
 def detect_swm(path: Path) -> Source | None:
@@ -50,9 +68,11 @@ def detect_robomimic(
     `fps` replace the task texts and the frame rate that the files state.
     """
     files = hdf5_files(path)
-    if not _root_has(files, "data/"):
+    if _first_layout(files) != "robomimic":
         return None
     check_task(task)
+    # robomimic's downloads have a `low_dim.hdf5` with the same demos as the `image.hdf5` beside it.
+    files = [file for file in files if not _lacks_frames(file)] or files
     groups: list[EpisodeGroup] = []
     rates = set()
     is_libero = is_upside_down = False
@@ -79,33 +99,61 @@ def detect_robomimic(
 
 
 def detect_aloha(
-    path: Path, *, task: str | None = None, fps: float = 50, bgr: bool = True
+    path: Path, *, task: str | None = None, fps: float = 50, bgr: bool | None = None
 ) -> Source | None:
     """Open `path` if it is an ALOHA or ACT file, or a folder of them.
 
     Each episode is a file with `action` and a group `observations`. The files state neither a
     task text nor a frame rate, so `task` and `fps` give them. `bgr` says whether red and blue
-    are swapped in the JPEGs.
+    are swapped in the JPEGs. By default they are taken to be, with a warning.
     """
     files = hdf5_files(path)
-    if not _root_has(files, "observations/"):
+    if _first_layout(files) != "aloha":
         return None
     check_task(task)
-    require_flag(bgr=bgr)
+    require_flag(bgr=True if bgr is None else bgr)
     groups = [_aloha_episode(file, task) for file in files]
-    traits = SourceTraits(notes=_ALOHA_NOTES)
+    traits = SourceTraits(notes=[_ALOHA_RATE_NOTE])
     # `compress_len` has the length of each JPEG. It is not needed, because a JPEG marks its own
     # end, and it is not in the order of the cameras.
-    return GroupSource("aloha", path, groups, fps, traits, skip=("compress_len",), bgr=bgr)
+    swapped: Swapped = () if bgr is False else ("encoded",)
+    source = GroupSource("aloha", path, groups, fps, traits, skip=("compress_len",), bgr=swapped)
+    source.doubts = [_ALOHA_COLOUR_WARNING] if bgr is None and source.encoded_cameras else []
+    return source
 
 
-def _root_has(files: list[Path], *required: str) -> bool:
-    """Return whether the first readable file has all of these names at its root."""
-    return set(required) <= set(reader.root_names(files))
+def _first_layout(files: list[Path]) -> str | None:
+    """Return the `named_layout` of the first file that opens and is not empty."""
+    return next((named_layout(file) for file in files if reader.root_names([file])), None)
+
+
+def _may_be_demo(name: str, node: Any) -> bool:
+    is_observations = name in ("obs", "observation", "observations", "images")
+    return node is None or (reader.is_group(node) and not is_observations)
+
+
+def _is_aloha(root: Any, file: Path) -> bool:
+    """Return whether a file with a group `observations` is ALOHA's. Many other labs' have one."""
+    marks = "observations/qpos" in root or "compress_len" in root or "compress" in root.attrs
+    if "observations/images" in root and marks:
+        return True
+    # Without those marks, nothing suggests that the colours of encoded frames are swapped.
+    return "action" in root and not any(
+        map(EncodedFrames.fits, reader.arrays_in(root, file).values())
+    )
+
+
+def _lacks_frames(file: Path) -> bool:
+    """Return whether a robomimic file has demos, and neither its first nor its last has frames."""
+    with explain_read_errors(file), open_file(file) as root:
+        data = root.get("data")
+        keys = list(data) if reader.is_group(data) else []
+        demos = list(filter(reader.is_group, (data.get(key) for key in keys[:1] + keys[-1:])))
+        return bool(demos) and not any(camera_arrays(reader.arrays_in(d, file)) for d in demos)
 
 
 def _open_swm(path: Path, files: list[Path]) -> Source | None:
-    if not _root_has(files, "ep_len", "ep_offset"):
+    if _first_layout(files) != "swm-hdf5":
         return None
     file = names.at_most_one(files, path, "HDF5 files") or path
     signature = stat_signature([file])

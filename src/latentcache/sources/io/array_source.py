@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 from latentcache._util import limits, text
 from latentcache._util.types import Array
@@ -13,6 +14,12 @@ from latentcache.sources.io.arrays import EncodedFrames, LazyArray, LazyArrays, 
 
 TASK_NAMES = ("task", "language_instruction", "instruction")
 """The names by which a column of text is recognised as the task text."""
+EPISODE_TASK_NAMES = (*TASK_NAMES, "language_raw", "language", "prompt")
+"""The names by which a single text of an episode is recognised as its task text."""
+Swapped = tuple[Literal["encoded", "raw"], ...]
+"""The kinds of frames in which red and blue are swapped: JPEGs and PNGs, or arrays of pixels."""
+OTHER_TEXT = "it holds text or objects, and only numbers and the task text are copied"
+"""The reason in `Source.left_out` for a column of text that is not the task text."""
 
 
 class ArraySource:
@@ -28,7 +35,7 @@ class ArraySource:
         fps: The frame rate, if it is known.
         images: Whether to look for cameras among the arrays. If it is false, every numeric array
             is a column, whatever its shape.
-        bgr: Whether red and blue are swapped in arrays of JPEGs or PNGs.
+        bgr: The kinds of frames in which red and blue are swapped.
         other_cameras: The cameras that are not stored in `arrays`, by name.
         tasks: The task text of each episode by its number, for use if no array has the texts.
         unit: Either "episode" or "sample", as in `Source`.
@@ -50,7 +57,7 @@ class ArraySource:
         numbers: Sequence[int] | None = None,
         fps: float | None = None,
         images: bool = True,
-        bgr: bool = False,
+        bgr: Swapped = (),
         other_cameras: Mapping[str, Camera] | None = None,
         tasks: Mapping[int, str] | None = None,
         unit: str = "episode",
@@ -79,7 +86,9 @@ class ArraySource:
         for name, array in sorted(arrays.items()):
             name = name.replace("/", ".")
             frames = _as_frames(name, array, bgr=bgr) if images else None
-            if frames and names.is_depth(name):
+            if array.fault:
+                reasons[name] = array.fault
+            elif frames and names.is_depth(name):
                 reasons[name] = names.NAMED_AS_DEPTH
             elif frames:
                 self._cameras[name] = frames
@@ -88,6 +97,7 @@ class ArraySource:
             elif reason := self._add_column(name, array):
                 reasons[name] = reason
         self.cameras: Sequence[str] = sorted([*self._cameras, *self._other_cameras])
+        self.encoded_cameras = [n for n, f in self._cameras.items() if isinstance(f, EncodedFrames)]
         self.left_out: Mapping[str, str] = reasons
 
     def locate(self, episode: Episode, camera: str | None) -> Location:
@@ -124,15 +134,13 @@ class ArraySource:
         return self._cameras[camera].frames(*self._frame_range(episode, camera))
 
     def _add_column(self, name: str, array: LazyArray) -> str | None:
-        """Use an array as a column or as the task text, or return the reason to leave it out.
-
-        An array of any other text is ignored, without a reason.
-        """
+        """Use an array as a column or as the task text, or return the reason to leave it out."""
         if array.episode_rows is None and array.rows != self._total_rows:
             return f"it has {array.rows:,} rows, and the episodes have {self._total_rows:,}"
         if array.dtype.kind in "SUOT":  # These are bytes, strings and Python objects.
-            if self._task_array is None and name in TASK_NAMES:
-                self._task_array = array
+            if self._task_array or name not in TASK_NAMES:
+                return OTHER_TEXT
+            self._task_array = array
             return None
         if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
             return f"its type, {array.dtype}, is not a plain number"
@@ -159,12 +167,17 @@ class ArraySource:
         return self._range(episode, array)
 
 
-def episode_source(path: Path, arrays: LazyArrays, length: int, bgr: bool = False) -> ArraySource:
+def episode_source(path: Path, arrays: LazyArrays, length: int, bgr: Swapped = ()) -> ArraySource:
     """Return a source for the arrays of one episode. A column may have `length - 1` rows."""
     for array in arrays.values():
         if array.rows == length - 1 > 0:
             array.episode_rows = array.rows
     return ArraySource(format="", path=path, arrays=arrays, starts=[0], lengths=[length], bgr=bgr)
+
+
+def camera_arrays(arrays: LazyArrays) -> LazyArrays:
+    """Return those of the arrays that a source would offer as cameras."""
+    return {n: a for n, a in arrays.items() if not names.is_depth(n) and _as_frames(n, a, bgr=())}
 
 
 class NotUtf8(SourceError, ValueError):
@@ -183,12 +196,12 @@ def as_text(value: object) -> str:
         raise NotUtf8(f"its text {shown} is not UTF-8, and must be saved as that") from None
 
 
-def _as_frames(name: str, array: LazyArray, *, bgr: bool) -> RawFrames | EncodedFrames | None:
+def _as_frames(name: str, array: LazyArray, *, bgr: Swapped) -> RawFrames | EncodedFrames | None:
     """Return the reader for an array's frames, or None if the array does not hold frames."""
-    if RawFrames.fits(array):
-        return RawFrames(array)
+    if RawFrames.fits(array) or RawFrames.fits_rgba_or_grey(name, array):
+        return RawFrames(array, bgr="raw" in bgr)
     is_encoded = name not in TASK_NAMES and EncodedFrames.fits(array)
-    return EncodedFrames(array, bgr=bgr) if is_encoded else None
+    return EncodedFrames(array, bgr="encoded" in bgr) if is_encoded else None
 
 
 def _require_disjoint(path: Path, starts: Sequence[int], ends: Sequence[int]) -> None:

@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,11 +14,14 @@ from latentcache._util import limits
 from latentcache._util.hashing import Hasher, array_bytes, digest
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
+from latentcache.sources import names
 from latentcache.sources.base import PIECE_BYTES, FramesInfo, explain_read_errors
+from latentcache.sources.common import is_image
 from latentcache.sources.io.images import decode_image, is_encoded_image, probe_images
 
 _SCALE_SAMPLES = 4
 """How many frames are read to decide whether floating-point pixels span 0..1 or 0..255."""
+_PIXEL_WORDS = {"rgb", "rgba", "color", "colour", "gray", "grey", "grayscale", "greyscale", "mono"}
 _OBJECT_BYTES = 1 << 14
 """The assumed size of a row that is a Python object, such as a text or an encoded image."""
 
@@ -45,6 +48,8 @@ class LazyArray:
     episode_rows: int | None = None
     """The number of rows in every episode, if the array fixes that itself. It may be one fewer
     than the frames. If it is None, the source's episode boundaries apply."""
+    fault: str = ""
+    """If the array cannot be read at all, the reason."""
     _last: threading.local = field(default_factory=threading.local, repr=False)
     """The `rows` that each thread fetched last, and the index of the `first` of them."""
 
@@ -58,6 +63,11 @@ class LazyArray:
             fetch=lambda start, stop: values[start:stop],
             files=lambda start, stop: (file,),
         )
+
+    @classmethod
+    def unreadable(cls, fault: str) -> "LazyArray":
+        """Return an array without rows, which stands for one that is left out for this reason."""
+        return replace(cls.in_memory(np.empty(0), Path()), fault=fault)
 
     @property
     def row_bytes(self) -> int:
@@ -107,12 +117,18 @@ LazyArrays = dict[str, LazyArray]
 
 
 class RawFrames:
-    """The frames in an array of pixels, which are read as uint8 `[n, height, width, 3]`."""
+    """The frames in an array of pixels, which are read as uint8 `[n, height, width, 3]`.
 
-    def __init__(self, array: LazyArray) -> None:
-        self.array = array
-        self._channels_first = array.shape[-1] != 3
-        self._size = array.shape[1:] if self._channels_first else array.shape[:2]
+    As with image files, an alpha channel is dropped, and a grey one is repeated. `bgr` says
+    whether red and blue are swapped.
+    """
+
+    def __init__(self, array: LazyArray, *, bgr: bool = False) -> None:
+        self.array, self._bgr = array, bgr
+        shape = array.shape if len(array.shape) == 3 else (*array.shape, 1)
+        channels = (3,) if self.fits(array) else (1, 4)
+        self._channels_first = shape[2] not in channels
+        self._size = shape[1:] if self._channels_first else shape[:2]
 
     @staticmethod
     def fits(array: LazyArray) -> bool:
@@ -122,6 +138,19 @@ class RawFrames:
             return False
         sides = shape[:2] if shape[2] == 3 else shape[1:]
         return array.dtype == np.uint8 or (array.dtype.kind in "fiu" and min(sides) >= 8)
+
+    @staticmethod
+    def fits_rgba_or_grey(name: str, array: LazyArray) -> bool:
+        """Return whether each row is an RGBA or a grey image.
+
+        Masks, depth maps, point clouds and latents have the same shapes, so the name must not be
+        a mask's, and any type but uint8 needs a name that says what the pixels are.
+        """
+        shape = array.shape
+        has_channels = len(shape) == 2 or (len(shape) == 3 and bool({1, 4} & {shape[0], shape[2]}))
+        is_named = array.dtype.kind == "f" and bool(names.words(name) & _PIXEL_WORDS)
+        is_pixels = (array.dtype == np.uint8 or is_named) and not names.is_mask(name)
+        return has_channels and is_image(shape) and is_pixels
 
     @cached_property
     def pixel_format(self) -> int:
@@ -147,7 +176,10 @@ class RawFrames:
     def frames(self, start: int, stop: int) -> Iterator[Array]:
         full_scale = self.pixel_format
         for piece in self.array.pieces(start, stop):
+            piece = piece[..., None] if piece.ndim == 3 else piece
             piece = piece.transpose(0, 2, 3, 1) if self._channels_first else piece
+            piece = piece.repeat(3, -1) if piece.shape[-1] == 1 else piece[..., :3]
+            piece = piece[..., ::-1] if self._bgr else piece
             yield np.ascontiguousarray(_to_uint8(piece, full_scale))
 
 

@@ -9,11 +9,14 @@ from typing import Any
 
 from latentcache._util import limits
 from latentcache.errors import SourceError
+from latentcache.sources.io import lfs
 
 
 def read_text(file: Path, max_bytes: int = limits.DESCRIPTION_BYTES) -> str:
     """Read a UTF-8, UTF-16 or UTF-32 file, with any byte order mark and any line endings."""
     content = limits.read_bytes(file, max_bytes)
+    if content.startswith(lfs.POINTER_START.encode()):
+        raise SourceError(f"Cannot read {file}: {lfs.POINTER_CAUSE}.")
     return re.sub("\r\n?", "\n", content.decode(json.detect_encoding(content)))
 
 
