@@ -48,7 +48,7 @@ def _latency(loaded: LoadedPolicy, case: Json) -> float:
     # A recorded step has only the cameras and columns that are read at its offset.
     steps = case["steps"].values()
     observation = {name: value for step in steps for name, value in step["observation"].items()}
-    runner = Runner(loaded, RunOptions(any_size=True, any_range=True))
+    runner = Runner(loaded, RunOptions(any_size=True, any_range=True, warn=False))
     period = loaded.contract.exec_n * loaded.contract.hold
     runner.reset(task=case["task"], goal=case["goal"]["observation"])
     seconds: list[float] = []

@@ -1,7 +1,7 @@
 """Computes the rows that a cache would hold for a robot's observations and tasks."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from torch import Tensor
@@ -31,6 +31,8 @@ class ObservationEncoder:
 
     contract: Contract
     encoders: Mapping[str, LoadedEncoder]
+    codecs: Mapping[str, Callable[[Array], Array]] = field(default_factory=dict)
+    """By camera, a function that compresses a frame as training's were, before it is encoded."""
 
     def encode(self, frames: Sequence[RawFrame]) -> list[FrameRows]:
         """Return the rows of each frame.
@@ -43,11 +45,15 @@ class ObservationEncoder:
             for at, frame in enumerate(frames)
             for root in map(self.contract.root_key, frame.keys)
         }
+        images = {(at, camera): frames[at].arrays[camera] for at, _, camera in roots}
+        images |= {
+            p: self.codecs[p[1]](image) for p, image in images.items() if p[1] in self.codecs
+        }
         outputs: dict[tuple[int, str | None, str], Outputs] = {}  # By frame, encoder and camera.
         for name, loaded in self.encoders.items():
             if own := {place: root for place, root in roots.items() if root.encoder == name}:
-                images = [(frames[p[0]].arrays[c.input][None], c.reads) for p, c in own.items()]
-                outputs |= zip(own, loaded.encode_frames(images), strict=True)
+                inputs = [(images[p[0], c.input][None], c.reads) for p, c in own.items()]
+                outputs |= zip(own, loaded.encode_frames(inputs), strict=True)
 
         def row(at: int, key: KeySpec) -> Tensor:
             if not key.encoder:
@@ -63,14 +69,14 @@ class ObservationEncoder:
     def encode_task(self, task: str) -> FrameRows:
         """Return the task's rows `[tokens, ...]` for each text key that the policy takes."""
         rows = {}
-        for field in self.contract.input_fields("text"):
-            if (name := field.keys[0]) not in rows:
+        for spec in self.contract.input_fields("text"):
+            if (name := spec.keys[0]) not in rows:
                 key = self.contract.keys[name]
                 encoder = self.encoders[str(key.encoder)].text_encoder()
                 rows[name] = encoder.encode([task])[key.output]
-            if len(rows[name]) > field.shape[0]:
+            if len(rows[name]) > spec.shape[0]:
                 raise UsageError(
                     f"The task {text.quote(task)} has {len(rows[name])} tokens, and the policy was "
-                    f"trained on up to {field.shape[0]}. Shorten it."
+                    f"trained on up to {spec.shape[0]}. Shorten it."
                 )
         return rows

@@ -22,6 +22,7 @@ from latentcache.bundle.encoders import load_encoder
 from latentcache.bundle.factory_call import FactoryCall
 from latentcache.bundle.policy import PolicyCaller, explain_policy_failure
 from latentcache.bundle.run.encoding import ObservationEncoder
+from latentcache.bundle.run.preflight.guard import Checks
 from latentcache.bundle.run.replay import ReplayResult, replay
 from latentcache.bundle.run.rollout import LoadedPolicy
 from latentcache.bundle.run.runner import Runner, RunOptions
@@ -46,6 +47,8 @@ def load_bundle(
     ensemble: float | None = None,
     rename: Mapping[str, str | None] | None = None,
     envs: int | None = None,
+    match_codec: bool = False,
+    strict: bool = False,
 ) -> Runner:
     """Load a policy from a bundle, and check that it acts as it did when it was saved.
 
@@ -77,6 +80,12 @@ def load_bundle(
         envs: The number of environments of a vectorised simulator. Each has its own episode, and
             observations and actions get a first axis of this length. By default there is one
             environment, and no such axis.
+        match_codec: Whether to compress and decode each frame before it is encoded, with the video
+            codec that training's frames went through. `card["lossy"]` names that codec. By default
+            frames are encoded as they are given.
+        strict: Whether a finding, such as a BGR or frozen camera or an action far outside
+            training's, raises `UsageError` before an action is returned. By default each finding
+            is a warning, once. See `Runner.preflight`.
 
     Returns:
         A `Runner` that is ready for the first `step` of an episode.
@@ -90,7 +99,8 @@ def load_bundle(
 
     Example:
         runner = lc.load_bundle("ship", trust_code=True)
-        action = runner.step({"top": np.zeros((96, 96, 3), np.uint8)})
+        frame = np.random.randint(0, 256, (96, 96, 3), np.uint8)  # A camera gives this.
+        action = runner.step({"top": frame})
     """
     options = RunOptions(
         any_size=any_size,
@@ -99,6 +109,8 @@ def load_bundle(
         ensemble=ensemble,
         rename={} if rename is None else to_builtin(rename),
         envs=envs,
+        match_codec=match_codec,
+        strict=strict,
     )
     return Runner(load_policy(path, trust_code=trust_code, device=device), options)
 
@@ -137,7 +149,10 @@ def load_and_replay(
             policy = _build_policy(bundle, label, contract, stats, device)
             recording = serialization.read(bundle.path(f"{label}/{directory.RECORDING}"))
             card = yaml.safe_load(bundle.path(f"{label}/{directory.CARD}").read_bytes())
-            loaded = LoadedPolicy(ObservationEncoder(contract, encoders), policy, ranges, card)
+            encoder = ObservationEncoder(contract, encoders)
+            checks = Checks(encoder, ranges, recording)
+            codings = recording.get("reference", {}).get("codings")
+            loaded = LoadedPolicy(encoder, policy, ranges, card, checks, codings)
             result = replay(recording, loaded)
             return replace(loaded, policy=_without_magnification(policy)), result
     except (BundleError, EncoderError) as error:

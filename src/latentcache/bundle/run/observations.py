@@ -127,9 +127,13 @@ class ObservationChecker:
             can_resize = self.contract.encoders[str(key.encoder)]["recipe"].get("size")
             if not (can_resize and self.any_size):
                 alternative = ", or load with any_size=True to resize it as training's were"
+                keys = self.contract.keys.values()
+                others = {k.input for k in keys if k.frame_size == list(frame.shape[:2])}
+                swap = f" It has the size of {text.listing(others)}, so the cameras may be swapped."
                 raise UsageError(
                     f"{key.input} is {frame.shape[0]}x{frame.shape[1]}, and was {height}x{width} "
                     f"in training. Give frames of that size{alternative if can_resize else ''}."
+                    f"{swap if others else ''}"
                 )
         if not self.any_range and frame.max() == 1:
             raise UsageError(

@@ -1,13 +1,14 @@
 """Follows one episode of a policy: what it has seen, when it is called, and what it predicted."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import torch
 
+from latentcache._util import text
 from latentcache._util.types import Array, Json
 from latentcache.bundle import columns
 from latentcache.bundle.contract import Contract
@@ -15,7 +16,8 @@ from latentcache.bundle.policy import PolicyCaller
 from latentcache.bundle.run.encoding import ObservationEncoder, RawFrame
 from latentcache.bundle.run.history import InputHistory, stack
 from latentcache.bundle.run.observations import ColumnRanges
-from latentcache.errors import UsageError
+from latentcache.bundle.run.preflight.guard import Checks
+from latentcache.errors import UsageError, warn
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,29 @@ class LoadedPolicy:
     policy: PolicyCaller
     ranges: ColumnRanges
     card: Json
+    checks: Checks
+    codings: Json | None
+    """The `codings` of `save/reference.py`, or None if the bundle did not record them."""
+
+    def matching_codecs(self) -> "LoadedPolicy":
+        """Return this policy with an encoder that first compresses frames as training's were."""
+        if self.codings is None:
+            raise UsageError(
+                "match_codec needs to know how training's frames were compressed, which this "
+                "bundle does not record. Save it again, or load it without match_codec."
+            )
+        known = {camera: entry for camera, entry in self.codings.items() if entry["crf"]}
+        cameras = {key.input for key in self.contract.keys.values() if key.kind == "frames"}
+        if others := cameras - known.keys():
+            warn(
+                f"match_codec leaves {text.listing(others)} unchanged. It can only repeat the "
+                "compression of a dataset's own AV1, H.264 or HEVC video files."
+            )
+        # A robot that does not match codecs need not load FFmpeg, which can clash with OpenCV's.
+        from latentcache.bundle.coding import Coding
+
+        codecs = {camera: Coding(**entry).apply for camera, entry in known.items()}
+        return replace(self, encoder=replace(self.encoder, codecs=codecs))
 
     @property
     def contract(self) -> Contract:
@@ -164,10 +189,12 @@ def observe_and_predict(
     observations: Sequence[Mapping[str, Array]],
     *,
     always: bool,
+    check_chunks: Callable[[dict[int, Array]], None],
 ) -> None:
     """Give each rollout its checked observation, and a new chunk if one is due or if `always`.
 
-    The rollouts share one batch for each encoder, and one for the policy.
+    The rollouts share one batch for each encoder, and one for the policy. `check_chunks` gets the
+    new chunks by their rollouts' positions. If it raises, no rollout takes its chunk.
     """
     due = [rollout for rollout in rollouts if always or rollout.frame == rollout.next_call]
     work = [
@@ -180,5 +207,7 @@ def observe_and_predict(
         history.add(at, rows)
     if due:
         batch = stack([rollout.history.sample(rollout.frame) for rollout in due])
-        for rollout, chunk in zip(due, loaded.policy.act(batch), strict=True):
+        chunks = dict(zip(due, loaded.policy.act(batch), strict=True))
+        check_chunks({at: chunks[each] for at, each in enumerate(rollouts) if each in chunks})
+        for rollout, chunk in chunks.items():
             rollout.add_chunk(chunk)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -15,8 +15,10 @@ from latentcache._util import text
 from latentcache._util.types import Array, Json
 from latentcache.bundle.run.encoding import RawFrame
 from latentcache.bundle.run.observations import Observation, ObservationChecker
+from latentcache.bundle.run.preflight.finding import Finding
+from latentcache.bundle.run.preflight.guard import Guard
 from latentcache.bundle.run.rollout import LoadedPolicy, Rollout, observe_and_predict
-from latentcache.errors import NotFoundError, UsageError, require_whole
+from latentcache.errors import NotFoundError, UsageError, require_flag, require_whole
 
 Tasks = str | Sequence[str] | None
 
@@ -31,8 +33,13 @@ class RunOptions:
     ensemble: float | None = None
     rename: Mapping[str, str | None] = field(default_factory=dict)
     envs: int | None = None
+    match_codec: bool = False
+    strict: bool = False
+    warn: bool = True
+    """Whether a step warns of its findings. They are added to `Runner.findings` in any case."""
 
     def __post_init__(self) -> None:
+        require_flag(match_codec=self.match_codec, strict=self.strict)
         require_whole(1, exec_n=self.exec_n, envs=self.envs)
         m, rename = self.ensemble, self.rename
         is_number = isinstance(m, Real) and not isinstance(m, bool) and math.isfinite(m)
@@ -58,7 +65,8 @@ class Runner:
         print(runner.card["views"], runner.card["step_hz"])
         runner.reset()
         for _ in range(3):
-            action = runner.step({"top": np.zeros((96, 96, 3), np.uint8)})
+            frame = np.random.randint(0, 256, (96, 96, 3), np.uint8)  # A camera gives this.
+            action = runner.step({"top": frame})
     """
 
     card: Json
@@ -74,17 +82,29 @@ class Runner:
     - `needs`: which of `"task"` and `"goal"` it must be given.
     - `dims`, `goal_dims` and `act_dims`: by column, the dimensions that it takes from a step and
       from a goal, and those that it predicts. These are absent if it uses only whole columns.
+    - `lossy`: by camera, the codec that compressed training's frames, such as `"av1"` or `"jpeg"`.
+      It is absent if no camera's files were lossy.
+    """
+    findings: list[Finding]
+    """What `step` and `predict` have found so far: the first `Finding` for each input and cause.
+
+    `reset` leaves this list as it is.
     """
 
     def __init__(self, loaded: LoadedPolicy, options: RunOptions) -> None:
         contract = loaded.contract
         exec_n = options.exec_n or (contract.exec_n if options.ensemble is None else 1)
         contract.target[0].require_executable(exec_n)
-        self._loaded, self._envs, self._ensemble = loaded, options.envs, options.ensemble
+        self._loaded = loaded.matching_codecs() if options.match_codec else loaded
+        self._envs, self._ensemble = options.envs, options.ensemble
         self._exec_n = int(exec_n)
         self._checker = ObservationChecker(
             contract, loaded.ranges, options.any_size, options.any_range, options.rename
         )
+        self._guard = Guard(
+            loaded.checks, envs=options.envs, strict=options.strict, warns=options.warn
+        )
+        self.findings = self._guard.findings
         self.card = loaded.card | {"exec_n": self._exec_n}
         self._rollouts = [self._new_rollout() for _ in range(options.envs or 1)]
 
@@ -126,6 +146,7 @@ class Runner:
         new = [self._new_rollout() for _ in range(chosen.size)]
         for at, rollout in zip(chosen.flat, new, strict=True):
             self._rollouts[at] = rollout
+            self._guard.reset(at)
         self._set_task_and_goal(new, task, goal, has_axis=chosen.ndim > 0)
 
     def step(
@@ -137,6 +158,9 @@ class Runner:
         itself runs only when the `exec_n` actions of its last chunk are used up. Until there are
         enough past frames for its windows, the first frame is repeated. If the input is refused,
         the runner stays at the same frame.
+
+        A runner's first step also runs `preflight`. Every step looks for a blank or frozen camera,
+        and for actions far outside training's. Each finding gives one warning.
 
         Args:
             observation: The cameras and columns that the policy reads, by name. A frame is uint8
@@ -159,14 +183,15 @@ class Runner:
             NaN or infinity.
 
         Raises:
-            UsageError: If a value has the wrong type, shape or range, or if the policy needs a
-                task or a goal and has none.
+            UsageError: If a value has the wrong type, shape or range, if the policy needs a task or
+                a goal and has none, or if the runner is strict and has a finding.
             NotFoundError: If a camera or a column is missing, or a name is not the dataset's.
             BundleError: If the policy raises, or returns NaN, infinity or the wrong shape.
 
         Example:
             runner = lc.load_bundle("ship", trust_code=True)
-            action = runner.step({"top": np.zeros((96, 96, 3), np.uint8)})
+            frame = np.random.randint(0, 256, (96, 96, 3), np.uint8)  # A camera gives this.
+            action = runner.step({"top": frame})
             assert action.shape == (2,)
         """
         self._observe(observation, task, goal, predict=False)
@@ -192,20 +217,47 @@ class Runner:
             `[N, chunk, ...]`.
 
         Raises:
-            UsageError: If a value has the wrong type, shape or range, or if the policy needs a
-                task or a goal and has none.
+            UsageError: If a value has the wrong type, shape or range, if the policy needs a task or
+                a goal and has none, or if the runner is strict and has a finding.
             NotFoundError: If a camera or a column is missing, or a name is not the dataset's.
             BundleError: If the policy raises, or returns NaN, infinity or the wrong shape.
 
         Example:
             runner = lc.load_bundle("ship", trust_code=True)
-            chunk = runner.predict({"top": np.zeros((96, 96, 3), np.uint8)})
+            frame = np.random.randint(0, 256, (96, 96, 3), np.uint8)  # A camera gives this.
+            chunk = runner.predict({"top": frame})
             assert chunk.shape == (runner.card["chunk"], 2)
         """
         self._observe(observation, task, goal, predict=True)
         for rollout in self._rollouts:
             rollout.advance(rollout.chunk[0])
         return self._stack([rollout.chunk for rollout in self._rollouts])
+
+    def preflight(self, observation: Observation) -> list[Finding]:
+        """Compare an observation with training's data, and return its likely mistakes.
+
+        This finds cameras that are BGR, upside down, mirrored, swapped or blank, and columns that
+        are outside training's range. It encodes about five copies of each frame, calls no policy,
+        and changes no state. It warns if the bundle lacks the data for some of the checks.
+
+        Args:
+            observation: The cameras and columns that the policy reads, as for `step`. The cameras
+                should show a scene like those of training.
+
+        Returns:
+            A `Finding` for each mistake. The list is empty if all is well.
+
+        Raises:
+            UsageError: If a value has the wrong type or shape.
+            NotFoundError: If a camera or a column is missing, or a name is not the dataset's.
+
+        Example:
+            runner = lc.load_bundle("ship", trust_code=True)
+            for finding in runner.preflight({"top": np.zeros((96, 96, 3), np.uint8)}):
+                print(finding.input, finding.cause, finding.message)
+        """
+        checker = replace(self._checker, any_range=True)  # What `step` refuses is a finding here.
+        return self._guard.preflight(self._check(observation, checker), names_gaps=True)
 
     def _new_rollout(self) -> Rollout:
         return Rollout(self._loaded, self._exec_n, self._ensemble)
@@ -233,17 +285,25 @@ class Runner:
 
     def _observe(self, observation: Any, task: Tasks, goal: Any, *, predict: bool) -> None:
         """Check all the input, and only then pass it to the rollouts."""
-        loaded, has_axis = self._loaded, self._envs is not None
-        each = self._checker.split(observation, len(self._rollouts)) if has_axis else [observation]
-        frames = []
-        for at, own in enumerate(each):
-            with self._naming_environment(at):
-                frames.append(self._checker.check(own, loaded.windows, "window"))
-        self._set_task_and_goal(self._rollouts, task, goal, has_axis=has_axis)
+        frames = self._check(observation, self._checker)
+        self._set_task_and_goal(self._rollouts, task, goal, has_axis=self._envs is not None)
         for at, rollout in enumerate(self._rollouts):
             with self._naming_environment(at):
                 rollout.require_task_and_goal()
-        observe_and_predict(loaded, self._rollouts, frames, always=predict)
+        self._guard.check_observations(frames)
+        check = self._guard.check_chunks
+        observe_and_predict(
+            self._loaded, self._rollouts, frames, always=predict, check_chunks=check
+        )
+
+    def _check(self, observation: Any, checker: ObservationChecker) -> list[dict[str, Array]]:
+        """Return each environment's checked cameras and columns."""
+        each = checker.split(observation, self._envs) if self._envs else [observation]
+        frames = []
+        for at, own in enumerate(each):
+            with self._naming_environment(at):
+                frames.append(checker.check(own, self._loaded.windows, "window"))
+        return frames
 
     def _set_task_and_goal(
         self, rollouts: Sequence[Rollout], task: Any, goal: Any, *, has_axis: bool

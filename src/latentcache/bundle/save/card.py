@@ -5,8 +5,8 @@ from latentcache.bundle.columns import column_uses, dims_taken, width
 from latentcache.bundle.contract import Contract
 
 
-def make_card(contract: Contract) -> Json:
-    """Return the summary in `card.yaml`, which people and a robot's launcher read."""
+def make_card(contract: Contract, codings: Json) -> Json:
+    """Return the summary in `card.yaml`. `reference.py` describes `codings`."""
     windows, keys = contract.input_fields("window"), contract.keys
     visual = [field for field in windows if any(keys[k].encoder for k in field.keys)]
     offsets = (visual or windows)[0].offsets if windows else [0]
@@ -20,10 +20,11 @@ def make_card(contract: Contract) -> Json:
     uses, goal_uses = column_uses(contract, "window"), column_uses(contract, "goal")
     target = [contract.builder(field) for field in contract.target]
     predicted = {key: dims_taken(target, key) for key in contract.actions}
-    partial = {
+    optional = {
         "dims": _partial(contract, {key: use.taken for key, use in uses.items()}),
         "goal_dims": _partial(contract, {key: use.taken for key, use in goal_uses.items()}),
         "act_dims": {k: v for k, v in predicted.items() if v != [*range(width(keys[k].shape))]},
+        "lossy": {camera: coding["codec"] for camera, coding in codings.items()},
     }
     return {
         "views": list(dict.fromkeys(camera.input for camera in cameras)),
@@ -39,7 +40,7 @@ def make_card(contract: Contract) -> Json:
         "act_fields": contract.actions,
         "proprio_fields": [key for key in columns if key not in contract.actions],
         "needs": [name for name in needs if needs[name]],
-    } | {name: dims for name, dims in partial.items() if dims}
+    } | {name: entry for name, entry in optional.items() if entry}
 
 
 def _partial(contract: Contract, dims: dict[str, list[int]]) -> dict[str, list[int]]:

@@ -5,8 +5,9 @@
 - `canaries`: the canary that the cache stored, for each encoded key.
 - `device`: the kind of device that the policy ran on, such as "cuda".
 - `precision`: the lowest type that the policy computed in there.
+- `reference`: what `reference.py` collects for a runner's checks.
 - `cases`: the samples that `selection.py` chose. Each is a dict of:
-    - `frame`: the number of the sample's frame.
+    - `episode` and `frame`: the numbers of the sample's episode and frame.
     - `steps`: by frame number, a step for each frame that the policy's windows read. A step has
       its `frame`, the cache's `rows` by key, and the `observation` that those came from.
     - `goal`: one more step, for the goal.
@@ -15,7 +16,7 @@
     - `zero` and `unit`: the units of the policy's output, which `action_error.py` explains.
     - `draws_noise`: whether another seed gives other actions.
 
-The recordings of latentcache 0.1 lack `precision`, `zero` and `unit`.
+The recordings of latentcache 0.1 lack `reference`, `precision`, `episode`, `zero` and `unit`.
 """
 
 from collections.abc import Collection
@@ -31,6 +32,7 @@ from latentcache.bundle.action_error import action_error, output_units
 from latentcache.bundle.contract import Contract
 from latentcache.bundle.policy import PolicyCaller
 from latentcache.bundle.save.describe import TrainingData
+from latentcache.bundle.save.reference import make_reference
 from latentcache.bundle.save.selection import choose_samples
 from latentcache.errors import SourceError
 from latentcache.sampling.backend import Batch
@@ -60,9 +62,11 @@ def record(data: TrainingData, policy: PolicyCaller, dataset: Path) -> Json:
             cases.append(_case(data, position, batch, policy))
             episode = episodes[int(snapshot.numbers[position])]
             _add_observations(cases[-1], policy.contract, source, episode)
+        reference = make_reference(data, policy.contract, source, episode)
     files = {key: snapshot.stored_key(key).stream.canary for key in data.keys}
     return {
         "cases": cases,
+        "reference": reference,
         "device": policy.device.type,
         "precision": policy.observe_precision(chosen[0][1]),
         "canaries": {key: snapshot.folder.read_table(file) for key, file in files.items() if file},
@@ -108,6 +112,7 @@ def _case(data: TrainingData, position: int, batch: Batch, policy: PolicyCaller)
     goal_fields = [name for name, field in data.samples.fields.items() if isinstance(field, Goal)]
     goal_offset = int(batch[f"{goal_fields[0]}_offset"]) if goal_fields else 0
     case = {
+        "episode": int(snapshot.numbers[position]),
         "frame": frame,
         "steps": {at: step([key for key in read if at in read[key]], at) for at in frames},
         "goal": step(contract.offsets("goal"), frame + goal_offset),

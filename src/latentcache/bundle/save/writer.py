@@ -155,8 +155,9 @@ class BundleWriter:
         statistics = data.statistics()
         (folder / directory.STATISTICS).write_bytes(tensorfile.serialize(statistics))
         dataset = source_path(snapshot.folder, snapshot.manifest, options.source or None)
-        serialization.write(folder / directory.RECORDING, recording.record(data, policy, dataset))
-        card = make_card(contract) | options.card
+        recorded = recording.record(data, policy, dataset)
+        serialization.write(folder / directory.RECORDING, recorded)
+        card = make_card(contract, recorded["reference"]["codings"]) | options.card
         card_yaml = yaml.safe_dump(card, sort_keys=False, default_flow_style=None)
         (folder / directory.CARD).write_text(card_yaml)
 

@@ -1,0 +1,173 @@
+"""Tells whether a camera is blank, BGR, upside down, mirrored, or swapped with another.
+
+A frame is corrected for each mistake in turn, and encoded. It has the mistake if the corrected copy
+lies nearer to training's rows than the frame itself does. In a symmetric or grey scene that happens
+by chance, so a mistake counts only if it also shows clearly in the bundle's recorded frames.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from latentcache._util.types import Array, Json
+from latentcache.bundle.run.encoding import ObservationEncoder, RawFrame
+from latentcache.bundle.run.preflight.finding import Cause, Finding
+
+Frames = Mapping[str, Array]
+"""The frames of one moment, by camera."""
+
+_BLANK_RANGE = 32
+"""A frame is blank if no channel varies by more than this, which allows for a sensor's noise."""
+_RIDGE = 0.003
+"""A direction is discounted if it holds more than this fraction of the variance of the rows."""
+_CLEARNESS = 1.5
+"""The least ratio of mean to standard deviation in a mistake's effect on the recorded frames."""
+_FEWEST_FRAMES = 3
+_NEARER = 0.995
+"""A correction must leave less than this fraction of the distance, which rounding does not."""
+
+
+@dataclass(frozen=True)
+class _Mistake:
+    cause: Cause
+    description: str
+    """The rest of a sentence that begins with the camera's name, and the remedy."""
+    index: tuple[slice, ...] = ()
+    """What makes the mistake in a frame, and also undoes it."""
+    other: str | None = None
+    """For a swap, the camera whose frame takes this one's place."""
+
+    def apply(self, frames: Frames, camera: str) -> Array:
+        return frames[self.other or camera][self.index]
+
+    def finding(self, camera: str) -> Finding:
+        return Finding(camera, self.cause, f"{camera} {self.description}")
+
+
+_BGR = _Mistake("bgr", "looks like BGR, and must be RGB. Give frame[..., ::-1].", np.s_[:, :, ::-1])
+_ORIENTATIONS = (
+    _Mistake("upside_down", "looks upside down. Give frame[::-1].", np.s_[::-1, :]),
+    _Mistake("upside_down", "looks upside down. Give frame[::-1, ::-1].", np.s_[::-1, ::-1]),
+    _Mistake("mirrored", "looks mirrored. Give frame[:, ::-1].", np.s_[:, ::-1]),
+)
+
+
+def is_blank(frame: Array) -> bool:
+    """Return whether a frame is all of one colour."""
+    # A few rows settle it for most frames. Reducing the rows first is much faster than all at once.
+    parts = frame[:: max(len(frame) // 4, 1)], frame
+    return all((part.max(0).max(0) - part.min(0).min(0)).max() <= _BLANK_RANGE for part in parts)
+
+
+def blank_finding(camera: str, frame: Array) -> Finding:
+    colour = frame.mean((0, 1)).round().astype(int).tolist()
+    remedy = "Check that the camera is connected, uncovered and has finished starting."
+    return Finding(camera, "blank", f"{camera} is blank, all near the colour {colour}. {remedy}")
+
+
+class CameraCheck:
+    """Compares frames with training's. `reference` is the `cameras` of `save/reference.py`."""
+
+    def __init__(self, encoder: ObservationEncoder, reference: Json, cases: Sequence[Json]) -> None:
+        self._encoder, self._reference = encoder, reference
+        keys = map(encoder.contract.keys.__getitem__, encoder.contract.offsets("window"))
+        cameras = {key.input for key in keys if key.encoder}
+        self._recorded = [_frames_of(case, cameras) for case in cases]
+        self._episodes = [case.get("episode") for case in cases]
+        self.cameras = [
+            camera
+            for camera in sorted(cameras)
+            if not any(is_blank(frames[camera]) for frames in self._recorded)
+        ]
+        """The cameras of a step, except those that training saw blank too, such as padding."""
+        self.without_rows = [camera for camera in self.cameras if camera not in reference]
+        """Those that can only be checked for being blank, as in a bundle of latentcache 0.1."""
+        self._encoded: dict[tuple[str, str | None], Array] = {}
+
+    def find(self, frames: Frames) -> list[Finding]:
+        """Return the mistakes in the frames of one observation."""
+        findings = [blank_finding(c, frames[c]) for c in self.cameras if is_blank(frames[c])]
+        usable = {c: frames[c] for c in self.cameras if c in self._reference}
+        usable = {camera: frame for camera, frame in usable.items() if not is_blank(frame)}
+        candidates = {c: [_BGR, *_ORIENTATIONS, *self._swaps(usable, c)] for c in usable}
+        best = {c: found for c in usable if (found := self._likeliest(usable, c, candidates[c]))}
+        misplaced = {camera for camera, mistake in best.items() if mistake.other}
+        for camera, mistake in best.items():
+            if mistake.other and mistake.other not in misplaced:
+                continue  # The other camera's frame is in its right place, so it is not this one's.
+            mistakes: list[_Mistake | None] = [mistake]
+            if not mistake.other:  # Colours and orientation may both be wrong.
+                corrected = {camera: mistake.apply(usable, camera)}
+                rest = _ORIENTATIONS if mistake is _BGR else [_BGR]
+                mistakes.append(self._likeliest(corrected, camera, rest))
+            findings += [each.finding(camera) for each in mistakes if each]
+        return findings
+
+    def _swaps(self, frames: Frames, camera: str) -> list[_Mistake]:
+        """Return a swap with each other camera whose frames this one's encoder can take."""
+        contract = self._encoder.contract
+        key = contract.keys[self._reference[camera]["key"]]
+        can_resize = contract.encoders[str(key.encoder)]["recipe"].get("size")
+        remedy = "Check which device is given under which name."
+        return [
+            _Mistake("swapped", f"looks swapped: its view is given as {name}. {remedy}", other=name)
+            for name, frame in frames.items()
+            if name != camera and (can_resize or frame.shape == frames[camera].shape)
+        ]
+
+    def _likeliest(
+        self, frames: Frames, camera: str, mistakes: Sequence[_Mistake]
+    ) -> _Mistake | None:
+        """Return the mistake whose correction brings the frame nearest to training, if any does."""
+        copies = [frames[camera], *(mistake.apply(frames, camera) for mistake in mistakes)]
+        own, *corrected = _distances(self._encode(camera, copies), self._reference[camera]["rows"])
+        better = (mistakes[at] for at in np.argsort(corrected) if corrected[at] < _NEARER * own)
+        return next((mistake for mistake in better if self._is_visible(camera, mistake)), None)
+
+    def _is_visible(self, camera: str, mistake: _Mistake) -> bool:
+        """Return whether a mistake clearly moves the recorded frames away from training's rows."""
+        if len(self._recorded) < _FEWEST_FRAMES:
+            return False
+        rows, episodes = (self._reference[camera][name] for name in ("rows", "episodes"))
+        pairs = np.stack([self._recorded_rows(camera, each) for each in (None, mistake)], 1)
+        effects = []  # For each frame, how much of the change in its row leads away from training.
+        for episode, pair in zip(self._episodes, pairs, strict=True):
+            # A live frame has no rows of its own episode to be near to.
+            others = rows[episodes != episode]
+            right, wrong = _distances(pair, others if len(others) else rows)
+            effects.append((wrong - right) / (np.square(pair[1] - pair[0]).sum() or 1))
+        return bool(np.mean(effects) > _CLEARNESS * np.std(effects, ddof=1))
+
+    def _recorded_rows(self, camera: str, mistake: _Mistake | None) -> Array:
+        """Return the rows of a camera's recorded frames, with a mistake or without one."""
+        if (name := (camera, mistake and mistake.description)) not in self._encoded:
+            frames = [mistake.apply(f, camera) if mistake else f[camera] for f in self._recorded]
+            self._encoded[name] = self._encode(camera, frames)
+        return self._encoded[name]
+
+    def _encode(self, camera: str, frames: Sequence[Array]) -> Array:
+        """Return the values of each frame's row that the reference holds too."""
+        key, positions = (self._reference[camera][name] for name in ("key", "positions"))
+        encoded = self._encoder.encode([RawFrame({camera: frame}, [key]) for frame in frames])
+        return np.stack([rows[key].cpu().double().numpy().ravel()[positions] for rows in encoded])
+
+
+def _frames_of(case: Json, cameras: set[str]) -> Frames:
+    """Return a recorded frame of each camera. A step has only those that are read at its offset."""
+    observations = [step["observation"] for step in case["steps"].values()]
+    return {name: each[name] for each in observations for name in cameras & each.keys()}
+
+
+def _distances(rows: Array, reference: Array) -> Array:
+    """Return each row's squared distance from the mean of `reference`.
+
+    It discounts the directions in which the reference itself varies, such as those of an arm's
+    motion. This is a regularised Mahalanobis distance.
+    """
+    mean = reference.mean(0, dtype=float)
+    centred, offsets = reference - mean, rows - mean
+    products = centred @ centred.T
+    products += (_RIDGE * products.trace() or 1) * np.eye(len(products))
+    along = centred @ offsets.T
+    return np.asarray(np.square(offsets).sum(1) - (along * np.linalg.solve(products, along)).sum(0))
