@@ -98,6 +98,7 @@ def test_entries_that_a_later_release_adds_are_ignored(relative, tmp_path):
     assert lab.load().card == relative.load().card
 
 
+@pytest.mark.filterwarnings("ignore:Preflight")
 def test_the_sample_of_format_2_gives_its_actions():
     runner = lc.load_bundle(DATA / "bundle-2", trust_code=True, device="cpu")
     runner.reset(task="go")
@@ -154,6 +155,7 @@ class Conditioned(Head):
 """
 
 
+@pytest.mark.filterwarnings("ignore:Preflight")
 def test_a_policy_from_a_mixture_ships_for_one_dataset_and_takes_its_task_as_text(lab):
     fields = {"z": lc.Window("state"), "a": lc.Window("action", normalize="zscore")}
     policy = lab.prepare(fields, extra=CONDITIONED, kind="Conditioned")

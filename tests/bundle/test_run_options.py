@@ -170,6 +170,7 @@ def test_bad_input_for_one_environment_is_named_and_moves_none(shipped):
     np.testing.assert_allclose(runner.step(frames[1]), [shipped.chunks[1, 0]] * 2, **CLOSE)
 
 
+@pytest.mark.filterwarnings("ignore:Preflight")
 def test_an_action_that_is_not_finite_is_never_returned_and_costs_no_step(shipped):
     runner = shipped.load(any_range=True, ensemble=0, exec_n=4)
     huge = shipped.observation(0) | {"state": [1e300, -1e300, 1e300]}

@@ -123,6 +123,7 @@ def test_chunks_are_executed_and_only_frames_that_are_seen_are_encoded_once(
     lab.prepare(fields := {"z": lc.Window("conv/top", [-1, 0]), "a": target})
     lab.save(exec_n=exec_n)
     runner, seen, prepare = lab.load(), [], FrameEncoder.prepare
+    runner.step(lab.observation(0))  # The first step's preflight encodes copies of the frame.
     monkeypatch.setattr(FrameEncoder, "prepare", lambda *a: seen.append(a[1][0]) or prepare(*a))
 
     found = drive(lab, runner)

@@ -117,6 +117,7 @@ def test_each_distinct_encoder_is_stored_once_and_a_second_export_leaves_nothing
     assert "a_e0012" not in (lab.out / "SHA256SUMS").read_text() and lc.check_bundle(lab.out).ok
 
 
+@pytest.mark.filterwarnings("ignore:Preflight")
 def test_a_run_may_have_dimensions_relative_actions_a_task_text_and_a_dataset(lab, build):
     extra = "\ndef act(policy, obs, proprio, task, dataset):\n"
     extra += "    return policy(obs, proprio) + len(task[0]) + 10 * dataset[0]\n"

@@ -23,7 +23,7 @@ _RIDGE = 0.003
 """A direction is discounted if it holds more than this fraction of the variance of the rows."""
 _CLEARNESS = 1.5
 """The least ratio of mean to standard deviation in a mistake's effect on the recorded frames."""
-_FEWEST_FRAMES = 3
+_FEWEST_FRAMES = 5
 _NEARER = 0.995
 """A correction must leave less than this fraction of the distance, which rounding does not."""
 
@@ -135,7 +135,9 @@ class CameraCheck:
         for episode, pair in zip(self._episodes, pairs, strict=True):
             # A live frame has no rows of its own episode to be near to.
             others = rows[episodes != episode]
-            right, wrong = _distances(pair, others if len(others) else rows)
+            if not len(others):  # With just one episode, its nearest quarter is left out.
+                others = rows[np.square(rows - pair[0]).sum(1).argsort()[len(rows) // 4 :]]
+            right, wrong = _distances(pair, others)
             effects.append((wrong - right) / (np.square(pair[1] - pair[0]).sum() or 1))
         return bool(np.mean(effects) > _CLEARNESS * np.std(effects, ddof=1))
 
