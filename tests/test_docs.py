@@ -29,7 +29,7 @@ RUNNABLE = [
     name
     for name, page in PAGES.items()
     if re.search("```(python)?\n\\w", page.read_text())
-    and name not in ("api", "CONTRIBUTING")  # test_api_docs.py and test_contributing.py run these.
+    and name not in ("api", "CONTRIBUTING", "serving")  # These have tests of their own.
 ]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 TESTED_ELSEWHERE = ("python -m venv", "mkdir -p try", "latentcache demo", "make test")
@@ -98,6 +98,15 @@ def for_bundles(request):
     return scope | {"policy": models_in("models.py")["Head"](64), "robot": robot, "camera": robot}
 
 
+def for_preflight(request):
+    scope = for_bundles(request)
+    fields = {"context": lc.Window("dino/top"), "action": lc.Window("action")}
+    options = {"inputs": ["context"], "target": "action", "build": "models.py:Head"}
+    samples = lc.open("cache").samples(fields)
+    lc.save_bundle("ship", scope["policy"], samples=samples, args={"width": 64}, **options)
+    return scope
+
+
 def for_sets(request):
     for run in ("cls-1cam-a", "patch-b"):
         Path("runs", run, ".hydra").mkdir(parents=True)
@@ -135,7 +144,8 @@ def for_beliefs(request):
     return {}
 
 
-SETTINGS = dict.fromkeys(["sampling", "batches", "recipes", "report", "lerobot"], with_a_cache) | {
+NEED_A_CACHE = "sampling", "batches", "mixtures", "recipes", "report", "lerobot"
+SETTINGS = dict.fromkeys(NEED_A_CACHE, with_a_cache) | {
     name.removeprefix("for_"): prepare for name, prepare in globals().items() if name[:4] == "for_"
 }
 

@@ -237,8 +237,8 @@ class Runner:
         """Compare an observation with training's data, and return its likely mistakes.
 
         This finds cameras that are BGR, upside down, mirrored, swapped or blank, and columns that
-        are outside training's range. It encodes about five copies of each frame, calls no policy,
-        and changes no state. It warns if the bundle lacks the data for some of the checks.
+        are outside training's range. It encodes eight or more copies of each frame, calls no
+        policy, and changes no state. It warns if the bundle lacks the data for some checks.
 
         Args:
             observation: The cameras and columns that the policy reads, as for `step`. The cameras

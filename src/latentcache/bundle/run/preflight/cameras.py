@@ -38,9 +38,6 @@ class _Mistake:
     other: str | None = None
     """For a swap, the camera whose frame takes this one's place."""
 
-    def apply(self, frames: Frames, camera: str) -> Array:
-        return frames[self.other or camera][self.index]
-
     def finding(self, camera: str) -> Finding:
         return Finding(camera, self.cause, f"{camera} {self.description}")
 
@@ -51,6 +48,7 @@ _ORIENTATIONS = (
     _Mistake("upside_down", "looks upside down. Give frame[::-1, ::-1].", np.s_[::-1, ::-1]),
     _Mistake("mirrored", "looks mirrored. Give frame[:, ::-1].", np.s_[:, ::-1]),
 )
+_COMBINATIONS = [(_BGR,), *((m,) for m in _ORIENTATIONS), *((_BGR, m) for m in _ORIENTATIONS)]
 
 
 def is_blank(frame: Array) -> bool:
@@ -83,26 +81,21 @@ class CameraCheck:
         """The cameras of a step, except those that training saw blank too, such as padding."""
         self.without_rows = [camera for camera in self.cameras if camera not in reference]
         """Those that can only be checked for being blank, as in a bundle of latentcache 0.1."""
-        self._encoded: dict[tuple[str, str | None], Array] = {}
+        self._encoded: dict[tuple[str, ...], Array] = {}
 
     def find(self, frames: Frames) -> list[Finding]:
         """Return the mistakes in the frames of one observation."""
         findings = [blank_finding(c, frames[c]) for c in self.cameras if is_blank(frames[c])]
         usable = {c: frames[c] for c in self.cameras if c in self._reference}
         usable = {camera: frame for camera, frame in usable.items() if not is_blank(frame)}
-        candidates = {c: [_BGR, *_ORIENTATIONS, *self._swaps(usable, c)] for c in usable}
-        best = {c: found for c in usable if (found := self._likeliest(usable, c, candidates[c]))}
-        misplaced = {camera for camera, mistake in best.items() if mistake.other}
-        for camera, mistake in best.items():
-            if mistake.other and mistake.other not in misplaced:
-                continue  # The other camera's frame is in its right place, so it is not this one's.
-            mistakes: list[_Mistake | None] = [mistake]
-            if not mistake.other:  # Colours and orientation may both be wrong.
-                corrected = {camera: mistake.apply(usable, camera)}
-                rest = _ORIENTATIONS if mistake is _BGR else [_BGR]
-                mistakes.append(self._likeliest(corrected, camera, rest))
-            findings += [each.finding(camera) for each in mistakes if each]
-        return findings
+        likeliest = {camera: self._likeliest(usable, camera) for camera in usable}
+        misplaced = {camera for camera in usable if any(each.other for each in likeliest[camera])}
+        return findings + [
+            mistake.finding(camera)
+            for camera, mistakes in likeliest.items()
+            for mistake in mistakes
+            if mistake.other in (None, *misplaced)  # It takes two cameras to make a swap.
+        ]
 
     def _swaps(self, frames: Frames, camera: str) -> list[_Mistake]:
         """Return a swap with each other camera whose frames this one's encoder can take."""
@@ -116,21 +109,20 @@ class CameraCheck:
             if name != camera and (can_resize or frame.shape == frames[camera].shape)
         ]
 
-    def _likeliest(
-        self, frames: Frames, camera: str, mistakes: Sequence[_Mistake]
-    ) -> _Mistake | None:
-        """Return the mistake whose correction brings the frame nearest to training, if any does."""
-        copies = [frames[camera], *(mistake.apply(frames, camera) for mistake in mistakes)]
+    def _likeliest(self, frames: Frames, camera: str) -> tuple[_Mistake, ...]:
+        """Return the mistakes whose correction brings a frame nearest to training, if any does."""
+        candidates = [*_COMBINATIONS, *((swap,) for swap in self._swaps(frames, camera))]
+        copies = [_with_mistakes(frames, camera, mistakes) for mistakes in [(), *candidates]]
         own, *corrected = _distances(self._encode(camera, copies), self._reference[camera]["rows"])
-        better = (mistakes[at] for at in np.argsort(corrected) if corrected[at] < _NEARER * own)
-        return next((mistake for mistake in better if self._is_visible(camera, mistake)), None)
+        better = (candidates[at] for at in np.argsort(corrected) if corrected[at] < _NEARER * own)
+        return next((each for each in better if all(self._is_visible(camera, m) for m in each)), ())
 
     def _is_visible(self, camera: str, mistake: _Mistake) -> bool:
         """Return whether a mistake clearly moves the recorded frames away from training's rows."""
         if len(self._recorded) < _FEWEST_FRAMES:
             return False
         rows, episodes = (self._reference[camera][name] for name in ("rows", "episodes"))
-        pairs = np.stack([self._recorded_rows(camera, each) for each in (None, mistake)], 1)
+        pairs = np.stack([self._recorded_rows(camera, each) for each in ((), (mistake,))], 1)
         effects = []  # For each frame, how much of the change in its row leads away from training.
         for episode, pair in zip(self._episodes, pairs, strict=True):
             # A live frame has no rows of its own episode to be near to.
@@ -141,10 +133,10 @@ class CameraCheck:
             effects.append((wrong - right) / (np.square(pair[1] - pair[0]).sum() or 1))
         return bool(np.mean(effects) > _CLEARNESS * np.std(effects, ddof=1))
 
-    def _recorded_rows(self, camera: str, mistake: _Mistake | None) -> Array:
-        """Return the rows of a camera's recorded frames, with a mistake or without one."""
-        if (name := (camera, mistake and mistake.description)) not in self._encoded:
-            frames = [mistake.apply(f, camera) if mistake else f[camera] for f in self._recorded]
+    def _recorded_rows(self, camera: str, mistakes: tuple[_Mistake, ...]) -> Array:
+        """Return the rows of a camera's recorded frames, with these mistakes."""
+        if (name := (camera, *(mistake.description for mistake in mistakes))) not in self._encoded:
+            frames = [_with_mistakes(each, camera, mistakes) for each in self._recorded]
             self._encoded[name] = self._encode(camera, frames)
         return self._encoded[name]
 
@@ -153,6 +145,14 @@ class CameraCheck:
         key, positions = (self._reference[camera][name] for name in ("key", "positions"))
         encoded = self._encoder.encode([RawFrame({camera: frame}, [key]) for frame in frames])
         return np.stack([rows[key].cpu().double().numpy().ravel()[positions] for rows in encoded])
+
+
+def _with_mistakes(frames: Frames, camera: str, mistakes: Sequence[_Mistake]) -> Array:
+    """Return a camera's frame with these mistakes. If it had them already, that corrects it."""
+    frame = frames[camera]
+    for mistake in mistakes:
+        frame = frames[mistake.other] if mistake.other else frame[mistake.index]
+    return frame
 
 
 def _frames_of(case: Json, cameras: set[str]) -> Frames:
