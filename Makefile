@@ -9,7 +9,7 @@ pytest_in = OMP_NUM_THREADS=1 $(1)/pytest --numprocesses 2 --dist worksteal
 PYTEST := $(call pytest_in,$(BIN))
 
 .PHONY: setup test test-quick test-slow test-lerobot test-lowest soak lint docs demo peers bench
-.PHONY: gpu-check clean micromamba
+.PHONY: test-openpi gpu-check clean micromamba
 
 setup: .venv/.ready
 
@@ -95,11 +95,20 @@ demo: setup
 	.venv-lingbot/bin/pip install --quiet --requirement $<
 	touch $@
 
-peers: setup .venv-peers/.ready .venv-lingbot/.ready
+.venv-openpi/.ready: | micromamba
+	$(conda_environment) python=3.10
+	.venv-openpi/bin/pip install --quiet openpi-client typing_extensions
+	touch $@
+
+test-openpi: setup .venv-openpi/.ready
+	$(BIN)/pytest -m peers tests/serving
+
+peers: setup .venv-peers/.ready .venv-lingbot/.ready .venv-openpi/.ready
 	$(BIN)/pytest -m peers
 
 bench: setup .venv-peers/.ready
 	$(PEERS)/python -m benchmarks.sampling
+	$(BIN)/python -m benchmarks.sampling_options
 	$(BIN)/python -m benchmarks.large
 	$(BIN)/python -m benchmarks.checks
 	$(BIN)/python -m benchmarks.appends
@@ -107,6 +116,7 @@ bench: setup .venv-peers/.ready
 	$(BIN)/python -m benchmarks.encoding
 	$(BIN)/python -m benchmarks.clips
 	$(BIN)/python -m benchmarks.stepping
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m tests.clusters $(BIN)/python -m benchmarks.workers
 	$(BIN)/python -m benchmarks.episodes
 	PYTHONPATH=tests $(BIN)/python -m benchmarks.inspecting
@@ -114,4 +124,4 @@ bench: setup .venv-peers/.ready
 	$(BIN)/python -m benchmarks.startup
 
 clean:
-	rm -rf .venv .venv-peers .venv-lingbot .venv-lerobot .venv-lowest latentcache-demo
+	rm -rf .venv .venv-peers .venv-lingbot .venv-lerobot .venv-lowest .venv-openpi latentcache-demo

@@ -18,7 +18,7 @@ SECTIONS = {
     "Reading a cache": "open Cache ClipInfo LiveEncoder export ExportResult",
     "Sampling": "Window Goal Clip Text Task Label Samples mix Mixture Batches SampleDataset Stats",
     "Keeping a cache": "status Status verify Verification drop gc GcResult",
-    "Bundles": "save_bundle load_bundle Runner check_bundle build_bundle BundleReport",
+    "Bundles": "save_bundle load_bundle Runner Finding check_bundle build_bundle BundleReport",
     "Errors": "LatentCacheError UsageError NotFoundError SourceError EncoderError CacheError "
     "MismatchError BundleError LatentCacheWarning",
     "Plugins": "sources.Source sources.Episode sources.Location sources.EpisodeData "

@@ -22,6 +22,7 @@ from latentcache.errors import (
 if TYPE_CHECKING:
     from latentcache.bundle.check import BundleReport, check_bundle
     from latentcache.bundle.run.load import load_bundle
+    from latentcache.bundle.run.preflight.finding import Finding
     from latentcache.bundle.run.runner import Runner
     from latentcache.bundle.save.api import save_bundle
     from latentcache.bundle.sets.api import build_bundle
@@ -58,6 +59,7 @@ __all__ = [
     "ClipInfo",
     "EncoderError",
     "ExportResult",
+    "Finding",
     "GcResult",
     "Goal",
     "Inspection",
@@ -100,6 +102,7 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "bundle.check": ["BundleReport", "check_bundle"],
     "bundle.run.load": ["load_bundle"],
+    "bundle.run.preflight.finding": ["Finding"],
     "bundle.run.runner": ["Runner"],
     "bundle.save.api": ["save_bundle"],
     "bundle.sets.api": ["build_bundle"],

@@ -13,7 +13,14 @@ from cyclopts import CycloptsError
 
 from latentcache._util.progress import say
 from latentcache._util.signals import Terminated
-from latentcache.cli import bundle, encode, inspect, lerobot, maintenance  # noqa: F401  (commands)
+from latentcache.cli import (  # noqa: F401  (These register their commands.)
+    bundle,
+    encode,
+    inspect,
+    lerobot,
+    maintenance,
+    serve,
+)
 from latentcache.cli.app import app
 from latentcache.cli.output import show_json
 from latentcache.errors import DISK_FULL, LatentCacheError, LatentCacheWarning, UsageError
@@ -53,7 +60,7 @@ def run(words: Sequence[str]) -> int:
         words = [*words[1:], words[0]]
     with warnings.catch_warnings():
         warnings.simplefilter("always", LatentCacheWarning)
-        say_once = functools.cache(say)
+        say_once = functools.lru_cache(256)(say)
         warnings.showwarning = lambda message, *_, **__: say_once(f"warning: {message}")
         try:
             command, bound, _ = app.parse_args(words, exit_on_error=False, print_error=False)
