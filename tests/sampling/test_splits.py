@@ -76,6 +76,44 @@ def test_the_same_actions_with_other_frames_are_no_copy(tmp_path, cache):
     assert lc.open(cache).split(val=[1])[0].episodes == [0, 2]  # A warning would be an error.
 
 
+def test_copies_that_are_appended_to_a_cache_of_two_encoders_share_a_side(tmp_path, cache):
+    made = episodes(*[3] * 8)
+    for copies in (1, 2):
+        builders.write_lerobot(tmp_path / "data", made * copies, codec="png")
+        for name in ("blocks", "second"):
+            encode(tmp_path / "data", cache, name=name)
+
+    for seed in SEEDS:
+        assert "same side" in sides(lc.open(cache), seed)[2]
+
+
+def test_a_text_encoder_does_not_take_episodes_of_one_length_for_copies(tmp_path, cache):
+    made = episodes(*[3] * 8)
+    for episode in made:
+        episode.action[:] = 0
+    data = builders.write_lerobot(tmp_path / "data", made, codec="png")
+
+    encode(data, cache, lambda texts: [torch.ones(1, 2) for _ in texts], name="t", kind="texts")
+    train, val = lc.open(cache).split(val=[1, 2])  # A warning would be an error.
+    encode(data, cache)
+
+    assert len(train.episodes) == 6 and val.episodes == [1, 2]
+    assert 1 < max(len(lc.open(cache).split(0.5, seed=seed)[1].episodes) for seed in (0, 1)) < 8
+
+
+def test_copies_of_a_single_episode_can_still_be_split(tmp_path, cache):
+    encode(builders.write_lerobot(tmp_path / "data", episodes(3) * 4, codec="png"), cache)
+
+    train, val, message = sides(lc.open(cache), 0)
+
+    assert sorted(train.episodes + val.episodes) == [0, 1, 2, 3] and "both sides" in message
+
+
+def test_zeros_and_ones_for_every_episode_are_numbers_with_a_warning(flat_cache):
+    with pytest.warns(lc.LatentCacheWarning, match="convert them to bools"):
+        assert flat_cache(2, 2, 2).select([0, 1, 1]).episodes == [0, 1]
+
+
 @pytest.mark.parametrize("make", [list, iter, np.array, torch.tensor, lambda m: [*np.array(m)]])
 def test_bools_are_a_mask_over_the_selected_episodes(flat_cache, make):
     cache = flat_cache(2, 2, 2, 2).select([0, 2, 3])
@@ -106,6 +144,7 @@ def test_frames_are_read_as_numpy_would_index_them(flat_cache, frames):
         ([0, 5], lc.NotFoundError, "rows 0 to 4, not 5"),
         (-6, lc.NotFoundError, "not -6"),
         ([0.5], lc.UsageError, "whole numbers"),
+        (slice(0.5), lc.UsageError, "whole numbers"),
         ("0:2", lc.UsageError, "whole numbers"),
         ([True], lc.UsageError, "mask of 5 bools"),
     ],

@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 import builders
@@ -149,3 +150,12 @@ def test_bad_filters_and_weights_are_named(flat_cache):
     ):
         with pytest.raises(lc.UsageError, match=message):
             cache.samples(FIELDS, **options)
+
+
+@pytest.mark.parametrize("options", [{"requires_grad": True}, {"dtype": torch.bfloat16}])
+def test_weights_may_be_a_models_own_output(flat_cache, options):
+    samples = flat_cache(4).samples(
+        {"z": lc.Window("action")}, weights=lambda _: torch.tensor([0.0, 3, 0, 1], **options)
+    )
+
+    assert sorted(ids(gather(samples))) == [1, 1, 1, 3]

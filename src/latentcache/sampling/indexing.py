@@ -8,7 +8,7 @@ import numpy as np
 
 from latentcache._util import text
 from latentcache._util.types import Array
-from latentcache.errors import NotFoundError, UsageError
+from latentcache.errors import NotFoundError, UsageError, warn
 
 
 def episode_mask(episodes: Iterable[int], numbers: Array) -> Array:
@@ -16,6 +16,11 @@ def episode_mask(episodes: Iterable[int], numbers: Array) -> Array:
     mask = _as_index(episodes)
     if mask is None or mask.dtype != bool:
         found = find_episodes(episodes if mask is None else mask, numbers)
+        if len(found) == len(numbers) > 2 and set(numbers[found].tolist()) <= {0, 1}:
+            warn(
+                "These zeros and ones are taken as episode numbers. If they are meant as a mask "
+                "over `cache.episodes`, convert them to bools."
+            )
         mask = np.isin(np.arange(len(numbers)), found)
     elif mask.shape != numbers.shape:
         raise UsageError(
@@ -45,7 +50,10 @@ def find_episodes(episodes: Iterable[int], numbers: Array) -> Array:
 
 def row_numbers(frames: int | slice | Iterable[int], count: int, owner: str) -> Array:
     """Return the rows that `frames` names among `count` rows. Errors begin with `owner`."""
-    rows = _as_index(range(count)[frames] if isinstance(frames, slice) else frames)
+    try:
+        rows = _as_index(range(count)[frames] if isinstance(frames, slice) else frames)
+    except (TypeError, ValueError):  # The slice has a fraction, or a step of 0.
+        rows = None
     if rows is None or (rows.dtype == bool and rows.shape != (count,)):
         raise UsageError(
             f"frames cannot be {text.shorten(repr(frames))}. Give whole numbers, a slice, or "
@@ -60,17 +68,17 @@ def row_numbers(frames: int | slice | Iterable[int], count: int, owner: str) -> 
 
 def _as_index(values: Any) -> Array | None:
     """Return whole numbers or bools as an array, or None if the values are anything else."""
-    values = _as_python(values)
+    values = as_python(values)
     try:
         if not isinstance(values, Iterable):
             return np.array(operator.index(values))
-        items = list(map(_as_python, values))
+        items = list(map(as_python, values))
         is_mask = bool(items) and all(isinstance(item, bool) for item in items)
         return np.array(items) if is_mask else np.array(list(map(operator.index, items)), np.int64)
     except (TypeError, OverflowError):
         return None
 
 
-def _as_python(value: Any) -> Any:
+def as_python(value: Any) -> Any:
     """Convert an array or a tensor, on any device, to Python's own numbers and lists."""
     return value.tolist() if hasattr(value, "tolist") else value

@@ -22,12 +22,11 @@ def validation_mask(
         raise UsageError(
             f"val cannot be {fraction!r}. Give a fraction between 0 and 1, or a list of episodes."
         )
-    uids = snapshot.uids[positions]
-    if "copy_of" in snapshot.table:
-        originals = snapshot.table["copy_of"][positions]
-        uids = np.where(originals, originals, uids)
-    if (uids == uids[0]).all():
-        raise UsageError("A split needs at least two episodes that differ. Encode or select more.")
+    if len(positions) < 2:
+        raise UsageError("A split needs at least two episodes. Encode or select more.")
+    uids = _original_uids(snapshot, positions)
+    if (uids == uids[0]).all():  # Copies of a single episode cannot all stay on one side.
+        uids = snapshot.uids[positions]
     key = keys("split", seed, repeats) if repeats else keys("split", seed)
     scores = draw(key[0], uids) / 2**32
     mask: Array = scores < fraction
@@ -69,14 +68,26 @@ def _first_identical(snapshot: Snapshot, positions: Array) -> Array:
     if (first == np.arange(len(first))).all():  # Usually the columns already tell them apart.
         return first
     uids = snapshot.uids[positions]
+    is_comparable = np.full(len(uids), snapshot.manifest.source["imported"])
     for stream in snapshot.manifest.streams.values():
         if stream.camera:
             index = snapshot.folder.read_table(stream.index)
             _, ours, lines = np.intersect1d(uids, index["episode"], True, return_indices=True)
             inputs = np.zeros((len(uids), index["input"].shape[1]), np.uint8)
             inputs[ours] = index["input"][lines]
-            identity = np.hstack([identity, inputs])
-    return _first_equal(identity)
+            identity, is_comparable[ours] = np.hstack([identity, inputs]), True
+    # If no frames of an episode were encoded, only `encode` could tell whether it is a copy.
+    originals = np.where(is_comparable, 0, _original_uids(snapshot, positions))
+    return _first_equal(np.hstack([identity, originals[:, None].view(np.uint8)]))
+
+
+def _original_uids(snapshot: Snapshot, positions: Array) -> Array:
+    """Return each episode's uid, or that of its original if it was recorded as a copy."""
+    uids: Array = snapshot.uids[positions]
+    if "copy_of" not in snapshot.table:
+        return uids
+    originals = snapshot.table["copy_of"][positions]
+    return np.where(originals, originals, uids)
 
 
 def _first_equal(rows: Array) -> Array:

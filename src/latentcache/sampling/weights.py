@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from latentcache._util import text
 from latentcache._util.types import Array
 from latentcache.errors import UsageError
+from latentcache.sampling.indexing import as_python
 from latentcache.sampling.lookup import RangeLookup
 from latentcache.sampling.query import SampleQuery
 from latentcache.sampling.rng import RngContext
@@ -87,7 +88,7 @@ def _evaluate(
         number, length = int(snapshot.numbers[position]), int(snapshot.lengths[position])
         result = function(number)
         try:
-            values = np.asarray(result)
+            values = np.asarray(result if isinstance(result, np.ndarray) else as_python(result))
         except (TypeError, ValueError):  # For example, lists of different lengths.
             values = np.asarray(None)
         if values.shape == (length - 1,) and any(c.counts[position] < length for c in columns):
