@@ -230,6 +230,19 @@ def test_an_edit_is_found_in_the_next_epoch(path):
         next(batches)
 
 
+@pytest.mark.parametrize("is_mixture", [False, True])
+def test_an_edit_is_found_in_a_loaders_next_pass(is_mixture, path):
+    samples = lc.open(path).samples(LATENTS)
+    data = (lc.mix({"a": samples, "b": samples}) if is_mixture else samples).dataset()
+    loader = torch.utils.data.DataLoader(data, 4, collate_fn=data.collate)
+    list(loader)
+
+    damage(path)
+
+    with pytest.raises(lc.CacheError, match=REFUSAL):
+        list(loader)
+
+
 def test_a_repair_does_not_vouch_for_the_damaged_file_that_a_reader_has_open(path):
     damage(path)
     opened = lc.open(path)

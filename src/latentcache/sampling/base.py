@@ -74,6 +74,10 @@ class BaseSamples(ABC):
     def _require_on_disk(self) -> None:
         """Raise `CacheError` if the files that the samples come from are gone."""
 
+    def _notice_edits(self) -> None:
+        for store in self._stores:
+            store.notice_edits()
+
     def batches(
         self,
         batch_size: int,

@@ -1,6 +1,7 @@
 """Samples as a map-style dataset, for `DataLoader` and the trainers that are built on it."""
 
 import math
+import os
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
@@ -59,6 +60,9 @@ class SampleDataset(Dataset[Batch]):
         self._backend = TensorBackend(dtype, samples._readahead, torch.device("cpu"))
         self._parent_rank = 0
         """In a spawned worker, the rank of the process that spawned it."""
+        self._items_read = 0
+        self._last_pass: tuple[int, ...] = ()
+        """The process, the epoch and the pass in which the shards were last examined for edits."""
         # These two are in shared memory, so the workers and their parent see the same values.
         self._epoch: Any = RawArray("q", [_NO_EPOCH])
         self._read_counts: Any = RawArray("H", len(samples) if samples.training else 0)
@@ -143,6 +147,7 @@ class SampleDataset(Dataset[Batch]):
         if lowest < -size or numbers.max() >= size:
             raise NoSuchSampleError(f"There are {size:,} samples. Give an index below that.")
         numbers = numbers % size if lowest < 0 else numbers
+        self._notice_edits_once_a_pass(len(numbers))
         # Each read of an item gets a position of its own, and so its own random draws.
         reads, epoch = self._count_reads(numbers), max(self._epoch[0], 0)
         positions = numbers + size * reads
@@ -150,6 +155,13 @@ class SampleDataset(Dataset[Batch]):
         numbers = self.samples._unshuffled(numbers, epoch + reads, context)
         batches = self.samples._query.batches(numbers, context, self._backend)
         return self._backend.launch(batches.__next__)()
+
+    def _notice_edits_once_a_pass(self, count: int) -> None:
+        """Take a new worker, a new epoch or `len(self)` reads as the start of a pass."""
+        this_pass = os.getpid(), self._epoch[0], self._items_read // len(self)
+        if this_pass != self._last_pass:
+            self.samples._notice_edits()
+        self._last_pass, self._items_read = this_pass, self._items_read + count
 
     def _count_reads(self, numbers: Array) -> Array | int:
         """Count a read of each item, and return how often it was read before in this epoch."""

@@ -89,7 +89,11 @@ class RowStore:
         if augment and rows.variants:
             self._tensor, self.variants = variants_of(rows.tensor), rows.variants
             self.starts, self.counts = self.starts * self.variants, self.counts * self.variants
-        rows.checks.notice_edits()
+        self.notice_edits()
+
+    def notice_edits(self) -> None:
+        """Have the blocks of any shard that has been written to checked again before their use."""
+        self.stored.checks.notice_edits()
 
     @property
     def nbytes(self) -> int:

@@ -88,8 +88,9 @@ class JoinedStore(RowStore):
         starts = _JoinedStarts(views, self._firsts, self._known_starts, units)
         return ShardView(units, starts, self.spec.nbytes // unit)
 
-    def forget_checks(self) -> None:
-        """Ask the stores again whether each block may be read, in case a shard has been edited."""
+    def notice_edits(self) -> None:
+        for store in self._stores:
+            store.notice_edits()
         self._known_starts.fill(-1)
 
     def extents(self) -> Iterator[Extent]:

@@ -9,7 +9,6 @@ import numpy as np
 from latentcache._util.hashing import digest
 from latentcache._util.types import Array
 from latentcache.sampling.base import BaseSamples
-from latentcache.sampling.mixture.joined import JoinedStore
 from latentcache.sampling.mixture.order import MixtureOrder
 from latentcache.sampling.mixture.query import MixtureQuery
 from latentcache.sampling.rng import RngContext
@@ -98,6 +97,4 @@ class Mixture(BaseSamples):
     def _require_on_disk(self) -> None:
         for samples in self._samples:
             samples._require_on_disk()
-        for store in self._stores:
-            if isinstance(store, JoinedStore):
-                store.forget_checks()
+        self._notice_edits()
