@@ -73,12 +73,12 @@ def write_wan(folder, version="2.2", *, seed=0, text_width=32):
     return folder
 
 
-def write_vlm(folder, *, seed=0):
+def write_vlm(folder, *, seed=0, layers=1):
     """Write a LLaVA model and its processor. The tokenizer pads on the left, as many do."""
     import transformers
 
     torch.manual_seed(seed)
-    width = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
+    width = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": layers}
     width["num_attention_heads"] = 2
     config = transformers.LlavaConfig(
         vision_config=transformers.CLIPVisionConfig(image_size=16, patch_size=8, **width),
@@ -128,7 +128,7 @@ def wan_text(folder, text, *, zero=True):
 
 
 @torch.no_grad()
-def belief(folder, images, prompt, pool="last"):
+def belief(folder, images, prompt, pool="last", layer=-1):
     """Return the pooled hidden state of one sample. It is run alone, so there is no padding."""
     import transformers
 
@@ -139,5 +139,5 @@ def belief(folder, images, prompt, pool="last"):
     )
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     inputs = processor(text=chat, images=list(images), return_tensors="pt")
-    states = model(**inputs, output_hidden_states=True).hidden_states[-1][0]
+    states = model(**inputs, output_hidden_states=True).hidden_states[layer][0]
     return states[-1] if pool == "last" else states.mean(0)

@@ -58,6 +58,12 @@ FAMILIES = {
         lambda: hf.DINOv3ViTModel(hf.DINOv3ViTConfig(**VISION, num_register_tokens=2)),
         lambda m, x: tokens(m, x, 3),
     ),
+    "dinov3 convnext": (
+        lambda: hf.DINOv3ConvNextModel(
+            hf.DINOv3ConvNextConfig(hidden_sizes=[8, 16], depths=[1, 1])
+        ),
+        lambda m, x: tokens(m, x, 1),
+    ),
     "vit": (
         lambda: hf.ViTForImageClassification(hf.ViTConfig(**VISION)),
         lambda m, x: tokens(m.vit, x, 1, **RESIZED),

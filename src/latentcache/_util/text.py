@@ -6,7 +6,19 @@ from typing import Any
 
 from latentcache.errors import NotFoundError
 
-_SUMMARY = "flip", "rotate", "pool", "stride", "clip_frames", "max_tokens", "parent", "variants"
+_SUMMARY = (
+    "flip",
+    "rotate",
+    "layer",
+    "pool",
+    "stride",
+    "clip_frames",
+    "clip_step",
+    "tile",
+    "max_tokens",
+    "parent",
+    "variants",
+)
 """The options that `recipe` mentions if they are set."""
 
 
@@ -110,7 +122,7 @@ def recipe(entries: Mapping[str, Any]) -> str:
     config = entries.get("config", {})
     size = "x".join(map(str, entries["size"] or ()))
     parts = [
-        config.get("model_type") or config.get("_class_name"),
+        config.get("model_type") or config.get("_class_name") or config.get("architecture"),
         entries.get("kind"),
         size and f"{entries['fit']} to {size}",
         *(f"{name.replace('_', ' ')} {entries[name]}" for name in _SUMMARY if entries.get(name)),

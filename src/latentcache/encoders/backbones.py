@@ -4,7 +4,8 @@ The `encoder.pt` files that users have saved name this module's classes, attribu
 including the private ones. Do not move or rename any of them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,24 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
+from latentcache.encoders import layers
 from latentcache.encoders.checkpoint import Checkpoint, load_weights
-from latentcache.encoders.families.vision import normalization
+from latentcache.encoders.families.vision import normalization, require_whole_patches
 from latentcache.encoders.settings import Size, parse_grid
 from latentcache.errors import UsageError
 
-Features = Callable[[Any, Tensor], tuple[Tensor, Tensor]]
-"""Maps a model and normalised pixels to a summary `[N, D]` and patches `[N, rows, columns, D]`."""
+SummaryAndPatches = tuple[Tensor | None, Tensor]
+"""A summary `[N, D]`, or None if the model gives none, and patches `[N, rows, columns, D]`."""
+Features = Callable[..., SummaryAndPatches]
+"""A function of a model and normalised pixels."""
 
 
 def dino(folder: Path, size: Size, pool: str) -> nn.Module:
     return Backbone(folder, transformers.AutoModel, _transformer_features, size, pool)
+
+
+def dino_convnext(folder: Path, size: Size, pool: str) -> nn.Module:
+    return Backbone(folder, transformers.DINOv3ConvNextModel, _convnext_features, size, pool)
 
 
 def vit(folder: Path, size: Size, pool: str) -> nn.Module:
@@ -44,36 +52,56 @@ def resnet(folder: Path, size: Size, pool: str) -> nn.Module:
     return Backbone(folder, transformers.ResNetModel, _resnet_features, size, pool)
 
 
-class Backbone(nn.Module):
-    """Normalises frames, runs a pretrained model, and pools its features as `pool` says.
-
-    `kind` is the model's class in transformers, and `options` go to its `from_pretrained`. `size`
-    is the height and width of the frames that the module will get.
-    """
+class PooledFeatures(nn.Module):
+    """Normalises frames by `moments`, a mean and a deviation, runs a model and pools its output."""
 
     mean: Tensor
     std: Tensor
 
     def __init__(
-        self, folder: Path, kind: Any, features: Features, size: Size, pool: str, **options: Any
+        self, model: Any, features: Features, moments: Iterable[Sequence[float]], pool: str
     ) -> None:
         super().__init__()
-        self.model = load_weights(transformers, kind, folder, dtype=torch.float32, **options)
-        _require_whole_patches(self.model.config, size)
-        self._features, self._pool = features, pool
-        for name, values in zip(("mean", "std"), normalization(Checkpoint(folder)), strict=True):
+        self.model, self._features, self._pool = model, features, pool
+        for name, values in zip(("mean", "std"), moments, strict=True):
             self.register_buffer(name, torch.tensor(values).float().reshape(-1, 1, 1))
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Map `[N, 3, H, W]` to `[N, D]` for "cls" and "mean", and otherwise to `[N, cells, D]`."""
         summary, patches = self._features(self.model, (pixels - self.mean) / self.std)
         if self._pool == "cls":
+            if summary is None:
+                raise UsageError(
+                    "These features have no class token or other summary for --pool cls. Use "
+                    "--pool mean."
+                )
             return summary
         if self._pool == "mean":
             return patches.float().mean((1, 2))
         if grid := parse_grid(self._pool):
             patches = _average_cells(patches.float(), grid)
         return patches.flatten(1, 2)
+
+
+class Backbone(PooledFeatures):
+    """A pretrained model of transformers, with its features pooled as `pool` says.
+
+    `kind` is the model's class in transformers, and `options` go to its `from_pretrained`. `size`
+    is the height and width of the frames that the module will get.
+    """
+
+    def __init__(
+        self, folder: Path, kind: Any, features: Features, size: Size, pool: str, **options: Any
+    ) -> None:
+        model = load_weights(transformers, kind, folder, dtype=torch.float32, **options)
+        if patch := getattr(model.config, "patch_size", None):
+            require_whole_patches(size, patch, model.config.image_size)
+        super().__init__(model, features, normalization(Checkpoint(folder)), pool)
+
+    def stop_at(self, layer: int) -> None:
+        """Pool the output of this layer, in place of the model's final output."""
+        self._features = partial(self._features, layer=layer)
+        layers.drop_later_layers(self.model, layer)
 
 
 def _average_cells(patches: Tensor, grid: Size) -> Tensor:
@@ -90,33 +118,38 @@ def _patches(model: Any, pixels: Tensor, tokens: Tensor) -> Tensor:
     return tokens[:, -rows * columns :].reshape(len(tokens), rows, columns, -1)
 
 
-def _transformer_features(model: Any, pixels: Tensor, **options: bool) -> tuple[Tensor, Tensor]:
-    tokens = model(pixel_values=pixels, **options).last_hidden_state
-    return tokens[:, 0], _patches(model, pixels, tokens)
+def _transformer_features(
+    model: Any, pixels: Tensor, layer: int | None = None, **options: bool
+) -> SummaryAndPatches:
+    tokens = layers.hidden_states(model, layer, pixel_values=pixels, **options)
+    patches = _patches(model, pixels, tokens)
+    has_class_token = tokens.shape[1] > patches.shape[1] * patches.shape[2]
+    return tokens[:, 0] if has_class_token else None, patches
 
 
-def _vit_features(model: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
-    return _transformer_features(model, pixels, interpolate_pos_encoding=True)
+def _vit_features(model: Any, pixels: Tensor, layer: int | None = None) -> SummaryAndPatches:
+    return _transformer_features(model, pixels, layer, interpolate_pos_encoding=True)
 
 
-def _tower_features(model: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+def _tower_features(model: Any, pixels: Tensor, layer: int | None = None) -> SummaryAndPatches:
     """Return the features of CLIP's or SigLIP's vision half, which pools its own summary."""
+    if layer:
+        return _vit_features(model, pixels, layer)
     output = model(pixel_values=pixels, interpolate_pos_encoding=True)
     return output.pooler_output, _patches(model, pixels, output.last_hidden_state)
 
 
-def _resnet_features(model: Any, pixels: Tensor) -> tuple[Tensor, Tensor]:
+def _resnet_features(model: Any, pixels: Tensor, layer: int | None = None) -> SummaryAndPatches:
+    if layer:
+        return None, layers.hidden_states(model, layer, pixel_values=pixels).permute(0, 2, 3, 1)
     output = model(pixel_values=pixels)
     return output.pooler_output.flatten(1), output.last_hidden_state.permute(0, 2, 3, 1)
 
 
-def _require_whole_patches(config: Any, size: Size) -> None:
-    """Raise unless each side is a multiple of the patch size, or the size used in training."""
-    patch = getattr(config, "patch_size", 1)
-    for side in size:
-        if side % patch and side != config.image_size:
-            below = side - side % patch
-            raise UsageError(
-                f"This model cuts frames into patches of {patch} pixels, so at a side of {side} it "
-                f"would drop the border. Use a multiple, such as --size {below or patch}."
-            )
+def _convnext_features(model: Any, pixels: Tensor, layer: int | None = None) -> SummaryAndPatches:
+    """Return the features of DINOv3's ConvNeXt, which lists a pooled token and then its map."""
+    if layer:
+        return _resnet_features(model, pixels, layer)
+    output = model(pixel_values=pixels, output_hidden_states=True)
+    tokens, grid = output.last_hidden_state, output.hidden_states[-1].shape[-2:]
+    return tokens[:, 0], tokens[:, 1:].unflatten(1, grid)

@@ -12,6 +12,8 @@ from latentcache.errors import EncoderError
 
 VLM = "vision-language models"
 """The `model_type` of every model that generates text from images, whatever its config says."""
+TIMM = "timm"
+"""The `model_type` of timm's models, whose configs state none."""
 WEIGHTS = (
     "model*.safetensors",
     "diffusion_pytorch_model.safetensors",
@@ -81,18 +83,21 @@ class Checkpoint:
 
     @property
     def model_type(self) -> str:
-        """The config's `model_type`, or a diffusers model's class name. It selects the family."""
+        """The config's `model_type`, a diffusers class's name, or "timm". It selects the family."""
         config = self.config
         classes = " ".join(config.get("architectures") or ())
         if "vision_config" in config and "ForConditionalGeneration" in classes:
             return VLM
+        if "model_type" not in config and {"architecture", "pretrained_cfg"} <= config.keys():
+            return TIMM
         return str(config.get("model_type") or config.get("_class_name"))
 
     @property
     def processor(self) -> Json:
-        """The image processor's config, which is empty if the checkpoint has none."""
+        """The image or video processor's config, which is empty if the checkpoint has none."""
         nested = self._read("processor_config.json").get("image_processor")
-        return nested or self._read("preprocessor_config.json")
+        images = nested or self._read("preprocessor_config.json")
+        return images or self._read("video_preprocessor_config.json")
 
     def weight_files(self) -> list[Path]:
         """Find the files that hold the weights, preferring safetensors to pickles.

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from latentcache._util.kinds import Kind
+from latentcache._util.user_code import explain_failure
 from latentcache.encoders.hub import require_fetched
 from latentcache.encoders.settings import Precision, Settings
 from latentcache.encoders.spec import EncoderSpec
@@ -13,8 +14,8 @@ _RESIZING = {"size", "fit", "interpolation"}
 _PIXELS = _RESIZING | {"flip", "rotate"}
 _VARIANT_DEFAULTS: dict[str, Any] = {"variant_crop": 0.85, "variant_color": 0.2}
 _OPTIONS: dict[Kind, set[str]] = {
-    "frames": _PIXELS | _VARIANT_DEFAULTS.keys() | {"variants"},
-    "clips": _PIXELS | {"stride", "clip_frames"},
+    "frames": _PIXELS | _VARIANT_DEFAULTS.keys() | {"variants", "tile"},
+    "clips": _PIXELS | {"stride", "clip_frames", "clip_step", "tile"},
     "texts": set(),
     "samples": _PIXELS,
     "rows": {"parent"},
@@ -43,6 +44,9 @@ def fill_defaults(settings: Settings, spec: EncoderSpec, *, resized: bool) -> Se
         # second call finds those. It keeps the size, since a checkpoint may not state one.
         usual = family.defaults(checkpoint, Settings(kind=kind, size=settings.size))
         allowed |= usual.non_default().keys() - {"size"}
+        if settings.layer and (layer := _find_layer(settings.layer, kind, spec)):
+            settings = replace(settings, layer=layer)
+            allowed.add("layer")
     for name in sorted(given - allowed):
         who = f"a {checkpoint.model_type} checkpoint" if checkpoint else "your own encoder"
         other = not checkpoint and name in _OPTIONS["clips"]
@@ -62,3 +66,21 @@ def fill_defaults(settings: Settings, spec: EncoderSpec, *, resized: bool) -> Se
     if kind == "clips":
         settings = replace(settings, stride=settings.stride or 1)
     return replace(settings, dtype=settings.dtype or _STORAGE.get(kind))
+
+
+def _find_layer(layer: int, kind: Kind, spec: EncoderSpec) -> int | None:
+    """Return a layer's number, or None if the model has no layers to choose from.
+
+    The number is counted from the first layer, so that `-1` and `12` can give the same recipe.
+    """
+    assert spec.checkpoint
+    with explain_failure(f"Loading {spec.label}"):
+        count = spec.family.count_layers(spec.checkpoint, kind)
+    if not count:
+        return None
+    if abs(layer) > count:
+        raise UsageError(
+            f"{spec.label} has no layer {layer}. Give --layer from 1 to {count}, or from -1 to "
+            f"-{count} to count from the last."
+        )
+    return layer if layer > 0 else count + 1 + layer

@@ -107,6 +107,8 @@ class Request:
         kind = self.options.kind or ("rows" if self.options.parent else usual)
         if kind != "rows" and is_labelled != (kind == "samples"):
             remedy = "a vision-language model, or your own" if is_labelled else "a label file"
+            if not is_labelled and self.spec.checkpoint and "frames" in self.spec.family.kinds:
+                remedy += ", or pass --kind frames to encode frames"
             raise UsageError(
                 f"{source.path} holds {source.unit}s, which an encoder of {kind} cannot take. "
                 f"Name {remedy}."

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, cast
 from latentcache._util import text
 from latentcache._util.plugins import plugins
 from latentcache._util.user_code import explain_failure
-from latentcache.encoders.checkpoint import VLM, Checkpoint
+from latentcache.encoders.checkpoint import TIMM, VLM, Checkpoint
 from latentcache.encoders.families.base import Family
 from latentcache.errors import EncoderError
 
@@ -16,8 +16,11 @@ _BUILT_IN = {
     "dinov2": "latentcache.encoders.families.vision:DINO",
     "dinov2_with_registers": "latentcache.encoders.families.vision:DINO",
     "dinov3_vit": "latentcache.encoders.families.vision:DINO",
+    "dinov3_convnext": "latentcache.encoders.families.vision:DINO_CONVNEXT",
     "vit": "latentcache.encoders.families.vision:VIT",
     "resnet": "latentcache.encoders.families.vision:RESNET",
+    TIMM: "latentcache.encoders.families.timm:TimmFamily",
+    "vjepa2": "latentcache.encoders.families.vjepa2:Vjepa2Family",
     "clip": "latentcache.encoders.families.language:CLIP",
     "clip_vision_model": "latentcache.encoders.families.vision:CLIP",
     "clip_text_model": "latentcache.encoders.families.language:CLIP_TEXT",
@@ -51,6 +54,6 @@ def family_of(checkpoint: Checkpoint) -> Family:
         if hasattr(found, "kinds"):
             return cast(Family, found() if isinstance(found, type) else found)
     # The entry point is a plain function from `(folder, size, pool)` to a backbone.
-    from latentcache.encoders.families.vision import BackboneFamily
+    from latentcache.encoders.families.vision import FunctionFamily
 
-    return BackboneFamily(f"{point.module}:{point.attr}")
+    return FunctionFamily(f"{point.module}:{point.attr}")

@@ -111,6 +111,21 @@ class Family(Protocol):
         """
         return Geometry()
 
+    def count_layers(self, checkpoint: Checkpoint, kind: Kind) -> int:
+        """Say how many layers `--layer` can choose from.
+
+        `load` then gets `settings.layer`, from 1 up to this number, or None for the model's final
+        output. This is called only if the user gives `--layer`, so it may import torch.
+
+        Args:
+            checkpoint: The model's folder.
+            kind: The kind of input that is encoded, which is one of `kinds`.
+
+        Returns:
+            The number of layers. With the default of 0, `--layer` is refused.
+        """
+        return 0
+
     def text_encoder(self, checkpoint: Checkpoint) -> Checkpoint | None:
         """Find the text model that comes with a video model.
 

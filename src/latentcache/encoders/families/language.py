@@ -6,8 +6,9 @@ from typing import Any
 from latentcache._util.hashing import DigestCache
 from latentcache._util.kinds import Kind
 from latentcache._util.types import Json
-from latentcache.encoders import Checkpoint, Family, Settings, prompts
+from latentcache.encoders import Checkpoint, Family, Settings, layers, prompts
 from latentcache.encoders.families import vision
+from latentcache.encoders.families.vlm_tower import VlmTowerFamily
 from latentcache.errors import UsageError, require_choice
 
 _T5_TOKENS = 512
@@ -40,6 +41,10 @@ class TextFamily(Family):
         if self.backbone and settings.kind == "frames":
             return self.backbone.defaults(checkpoint, settings)
         require_choice("pool", pool := settings.pool or "tokens", ("tokens", "cls", "mean"))
+        if pool == "cls" and settings.layer:
+            raise UsageError(
+                "Only the final output has a summary token. Use --pool mean or tokens."
+            )
         config = checkpoint.config.get("text_config", checkpoint.config)
         positions = self.positions and config.get("max_position_embeddings", self.positions)
         if positions and (settings.max_tokens or 0) > positions:
@@ -52,6 +57,9 @@ class TextFamily(Family):
             return self.backbone.identity(checkpoint, kind, digests)
         return identity_with_tokenizer(checkpoint, digests)
 
+    def count_layers(self, checkpoint: Checkpoint, kind: Kind) -> int:
+        return _count_layers(checkpoint, kind)
+
 
 T5, UMT5 = TextFamily("T5EncoderModel"), TextFamily("UMT5EncoderModel")
 CLIP_TEXT = TextFamily("CLIPTextModel", positions=77)
@@ -62,22 +70,39 @@ SIGLIP = TextFamily("SiglipTextModel", positions=64, masked=False, backbone=visi
 
 
 class VlmFamily(Family):
-    """A vision-language model, which gives one pooled hidden state for each labelled sample."""
+    """A vision-language model, which gives one pooled hidden state for each labelled sample.
 
-    kinds = ("samples",)
+    For frames, it runs only its vision tower.
+    """
+
+    kinds = ("samples", "frames")
+    _tower = VlmTowerFamily()
 
     def load(self, checkpoint: Checkpoint, settings: Settings) -> Any:
+        if settings.kind == "frames":
+            return self._tower.load(checkpoint, settings)
         from latentcache.encoders.families.language_models import VlmPooler
 
         return VlmPooler(checkpoint, settings)
 
     def defaults(self, checkpoint: Checkpoint, settings: Settings) -> Settings:
+        if settings.kind == "frames":
+            return self._tower.defaults(checkpoint, settings)
         require_choice("pool", pool := settings.pool or "last", ("last", "mean"))
         list(prompts.parse(settings.prompt or ""))  # This raises for a malformed template.
         return replace(settings, pool=pool, prompt=settings.prompt or "")
 
     def identity(self, checkpoint: Checkpoint, kind: Kind, digests: DigestCache) -> Json:
+        if kind == "frames":
+            return self._tower.identity(checkpoint, kind, digests)
         return identity_with_tokenizer(checkpoint, digests)
+
+    def count_layers(self, checkpoint: Checkpoint, kind: Kind) -> int:
+        return _count_layers(checkpoint, kind)
+
+
+def _count_layers(checkpoint: Checkpoint, kind: Kind) -> int:
+    return layers.count_layers(checkpoint, "vision_config" if kind == "frames" else "text_config")
 
 
 def identity_with_tokenizer(checkpoint: Checkpoint, digests: DigestCache) -> Json:

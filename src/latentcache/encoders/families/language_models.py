@@ -8,7 +8,9 @@ import transformers
 from PIL import Image
 from torch import Tensor, nn
 
+from latentcache._util.plugins import import_extra
 from latentcache._util.types import Array, Json
+from latentcache.encoders import layers
 from latentcache.encoders.checkpoint import Checkpoint, load_weights
 from latentcache.encoders.settings import Settings
 from latentcache.errors import EncoderError, UsageError
@@ -36,6 +38,7 @@ class TextModel(nn.Module):
         self.clean: Callable[[str], str] = str
         """This is applied to each text before it is tokenized. A family may replace it."""
         self.model = _load_model(model_class, checkpoint, settings)
+        layers.drop_later_layers(self.model, settings.layer)
 
     def count_tokens(self, text: str) -> int:
         """Return the number of tokens in a text, before it is cut to `max_tokens`."""
@@ -52,12 +55,12 @@ class TextModel(nn.Module):
             return_tensors="pt",
         ).to(self.model.device)
         mask = tokens.attention_mask
-        output = self.model(tokens.input_ids, attention_mask=mask if self._masked else None)
+        inputs = {"input_ids": tokens.input_ids, "attention_mask": mask if self._masked else None}
         if self._settings.pool == "cls":
-            if (summary := output.get("pooler_output")) is None:
+            if (summary := self.model(**inputs).get("pooler_output")) is None:
                 raise UsageError("This model has no summary token. Use --pool mean or tokens.")
             return torch.as_tensor(summary)
-        states = output.last_hidden_state
+        states = layers.hidden_states(self.model, self._settings.layer, **inputs)
         unpadded = [rows[:count] for rows, count in zip(states, mask.sum(1).tolist(), strict=True)]
         if self._settings.pool == "mean":
             return torch.stack([rows.float().mean(0) for rows in unpadded])
@@ -69,11 +72,12 @@ class VlmPooler(nn.Module):
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__()
-        self._processor: Any = transformers.AutoProcessor.from_pretrained(checkpoint.folder)
+        self._processor = _load_processor(checkpoint)
         # Padding on the left would move a sample's positions with the length of its batch.
         self._processor.tokenizer.padding_side = "right"
-        self._pool = settings.pool
+        self._pool, self._layer = settings.pool, settings.layer
         self.model = _load_model("AutoModelForImageTextToText", checkpoint, settings)
+        layers.drop_later_layers(self.model.get_decoder(), settings.layer)
 
     def forward(self, images: list[list[Array]], labels: list[Json]) -> Tensor:
         """Map each sample's uint8 images `[3, H, W]` and its `prompt` to one row of `[N, D]`."""
@@ -88,7 +92,7 @@ class VlmPooler(nn.Module):
             add_special_tokens=not (start and texts[0].startswith(start)),
             return_tensors="pt",
         ).to(self.model.device, self.model.dtype)
-        states: Tensor = self.model.base_model(**inputs, use_cache=False).last_hidden_state
+        states = layers.hidden_states(self.model.base_model, self._layer, **inputs, use_cache=False)
         counts = inputs["attention_mask"].sum(1).tolist()
         unpadded = [rows[:count].float() for rows, count in zip(states, counts, strict=True)]
         return torch.stack([own[-1] if self._pool == "last" else own.mean(0) for own in unpadded])
@@ -100,6 +104,17 @@ class VlmPooler(nn.Module):
         content = [*[{"type": "image"}] * images, {"type": "text", "text": prompt}]
         turn = {"role": "user", "content": content}
         return str(self._processor.apply_chat_template([turn], add_generation_prompt=True))
+
+
+def _load_processor(checkpoint: Checkpoint) -> Any:
+    try:
+        return transformers.AutoProcessor.from_pretrained(checkpoint.folder)
+    except (ImportError, ValueError) as error:
+        # Only some processors need these, and transformers names the one that it misses.
+        for module in ("torchvision", "num2words"):
+            if module in str(error).lower():
+                import_extra(module, "vlm", "This model's processor", EncoderError)
+        raise
 
 
 def _load_model(class_name: str, checkpoint: Checkpoint, settings: Settings) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from latentcache._util.hashing import DigestCache
 from latentcache._util.kinds import Kind
 from latentcache._util.types import Json
-from latentcache.encoders import Checkpoint, Family, Geometry, Settings
+from latentcache.encoders import Checkpoint, Family, Geometry, Settings, layers
 from latentcache.encoders.settings import Size, parse_grid
 from latentcache.errors import UsageError
 
@@ -19,18 +19,10 @@ _USUAL_NORMALIZATION = {"clip": _CLIP, "siglip": _CENTRED, "vit": _CENTRED}
 _PILLOW_BILINEAR = 2
 
 
-class BackboneFamily(Family):
+class PooledFamily(Family):
     """A model that gives a summary and a grid of patch features, which `--pool` chooses from."""
 
     kinds: tuple[Kind, ...] = ("frames",)
-
-    def __init__(self, loader: str) -> None:
-        """`loader` is `module:function`, for a function of `(folder, (height, width), pool)`."""
-        self._loader = loader
-
-    def load(self, checkpoint: Checkpoint, settings: Settings) -> Any:
-        load = pkgutil.resolve_name(self._loader)
-        return load(checkpoint.model_folder, settings.size, settings.pool)
 
     def defaults(self, checkpoint: Checkpoint, settings: Settings) -> Settings:
         pool = "4x4" if settings.pool is None else settings.pool
@@ -47,12 +39,47 @@ class BackboneFamily(Family):
         mean, std = normalization(checkpoint)
         return checkpoint.identity(digests) | {"normalize": {"mean": mean, "std": std}}
 
+    def count_layers(self, checkpoint: Checkpoint, kind: Kind) -> int:
+        return layers.count_layers(checkpoint, "vision_config")
 
-DINO = BackboneFamily("latentcache.encoders.backbones:dino")
-VIT = BackboneFamily("latentcache.encoders.backbones:vit")
-CLIP = BackboneFamily("latentcache.encoders.backbones:clip")
-SIGLIP = BackboneFamily("latentcache.encoders.backbones:siglip")
-RESNET = BackboneFamily("latentcache.encoders.backbones:resnet")
+
+class FunctionFamily(PooledFamily):
+    """A backbone that a plain function loads, which has no choice of layer."""
+
+    def __init__(self, loader: str) -> None:
+        """`loader` is `module:function`, for a function of `(folder, (height, width), pool)`."""
+        self._loader = loader
+
+    def load(self, checkpoint: Checkpoint, settings: Settings) -> Any:
+        load = pkgutil.resolve_name(self._loader)
+        return load(checkpoint.model_folder, settings.size, settings.pool)
+
+    def count_layers(self, checkpoint: Checkpoint, kind: Kind) -> int:
+        return 0
+
+
+class BackboneFamily(PooledFamily):
+    """A vision model of transformers, which a function in `encoders/backbones.py` loads."""
+
+    def __init__(self, function: str) -> None:
+        self._function = function
+
+    def load(self, checkpoint: Checkpoint, settings: Settings) -> Any:
+        from latentcache.encoders import backbones
+
+        load = getattr(backbones, self._function)
+        backbone = load(checkpoint.model_folder, settings.size, settings.pool)
+        if settings.layer:
+            backbone.stop_at(settings.layer)
+        return backbone
+
+
+DINO = BackboneFamily("dino")
+DINO_CONVNEXT = BackboneFamily("dino_convnext")
+VIT = BackboneFamily("vit")
+CLIP = BackboneFamily("clip")
+SIGLIP = BackboneFamily("siglip")
+RESNET = BackboneFamily("resnet")
 
 
 class ImageVaeFamily(Family):
@@ -76,6 +103,17 @@ def normalization(checkpoint: Checkpoint) -> tuple[Sequence[float], Sequence[flo
         return [0.0] * 3, [1.0] * 3
     mean, std = _USUAL_NORMALIZATION.get(checkpoint.model_type.partition("_")[0], _IMAGENET)
     return processor.get("image_mean") or mean, processor.get("image_std") or std
+
+
+def require_whole_patches(size: Size, patch: int, trained_side: int | None = None) -> None:
+    """Raise unless each side is a multiple of the patch size, or the side used in training."""
+    for side in size:
+        if side % patch and side != trained_side:
+            below = side - side % patch
+            raise UsageError(
+                f"This model cuts frames into patches of {patch} pixels, so at a side of {side} it "
+                f"would drop the border. Use a multiple, such as --size {below or patch}."
+            )
 
 
 def _trained_size(checkpoint: Checkpoint) -> Size:
