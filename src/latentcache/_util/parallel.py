@@ -57,18 +57,28 @@ class ParallelReader(Generic[Item, Piece]):
         items: Sequence[Item],
         read: Callable[[Item], Iterable[Piece]],
         *,
-        frames: Callable[[Item], int],
+        frames: Callable[[Item], int] | None,
         threads: int,
         ahead: int = 64,
         size_of: Callable[[Piece], int] = lambda _: 1,
     ) -> None:
         """`frames(item)` is an item's length, which is used to divide the work evenly.
 
+        If `frames` is None, the threads take one item at a time, and all pieces are yielded in the
+        order of their items.
+
         `size_of(piece)` is a piece's size, such as its bytes. A thread pauses while the pieces that
         wait in its queue have a total size of `ahead` or more.
         """
         self._items, self._read, self._ahead, self._size_of = items, read, ahead, size_of
-        self._runs = _split_into_runs([frames(item) for item in items], threads)
+        self._in_order = frames is None
+        self._runs = (
+            _split_into_runs([frames(item) for item in items], threads)
+            if frames
+            else deque(range(at, at + 1) for at in range(len(items)))
+        )
+        self._reading: dict[int, int] = {}
+        """The position at which each thread's current run starts."""
         self._queues: list[deque[tuple[int, Piece]]] = [deque() for _ in range(threads)]
         self._sizes = [0] * threads
         """The total size of the pieces in each queue."""
@@ -105,23 +115,32 @@ class ParallelReader(Generic[Item, Piece]):
     def _take(self) -> tuple[int, Piece] | None:
         """Wait for a piece. Returns its item's position and the piece, or None at the end."""
         with self._ready:
-            self._ready.wait_for(lambda: self._error or any(self._queues) or not self._active)
+            self._ready.wait_for(
+                lambda: self._error or self._next_queue() is not None or not self._active
+            )
             if self._error:
                 raise self._error
-            heads = [(queue[0][0], number) for number, queue in enumerate(self._queues) if queue]
-            if not heads:
+            if (number := self._next_queue()) is None:
                 return None
-            number = min(heads)[1]
             taken = self._queues[number].popleft()
             self._sizes[number] -= self._size_of(taken[1])
             self._room[number].notify()
             return taken
 
+    def _next_queue(self) -> int | None:
+        """Return the number of the queue whose first piece is due, if any is."""
+        heads = [(queue[0][0], number) for number, queue in enumerate(self._queues) if queue]
+        if not heads:
+            return None
+        position, number = min(heads)
+        is_early = self._in_order and position > min(self._reading.values(), default=position)
+        return None if is_early else number
+
     def _fill(self, number: int) -> None:
         """Read runs of items into the queue of thread `number`, until no run is left."""
         _shared_thread.set(self._shared_thread)
         try:
-            while run := self._next_run():
+            while run := self._next_run(number):
                 for position in run:
                     for piece in self._read(self._items[position]):
                         if not self._put(number, position, piece):
@@ -133,9 +152,14 @@ class ParallelReader(Generic[Item, Piece]):
                 self._active -= 1
                 self._ready.notify()
 
-    def _next_run(self) -> range | None:
+    def _next_run(self, number: int) -> range | None:
         with self._ready:
-            return self._runs.popleft() if self._runs else None
+            self._reading.pop(number, None)
+            self._ready.notify()
+            if not self._runs:
+                return None
+            self._reading[number] = self._runs[0].start
+            return self._runs.popleft()
 
     def _put(self, number: int, position: int, piece: Piece) -> bool:
         """Queue a piece and wait for room. Returns False if the consumer has stopped."""
