@@ -196,7 +196,7 @@ def test_texts_and_arrays_beside_the_videos_are_followed(tmp_path, cache):
     source = write_folder(tmp_path / "data", episodes(3, 4), "{episode}.mp4")
     (source / "1.txt").write_bytes("\ufeffwähle die Tasse\r\n".encode())
     for number, length in enumerate((3, 4)):
-        np.savez(source / f"{number}.npz", action=np.arange(length - 1), info={"pickled": 1})
+        np.savez(source / f"{number}.npz", action=np.arange(length - 1))
     encode(source, cache)
     opened = lc.open(cache)
     assert (opened.fps, opened.task(0), opened.task(1)) == (30, None, "wähle die Tasse")

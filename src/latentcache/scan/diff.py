@@ -82,7 +82,7 @@ class SourceDiff:
 
     def skip_inputs(self, number: int) -> dict[str, str | None]:
         """Return what to record of a skipped episode, so that a later repair of it shows."""
-        cameras = (stream.camera for stream in self.requested_streams.values() if stream.camera)
+        cameras = (camera for s in self.requested_streams.values() for camera in s.cameras)
         return self.scanner.scans[number].digests(cameras)
 
     def departed(self) -> list[CachedEpisode]:
@@ -163,7 +163,7 @@ def diff_source(
     for name, stream in streams.items():
         inputs[name] = {uid: entry.block.input for uid, entry in folder.read_index(stream).items()}
 
-    cameras = [s.camera for s in (*requested.values(), *streams.values()) if s.camera]
+    cameras = [camera for s in (*requested.values(), *streams.values()) for camera in s.cameras]
     threads = threads or default_threads()
     scanner = SourceScanner(source, cameras, digest_cache, threads=threads, progress=progress)
     expected = [] if only_selected else [episode for episode in cached if not episode.departed]

@@ -83,7 +83,7 @@ def _fetch_cached(checkout: HubCheckout, cache: Snapshot) -> Path:
     def pick(episodes: Sequence[Episode]) -> list[Episode]:
         return [episode for episode in episodes if episode.number in numbers]
 
-    for camera in {stream.camera for stream in cache.manifest.streams.values() if stream.camera}:
+    for camera in {camera for s in cache.manifest.streams.values() for camera in s.cameras}:
         with suppress(NotFoundError):  # The scan will report that the source has lost the camera.
             checkout.fetch(pick, [camera])
     return checkout.fetch(pick, ())

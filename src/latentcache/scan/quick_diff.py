@@ -75,7 +75,7 @@ def _newer_files(snapshot: Snapshot, path: Path) -> dict[str, Change]:
 
 
 def _cameras(snapshot: Snapshot) -> set[str]:
-    return {stream.camera for stream in snapshot.manifest.streams.values() if stream.camera}
+    return {camera for stream in snapshot.manifest.streams.values() for camera in stream.cameras}
 
 
 def _files_of(source: Source, episode: Episode, cameras: Iterable[str]) -> list[str]:

@@ -32,6 +32,7 @@ from latentcache.errors import SourceError
 from latentcache.scan.clip_spans import clip_spans
 from latentcache.sources import Episode, EpisodeData, FramesInfo, Source
 from latentcache.sources.base import Unverifiable, count_mismatch, explain_read_errors
+from latentcache.sources.io import lfs
 from latentcache.store.manifest import Stream
 from latentcache.store.shards import RowSpec
 from latentcache.store.tables import SampleLabels, Segments, Tasks, parse_labels
@@ -98,12 +99,14 @@ class EpisodeScan:
             return column.digest if (column := self.columns.get(stream.input)) else None
         if stream.parent and stream.parent["stream"] in self.inherited:
             return self.inherited[stream.parent["stream"]]
-        if (frames_info := self.cameras.get(stream.camera or "")) is None:
+        if not stream.cameras or not all(camera in self.cameras for camera in stream.cameras):
             return None
+        each = [self.cameras[camera].digest for camera in stream.cameras]
+        frames = each[0] if len(each) == 1 else digest(each)
         if stream.kind == "frames":
-            return frames_info.digest
+            return frames
         rest = self._input_besides_frames(stream)
-        return None if isinstance(rest, Problem) else digest(frames_info.digest, rest)
+        return None if isinstance(rest, Problem) else digest(frames, rest)
 
     def gives(self, stream: Stream, input_digest: str | None) -> bool:
         """Return whether the episode is still the input that a stream's stored rows came from."""
@@ -113,8 +116,10 @@ class EpisodeScan:
         """Return the reason why the episode's input to `stream` is unusable, if there is one."""
         if stream.parent and stream.parent["stream"] in self.inherited:
             return None
-        if stream.camera in self.problems or stream.kind in ("frames", "texts"):
-            return self.problems.get(stream.camera)
+        inputs: Sequence[str | None] = stream.cameras or [None]
+        found = [self.problems[camera] for camera in inputs if camera in self.problems]
+        if found or stream.kind in ("frames", "texts"):
+            return next(iter(found), None)
         return rest if isinstance(rest := self._input_besides_frames(stream), Problem) else None
 
     def digests(self, cameras: Iterable[str]) -> dict[str, str | None]:
@@ -228,6 +233,7 @@ class SourceScanner:
 
     def _cached(self, episode: Episode, camera: str | None, compute: Callable[[], Any]) -> Any:
         """Return `compute()` for one input, from the digest cache if possible, or a `Problem`."""
+        files: tuple[Path, ...] = ()
         try:
             with explain_read_errors():
                 files, selector = self.source.locate(episode, camera)
@@ -244,7 +250,8 @@ class SourceScanner:
                 states, what = [self.states[file] for file in files], (camera is None, selector)
                 return self._digest_cache.get_or_compute(states, what, compute)
         except SourceError as error:
-            return Problem(camera, str(error), inconclusive=isinstance(error, Unverifiable))
+            cause = lfs.explain_pointers(error, files)
+            return Problem(camera, str(cause), inconclusive=isinstance(cause, Unverifiable))
 
 
 def column_digest(values: Array) -> str:
@@ -269,7 +276,7 @@ def _summarise(data: EpisodeData) -> tuple[object, ...]:
 def describe_input(stream: Stream) -> str:
     """Name what a stream's rows are made from, for a message that says that it has changed."""
     also = {"clips": " or its segments", "samples": " or the labels that the model sees"}
-    return stream.input + also.get(stream.kind, "")
+    return " or ".join(stream.cameras or [stream.input]) + also.get(stream.kind, "")
 
 
 def describe_problems(problems: Mapping[int, Sequence[Problem]], unit: str) -> list[str]:

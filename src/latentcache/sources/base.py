@@ -286,10 +286,23 @@ def traits_of(source: Source) -> SourceTraits:
     return getattr(source, "traits", SourceTraits())
 
 
+class FrameTimes(NamedTuple):
+    """The time of each of a camera's frames, as a source's optional method `times` returns it."""
+
+    values: Array
+    """The times of all frames that the camera has, even if that is not the episode's length."""
+    second: float | None = None
+    """One second in the unit of `values`, or None if the unit has to be guessed."""
+    is_video: bool = False
+    """Whether the times are a video's, which usually count from its first frame."""
+
+
 class Camera(Protocol):
     """One camera whose frames are stored apart from the dataset's columns.
 
-    Each method does for this camera what the method of the same name in `Source` does.
+    Each method does for this camera what the method of the same name in `Source` does. A camera
+    may also have the optional methods `times` and `orientations`, for which see `clocks.py` and
+    `orientation.py`.
     """
 
     def locate(self, episode: Episode) -> Location: ...

@@ -4,11 +4,21 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.sources.base import Episode, FramesInfo, Location, Unverifiable, count_mismatch
-from latentcache.sources.io.images import decode_image, probe_images, read_image
+from latentcache.sources.base import (
+    Episode,
+    FramesInfo,
+    FrameTimes,
+    Location,
+    Unverifiable,
+    count_mismatch,
+)
+from latentcache.sources.io.images import decode_image, image_orientation, probe_images, read_image
 from latentcache.sources.io.video import VideoIndex, VideoOpener, VideoReader
+from latentcache.sources.orientation import Orientation
 
 ImageFiles = Sequence[tuple[int, str]]
 """The frame number and the relative path of each image in an episode, sorted by number."""
@@ -29,6 +39,15 @@ class VideoCamera:
     def frames(self, episode: Episode) -> Iterator[Array]:
         yield from self._reader.frames(self._name, self._video(episode), 0, episode.length)
 
+    def times(self, episode: Episode) -> FrameTimes:
+        video = self._reader.video(self._name, *self._find_video(episode))
+        # An AVI file has no start time, and FFmpeg makes one up from the decoder's delay.
+        start = video.times[:1] if video.path.suffix.lower() == ".avi" else 0
+        return FrameTimes(video.times - start, second=1, is_video=True)
+
+    def orientations(self, episode: Episode) -> list[Orientation]:
+        return [self._video(episode).orientation()]
+
     def _find_video(self, episode: Episode) -> tuple[Path, VideoOpener | None]:
         """Return the video's path. A subclass whose videos are not files adds an opener."""
         if episode.number not in self._files:
@@ -48,11 +67,17 @@ class ImageSequenceCamera:
 
     `images` has the files by episode number. `first_frames` has the number that each episode's
     first image must have. It is None if the numbers are timestamps, which may have gaps.
+    `second` is one second in the unit of those timestamps, if that is known.
     """
 
     def __init__(
-        self, root: Path, images: Mapping[int, ImageFiles], first_frames: Mapping[int, int] | None
+        self,
+        root: Path,
+        images: Mapping[int, ImageFiles],
+        first_frames: Mapping[int, int] | None,
+        second: float | None = None,
     ) -> None:
+        self._second = second
         self._root, self._images, self._first_frames = root, images, first_frames
 
     def locate(self, episode: Episode) -> Location:
@@ -81,3 +106,12 @@ class ImageSequenceCamera:
 
     def frames(self, episode: Episode) -> Iterator[Array]:
         return (decode_image(read_image(file)) for file in self.locate(episode).files)
+
+    def times(self, episode: Episode) -> FrameTimes | None:
+        if self._first_frames is not None:
+            return None
+        numbers = [number for number, _ in self._images.get(episode.number, ())]
+        return FrameTimes(np.array(numbers, np.float64), self._second)
+
+    def orientations(self, episode: Episode) -> list[Orientation]:
+        return [image_orientation(read_image(file)) for file in self.locate(episode).files]

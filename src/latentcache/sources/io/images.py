@@ -1,19 +1,24 @@
 """Read, hash and decode still images that are stored as JPEG, PNG or the like."""
 
 import io
+import struct
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from latentcache._util import limits
 from latentcache._util.hashing import Hasher, digest
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources.base import FramesInfo
+from latentcache.sources.orientation import Orientation
 
 _MAGIC_BYTES = (b"\xff\xd8\xff", b"\x89PNG")
+_EXIF_MARKS = (b"Exif\0\0", b"eXIf", b"EXIF")
+"""What precedes the EXIF data in a JPEG, a PNG and a WebP. Pillow itself turns a TIFF upright."""
 
 
 def is_encoded_image(content: object) -> bool:
@@ -43,6 +48,18 @@ def open_image(encoded: bytes, name: str = "a frame") -> Image.Image:
 def decode_image(encoded: bytes) -> Array:
     """Decode an image as uint8 RGB of shape `[1, height, width, 3]`."""
     return np.array(open_image(encoded).convert("RGB"))[None]
+
+
+def image_orientation(encoded: bytes) -> Orientation:
+    """Return what an image's EXIF data states, without decoding the image."""
+    # Only WebP puts that data after the pixels. The search is much faster than parsing a header.
+    head = encoded if encoded.startswith(b"RIFF") else encoded[: 1 << 17]
+    exif = Image.Exif()
+    if any(mark in head for mark in _EXIF_MARKS):
+        stated = open_image(encoded).info.get("exif", b"")
+        with suppress(SyntaxError, struct.error):  # Damaged EXIF data does not harm the pixels.
+            exif.load(stated)
+    return Orientation.from_exif(exif.get(ExifTags.Base.Orientation))
 
 
 def probe_images(images: Iterable[bytes]) -> FramesInfo:

@@ -10,8 +10,8 @@ repeated frame is an error, and never shifts the frames after it.
 
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import dropwhile, islice
 from pathlib import Path
@@ -27,6 +27,8 @@ from latentcache._util.hashing import Hasher, array_bytes, digest
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources.base import PIECE_BYTES, FramesInfo
+from latentcache.sources.io.avi import decode_order
+from latentcache.sources.orientation import Orientation
 
 _AV_MAJOR = int(av.__version__.partition(".")[0])
 _NO_PTS = np.iinfo(np.int64).min
@@ -60,11 +62,15 @@ class VideoIndex:
     frame_packets: Array
     """The position of each frame's packet, by frame number. Its length is the number of frames,
     because packets that the container marks as discarded are left out."""
+    dts: Array | None = None
+    """If `pts` had to be worked out because the file has none: each packet's decoding timestamp."""
+    _orientation: list[Orientation] = field(default_factory=list)
+    """What the first frame states, once it has been decoded."""
 
     @classmethod
     def scan(cls, path: Path, opener: VideoOpener | None = None) -> "VideoIndex":
         """Read and hash all packets of a video."""
-        pts, keyframes, discarded, digests = [], [], [], bytearray()
+        pts, dts, keyframes, discarded, digests = [], [], [], [], bytearray()
         with open_video(path, opener) as container:
             stream = container.streams.video[0]
             _require_usable_frames(path, stream.codec_context)
@@ -72,6 +78,7 @@ class VideoIndex:
                 if packet.is_corrupt:
                     break  # The file is truncated. The caller will notice that frames are missing.
                 pts.append(_NO_PTS if packet.pts is None else packet.pts)
+                dts.append(packet.dts)
                 digests += Hasher(memoryview(packet)).digest()
                 if packet.is_keyframe:
                     keyframes.append(position)
@@ -81,6 +88,11 @@ class VideoIndex:
             tags = codec.color_range, codec.colorspace, codec.color_primaries, codec.color_trc
             config = codec.codec.canonical_name, (codec.extradata or b"").hex(), codec.pix_fmt, tags
             height, width, time_base = codec.height, codec.width, float(stream.time_base or 1)
+            may_hide_order = container.format.name == "avi" and codec.has_b_frames
+        # AVI has no presentation timestamps, and for H.264 FFmpeg only numbers the packets.
+        if hides_order := may_hide_order and (_NO_PTS in pts or pts == sorted(pts)):
+            with open_video(path, opener) as container:
+                pts = np.array(dts)[decode_order(container, path, len(dts))].tolist()
         if _NO_PTS in pts or len(set(pts)) < len(pts):
             raise SourceError(f"{path.name} has missing or repeated timestamps; re-encode it")
         order = np.argsort(pts)
@@ -95,12 +107,21 @@ class VideoIndex:
             keyframes=np.array(keyframes or [0]),
             digests=np.frombuffer(digests, np.uint8).reshape(-1, 16),
             frame_packets=order[~np.isin(order, discarded)],
+            dts=np.array(dts) if hides_order else None,
         )
 
     @cached_property
     def times(self) -> Array:
         """The time of each frame in seconds, by frame number."""
         return self.pts[self.frame_packets] * self.time_base
+
+    def orientation(self) -> Orientation:
+        """Return what the video's display matrix states, which av shows only on decoded frames."""
+        if not self._orientation and len(self.frame_packets):
+            # A damaged frame is reported when its own episode is decoded.
+            with suppress(SourceError), closing(self.decode(0)) as frames:
+                next(frames)
+        return self._orientation[0] if self._orientation else Orientation.UPRIGHT
 
     def decode_frames(self, frames: Iterable[int]) -> dict[int, Array]:
         """Decode the frames with these numbers. Return each as uint8 RGB `[height, width, 3]`."""
@@ -145,6 +166,8 @@ class VideoIndex:
                 break
             if (frame.height, frame.width) != (self.height, self.width):
                 raise SourceError(f"the frame size changes within {self.path.name}; re-encode it")
+            if first == 0 and not self._orientation:
+                self._orientation.append(_stated_orientation(frame))
             yield frame
             count += 1
         raise SourceError(f"frame {first + count} of {self.path.name} does not decode")
@@ -155,10 +178,26 @@ class VideoIndex:
         `container` is this video, as `open_video` opens it.
         """
         stream = container.streams.video[0]
+        if self.dts is not None:
+            return self._packets_with_pts(container, entry, self.dts)
         if not entry:
             return container.demux(stream)
         container.seek(int(self.pts[entry]), stream=stream)
         return dropwhile(lambda packet: packet.pts != self.pts[entry], container.demux(stream))
+
+    def _packets_with_pts(
+        self, container: av.container.InputContainer, entry: int, dts: Array
+    ) -> Iterator[Any]:
+        """Do what `packets_from` does for a file without timestamps, and give its packets `pts`."""
+        stream = container.streams.video[0]
+        if entry:
+            container.seek(int(dts[entry]), stream=stream)
+        for packet in container.demux(stream):
+            if not packet.size:
+                yield packet
+            elif entry <= (position := np.searchsorted(dts, packet.dts)) < len(dts):
+                packet.pts = int(self.pts[position])
+                yield packet
 
     def _decode_from(self, entry: int) -> Iterator[av.VideoFrame]:
         with open_video(self.path, self.opener) as container:
@@ -253,6 +292,17 @@ class _DecodeCursor:
         if self._frames is not None:
             self._frames.close()
         self._frames = self.next_frame = None
+
+
+def _stated_orientation(frame: av.VideoFrame) -> Orientation:
+    try:
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+    except ValueError:  # The frame also has a kind of side data that av does not know.
+        cos, sin = np.cos(np.radians(frame.rotation)), np.sin(np.radians(frame.rotation))
+        return Orientation.from_matrix([cos, -sin, 0, sin, cos])
+    if matrix is None:
+        return Orientation.UPRIGHT
+    return Orientation.from_matrix(np.frombuffer(bytes(matrix), np.int32).tolist())
 
 
 def _to_rgb(frame: av.VideoFrame, converter: VideoReformatter) -> Array:

@@ -1,0 +1,23 @@
+"""Apply the options `upright` and `align`, which every format takes, to an open source."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from latentcache.errors import require_choice, require_flag
+from latentcache.sources.alignment import AlignedSource
+from latentcache.sources.base import Source
+from latentcache.sources.orientation import UprightSource
+
+OPTIONS = ("align", "upright")
+
+
+def adjust(source: Source, args: Mapping[str, Any]) -> Source:
+    """Return `source` with its frames turned upright and aligned by time, as far as `args` say."""
+    upright, align = args.get("upright", True), args.get("align", "position")
+    require_flag(upright=upright)
+    require_choice("align", align, ("position", "time"))
+    if upright and hasattr(source, "orientations"):
+        source = cast(Source, UprightSource(source))
+    if align == "time" and source.unit == "episode":
+        source = cast(Source, AlignedSource(source))
+    return source
