@@ -25,6 +25,7 @@ from latentcache._util.hashing import (
 )
 from latentcache._util.types import Array, Json
 from latentcache.scan.scanner import SourceScanner
+from latentcache.sources.hub import undownloaded
 from latentcache.sources.names import companion_patterns
 from latentcache.store import atomic, tensorfile
 from latentcache.store.directory import CacheDir
@@ -145,6 +146,9 @@ class SourceState:
 
 def current_state(folder: CacheDir, manifest: Manifest, source: Path) -> SourceState | None:
     """Return the recorded state of a version's source if it still holds, and replaces a scan."""
+    # The Hub's commits share their files, and another may have episodes that were not fetched.
+    if source != Path(manifest.source["path"]) and undownloaded(source):
+        return None
     state = SourceState.load(folder, manifest, source)
     return state if state and state.replaces_scan and state.holds() else None
 
