@@ -168,6 +168,7 @@ def _damage(cache):
     """Change one bit in the rows of the stream that `_BLOCKS` made."""
     rows = lc.open(cache).read("blocks/top", 1).tobytes()
     [shard] = (file for file in Path(cache).glob("shards/*/*") if rows in file.read_bytes())
+    shard.chmod(0o644)
     shard.write_bytes(shard.read_bytes().replace(rows, bytes([rows[0] ^ 1]) + rows[1:]))
 
 
