@@ -15,7 +15,6 @@ from latentcache.encoders.settings import Precision
 
 CANARY_TOLERANCE = 1e-4
 """This is above float32's differences between devices, and below float16's rounding."""
-HALF_PRECISION_CANARY_TOLERANCE = 0.1
 _CANARY_ON_OTHER_KERNELS = {"float32": CANARY_TOLERANCE, "float16": 0.02, "bfloat16": 0.1}
 _CANARY_ON_SAME_KERNELS = {"float32": CANARY_TOLERANCE, "float16": 3e-3, "bfloat16": 0.02}
 
