@@ -12,6 +12,7 @@ from latentcache._util.types import Array, Json, to_builtin
 from latentcache.encoders.base import COUNTS, Outputs
 from latentcache.encoders.kinds import PreparedSample, SampleEncoder
 from latentcache.encoders.loaded import LoadedEncoder
+from latentcache.encoders.preprocess import prepare_cameras
 from latentcache.encoders.prompts import visible_labels
 from latentcache.errors import SourceError, UsageError
 
@@ -50,7 +51,8 @@ class LiveEncoder:
                 `[..., H, W, 3]`. A clip is `[T, H, W, 3]`, with the stride already applied, and
                 for Wan `T` must be 4k+1. A text is a `str`, which Wan also takes if it has a text
                 model. A labelled sample is a sequence of images `[H, W, 3]`. A head takes its
-                parent's latents, `[N, ...]`.
+                parent's latents, `[N, ...]`. With `--tile`, give a dict with each camera's pixels
+                by its name, or a list of them from left to right.
             labels: The labels of a labelled sample, such as the fields that its prompt names. By
                 default it has none. Other kinds of encoder ignore this.
             camera: The camera that the pixels come from. It is needed only if the cameras were
@@ -94,18 +96,19 @@ class LiveEncoder:
             metadata = [name for name in labels if name not in self._unseen]
             outputs = encoder.encode([_prepare_sample(encoder, value, labels, metadata, reads)])
             return {name: rows[0] for name, rows in outputs.items()}
-        pixels = _checked_pixels(value)
-        frames = pixels.reshape(-1, *pixels.shape[-3:])
+        cameras = _tiled_pixels(value, reads) if "tile" in reads else [_checked_pixels(value)]
+        pixels, settings = cameras[0], self._loaded.settings
+        frames = [each.reshape(-1, *each.shape[-3:]) for each in cameras]
+        prepared = torch.from_numpy(prepare_cameras(frames, settings.size_for(reads), settings))
         if kind == "clips":
             step = reads.get("step", 1)
-            if pixels.ndim > 4 or (len(frames) - 1) % step:
+            if pixels.ndim > 4 or (len(prepared) - 1) % step:
                 lengths = f", where T is {step}k+1" if step > 1 else ""
                 raise UsageError(
                     f"This clip has shape {list(pixels.shape)}. Give one of [T, H, W, 3]{lengths}."
                 )
-            return encoder.encode([torch.from_numpy(encoder.prepare(frames, reads))])
-        [outputs] = self._loaded.encode_frames([(frames, reads)])
-        leading = pixels.shape[:-3]
+            return encoder.encode([prepared])
+        outputs, leading = encoder.encode(prepared), pixels.shape[:-3]
         return {name: rows.reshape((*leading, *rows.shape[1:])) for name, rows in outputs.items()}
 
     def _reads(self, camera: str | None) -> Reads:
@@ -127,6 +130,21 @@ def _prepare_sample(
         return encoder.sample(prepared, visible_labels(labels, metadata, reads))
     except SourceError as error:
         raise UsageError(f"This sample cannot be encoded: {error}.") from None
+
+
+def _tiled_pixels(value: Any, reads: Reads) -> list[Array]:
+    """Return the pixels of each of a tile's cameras, from left to right."""
+    names = reads["tile"]
+    if isinstance(value, Mapping):
+        by_name = {text.resolve(name, names, "camera"): value[name] for name in value}
+        value = [by_name[name] for name in names if name in by_name]
+    cameras = list(map(_checked_pixels, value)) if isinstance(value, list | tuple) else []
+    if len(cameras) != len(names) or len({pixels.shape[:-3] for pixels in cameras}) > 1:
+        raise UsageError(
+            f"This encoder was run with --tile {','.join(names)}. Give a dict or a list with "
+            "equally many frames of each of those cameras."
+        )
+    return cameras
 
 
 def _checked_pixels(frames: Any) -> Array:

@@ -33,7 +33,8 @@ _ENCODERS: dict[Kind, type[Encoder]] = {
     "samples": kinds.SampleEncoder,
     "rows": kinds.HeadEncoder,
 }
-_VIDEO_ENTRIES = {"weights", "config", "size", "fit", "interpolation", "stride", "clip_frames"}
+_VIDEO_ENTRIES = {"weights", "config", "size", "fit", "interpolation", "tile"}
+_VIDEO_ENTRIES |= {"stride", "clip_frames", "clip_step"}
 _TEXT_ENTRIES = {"text_encoder", "max_tokens", "text_padding"}
 """The entries of a recipe of clips that affect only the video model, or only its text model."""
 _log = logging.getLogger(__name__)

@@ -5,6 +5,7 @@ Existing caches hold the latents of those pixels, so the pixels for a given seed
 """
 
 import hashlib
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -31,6 +32,23 @@ def prepare(frames: Array, size: Size | None, settings: Settings) -> Array:
     if size and size != frames.shape[1:3]:
         planes = _resize(frames, size, settings)
     return np.require(planes, requirements=["C", "W"])
+
+
+def prepare_cameras(cameras: Sequence[Array], size: Size | None, settings: Settings) -> Array:
+    """Prepare each camera's frames, and join them side by side to a tile of `size`.
+
+    The cameras share the width equally. Without a size, a lower camera gets black rows below it.
+    """
+    own_size = size and (size[0], size[1] // len(cameras))
+    parts = [prepare(frames, own_size, settings) for frames in cameras]
+    if len(parts) == 1:
+        return parts[0]
+    edges = np.cumsum([0, *(part.shape[3] for part in parts)])
+    shape = len(parts[0]), 3, max(part.shape[2] for part in parts), edges[-1]
+    tile = np.zeros(shape, np.result_type(*parts))
+    for part, left, right in zip(parts, edges, edges[1:], strict=False):
+        tile[:, :, : part.shape[2], left:right] = part
+    return tile
 
 
 def to_unit_range(prepared: torch.Tensor, device: torch.device) -> torch.Tensor:

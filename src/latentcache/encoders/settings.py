@@ -5,7 +5,7 @@ The keyword of `lc.encode`, the command's flag and the recipe's entry all follow
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Annotated, Any, Literal, get_args
@@ -51,6 +51,9 @@ class RecipeOptions:
     rotate: Annotated[int | None, PIXELS] = None
     """Rotate frames anticlockwise by 90, 180 or 270 degrees, after the flip and before the
     resize."""
+    tile: Annotated[str | Sequence[str] | None, PIXELS] = None
+    """Join these cameras side by side, such as `top,wrist`, and encode the joined frames under the
+    key `NAME/tile`. `size` is then that of the joined frame, and the cameras share its width."""
     pool: Annotated[str | None, ENCODER] = None
     """Which features to keep. A vision backbone takes a grid such as `4x4` (the default), `cls`,
     `mean` or `patches`. A text model takes `tokens` (the default), `cls` or `mean`. A
@@ -69,6 +72,9 @@ class RecipeOptions:
     """Divide each segment into clips of this many frames. By default, a segment is one clip. A
     segment is a part of an episode with its own text, or the whole episode if it has no such parts.
     """
+    clip_step: Annotated[int | None, CLIPS] = None
+    """Start a clip at every Nth frame of the source, so that clips may overlap. This needs
+    `clip_frames`. By default, each clip starts where the one before it ends."""
     max_tokens: Annotated[int | None, TEXTS] = None
     """Truncate texts to this many tokens. The default is the model's limit, or 512 for T5."""
     text_padding: Annotated[Padding | None, TEXTS] = None
@@ -106,6 +112,8 @@ class Settings(RecipeOptions):
     """What the encoder takes as input."""
     size: Size | None = None
     """The height and width of the frames that the encoder gets."""
+    tile: str | None = None
+    """The cameras that are joined side by side, with commas between them."""
 
     def __post_init__(self) -> None:
         require_choice("kind", self.kind, get_args(Kind))
@@ -125,7 +133,11 @@ class Settings(RecipeOptions):
         require_choice("precision", self.precision, get_args(Precision))
         require_choice("dtype", self.dtype or "float16", get_args(Precision))
         require_choice("text_padding", self.text_padding or "zero", get_args(Padding))
-        require_whole(1, stride=self.stride, clip_frames=self.clip_frames)
+        require_whole(1, stride=self.stride, clip_frames=self.clip_frames, clip_step=self.clip_step)
+        if self.clip_step and not self.clip_frames:
+            raise UsageError("--clip-step needs clips of one length. Give --clip-frames with it.")
+        if self.tile is not None:
+            object.__setattr__(self, "tile", ",".join(parse_tile(self.tile)))
         require_whole(2, max_tokens=self.max_tokens)
         require_whole(1, variants=self.variants)
         for name, least in (("variant_crop", 0.1), ("variant_color", 0)):
@@ -159,6 +171,17 @@ class Settings(RecipeOptions):
         not change the recipes of existing caches.
         """
         return {name: getattr(self, name) for name in _IN_EVERY_RECIPE} | self.non_default()
+
+
+def parse_tile(value: str | Sequence[str]) -> list[str]:
+    """Read the cameras of a tile from text such as `top,wrist`, or from a sequence of names."""
+    written = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    cameras = [name.strip() for name in written.split(",")]
+    if len(cameras) < 2 or not all(cameras) or len(set(cameras)) < len(cameras):
+        raise UsageError(
+            f"tile cannot be {value!r}. Name two or more different cameras, such as top,wrist."
+        )
+    return cameras
 
 
 def parse_grid(value: str) -> Size | None:

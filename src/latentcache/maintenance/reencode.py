@@ -118,7 +118,7 @@ class _Reencoding:
             return False
         diff, number = self._diff, task.episode.number
         # A write may leave a file's timestamps as they were, so no saved digest is trusted here.
-        cameras = [task.stream.input]
+        cameras = task.stream.cameras
         scanner = SourceScanner(diff.source, cameras, DigestCache(), threads=1, progress=False)
         scanner.scan([task.episode])
         cached_input = diff.inputs[task.name][diff.matches.cached[number].uid]

@@ -184,6 +184,11 @@ def check_for_cache(
     """Prepare to reproduce a reference with the recipe of a cache's encoder called `name`."""
     reference = read_reference(file)
     streams = [s for s in manifest.streams.values() if s.encoder == name and s.camera]
+    if loaded.settings.tile:
+        raise UsageError(
+            f"{name} was encoded with --tile, and a reference file holds one camera. Choose "
+            "another encoder with --as, or leave out the cache and give --encoder."
+        )
     return ReferenceCheck(reference, loaded, lambda: reopen(manifest, source).source, streams)
 
 

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, Protocol
 from latentcache._util.paths import absolute
 from latentcache._util.text import flags
 from latentcache._util.types import to_builtin
+from latentcache.encoders.settings import parse_tile
 from latentcache.encoders.spec import EncoderLike
 from latentcache.errors import explain_disk_errors
 from latentcache.layouts import read_layout
@@ -124,7 +125,8 @@ def locate(source: SourceLike, folder: CacheDir, request: Request) -> SourceLoca
         base = folder.latest() if folder.exists() else None
         hub = HubAddress.parse(source)
         cache = Snapshot(folder, base) if hub and base else None
-    cameras = () if options.kind == "texts" or options.parent else options.cameras
+    named = parse_tile(options.tile) if options.tile else options.cameras
+    cameras = () if options.kind == "texts" or options.parent else named
     path = location.resolve_source(
         source, request.selection, cameras, cache=cache, progress=options.progress
     )

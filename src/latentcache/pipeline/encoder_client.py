@@ -199,22 +199,23 @@ class EncoderClient:
             warn(f"Texts are cut at {limit} tokens, which --max-tokens sets:{text.bullets(lines)}")
 
     def _frame_size(self, diff: SourceDiff, episodes: Sequence[int], stream: Stream) -> Size:
-        """Return a camera's commonest size, and check that the encoder gets one valid size."""
+        """Return the usual size of a stream's frames, and check that the encoder can take it."""
         assert self._settings
-        camera = stream.input
-        sizes: dict[Size, list[int]] = {}
-        for number in episodes:
-            _, height, width = diff.scanner.scans[number].cameras[camera]
-            sizes.setdefault((height, width), []).append(number)
+        camera, rotated = stream.input, self._settings.rotated
         target = self._settings.size_for(stream.reads)
-        if len(sizes) > 1 and not target:
-            lines = (f"{h}x{w} in {text.episode_list(found)}" for (h, w), found in sizes.items())
+        sizes = {
+            each: rotated(_commonest_size(diff, episodes, each, resized=bool(target)))
+            for each in stream.cameras
+        }
+        heights, widths = zip(*sizes.values(), strict=True)
+        if len(set(heights)) > 1 and not (target or stream.reads.get("padded")):
+            lines = (f"{each} is {h}x{w}" for each, (h, w) in sizes.items())
             raise SourceError(
-                f"The frames of {camera} differ in size:{text.bullets(lines)}\n"
-                "Pass --size to bring them to one."
+                f"The cameras of --tile differ in height:{text.bullets(lines)}\n"
+                "Pass --size with the height and width of the joined frame."
             )
-        commonest = max(sizes, key=lambda size: len(sizes[size]))
-        height, width = target or self._settings.rotated(commonest)
+        joined = max(heights), sum(widths)
+        height, width = target or joined
         step = self.request.spec.geometry.pixels
         if height % step or width % step:
             nearest = "x".join(str(max(1, round(side / step)) * step) for side in (height, width))
@@ -224,7 +225,7 @@ class EncoderClient:
                 f"{height}x{width} in {text.episode_list(episodes)}. "
                 f"Pass such a size, as in --size {nearest}."
             )
-        return commonest
+        return rotated(joined)
 
     def _with_example(self, diff: SourceDiff, episodes: Sequence[int], stream: Stream) -> Stream:
         """Add a real labelled sample to a stream, for the canary of a user's model to imitate.
@@ -245,3 +246,20 @@ class EncoderClient:
                 return replace(stream, reads=reads, frame_size=scan.cameras[camera][1:])
         path = diff.source.path
         raise SourceError(f"No sample of {path} can be decoded. Fetch its images again.")
+
+
+def _commonest_size(
+    diff: SourceDiff, episodes: Sequence[int], camera: str, *, resized: bool
+) -> Size:
+    """Return a camera's commonest size. Frames that are not resized must all have it."""
+    sizes: dict[Size, list[int]] = {}
+    for number in episodes:
+        _, height, width = diff.scanner.scans[number].cameras[camera]
+        sizes.setdefault((height, width), []).append(number)
+    if len(sizes) > 1 and not resized:
+        lines = (f"{h}x{w} in {text.episode_list(found)}" for (h, w), found in sizes.items())
+        raise SourceError(
+            f"The frames of {camera} differ in size:{text.bullets(lines)}\n"
+            "Pass --size to bring them to one."
+        )
+    return max(sizes, key=lambda size: len(sizes[size]))

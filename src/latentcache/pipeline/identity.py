@@ -207,7 +207,7 @@ class EncoderVerifier:
         frames = encoder.canary_frames
         if frames == 1:
             return rows * len(task.clips)
-        return sum(1 + (len(clip.frames) - 1) * (rows - 1) // (frames - 1) for clip in task.clips)
+        return sum(1 + (clip.length - 1) * (rows - 1) // (frames - 1) for clip in task.clips)
 
 
 def _as_requested(old: Stream, wanted: Stream | None) -> Stream:

@@ -80,6 +80,8 @@ class EncodeOptions(RecipeOptions):
 
     def __post_init__(self) -> None:
         self.settings()
+        if self.tile and self.cameras:
+            raise UsageError("--tile names the cameras to encode. Leave out --cameras.")
         require_whole(1, batch_size=self.batch_size, threads=self.threads, workers=self.workers)
         if sum(option is not None for option in (self.workers, self.shard, self.ray)) > 1:
             raise UsageError(

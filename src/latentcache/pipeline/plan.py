@@ -46,7 +46,7 @@ class Task:
         episode = scan.episode
         if stream.kind == "clips":
             clips = clip_spans(episode.length, scan.segments, stream.reads)
-            return cls(name, stream, episode, input, sum(len(c.frames) for c in clips), clips=clips)
+            return cls(name, stream, episode, input, sum(c.length for c in clips), clips=clips)
         items = episode.length if stream.encoder else scan.columns[name].rows
         sees_labels = stream.kind == "samples" and stream.encoder and not stream.parent
         labels = scan.visible_labels(stream.reads) if sees_labels else None

@@ -141,7 +141,8 @@ def _plan_block(plan: Plan, name: str, scan: EpisodeScan, uid: int) -> bool:
 def _is_unreadable(diff: SourceDiff, scan: EpisodeScan, stream: Stream) -> bool:
     """Return whether an input cannot be read at present, which does not show that it changed."""
     problem = scan.problem(stream)
-    return problem.inconclusive if problem else stream.input in diff.source.left_out
+    inputs = stream.cameras or [stream.input]
+    return problem.inconclusive if problem else any(name in diff.source.left_out for name in inputs)
 
 
 def _plan_texts(plan: Plan, name: str) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -9,7 +10,7 @@ from latentcache._util import text
 from latentcache._util.kinds import Kind, Parent, Reads, StreamKind
 from latentcache._util.types import Json
 from latentcache.encoders.defaults import fill_defaults
-from latentcache.encoders.settings import Settings, Size, parse_sizes, write_sizes
+from latentcache.encoders.settings import Settings, Size, parse_sizes, parse_tile, write_sizes
 from latentcache.encoders.spec import EncoderLike, EncoderSpec, write_value
 from latentcache.errors import NotFoundError, SourceError, UsageError, warn
 from latentcache.pipeline.options import EncodeOptions
@@ -17,6 +18,9 @@ from latentcache.scan.selection import Selection, parse_cameras
 from latentcache.sources import Source
 from latentcache.sources.names import resolve_camera
 from latentcache.store.manifest import Manifest, Stream
+
+TILE = "tile"
+"""The input of the stream that `--tile` makes, with which its key ends."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Request:
     selection: Selection
     options: EncodeOptions
     """The user's options, in forms that can be written as flags and sent to a worker."""
+    padded: bool = False
+    """Whether the clips are a trainer's samples, as `Reads` describes them."""
 
     @classmethod
     def parse(cls, encoder: EncoderLike, given: EncodeOptions) -> "Request":
@@ -69,6 +75,8 @@ class Request:
         if self.options.fps is not None:
             settings = replace(settings, stride=_stride(source, self.options.fps, settings))
         settings = fill_defaults(settings, self.spec, resized=bool(self._camera_sizes))
+        if settings.tile:
+            settings = replace(settings, tile=self._tile(source, settings))
         if settings.kind != "rows":
             return settings
         if not settings.parent:
@@ -87,9 +95,12 @@ class Request:
         streams = []
         if chosen.parent:
             streams.append(self._head_stream(chosen.parent, base))
+        elif chosen.tile and kind != "rows":
+            reads: Reads = self._reads(chosen, None) | {"tile": parse_tile(chosen.tile)}
+            streams.append(self._stream(kind, TILE, reads))
         elif kind != "texts" and kind != "rows":
             sizes = {_camera(source, name): size for name, size in self._camera_sizes.items()}
-            for camera in self._cameras(source):
+            for camera in sorted(set(_usable_cameras(source, self.options.cameras))):
                 streams.append(self._stream(kind, camera, self._reads(chosen, sizes.get(camera))))
         if kind == "texts" or chosen.max_tokens:
             streams.append(self._stream("texts", "task", {}))
@@ -115,6 +126,21 @@ class Request:
             )
         return kind
 
+    def _tile(self, source: Source, settings: Settings) -> str:
+        """Check the options that go with `--tile`, and return it with the cameras' full names."""
+        cameras = _usable_cameras(source, parse_tile(str(settings.tile)))
+        if self._camera_sizes:
+            raise UsageError("With --tile, --size is that of the joined frame. Give it one size.")
+        if settings.variants:
+            raise UsageError("Variants are made of single cameras. Give --variants or --tile.")
+        if settings.size and (extra := settings.size[1] % len(cameras)):
+            height, width = settings.size
+            raise UsageError(
+                f"The {len(cameras)} cameras of --tile cannot share a width of {width} equally. "
+                f"Give a size such as --size {height}x{width - extra + len(cameras)}."
+            )
+        return ",".join(cameras)
+
     def _stream(self, kind: StreamKind, input: str, reads: Reads) -> Stream:
         name = self.name
         return Stream(kind=kind, encoder=name, input=input, reads=reads, lineage="", tensors={})
@@ -123,6 +149,8 @@ class Request:
         reads = {
             "stride": settings.stride,
             "window": settings.clip_frames,
+            "clip_step": settings.clip_step,
+            "padded": self.padded or None,
             "step": self.spec.geometry.frames,
             "size": list(camera_size) if camera_size and camera_size != settings.size else None,
             "prompt": settings.prompt,
@@ -161,18 +189,19 @@ class Request:
             raise NotFoundError(f"The parent {key!r} is ambiguous. Use one of: {choices}.")
         return candidates[of_encoder[0] if of_encoder else text.resolve(key, candidates, "parent")]
 
-    def _cameras(self, source: Source) -> list[str]:
-        """Return the full names of the cameras to encode, or say why the source left them out."""
-        chosen = [_camera(source, name) for name in self.options.cameras or source.cameras]
-        unusable = [name for name in chosen or source.left_out if name in source.left_out]
-        if unusable or not chosen:
-            reasons = text.bullets(f"{name}: {source.left_out[name]}" for name in unusable)
-            others = f", or choose among: {text.listing(source.cameras)}" if source.cameras else ""
-            raise SourceError(
-                f"{source.path} has no frames to encode{' for' if unusable else '.'}{reasons}\n"
-                f"Fetch the dataset's RGB frames{others}."
-            )
-        return sorted(set(chosen))
+
+def _usable_cameras(source: Source, names: Sequence[str] | None) -> list[str]:
+    """Return the full names of these cameras or of all, or say why the source left them out."""
+    chosen = [_camera(source, name) for name in names or source.cameras]
+    unusable = [name for name in chosen or source.left_out if name in source.left_out]
+    if unusable or not chosen:
+        reasons = text.bullets(f"{name}: {source.left_out[name]}" for name in unusable)
+        others = f", or choose among: {text.listing(source.cameras)}" if source.cameras else ""
+        raise SourceError(
+            f"{source.path} has no frames to encode{' for' if unusable else '.'}{reasons}\n"
+            f"Fetch the dataset's RGB frames{others}."
+        )
+    return chosen
 
 
 def _camera(source: Source, name: str) -> str:

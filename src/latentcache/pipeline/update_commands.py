@@ -88,7 +88,9 @@ def _recorded_options(manifest: Manifest, name: str) -> dict[str, Any]:
         "kind": None if settings.kind == "frames" else settings.kind,
         "size": sizes,
         "interpolation": settings.interpolation if sizes else None,
-        "cameras": [stream.camera for stream in streams if stream.camera],
+        "cameras": None
+        if settings.tile
+        else [stream.camera for stream in streams if stream.camera],
     }
 
 

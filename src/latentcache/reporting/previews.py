@@ -11,10 +11,11 @@ from latentcache._util import text
 from latentcache._util.types import Array
 from latentcache.encoders.settings import Settings, parse_grid
 from latentcache.errors import LatentCacheError
+from latentcache.pipeline.tiles import read_cameras
 from latentcache.reporting.subsample import PCA, Subsample, evenly_spaced, frame_numbers, read_rows
 from latentcache.scan.freshness import scan_if_unchanged
 from latentcache.scan.location import reopen
-from latentcache.scan.scanner import SourceChanged, read_frames
+from latentcache.scan.scanner import SourceChanged
 from latentcache.sources import Source
 from latentcache.store.snapshot import Snapshot, StoredKey
 from latentcache.store.tables import unpack_json
@@ -63,12 +64,12 @@ class SourceFrames:
         stream, source = stored.stream, self._source
         if not (source and stream.camera and stream.encoder) or stream.parent:
             return None
-        from latentcache.encoders.preprocess import prepare
+        from latentcache.encoders.preprocess import prepare_cameras
 
         settings = Settings.from_recipe(stored.snapshot.manifest.encoders[stream.encoder].recipe)
 
-        def preprocess(pixels: Array) -> Array:
-            planes = prepare(pixels, settings.size_for(stream.reads), settings)
+        def preprocess(*pixels: Array) -> Array:
+            planes = prepare_cameras(pixels, settings.size_for(stream.reads), settings)
             return np.asarray(planes.round().clip(0, 255).astype(np.uint8).transpose(0, 2, 3, 1))
 
         name = unpack_json(stored.snapshot.table["names"])[position]
@@ -78,7 +79,7 @@ class SourceFrames:
                 if stream.kind == "samples":
                     # A labelled sample has several images and one row. Show its first image.
                     return [preprocess(next(source.frames(episode, stream.camera)))[0]]
-                chunks = read_frames(scanner, episode, stream.camera, preprocess, frames)
+                chunks = read_cameras(scanner, episode, stream.cameras, preprocess, frames)
                 return [frame for chunk in chunks for frame in chunk]
         note = "Some frames are not shown, as the source no longer has those that were encoded."
         self.notes.append(note)

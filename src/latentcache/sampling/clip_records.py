@@ -31,7 +31,7 @@ def _expected_record(stored: StoredKey, position: int, rows: int) -> Array:
     snapshot, reads = stored.snapshot, stored.stream.reads
     clips = clip_spans(int(snapshot.lengths[position]), snapshot.segments(position), reads)
     record = []
-    for segment, start, end, frames in clips:
+    for segment, start, end, frames, _ in clips:
         if step := reads.get("step"):  # The first latent has one frame, and the others `step`.
             ends = [(frames[0], frames[0]), *zip(frames[1::step], frames[step::step], strict=False)]
         else:

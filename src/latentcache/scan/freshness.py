@@ -193,7 +193,7 @@ def scan_if_unchanged(
 
     The episode is compared with the rows of all `keys` at `position` in the episode table.
     """
-    cameras = (key.stream.input for key in keys)
+    cameras = (camera for key in keys for camera in key.stream.cameras)
     scanner = SourceScanner(source, cameras, DigestCache(), threads=1, progress=False)
     scanner.scan([episode])
     scan = scanner.scans[episode.number]

@@ -109,10 +109,11 @@ def read_clips(record: Array, stride: int, tasks: Tasks, segments: Segments) -> 
     for first, stop in zip(first_rows, [*first_rows[1:], len(record)], strict=True):
         segment, start, end = record[first, :3].tolist()
         added = tuple(range(low, high + 1, stride) for low, high in record[first:stop, 3:].tolist())
+        has_segment = segments and segment >= 0
         clip = ClipInfo(
             start=start,
             end=end,
-            text=segments[segment][2] if segments else task_at(tasks, start) or "",
+            text=segments[segment][2] if has_segment else task_at(tasks, start) or "",
             frames=range(start, added[-1].stop, stride),
             rows=slice(first, stop),
             latent_frames=added,

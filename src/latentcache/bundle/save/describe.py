@@ -211,6 +211,11 @@ def _key_specs(snapshot: Snapshot, key: str) -> dict[str, KeySpec]:
             f"{key} holds {'imported latents' if stream.kind != 'samples' else 'samples'}, "
             "which no robot's camera gives. Train on frames that `latentcache encode` made."
         )
+    if len(stream.cameras) > 1:
+        raise UsageError(
+            f"{key} was encoded with --tile, and a bundle encodes each camera on its own. Encode "
+            "without --tile, or join the cameras on the robot with `cache.encoder`."
+        )
     link = stream.parent and (stream.parent["stream"], stream.parent["tensor"])
     parent = next((name for name, location in snapshot.keys.items() if location == link), None)
     kind: Any = stream.kind if stream.encoder else "column"

@@ -98,6 +98,11 @@ def _choose_streams(context: ExportContext) -> tuple[list[StoredKey], StoredKey]
     remedy = "Encode with a folder that has `text_encoder`"
     texts = context.only("the texts", named or same_encoder or found, remedy)
     for video in videos:
+        if len(video.stream.cameras) > 1:
+            raise UsageError(
+                f"{video.key} was encoded with --tile, and LingBot-VA reads the latents of each "
+                "camera. Encode without --tile, and name those keys."
+            )
         _, height, width = video.spec.shape
         if height % _TRANSFORMER_PATCH or width % _TRANSFORMER_PATCH:
             recipe = snapshot.manifest.encoders[str(wan)].recipe

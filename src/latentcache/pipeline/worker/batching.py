@@ -226,13 +226,13 @@ class _ClipProgress:
 
     @property
     def finished(self) -> bool:
-        return self.done == len(self.span.frames)
+        return self.done == self.span.length
 
 
 class _EpisodeClips:
     """The clips of one task, during a single pass over its episode's frames.
 
-    Segments may overlap or be out of order, so several clips can be under way at once.
+    Clips may overlap, and segments may be out of order, so several clips can be under way at once.
     """
 
     def __init__(self, task: Task) -> None:
@@ -250,6 +250,8 @@ class _EpisodeClips:
             for clip in self._started:
                 if number in clip.span.frames:
                     clip.waiting.append(frame[None])
+                if number == clip.span.end - 1:
+                    clip.waiting += [frame[None]] * clip.span.padding
         return self._started
 
 
@@ -283,15 +285,17 @@ class ClipBatcher(Batcher):
 
     def _advance(self, task: Task, clip: _ClipProgress) -> None:
         """Start as many chunks of a clip as its waiting frames can fill."""
-        frames = clip.span.frames
+        frames, length = clip.span.frames, clip.span.length
+        if "clip_step" in task.stream.reads and len(clip.waiting) < length:
+            return  # A causal model's state for each of many clips would fill the device.
         while clip.waiting:
             batch_size = self._batch_size(clip.waiting[0])
-            count = self.encoder.next_chunk(clip.done, len(frames), batch_size)
+            count = self.encoder.next_chunk(clip.done, length, batch_size)
             if count > len(clip.waiting):
                 return
             chunk = self._stack(clip.waiting[:count])
             encode = partial(self.encoder.encode_chunk, chunk, clip.state)
-            least = self.encoder.next_chunk(clip.done, len(frames), 1)
+            least = self.encoder.next_chunk(clip.done, length, 1)
             if outputs := self._try(encode, count, least=least):
                 rows = len(next(iter(outputs.values())))
                 record = _record(clip.span, frames[clip.done :][:count], rows, task.stream.reads)

@@ -9,9 +9,10 @@ from latentcache._util.types import Array
 from latentcache._util.user_code import explain_failure
 from latentcache.encoders.base import Encoder
 from latentcache.encoders.kinds import PreparedSample, SampleEncoder
-from latentcache.encoders.preprocess import prepare_variants
+from latentcache.encoders.preprocess import prepare_cameras, prepare_variants
 from latentcache.pipeline.plan import Task, TaskInputs
-from latentcache.scan.scanner import decode, read_frames
+from latentcache.pipeline.tiles import read_cameras
+from latentcache.scan.scanner import decode
 from latentcache.sources.base import PIECE_BYTES
 
 Items = Array | Sequence[Any]
@@ -38,15 +39,15 @@ class InputChunk(NamedTuple):
 
 def read_items(inputs: TaskInputs, task: Task, encoder: Encoder) -> Iterator[Items]:
     """Yield a task's items in order, a few at a time. A bad episode raises `SourceError`."""
-    stream, scanner = task.stream, inputs.scanner
+    stream, scanner, settings = task.stream, inputs.scanner, encoder.settings
 
-    def prepare(frames: Array) -> Array:
+    def prepare(*cameras: Array) -> Array:
         doing = f"Preparing the frames of {scanner.source.unit} {task.episode.number}"
         with explain_failure(doing, remedy=_NOT_THE_DATA):
-            if not encoder.settings.variants:
-                return encoder.prepare(frames, stream.reads)
+            if not settings.variants:
+                return prepare_cameras(cameras, settings.size_for(stream.reads), settings)
             # The input's digest is the seed, so that two blocks of one input stay interchangeable.
-            return prepare_variants(frames, task.input, encoder.settings)
+            return prepare_variants(cameras[0], task.input, settings)
 
     if stream.kind == "texts":
         yield [task.text]
@@ -59,10 +60,11 @@ def read_items(inputs: TaskInputs, task: Task, encoder: Encoder) -> Iterator[Ite
         scanner.require_unchanged(task.episode, stream.input)
         yield [encoder.sample(images, task.labels or {})]
     else:
-        yield from read_frames(scanner, task.episode, stream.input, prepare, wanted_frames(task))
+        yield from read_cameras(scanner, task.episode, stream.cameras, prepare, wanted_frames(task))
 
 
 def wanted_frames(task: Task) -> Array:
     """Return the numbers of the frames that a task needs, in ascending order and each once."""
     spans = [clip.frames for clip in task.clips] or [range(task.episode.length)]
+    spans += [range(clip.end - 1, clip.end) for clip in task.clips if clip.padding]
     return np.unique(np.concatenate([np.arange(s.start, s.stop, s.step) for s in spans]))

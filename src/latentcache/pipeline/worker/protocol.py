@@ -126,7 +126,7 @@ class WorkerApi(Protocol):
 
 def _locate_frames(tasks: Sequence[Task], source: Source) -> tuple[str, set[Path]]:
     """Return a digest of where the tasks' frames are in the source, and the files they are in."""
-    with_frames = (task for task in tasks if task.stream.camera and not task.stream.parent)
-    found = [source.locate(task.episode, task.stream.input) for task in with_frames]
+    with_frames = (task for task in tasks if not task.stream.parent)
+    found = [source.locate(t.episode, camera) for t in with_frames for camera in t.stream.cameras]
     locations = digest([(list(map(str, files)), selector) for files, selector in found])
     return locations, {file for files, _ in found for file in files}
