@@ -118,9 +118,7 @@ def describe_changes(diff: SourceDiff, stats: Mapping[str, Json]) -> SourceChang
 def _outdates(diff: SourceDiff, number: int, problem: Problem) -> bool:
     """Return whether a problem shows that an input has changed, of which the cache has rows."""
     uid = diff.matches.cached[number].uid
-    names = (
-        n for n, stream in diff.streams.items() if problem.camera in (stream.cameras or [None])
-    )
+    names = (n for n, s in diff.streams.items() if (problem.camera or "") in (s.cameras or [""]))
     return not problem.inconclusive and any(uid in diff.inputs[name] for name in names)
 
 
