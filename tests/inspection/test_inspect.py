@@ -143,8 +143,9 @@ def test_odd_columns_and_clocks_are_warnings(tick, tmp_path):
 
     assert (found.ok, found.measured_fps) == (True, 25)
     starts = [
-        "Its timestamps run at 25 fps, and it states 30.",
+        "The times within a row differ: timestamp and observation.images.top by up to 0.153 s",
         "timestamp has gaps in episodes 1-2, of up to 0.16 s.",
+        "Its timestamps run at 25 fps, and it states 30.",
         "timestamp stands still or runs backwards in episode 2.",
         "action has NaN or infinity in 2 rows of episode 3.",
         "Constant: action (element 1).",

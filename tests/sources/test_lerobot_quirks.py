@@ -130,6 +130,7 @@ QUIRKS = {
 
 
 @pytest.mark.heavy
+@pytest.mark.filterwarnings("ignore:The times within a row differ")
 @pytest.mark.parametrize("quirk", QUIRKS)
 def test_row_i_still_gets_frame_i(quirk, tmp_path, cache):
     version, codec, change = QUIRKS[quirk]

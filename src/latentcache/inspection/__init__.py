@@ -21,8 +21,9 @@ from latentcache.errors import SourceError
 from latentcache.inspection.advice import EncodeAdvice, describe_bad_episodes
 from latentcache.inspection.columns import ByColumn, ColumnChecks, summarise_column
 from latentcache.inspection.frames import ByCamera, FrameChecks, summarise_frames
+from latentcache.scan.findings import describe_turned, time_warnings
 from latentcache.scan.location import resolve_source
-from latentcache.scan.scanner import EpisodeScan, Problem, SourceScanner
+from latentcache.scan.scanner import Checks, EpisodeScan, Problem, SourceScanner
 from latentcache.scan.selection import EpisodesLike, Selection, parse_cameras
 from latentcache.sources import Episode, Source, open_source
 from latentcache.sources.base import (
@@ -33,6 +34,7 @@ from latentcache.sources.base import (
 )
 from latentcache.sources.hub import HubAddress, undownloaded
 from latentcache.sources.names import resolve_camera
+from latentcache.sources.orientation import is_upright
 
 _HUB_PREVIEW_EPISODES = 3
 """How many episodes are fetched from the Hub, unless the user selects some."""
@@ -112,7 +114,7 @@ def inspect(
     """Describe a dataset, find what is wrong with it, and suggest a command that encodes it.
 
     This runs the check that `encode` runs before it starts, which reads every video and array
-    once. It also looks for NaN, constant columns and irregular timestamps. It changes no files and
+    once. It also looks for NaN, constant columns and times that disagree. It changes no files and
     does not import torch. Bad episodes are reported in the result, and are not raised.
 
     Args:
@@ -152,8 +154,10 @@ def inspect(
             result.problems.append(f"It lists no {dataset.unit}s. Name a dataset that has some.")
             return result
         usable = _choose_cameras(result, dataset, named_cameras)
-        threads = default_threads()
-        scanner = SourceScanner(dataset, usable, DigestCache(), threads=threads, progress=progress)
+        threads, checks = default_threads(), Checks(times=True, orientation=True)
+        scanner = SourceScanner(
+            dataset, usable, DigestCache(), threads=threads, progress=progress, checks=checks
+        )
         scanner.scan(to_inspect.pick(dataset.episodes))
         _read_values(result, scanner, deep=deep, progress=progress)
         advice = EncodeAdvice.from_scan(scanner, selection.pick(dataset.episodes))
@@ -250,7 +254,15 @@ def _read_values(result: Inspection, scanner: SourceScanner, *, deep: bool, prog
         _decode_one_frame_per_camera(scanner)
     result.columns = column_checks.describe()
     result.measured_fps = column_checks.measured_fps()
-    result.warnings += [*column_checks.warnings(), *frame_checks.warnings()]
+    findings = {number: scan.findings for number, scan in scanner.scans.items()}
+    result.warnings += [
+        *time_warnings(findings),
+        *column_checks.warnings(),
+        *frame_checks.warnings(),
+    ]
+    (result.notes if is_upright(source) else result.warnings).extend(
+        describe_turned(findings, source)
+    )
 
 
 def _decode_one_frame_per_camera(scanner: SourceScanner) -> None:

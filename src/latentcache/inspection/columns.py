@@ -14,17 +14,13 @@ import numpy as np
 
 from latentcache._util import text
 from latentcache._util.types import Array, Json
+from latentcache.scan.findings import gap_warning
 from latentcache.scan.scanner import CLOCKS, NUMBERING
 from latentcache.sources import Source
+from latentcache.sources.clocks import GAP_FACTOR, one_second
 
-_GAP_FACTOR = 1.5
-"""A time step over this many times the median one is a gap, in which a frame may have been lost."""
 _FPS_TOLERANCE = 0.02
 """The fraction by which the measured frame rate may differ from the stated one."""
-_TYPICAL_FPS = 20
-"""The frame rate that is assumed to guess the unit of timestamps, if the dataset states none."""
-_TIME_UNITS = (1, 1e3, 1e6, 1e9)
-"""One second in each unit that timestamps may have: s, ms, µs and ns."""
 
 
 class NonfiniteRows(NamedTuple):
@@ -82,7 +78,7 @@ def _summarise_clock(times: Array) -> ClockSummary:
     backwards = len(forwards) < len(steps)
     if not len(forwards):
         return ClockSummary(0, 0, backwards)
-    is_gap = forwards > _GAP_FACTOR * np.quantile(forwards, 0.5, method="lower")
+    is_gap = forwards > GAP_FACTOR * np.quantile(forwards, 0.5, method="lower")
     longest_gap = float(forwards[is_gap].max(initial=0))
     return ClockSummary(float(forwards[~is_gap].mean()), longest_gap, backwards)
 
@@ -138,7 +134,7 @@ class ColumnChecks:
     def measured_fps(self) -> float | None:
         """Return the frame rate of the timestamps, to four digits, or None if there are none."""
         step = self._median_step()
-        return float(f"{self._one_second() / step:.4g}") if step else None
+        return float(f"{one_second(step, self._fps) / step:.4g}") if step else None
 
     def warnings(self) -> Iterator[str]:
         """Yield the warnings about clocks, about incomplete or NaN columns, and about constants."""
@@ -169,11 +165,6 @@ class ColumnChecks:
         """Return the median of the episodes' timestamp steps, or 0 if there are none."""
         return median([c.step for c in self._clocks["timestamp"].values() if c.step] or [0])
 
-    def _one_second(self) -> float:
-        """Return a second in the timestamps' unit. The unit that best fits the fps is assumed."""
-        estimate = (self._fps or _TYPICAL_FPS) * self._median_step() or 1
-        return min(_TIME_UNITS, key=lambda second: abs(math.log(second / estimate)))
-
     def _clock_warnings(self) -> Iterator[str]:
         measured = self.measured_fps()
         if measured and self._fps and not math.isclose(measured, self._fps, rel_tol=_FPS_TOLERANCE):
@@ -182,14 +173,9 @@ class ColumnChecks:
                 "goes with frame i. Find out which rate is true before a robot runs at it."
             )
         for name, clocks in sorted(self._clocks.items()):
-            if gaps := {n: clock.longest_gap for n, clock in clocks.items() if clock.longest_gap}:
-                gap = max(gaps.values())
-                size = f"{gap / self._one_second():.3g} s" if name == "timestamp" else f"{gap:g}"
-                yield (
-                    f"{name} has gaps in {self._list(gaps)}, of up to {size}. A window across one "
-                    "spans more time than it seems to: split those episodes there, or leave them "
-                    "out with --episodes."
-                )
+            gaps = {n: clock.longest_gap for n, clock in clocks.items() if clock.longest_gap}
+            if gaps and name != "timestamp":  # The scan has found the gaps in times.
+                yield gap_warning(name, gaps, unit="")
             if backwards := [number for number, clock in clocks.items() if clock.backwards]:
                 yield (
                     f"{name} stands still or runs backwards in {self._list(backwards)}. Check that "

@@ -132,7 +132,10 @@ def locate(source: SourceLike, folder: CacheDir, request: Request) -> SourceLoca
     )
     given = options.source_args or {}
     args = location.source_options(folder, base, path, given, replace=options.replace)
-    return SourceLocation(path, partial(location.open_dataset, path, args), args, str(hub or ""))
+    turns = bool(options.flip or options.rotate)
+    defaults = location.reader_defaults(base, request.name, turns=turns, replace=options.replace)
+    opener = partial(location.open_dataset, path, defaults | args)
+    return SourceLocation(path, opener, args, str(hub or ""), defaults)
 
 
 def import_latents(

@@ -32,11 +32,12 @@ from latentcache.pipeline.worker.writer import RowWriter
 from latentcache.scan.diff import SourceDiff, diff_source
 from latentcache.scan.encoder_files import record_encoder_files
 from latentcache.scan.location import SourceLocation
-from latentcache.scan.scanner import SourceChanged, describe_problems
+from latentcache.scan.scanner import Checks, SourceChanged, describe_problems
 from latentcache.scan.selection import Selection
 from latentcache.scan.source_state import SourceState, current_state, save_result, saved_results
 from latentcache.sources import Episode, Source
 from latentcache.sources.base import traits_of
+from latentcache.sources.orientation import is_upright
 from latentcache.store import jobs, parts
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest
@@ -83,6 +84,8 @@ class Build:
     _counters: BuildCounters = field(default_factory=BuildCounters)
     _failures: BadEpisodes = field(default_factory=dict)
     """The episodes that passed the scan, and failed in the work of an earlier round."""
+    _source_warnings: list[str] = field(default_factory=list)
+    """The warnings about the source that have been given."""
     _is_registered: bool = False
     _report_progress: StatusCallback | None = None
     """Puts a line of progress on the job's record, where `status` finds it."""
@@ -149,6 +152,7 @@ class Build:
         diff = self._diff(opened.source)
         prune = self._replaces_dataset(diff) or self.options.prune
         bad = self._bad_episodes(diff)
+        self._warn_about_source(diff.warnings())
         good, encoder = sorted(diff.selected - bad.keys()), self.encoder
         binding = encoder.bind(diff, good, self._digest_cache) if encoder and good else None
         if not (self.options.dry_run or self._is_registered):
@@ -193,6 +197,7 @@ class Build:
         """Publish a plan that has no tasks left."""
         about = {"args": self.location.args, "unit": opened.source.unit, "hub": self.location.hub}
         about |= {"latents": list(opened.latents)} if opened.latents else {}
+        about |= {} if self.location.defaults is None else {"defaults": self.location.defaults}
         dimensions = traits_of(opened.source).dimensions
         about["dimensions"] = {column: list(names) for column, names in dimensions.items()}
         try:
@@ -217,6 +222,8 @@ class Build:
                 f"{source.path} lists no {source.unit}s. Name a dataset that has some."
             )
         selected, only_selected = self._episodes_to_scan(source)
+        # An orientation that is simply honoured needs no warning.
+        is_disputed = bool(self.options.flip or self.options.rotate) or not is_upright(source)
         return diff_source(
             self.folder,
             base,
@@ -228,7 +235,14 @@ class Build:
             # An import decodes nothing, so more threads would only contend for the interpreter.
             threads=self.encoder.threads if self.encoder else 1,
             progress=self.options.progress,
+            checks=Checks(times=True, orientation=is_disputed) if self.encoder else None,
         )
+
+    def _warn_about_source(self, messages: list[str]) -> None:
+        for message in messages:
+            if message not in self._source_warnings:
+                self._source_warnings.append(message)
+                warn(message)
 
     def _episodes_to_scan(self, source: Source) -> tuple[list[Episode], bool]:
         """Return the episodes to encode, and whether to leave the cache's others unscanned."""
@@ -330,10 +344,11 @@ class Build:
         clean = not has_problems and len(manifest.skipped) == len(plan.bad)
         state = self._source_state.after_scan(scanner, clean=clean)
         state.save(self.folder, manifest)
-        # A command that warns must do so every time, so its result is not kept.
+        # These warnings must be given every time, so the result is not kept if there are any.
         if not (plan.warnings or describe_losses(plan, dry_run=False)):
             idle = asdict(BuildCounters().result(plan, manifest, dry_run=False))
             idle |= {"published": False, "recipe_changes": [], "free_bytes": 0}
+            idle |= {"source_warnings": plan.diff.warnings()}
             save_result(self.folder, manifest, state, self._id, idle)
 
     def _cached_result(self) -> BuildResult | None:
@@ -353,6 +368,7 @@ class Build:
                     folder.open_shard(stream, shard)
             if not self.encoder or self.encoder.has_made(base, source, self._digest_cache):
                 _log.info("Nothing has changed since this command last ran.")
+                self._warn_about_source(cached.pop("source_warnings", []))
                 return BuildResult(**cached | {"free_bytes": free_bytes(folder.path)})
         return None
 

@@ -13,8 +13,9 @@ from typing import NamedTuple
 from latentcache._util.hashing import DigestCache, digest
 from latentcache._util.kinds import StreamKind
 from latentcache._util.parallel import default_threads
+from latentcache.scan.findings import describe_turned, time_warnings
 from latentcache.scan.parent_rows import ParentRows
-from latentcache.scan.scanner import NUMBERING, EpisodeScan, Problem, SourceScanner
+from latentcache.scan.scanner import NUMBERING, Checks, EpisodeScan, Problem, SourceScanner
 from latentcache.sources import Episode, FramesInfo, Source
 from latentcache.store.directory import CacheDir
 from latentcache.store.manifest import Manifest, Stream
@@ -79,6 +80,11 @@ class SourceDiff:
             return None
         name = stream.parent["stream"]
         return Problem(None, f"its rows in {name} are missing or out of date; encode that first")
+
+    def warnings(self) -> list[str]:
+        """Return the warnings about what the scanner's checks found in the selected episodes."""
+        findings = {number: self.scanner.scans[number].findings for number in self.selected}
+        return [*time_warnings(findings), *describe_turned(findings, self.source)]
 
     def skip_inputs(self, number: int) -> dict[str, str | None]:
         """Return what to record of a skipped episode, so that a later repair of it shows."""
@@ -151,6 +157,7 @@ def diff_source(
     requested_streams: Mapping[str, Stream] | None = None,
     threads: int | None = None,
     progress: bool,
+    checks: Checks | None = None,
 ) -> SourceDiff:
     """Scan the selected episodes and all that the cache holds, and match the two.
 
@@ -165,7 +172,9 @@ def diff_source(
 
     cameras = [camera for s in (*requested.values(), *streams.values()) for camera in s.cameras]
     threads = threads or default_threads()
-    scanner = SourceScanner(source, cameras, digest_cache, threads=threads, progress=progress)
+    scanner = SourceScanner(
+        source, cameras, digest_cache, threads=threads, progress=progress, checks=checks
+    )
     expected = [] if only_selected else [episode for episode in cached if not episode.departed]
     numbers, names = {e.number for e in selected}, {e.name for e in expected}
     scanner.scan(e for e in source.episodes if e.number in numbers or e.name in names)

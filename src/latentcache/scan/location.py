@@ -31,6 +31,8 @@ class SourceLocation(NamedTuple):
     """The options of the source's reader."""
     hub: str = ""
     """The address that the source was fetched from, if any."""
+    defaults: Json | None = None
+    """The options that apply unless `args` has them, as `reader_defaults` gives them."""
 
 
 def resolve_source(
@@ -110,6 +112,17 @@ def source_options(
     return dict(sorted((kept | new).items()))
 
 
+def reader_defaults(base: Manifest | None, name: str, *, turns: bool, replace: bool) -> Json:
+    """Return the reader's options that a cache uses unless its user has given them.
+
+    A cache keeps those of its first build, so that an upgrade encodes nothing again. `turns` says
+    that the encoder `name` has `--rotate` or `--flip`, which is meant for the stored pixels.
+    """
+    kept = dict(base.about("defaults")) if base else {}
+    has_rows_to_keep = base and (base.encoders.keys() - {name} or not replace)
+    return kept | {"upright": False} if turns and not has_rows_to_keep else kept
+
+
 def _detect_format(path: Path, options: Json) -> str | None:
     try:
         with closing(open_source(path, options)) as source:
@@ -127,4 +140,4 @@ def reopen(manifest: Manifest, path: Path) -> Imported:
     """Open the source at `path` in the same way as the build that published `manifest` did."""
     if manifest.source["imported"]:
         return read_layout(manifest.source["format"], path)
-    return open_dataset(path, manifest.about("args"))
+    return open_dataset(path, manifest.about("defaults") | manifest.about("args"))

@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,8 +30,10 @@ from latentcache._util.types import Array, Json
 from latentcache.encoders.prompts import visible_labels
 from latentcache.errors import SourceError
 from latentcache.scan.clip_spans import clip_spans
+from latentcache.scan.findings import Finding, check_orientation, check_times
 from latentcache.sources import Episode, EpisodeData, FramesInfo, Source
 from latentcache.sources.base import Unverifiable, count_mismatch, explain_read_errors
+from latentcache.sources.clocks import time_columns
 from latentcache.sources.io import lfs
 from latentcache.store.manifest import Stream
 from latentcache.store.shards import RowSpec
@@ -92,6 +94,8 @@ class EpisodeScan:
     inherited: dict[str, str] = field(default_factory=dict)
     """The stored input digest of each parent stream whose frames cannot be read at present. The
     parent's heads use it in place of a digest of the frames."""
+    findings: list[Finding] = field(default_factory=list)
+    """What the scanner's `Checks` found."""
 
     def input_digest(self, stream: Stream) -> str | None:
         """Return a digest of all that the episode's block in `stream` is made from, if known."""
@@ -145,6 +149,13 @@ class EpisodeScan:
             return Problem(None, str(error))
 
 
+class Checks(NamedTuple):
+    """What a scan looks for besides problems, while it has an episode's files open."""
+
+    times: bool = False
+    orientation: bool = False
+
+
 class SourceScanner:
     """Scans the episodes of an open source, each at most once, and keeps the results.
 
@@ -159,6 +170,7 @@ class SourceScanner:
         *,
         threads: int,
         progress: bool,
+        checks: Checks | None = None,
     ) -> None:
         self.source, self.threads = source, threads
         self.cameras = sorted(set(cameras))
@@ -169,7 +181,7 @@ class SourceScanner:
         """Each file's state from before its first read, so that any later write shows."""
         self.signatures: dict[Path, str] = {}
         """The stat signature of each of those states, for workers and partitions to compare."""
-        self._digest_cache, self._progress = digest_cache, progress
+        self._digest_cache, self._progress, self._checks = digest_cache, progress, checks
 
     def scan(self, episodes: Iterable[Episode], *, seconds: float = math.inf) -> None:
         """Scan those of `episodes` that are not in `scans` yet, or as many as fit in `seconds`."""
@@ -229,7 +241,33 @@ class SourceScanner:
                 scan.problems[camera] = frames_info
             else:
                 scan.cameras[camera] = frames_info
+        if self._checks:
+            scan.findings = self._check(scan, self._checks)
         yield scan
+
+    def _check(self, scan: EpisodeScan, checks: Checks) -> list[Finding]:
+        """Check an episode's readable inputs, unless the digest cache has the result."""
+        source, episode, cameras = self.source, scan.episode, list(scan.cameras)
+        has_times = hasattr(source, "times") or bool(time_columns(scan.columns, source.cameras))
+        times = checks.times and has_times and source.unit == "episode"
+        orientation = checks.orientation and hasattr(source, "orientations")
+        if not (times or orientation):
+            return []
+
+        def find() -> list[Finding]:
+            found = list(check_times(source, episode, cameras, scan.columns)) if times else []
+            return found + (check_orientation(source, episode, cameras) if orientation else [])
+
+        # An input that has become unreadable since it was scanned is reported when it is decoded.
+        with suppress(SourceError), explain_read_errors():
+            places = [source.locate(episode, camera) for camera in cameras]
+            # A frame's time is in no digest of frames, so the files' states have to stand for it.
+            states = [
+                (list(map(self.signatures.get, files)), selector) for files, selector in places
+            ]
+            what = "findings", scan.content, cameras, states, source.fps, times, orientation
+            return [Finding(*each) for each in self._digest_cache.get_or_compute([], what, find)]
+        return []
 
     def _cached(self, episode: Episode, camera: str | None, compute: Callable[[], Any]) -> Any:
         """Return `compute()` for one input, from the digest cache if possible, or a `Problem`."""

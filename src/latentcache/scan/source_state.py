@@ -26,6 +26,7 @@ from latentcache._util.hashing import (
 from latentcache._util.types import Array, Json
 from latentcache.scan.scanner import SourceScanner
 from latentcache.sources.hub import undownloaded
+from latentcache.sources.adjustments import is_built_in
 from latentcache.sources.names import companion_patterns
 from latentcache.store import atomic, tensorfile
 from latentcache.store.directory import CacheDir
@@ -113,9 +114,9 @@ class SourceState:
         others = sorted(used.keys() - self.files)
         states = np.concatenate([self.states, _as_array([used[file] for file in others])])
         # A plugin's selectors may change with its code or its settings, while its files do not.
-        is_built_in = type(scanner.source).__module__.startswith("latentcache.")
+        replaces_scan = clean and is_built_in(scanner.source)
         files = [*self.files, *others]
-        return replace(self, files=files, states=states, replaces_scan=clean and is_built_in)
+        return replace(self, files=files, states=states, replaces_scan=replaces_scan)
 
     def holds(self) -> bool:
         """Return whether the source has exactly these files, and none has been touched."""

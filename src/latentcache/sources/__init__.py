@@ -21,6 +21,7 @@ from latentcache._util import text
 from latentcache._util.plugins import plugins
 from latentcache._util.types import to_builtin
 from latentcache.errors import SourceError, UsageError
+from latentcache.sources import adjustments
 from latentcache.sources.base import Episode, EpisodeData, FramesInfo, Location, Source
 from latentcache.sources.common import check_fps
 from latentcache.sources.detection import detect_format
@@ -77,7 +78,9 @@ def open_source(path: Path, args: Mapping[str, Any] | None = None) -> Source:
     Args:
         path: The dataset's folder or file on this machine, as a `pathlib.Path`.
         args: The options of the format, which `--source-arg KEY=VALUE` gives on the command
-            line, such as `{"fps": 30}`. Every format takes `fps`, which sets the frame rate.
+            line, such as `{"fps": 30}`. Every format takes three: `fps` sets the frame rate,
+            `upright=False` keeps the stored pixels whatever orientation their file states, and
+            `align="time"` pairs rows and frames by their times.
 
     Returns:
         The open dataset. Call its `close` method when you have finished with it.
@@ -106,13 +109,14 @@ def open_source(path: Path, args: Mapping[str, Any] | None = None) -> Source:
         *plugins(None, _LAST_RESORT).values(),
     )
     source, options = detect_format(path, formats, given)
-    if unknown := given.keys() - {*options, "fps"}:
+    known = {*options, "fps", *adjustments.OPTIONS}
+    if unknown := given.keys() - known:
         source.close()
-        raise UsageError(_describe_unknown_options(source, unknown, {*options, "fps"}))
+        raise UsageError(_describe_unknown_options(source, unknown, known))
     if fps and "fps" not in options:
         source.fps = fps
     _log.info("Opened %s in the format %s", path, source.format)
-    return source
+    return adjustments.adjust(source, given)
 
 
 def _describe_unknown_options(source: Source, unknown: set[str], options: Collection[str]) -> str:

@@ -58,10 +58,10 @@ class AlignedSource:
     """A source whose rows and frames are paired by time. Episodes that agree keep their digests."""
 
     def __init__(self, unaligned: Source) -> None:
-        self._source = unaligned
+        self.unaligned = unaligned
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._source, name)
+        return getattr(self.unaligned, name)
 
     @cached_property
     def episodes(self) -> Sequence[Episode]:
@@ -70,19 +70,21 @@ class AlignedSource:
             replace(episode, length=len(found.choices[None].numbers))
             if isinstance(found := self._alignments[episode.number], _Alignment)
             else episode
-            for episode in self._source.episodes
+            for episode in self.unaligned.episodes
         ]
 
     def locate(self, episode: Episode, camera: str | None) -> Location:
         # The times in any of the episode's files decide which rows remain.
         choices = self._alignment(episode).choices
-        places = {key: self._source.locate(choice.episode, key) for key, choice in choices.items()}
+        places = {
+            key: self.unaligned.locate(choice.episode, key) for key, choice in choices.items()
+        }
         files = dict.fromkeys(file for place in places.values() for file in place.files)
         return Location(tuple(files), (camera, places[camera].selector, choices[camera].digest))
 
     def rows(self, episode: Episode) -> EpisodeData:
         whole, kept = self._alignment(episode).choices[None]
-        data = self._source.rows(whole)
+        data = self.unaligned.rows(whole)
         columns = {
             name: values[kept if len(values) == whole.length else kept[:-1]]
             for name, values in data.columns.items()
@@ -98,13 +100,13 @@ class AlignedSource:
 
     def probe(self, episode: Episode, camera: str) -> FramesInfo:
         choice = self._alignment(episode).choices[camera]
-        info = self._source.probe(choice.episode, camera)
+        info = self.unaligned.probe(choice.episode, camera)
         return info._replace(digest=digest(info.digest, choice.digest)) if choice.digest else info
 
     def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
         whole, wanted = self._alignment(episode).choices[camera]
         count = 0
-        for frames in self._source.frames(whole, camera):
+        for frames in self.unaligned.frames(whole, camera):
             first, stop = np.searchsorted(wanted, (count, count + len(frames)))
             piece = max(1, PIECE_BYTES // frames[0].nbytes)
             for start in range(first, stop, piece):
@@ -115,7 +117,7 @@ class AlignedSource:
 
     def orientations(self, episode: Episode, camera: str) -> Sequence[Orientation]:
         whole, wanted = self._alignment(episode).choices[camera]
-        found = orientations_of(self._source, whole, camera)
+        found = orientations_of(self.unaligned, whole, camera)
         return [found[number] for number in wanted] if len(found) > 1 else found
 
     def row_clock(self, episode: Episode) -> Clock | None:
@@ -131,10 +133,10 @@ class AlignedSource:
     def _alignments(self) -> dict[int, _Alignment | SourceError]:
         """Each episode's alignment, or the reason why it has none, by number."""
         found: dict[int, _Alignment | SourceError] = {}
-        for episode in self._source.episodes:
+        for episode in self.unaligned.episodes:
             try:
                 with explain_read_errors():
-                    found[episode.number] = _align(self._source, episode)
+                    found[episode.number] = _align(self.unaligned, episode)
             except SourceError as error:
                 found[episode.number] = type(error)(*error.args)  # This holds no traceback.
         return found

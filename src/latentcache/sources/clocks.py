@@ -38,6 +38,12 @@ class Clock(NamedTuple):
     """The usual number of seconds from one time to the next."""
     is_video: bool = False
 
+    @property
+    def rate(self) -> float:
+        """The number of steps in a second, apart from gaps, to three digits."""
+        steps = np.diff(self.seconds)
+        return float(f"{1 / steps[(steps > 0) & (steps <= GAP_FACTOR * self.step)].mean():.3g}")
+
 
 Clocks = dict[str | None, Clock]
 """An episode's clocks by camera. The key None is for the rows."""
@@ -51,14 +57,14 @@ def read_clocks(
     A camera's times are those of the column that is named after it, or else those of the source's
     optional method `times(episode, camera)`, which returns `FrameTimes` or None.
     """
-    names = time_columns(columns, source.cameras)
+    names, times_of = time_columns(columns, source.cameras), getattr(source, "times", None)
     found: dict[str | None, Clock | None] = {}
     if None in names:
         found[None] = make_clock(names[None], FrameTimes(columns[names[None]]), source.fps)
     for camera in cameras:
         if camera in names and len(columns[names[camera]]) == episode.length:
             found[camera] = make_clock(camera, FrameTimes(columns[names[camera]]), source.fps)
-        elif hasattr(source, "times") and (times := source.times(episode, camera)):
+        elif callable(times_of) and (times := times_of(episode, camera)):
             found[camera] = make_clock(camera, times, source.fps)
     return _on_one_axis({key: clock for key, clock in found.items() if clock})
 

@@ -54,7 +54,7 @@ def orientations_of(source: object, episode: Episode, camera: str) -> Sequence[O
     for each frame, one for all frames, or none.
     """
     method = getattr(source, "orientations", None)
-    found = method(episode, camera) if method else ()
+    found = method(episode, camera) if callable(method) else ()
     return found if any(found) else ()
 
 
@@ -99,6 +99,11 @@ class UprightSource:
             else:
                 yield orientations[0].apply(frames) if orientations else frames
             count += len(frames)
+
+
+def stored_source(source: Source | None) -> Source | None:
+    """Return the source that gives the stored pixels, which may be `source` itself."""
+    return source.stored if isinstance(source, UprightSource) else source
 
 
 def is_upright(source: object) -> bool:

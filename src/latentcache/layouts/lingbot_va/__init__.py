@@ -18,6 +18,7 @@ from latentcache.layouts.lingbot_va import dataset
 from latentcache.layouts.lingbot_va.latent_files import EMPTY_TEXT, LATENTS, latent_file
 from latentcache.layouts.staging import Stage
 from latentcache.sources.lerobot.dataset import LeRobotSource
+from latentcache.sources.orientation import stored_source
 from latentcache.store.snapshot import StoredKey
 from latentcache.store.tables import ClipInfo, text_uid
 from latentcache.store.tensorfile import numpy_dtype
@@ -32,7 +33,7 @@ _DEFAULT_TOKENS = 512
 def write(context: ExportContext, out: Path) -> None:
     """Write the latents into the source dataset if `out` is that, and otherwise into a copy."""
     context.refuse_suffix()
-    source, snapshot = context.source, context.snapshot
+    source, snapshot = stored_source(context.source), context.snapshot
     videos, texts = _choose_streams(context)
     if not isinstance(source, LeRobotSource):
         raise SourceError(

@@ -7,7 +7,6 @@ from pathlib import Path
 from latentcache._util import text
 from latentcache.errors import SourceError
 from latentcache.sources import names
-from latentcache.sources.base import Camera
 from latentcache.sources.folders.patterns import FolderLayout, MediaFile
 from latentcache.sources.io.cameras import ImageSequenceCamera, VideoCamera
 from latentcache.sources.io.video import VideoReader
@@ -26,6 +25,8 @@ class MediaIndex:
         episodes = names.in_natural_order({file.episode for file in layout.files})
         self.numbers = dict(zip(episodes, names.episode_numbers(episodes), strict=True))
         """The number of each episode, by its name."""
+        self.splits = {file.episode: (file.split,) for file in layout.files if file.split}
+        """The splits of each episode that is in one, by its name."""
         by_camera: dict[str, dict[int, list[MediaFile]]] = {}
         for file in sorted(layout.files):
             by_episode = by_camera.setdefault(file.camera, {})
@@ -34,15 +35,15 @@ class MediaIndex:
         self._files = {c: by_camera[c] for c in sorted(by_camera) if c not in self.left_out}
         self._unmatched = sorted(set(layout.all_paths) - {file.path for file in layout.files})
         self.reader = VideoReader()
-        starts = None if timestamps else self._first_frames(first_frame)
-        self.cameras: dict[str, Camera] = {}
+        starts = None if timestamps or layout.second else self._first_frames(first_frame)
+        self.cameras: dict[str, VideoCamera | ImageSequenceCamera] = {}
         for camera, by_episode in self._files.items():
             if any(names.is_video(files[0].path) for files in by_episode.values()):
                 videos = {n: _only_video(root, files) for n, files in by_episode.items()}
                 self.cameras[camera] = VideoCamera(camera, self.reader, videos)
             else:
                 images = {n: [(f.frame, f.path) for f in files] for n, files in by_episode.items()}
-                self.cameras[camera] = ImageSequenceCamera(root, images, starts)
+                self.cameras[camera] = ImageSequenceCamera(root, images, starts, layout.second)
 
     def episode_files(self, number: int) -> list[list[MediaFile]]:
         """Return an episode's files in frame order, as one list for each camera that has any."""

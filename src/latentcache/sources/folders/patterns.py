@@ -3,7 +3,8 @@
 The user may say so with a pattern, such as `{episode}/{camera}/{frame}.png`. Otherwise it is
 guessed from the paths. For that, each path is split into "levels": its folders, and then its file
 name without the frame number. So `ep0/top/img_12.png` has the levels `ep0`, `top` and `img`. The
-words and numbers in the names at a level give it a "role": it names the episode, or the camera.
+words and numbers in the names at a level give it a "role": it names the episode, the camera,
+or the split.
 """
 
 import re
@@ -15,9 +16,10 @@ from typing import NamedTuple
 from latentcache._util import text
 from latentcache.errors import SourceError, UsageError
 from latentcache.sources import names
+from latentcache.sources.folders import decimal_names
 from latentcache.sources.names import is_video
 
-_PLACEHOLDERS = {"episode": r".+?", "camera": r"[^/]+?", "frame": r"[0-9]+"}
+_PLACEHOLDERS = {"episode": r".+?", "camera": r"[^/]+?", "frame": r"[0-9]+", "split": r"[^/]+?"}
 """The regular expression that each placeholder of a pattern stands for."""
 
 _EPISODE_WORDS = {"episode", "ep", "demo", "traj", "trajectory", "run", "seq", "take", "rollout"}
@@ -44,6 +46,8 @@ class MediaFile(NamedTuple):
     """The path, relative to the dataset's folder."""
     episode_path: str
     """The start of `path`, up to the end of the episode's name. Sidecar files are found by it."""
+    split: str = ""
+    """The name of the split that the episode belongs to, if any."""
 
 
 class FolderLayout(NamedTuple):
@@ -53,6 +57,8 @@ class FolderLayout(NamedTuple):
     """Those that belong to an episode."""
     all_paths: Sequence[str]
     """The paths of all of them, including those that belong to no episode."""
+    second: int | None = None
+    """If the images are named by decimal times, one second in the unit of `MediaFile.frame`."""
 
 
 def find_layout(root: Path, paths: Sequence[str], pattern: str | None) -> FolderLayout | None:
@@ -61,7 +67,14 @@ def find_layout(root: Path, paths: Sequence[str], pattern: str | None) -> Folder
     The paths are relative to `root`. Return None if the guess finds no file to assign.
     """
     media = list(filter(names.is_video_or_image, paths))
-    found = list(_match_pattern(root, media, pattern) if pattern else _guess(root, media))
+    renamed = decimal_names.in_nanoseconds(media)
+    if pattern and not any(map(compile_pattern(pattern).fullmatch, renamed.values())):
+        renamed = {}  # The pattern has a meaning of its own for the point.
+    real_paths = {renamed.get(path, path): path for path in media}
+    listed = list(real_paths)
+    found = list(_match_pattern(root, listed, pattern) if pattern else _guess(root, listed))
+    if renamed:
+        found = [file._replace(path=real_paths[file.path]) for file in found]
     if not found:
         return None
     default_camera = "video" if is_video(found[0].path) else "frames"
@@ -72,7 +85,8 @@ def find_layout(root: Path, paths: Sequence[str], pattern: str | None) -> Folder
     ]
     if not files:
         raise SourceError(f"{root / found[0].path} cannot be encoded: {names.NAMED_AS_DEPTH}.")
-    return FolderLayout(files, media)
+    are_times = all(file.path in renamed for file in files)
+    return FolderLayout(files, media, decimal_names.SECOND if are_times else None)
 
 
 def compile_pattern(pattern: str) -> re.Pattern[str]:
@@ -97,7 +111,7 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
         else:
             raise UsageError(
                 f"pattern cannot be {pattern!r}. Write a file's path with {{episode}}, {{camera}}, "
-                "{frame} and *, as in {episode}/{camera}/{frame}.png."
+                "{frame}, {split} and *, as in {episode}/{camera}/{frame}.png."
             )
     return re.compile(regex, re.DOTALL)
 
@@ -116,7 +130,9 @@ def _match_pattern(root: Path, paths: Sequence[str], pattern: str) -> Iterator[M
             )
         camera, frame = values.get("camera", ""), int(values.get("frame", 0))
         episode_path = path[: match.end("episode")] if "episode" in values else ""
-        yield MediaFile(values.get("episode", ""), camera, frame, path, episode_path)
+        split = values.get("split", "")
+        episode = "/".join(filter(None, [split, values.get("episode")]))
+        yield MediaFile(episode, camera, frame, path, episode_path, split)
 
 
 def _guess(root: Path, paths: Sequence[str]) -> Iterator[MediaFile]:
@@ -151,11 +167,13 @@ def _guess(root: Path, paths: Sequence[str]) -> Iterator[MediaFile]:
         return [i for i in with_role if i in varying] or with_role[:1]
 
     episode_levels, camera_levels = levels_with("episode"), levels_with("camera")
+    split_levels = levels_with("split")
     for path, (levels, frame) in parsed.items():
-        episode = "/".join(levels[i] for i in episode_levels)
+        split = ".".join(levels[i] for i in split_levels)
+        episode = "/".join(levels[i] for i in [*split_levels, *episode_levels])
         camera = ".".join(levels[i] for i in camera_levels)
         episode_path = "/".join(levels[: max(episode_levels, default=-1) + 1])
-        yield MediaFile(episode, camera, frame, path, episode_path)
+        yield MediaFile(episode, camera, frame, path, episode_path, split)
 
 
 def _split_levels(path: str) -> tuple[list[str], int] | None:
@@ -169,7 +187,7 @@ def _split_levels(path: str) -> tuple[list[str], int] | None:
 
 
 def _guess_roles(names_at: Sequence[Collection[str]], are_videos: bool) -> list[str]:
-    """Return "episode" or "camera" for each level, or "" where its names do not tell."""
+    """Return "episode", "camera" or "split" for each level, or "" where its names do not tell."""
     roles: list[str] = []
     is_inside_episode = False
     for level in names_at:
@@ -189,6 +207,10 @@ def _guess_roles(names_at: Sequence[Collection[str]], are_videos: bool) -> list[
     unknown = [i for i, level in enumerate(names_at) if len(level) > 1 and not roles[i]]
     if "episode" not in roles and (unknown or are_videos):
         roles[unknown[-1] if unknown else -1] = "episode"
+    for i in unknown:
+        splits = [name for name in names_at[i] if names.words(name) & names.SPLIT_NAMES]
+        if not roles[i] and "episode" in roles[i:] and len(splits) > len(names_at[i]) / 2:
+            roles[i] = "split"
     return roles
 
 
@@ -215,7 +237,7 @@ def _may_name_cameras(level: Collection[str]) -> bool:
 
 def _suggest_pattern(path: str, levels: Sequence[str], roles: Sequence[str], unclear: int) -> str:
     """Return a pattern for `path` that reads the level with the index `unclear` as the camera."""
-    parts = ["{episode}" if role == "episode" else "*" for role in roles]
+    parts = [f"{{{role}}}" if role in ("episode", "split") else "*" for role in roles]
     parts[unclear] = _with_camera(levels[unclear], "{episode:d}") if roles[unclear] else "{camera}"
     if not is_video(path):
         stem = Path(path).stem

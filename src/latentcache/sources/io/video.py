@@ -195,7 +195,7 @@ class VideoIndex:
         for packet in container.demux(stream):
             if not packet.size:
                 yield packet
-            elif entry <= (position := np.searchsorted(dts, packet.dts)) < len(dts):
+            elif entry <= (position := np.searchsorted(dts, packet.dts or 0)) < len(dts):
                 packet.pts = int(self.pts[position])
                 yield packet
 

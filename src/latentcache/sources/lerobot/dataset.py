@@ -10,14 +10,15 @@ from latentcache._util.hashing import digest
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources import Episode, EpisodeData, FramesInfo, Location, names
-from latentcache.sources.base import NO_VIDEO_FILES, SourceTraits, count_mismatch
+from latentcache.sources.base import NO_VIDEO_FILES, FrameTimes, SourceTraits, count_mismatch
 from latentcache.sources.common import task_changes
 from latentcache.sources.io.arrays import LazyArray, RawFrames
 from latentcache.sources.io.images import decode_image, probe_images
 from latentcache.sources.io.video import VideoIndex, VideoReader
-from latentcache.sources.lerobot.locations import FileLocator, first_frame
+from latentcache.sources.lerobot.locations import FileLocator, count_frames, first_frame
 from latentcache.sources.lerobot.meta import LeRobotMeta, dimension_names, find_cameras
 from latentcache.sources.lerobot.parquet import ParquetDataFile
+from latentcache.sources.orientation import Orientation
 
 
 class LeRobotSource:
@@ -103,6 +104,28 @@ class LeRobotSource:
         for image in self._embedded_images(episode, camera):
             is_encoded = isinstance(image, bytes)
             yield from [decode_image(image)] if is_encoded else self._raw_frame(image).frames(0, 1)
+
+    def times(self, episode: Episode, camera: str) -> FrameTimes | None:
+        if not self.is_video(camera):
+            return None
+        locator, record = self._video_locators[camera], self.meta.records[episode.number]
+        video = self._reader.video(camera, locator.file(record))
+        if not (span := locator.time_range(record)):
+            return FrameTimes(video.times, second=1, is_video=True)
+        try:
+            count = episode.length
+            first = first_frame(video, span, count, self.meta.fps)
+        except SourceError:
+            # If the video's times show where frames were lost, the rest can be aligned by time.
+            count = count_frames(video, span, self.meta.fps)
+            first = first_frame(video, span, count, self.meta.fps)
+        origin = video.times[first] if count == episode.length else span.start
+        return FrameTimes(video.times[first : first + count] - origin, second=1, is_video=True)
+
+    def orientations(self, episode: Episode, camera: str) -> list[Orientation]:
+        if self.is_video(camera):
+            return [self.find_frames(episode, camera)[0].orientation()]
+        return []
 
     def close(self) -> None:
         self._reader.close()

@@ -231,6 +231,15 @@ def first_frame(video: VideoIndex, span: TimeRange, length: int, fps: float) -> 
     return first
 
 
+def count_frames(video: VideoIndex, span: TimeRange, fps: float) -> int:
+    """Return the number of frames whose times are within an episode's range of a shared video."""
+    end = span.end or span.next_start or span.file_end
+    first, stop = np.searchsorted(video.times, np.array([span.start, end]) - 0.5 / fps)
+    if not (span.is_stated and first < stop):
+        raise SourceError(f"none of the frames of {video.path.name} can be placed in it")
+    return int(stop - first)
+
+
 def _is_shifted(video: VideoIndex, boundary: int, lost: int) -> bool:
     """Return whether the keyframes show that the `lost` frames were lost before `boundary`.
 
