@@ -25,8 +25,8 @@ from latentcache._util.hashing import (
 )
 from latentcache._util.types import Array, Json
 from latentcache.scan.scanner import SourceScanner
-from latentcache.sources.hub import undownloaded
 from latentcache.sources.adjustments import is_built_in
+from latentcache.sources.hub import undownloaded
 from latentcache.sources.names import companion_patterns
 from latentcache.store import atomic, tensorfile
 from latentcache.store.directory import CacheDir
