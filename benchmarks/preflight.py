@@ -88,13 +88,16 @@ def main() -> None:
     options = parser.parse_args()
     right: dict[str, list[bool]] = {}
     with tempfile.TemporaryDirectory() as scratch, closing(open_source(options.dataset)) as source:
-        cameras, seen = list(source.cameras), max(1, len(source.episodes) * 3 // 5)
+        cameras, episodes = list(source.cameras), source.episodes
+        # A dataset may have been downloaded only in part.
+        episodes = [e for e in episodes if all(map(Path.exists, source.locate(e, None).files))]
+        seen = max(1, len(episodes) * 3 // 5)
         folder, out = options.cache or Path(scratch, "cache"), Path(scratch, "ship")
-        numbers = [episode.number for episode in source.episodes[:seen]]
+        numbers = [episode.number for episode in episodes[:seen]]
         lc.encode(options.dataset, folder, ENCODER, name="dino", size=SIZE, episodes=numbers)
         ship(out, lc.open(folder), cameras, options.column)
         runner = lc.load_bundle(out, trust_code=True, any_size=True)
-        unseen = observations(source, source.episodes[seen:], options.column, options.frames)
+        unseen = observations(source, episodes[seen:], options.column, options.frames)
         for at, observation in enumerate(unseen):
             for name, given, expected in trials(observation, cameras, cameras[at % len(cameras)]):
                 found = {(finding.input, finding.cause) for finding in runner.preflight(given)}

@@ -1,4 +1,4 @@
-"""Measures the speed of a bundle's `step`.
+"""Measures the speed of a bundle's `step`, with its checks of the cameras and the actions.
 
 The bundle runs DINOv2-small at 224 pixels on one 640x480 camera, with a history of 4 frames.
 """
@@ -91,7 +91,7 @@ def main() -> None:
         "encoding the history again, as one batch": reencode,
         "limit: the encoder on a ready tensor, and the policy": bare,
     }
-    results = take_turns({name: rate_of(steps(way), 2) for name, way in ways.items()}, rounds=15)
+    results = take_turns({name: rate_of(steps(way), 1) for name, way in ways.items()}, rounds=15)
     print_table(results, "latentcache", "steps/s", ".3g")
 
 

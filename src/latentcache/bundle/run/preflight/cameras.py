@@ -23,7 +23,7 @@ _RIDGE = 0.003
 """A direction is discounted if it holds more than this fraction of the variance of the rows."""
 _CLEARNESS = 1.5
 """The least ratio of mean to standard deviation in a mistake's effect on the recorded frames."""
-_FEWEST_FRAMES = 5
+_FEWEST_FRAMES, _FEW_EPISODES = 5, 8
 _NEARER = 0.995
 """A correction must leave less than this fraction of the distance, which rounding does not."""
 
@@ -125,11 +125,11 @@ class CameraCheck:
         pairs = np.stack([self._recorded_rows(camera, each) for each in ((), (mistake,))], 1)
         effects = []  # For each frame, how much of the change in its row leads away from training.
         for episode, pair in zip(self._episodes, pairs, strict=True):
-            # A live frame has no rows of its own episode to be near to.
-            others = rows[episodes != episode]
-            if not len(others):  # With just one episode, its nearest quarter is left out.
-                others = rows[np.square(rows - pair[0]).sum(1).argsort()[len(rows) // 4 :]]
-            right, wrong = _distances(pair, others)
+            # A live frame has no rows of its own episode to be near to, so those are left out. Of a
+            # few episodes, each may be the only one of its scene, and loses just its nearest rows.
+            nearest = np.square(rows - pair[0]).sum(1).argsort()
+            own = nearest[episodes[nearest] == episode][: len(rows) // _FEW_EPISODES]
+            right, wrong = _distances(pair, np.delete(rows, own, 0))
             effects.append((wrong - right) / (np.square(pair[1] - pair[0]).sum() or 1))
         return bool(np.mean(effects) > _CLEARNESS * np.std(effects, ddof=1))
 
