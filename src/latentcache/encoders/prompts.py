@@ -34,13 +34,15 @@ def render(template: str, labels: Json) -> str:
         if field is None:
             continue
         if (value := text.nested(labels, field)) is None:
+            if field in labels:
+                raise SourceError(f"its `{field}` is null, and the prompt needs a value")
             raise SourceError(f"it has no `{field}`, which the prompt needs")
         if isinstance(value, list | dict):
             value = json.dumps(value, ensure_ascii=False, sort_keys=True)
         try:
             pieces.append(format(value, spec))
         except ValueError:
-            raise SourceError(f"its `{field}` cannot be written as `{spec}`") from None
+            raise SourceError(f"its `{field}`, {value!r}, cannot be written as `{spec}`") from None
     return "".join(pieces)
 
 
