@@ -51,7 +51,7 @@ def ship(out: Path, cache: lc.Cache, cameras: list[str], columns: list[str]) -> 
     args = {"width": cache.read("action", cache.episodes[0]).shape[1]}
     policy: torch.nn.Module = source["Still"](**args)
     ports = {"inputs": list(inputs), "target": "action", "build": f"{file}:Still", "args": args}
-    lc.save_bundle(out, policy, samples=samples, **ports)
+    lc.save_bundle(out, policy, samples=samples, action_hz=30, **ports)
 
 
 def observations(source, episodes, columns: list[str], count: int) -> Iterator[dict]:

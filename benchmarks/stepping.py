@@ -51,6 +51,7 @@ def ship(root: Path, frames: np.ndarray) -> nn.Module:
         samples=samples,
         inputs=["view"],
         target="action",
+        action_hz=30,
         build=f"{root}/policy.py:make",
     )
     return policy

@@ -209,13 +209,14 @@ def test_a_finding_names_its_environment(lab):
     assert (finding.env, finding.cause, runner.findings) == (2, "mirrored", [finding])
 
 
-def test_a_camera_that_was_blank_in_training_may_be_blank(tmp_path):
+@pytest.mark.parametrize(("black", "found"), [(48, []), (1, [("top", "blank")])])
+def test_a_camera_may_be_blank_only_if_it_often_was_in_training(black, found, tmp_path):
     lab = shipping.Lab(tmp_path)
     with h5py.File(lab.dataset, "r+") as file:
-        file["top"][:] = 0
+        file["top"][:black] = 0
     lab.encode("load", name="conv", size=16)
     lab.prepare()
     with shipping.replaying_in_this_process():
         lab.save()
 
-    assert lab.load().preflight({"top": np.zeros((HEIGHT, WIDTH, 3), np.uint8)}) == []
+    assert named(lab.load().preflight({"top": np.zeros((HEIGHT, WIDTH, 3), np.uint8)})) == found

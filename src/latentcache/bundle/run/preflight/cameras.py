@@ -76,9 +76,9 @@ class CameraCheck:
         self.cameras = [
             camera
             for camera in sorted(cameras)
-            if not any(is_blank(frames[camera]) for frames in self._recorded)
+            if 2 * sum(is_blank(frames[camera]) for frames in self._recorded) < len(cases)
         ]
-        """The cameras of a step, except those that training saw blank too, such as padding."""
+        """The cameras of a step, except those that were often blank in training."""
         self.without_rows = [camera for camera in self.cameras if camera not in reference]
         """Those that can only be checked for being blank, as in a bundle of latentcache 0.1."""
         self._encoded: dict[tuple[str, ...], Array] = {}
@@ -119,12 +119,13 @@ class CameraCheck:
 
     def _is_visible(self, camera: str, mistake: _Mistake) -> bool:
         """Return whether a mistake clearly moves the recorded frames away from training's rows."""
-        if len(self._recorded) < _FEWEST_FRAMES:
+        shown = [at for at, frames in enumerate(self._recorded) if not is_blank(frames[camera])]
+        if len(shown) < _FEWEST_FRAMES:
             return False
         rows, episodes = (self._reference[camera][name] for name in ("rows", "episodes"))
         pairs = np.stack([self._recorded_rows(camera, each) for each in ((), (mistake,))], 1)
         effects = []  # For each frame, how much of the change in its row leads away from training.
-        for episode, pair in zip(self._episodes, pairs, strict=True):
+        for episode, pair in ((self._episodes[at], pairs[at]) for at in shown):
             # A live frame has no rows of its own episode to be near to, so those are left out. Of a
             # few episodes, each may be the only one of its scene, and loses just its nearest rows.
             nearest = np.square(rows - pair[0]).sum(1).argsort()
