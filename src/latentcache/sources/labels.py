@@ -16,6 +16,7 @@ from latentcache.sources import Episode, EpisodeData, FramesInfo, Location, Sour
 from latentcache.sources.io.images import decode_image, open_image, read_image
 from latentcache.sources.io.json_files import parse_json, parsing, read_lines, read_text
 from latentcache.sources.io.video import VideoIndex
+from latentcache.sources.label_checks import flatten, number_warnings
 from latentcache.sources.names import is_label_file
 
 
@@ -64,7 +65,6 @@ class LabelSource:
     fps: float | None = None
     cameras: Sequence[str] = ("images",)
     left_out: Mapping[str, str] = {}
-    doubts: Sequence[str] = ()
 
     def __init__(self, path: Path, list_name: str | None, fields: _FieldNames, root: Path) -> None:
         self.path, self._fields, self._root = path, fields, root
@@ -75,6 +75,8 @@ class LabelSource:
         self.episodes: Sequence[Episode] = [
             Episode(number, f"sample_{number:06d}", 1) for number in range(len(self._samples))
         ]
+        labels = (self._labels(s) if isinstance(s, dict) else {} for s in self._samples)
+        self.doubts: Sequence[str] = number_warnings(labels)
         # Neighbouring samples usually share a video, or some of their images.
         self._scan_video = lru_cache(64)(VideoIndex.scan)
         self._probe_image = lru_cache(4096)(_probe_image)
@@ -89,14 +91,12 @@ class LabelSource:
         metadata = sample.get(fields.metadata)
         if not isinstance(metadata, dict | None):
             raise SourceError(f"its `{fields.metadata}` is not an object")
-        media = (fields.images,) if sample.get(fields.images) else (fields.video, fields.frames)
-        others = {n: value for n, value in sample.items() if n not in (*media, fields.metadata)}
-        labels = others | (metadata or {})
+        labels = self._labels(sample)
         return EpisodeData(
             columns=dict(_numeric_columns(labels)),
             labels=labels,
             metadata=sorted(labels if metadata is None else metadata),
-            pictures=[sample.get(name) for name in media],
+            pictures=[sample.get(name) for name in self._media_fields(sample)],
         )
 
     def probe(self, episode: Episode, camera: str) -> FramesInfo:
@@ -127,6 +127,17 @@ class LabelSource:
         if not isinstance(sample := self._samples[episode.number], dict):
             raise SourceError("it is not an object")
         return sample
+
+    def _media_fields(self, sample: Json) -> tuple[str, ...]:
+        fields = self._fields
+        return (fields.images,) if sample.get(fields.images) else (fields.video, fields.frames)
+
+    def _labels(self, sample: Json) -> Json:
+        """Return a sample's labels: those in its metadata, and its fields that name no images."""
+        taken = (*self._media_fields(sample), self._fields.metadata)
+        metadata = sample.get(self._fields.metadata)
+        others = {name: value for name, value in sample.items() if name not in taken}
+        return others | metadata if isinstance(metadata, dict) else others
 
     def _files_and_frames(self, episode: Episode) -> tuple[tuple[Path, ...], list[int] | None]:
         """Return a sample's image files and None, or its video file and its frame numbers."""
@@ -191,15 +202,12 @@ def _probe_image(file: Path) -> FramesInfo:
     return FramesInfo(Hasher(encoded).hexdigest(), height, width)
 
 
-def _numeric_columns(labels: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Array]]:
+def _numeric_columns(labels: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
     """Yield each numeric label as a column of one row. A nested label is named `outer.inner`."""
-    for name, value in labels.items():
-        if isinstance(value, dict):
-            yield from _numeric_columns(value, f"{prefix}{name}.")
-            continue
+    for name, value in flatten(labels):
         try:
             values = np.array([value])
         except ValueError:  # The label's lists differ in length.
             continue
-        if name and values.size and values.dtype.kind in "biuf":
-            yield (prefix + name).replace("/", "."), values
+        if values.size and values.dtype.kind in "biuf":
+            yield name.replace("/", "."), values

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,7 @@ class ParquetDataFile:
             self._order = np.argsort(episodes, kind="stable")
             self._episodes = episodes[self._order]
         self._cursors: dict[str, tuple[int, Iterator[Any]]] = {}
-        """For each image column, the row at which reading stopped, and the cells from there on."""
+        """For each other column, the row at which reading stopped, and the cells from there on."""
 
     def episode_rows(self, episode: int, length: int) -> range:
         """Return an episode's rows. They must be adjacent, in frame order, and `length` in all."""
@@ -76,6 +77,17 @@ class ParquetDataFile:
             if not is_image(values.shape[1:]):
                 columns[name.replace("/", ".")] = values
         return columns
+
+    def cell(self, column: str, row: int) -> Any:
+        """Return one value of a column that is not numeric, or None if there is no such column."""
+        if column not in self._column_names:
+            return None
+        position, cells = self._cursors.pop(column, (None, iter(())))
+        if position is None or position > row:
+            position, cells = row, self._cells(column, row)
+        value = next(islice(cells, row - position, None))
+        self._cursors[column] = row + 1, cells
+        return value
 
     def images(self, column: str, rows: range) -> Iterator[Any]:
         """Yield the image in each row, as encoded bytes or as an array of pixels.
