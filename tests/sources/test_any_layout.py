@@ -195,8 +195,8 @@ def test_a_shape_that_an_hdf5_file_only_declares_takes_no_memory(shape, tmp_path
     with h5py.File(tmp_path / "a.h5", "w") as root:
         root.create_dataset("traj_0/top", shape, np.uint8, chunks=(1, 32, 32, 3))
 
-    with pytest.raises(lc.SourceError, match="the limit is"), opened(tmp_path) as source:
-        pixels(source)
+    with pytest.raises(lc.SourceError, match="the limit is"):
+        encode(tmp_path / "a.h5", tmp_path / "cache")
 
 
 def test_several_episodes_in_one_array_are_not_joined_in_silence(tmp_path):

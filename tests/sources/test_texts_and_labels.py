@@ -19,12 +19,17 @@ def annotate(root, annotations):
 
     def add(table):
         rows = [
-            [{"content": c, "style": s, "timestamp": f / builders.FPS} for s, f, c in annotations[n]]
+            [
+                {"content": c, "style": s, "timestamp": f / builders.FPS}
+                for s, f, c in annotations[n]
+            ]
             for n in table["episode_index"].to_pylist()
         ]
         fields = {"content": pa.string(), "style": pa.string(), "timestamp": pa.float32()}
         table = table.append_column("operator", [["ann"] * len(rows)])
-        return table.append_column("language_persistent", pa.array(rows, pa.list_(pa.struct(fields))))
+        return table.append_column(
+            "language_persistent", pa.array(rows, pa.list_(pa.struct(fields)))
+        )
 
     for file in root.glob("data/*/*.parquet"):
         edit_parquet(file, add)
@@ -42,7 +47,9 @@ ANNOTATIONS = [
 
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 def test_subtasks_become_segments_and_other_texts_are_named(version, tmp_path):
-    root = annotate(builders.write_lerobot(tmp_path, builders.episodes(7, 3, 5), version), ANNOTATIONS)
+    root = annotate(
+        builders.write_lerobot(tmp_path, builders.episodes(7, 3, 5), version), ANNOTATIONS
+    )
 
     with closing(open_source(root)) as source:
         assert [list(source.rows(episode).segments) for episode in source.episodes] == [

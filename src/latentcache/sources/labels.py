@@ -13,11 +13,12 @@ from latentcache._util.hashing import Hasher, digest, stat_signature
 from latentcache._util.types import Array, Json
 from latentcache.errors import SourceError
 from latentcache.sources import Episode, EpisodeData, FramesInfo, Location, Source
-from latentcache.sources.io.images import decode_image, open_image, read_image
+from latentcache.sources.io.images import decode_image, image_orientation, open_image, read_image
 from latentcache.sources.io.json_files import parse_json, parsing, read_lines, read_text
 from latentcache.sources.io.video import VideoIndex
 from latentcache.sources.label_checks import flatten, number_warnings
 from latentcache.sources.names import is_label_file
+from latentcache.sources.orientation import Orientation
 
 
 class _FieldNames(NamedTuple):
@@ -80,6 +81,7 @@ class LabelSource:
         # Neighbouring samples usually share a video, or some of their images.
         self._scan_video = lru_cache(64)(VideoIndex.scan)
         self._probe_image = lru_cache(4096)(_probe_image)
+        self._orientation = lru_cache(4096)(lambda file: image_orientation(read_image(file)))
 
     def locate(self, episode: Episode, camera: str | None) -> Location:
         if camera is None:
@@ -119,6 +121,12 @@ class LabelSource:
         else:
             decoded = self._scan_video(files[0]).decode_frames(frames)
             yield from (decoded[frame][None] for frame in frames)
+
+    def orientations(self, episode: Episode, camera: str) -> list[Orientation]:
+        files, frames = self._files_and_frames(episode)
+        if frames is None:
+            return [self._orientation(file) for file in files]
+        return [self._scan_video(files[0]).orientation()]
 
     def close(self) -> None:
         self._scan_video.cache_clear()

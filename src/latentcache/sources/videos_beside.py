@@ -13,11 +13,12 @@ from latentcache._util.hashing import digest
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources import Episode, EpisodeData, FramesInfo, Location, Source, names
-from latentcache.sources.base import Camera, explain_read_errors, traits_of
+from latentcache.sources.base import FrameTimes, explain_read_errors, traits_of
 from latentcache.sources.common import first_columns, sample_episodes
 from latentcache.sources.folders.patterns import MediaFile, find_layout
 from latentcache.sources.io.cameras import VideoCamera
 from latentcache.sources.io.video import VideoIndex, VideoReader, measure_video
+from latentcache.sources.orientation import Orientation
 from latentcache.sources.walk import is_dataset, walk_without_exports
 
 _DIFFUSION_POLICY = re.compile(r"videos/([0-9]+)/([0-9]+)\.mp4")
@@ -83,7 +84,7 @@ class RowsWithVideos:
             for episode in rows.episodes
         ]
         self.cameras: Sequence[str] = sorted(videos)
-        self._cameras: dict[str, Camera] = {
+        self._cameras: dict[str, VideoCamera] = {
             name: _VideoByTime(name, self._reader, files, rows)
             if by_time
             else VideoCamera(name, self._reader, files)
@@ -107,6 +108,12 @@ class RowsWithVideos:
 
     def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
         return self._cameras[camera].frames(episode)
+
+    def times(self, episode: Episode, camera: str) -> FrameTimes | None:
+        return self._cameras[camera].times(episode)
+
+    def orientations(self, episode: Episode, camera: str) -> list[Orientation]:
+        return self._cameras[camera].orientations(episode)
 
     def close(self) -> None:
         self._reader.close()
@@ -139,6 +146,13 @@ class _VideoByTime(VideoCamera):
             if len(inside):
                 yield piece[inside - first]
             first += len(piece)
+
+    def times(self, episode: Episode) -> FrameTimes:
+        video, wanted = self._choose_frames(episode)
+        return FrameTimes(video.times[wanted], second=1, is_video=True)
+
+    def orientations(self, episode: Episode) -> list[Orientation]:
+        return [self._choose_frames(episode)[0].orientation()]
 
     def _choose_frames(self, episode: Episode) -> tuple[VideoIndex, Array]:
         """Return an episode's video, and the number of the frame nearest to each row's time."""

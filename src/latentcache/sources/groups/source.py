@@ -20,6 +20,7 @@ from latentcache.sources.io.array_source import (
 from latentcache.sources.io.arrays import LazyArrays
 from latentcache.sources.io.episode_columns import UsualRows
 from latentcache.sources.io.npz import open_npz
+from latentcache.sources.orientation import Orientation
 
 
 class EpisodeGroup(NamedTuple):
@@ -114,7 +115,8 @@ class GroupSource:
     def rows(self, episode: Episode) -> EpisodeData:
         task = self._groups[episode.number].task
         with self._open(episode) as (source, arrays):
-            self._usual.check(arrays, episode.length)
+            if source.cameras or not self.cameras:  # Otherwise its length is only a guess.
+                self._usual.check(arrays, episode.length)
             data = source.rows(self._check_input(source, episode, None))
         return data._replace(tasks=[(0, task)]) if task else data
 
@@ -125,6 +127,12 @@ class GroupSource:
     def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
         with self._open(episode) as (source, _):
             yield from source.frames(self._check_input(source, episode, camera), camera)
+
+    def orientations(self, episode: Episode, camera: str) -> Sequence[Orientation]:
+        if camera not in self.encoded_cameras:
+            return ()
+        with self._open(episode) as (source, _):
+            return source.orientations(self._check_input(source, episode, camera), camera)
 
     def close(self) -> None:
         """Do nothing, because no file stays open."""

@@ -8,9 +8,10 @@ from latentcache._util import limits, text
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources import Episode, EpisodeData, FramesInfo, Location, names
-from latentcache.sources.base import Camera, Unverifiable, count_mismatch
+from latentcache.sources.base import Camera, FrameTimes, Unverifiable, count_mismatch
 from latentcache.sources.common import is_image, task_changes
 from latentcache.sources.io.arrays import EncodedFrames, LazyArray, LazyArrays, RawFrames
+from latentcache.sources.orientation import Orientation
 
 TASK_NAMES = ("task", "language_instruction", "instruction")
 """The names by which a column of text is recognised as the task text."""
@@ -132,6 +133,17 @@ class ArraySource:
         if camera in self._other_cameras:
             return self._other_cameras[camera].frames(episode)
         return self._cameras[camera].frames(*self._frame_range(episode, camera))
+
+    def times(self, episode: Episode, camera: str) -> FrameTimes | None:
+        method = getattr(self._other_cameras.get(camera), "times", None)
+        return method(episode) if method else None
+
+    def orientations(self, episode: Episode, camera: str) -> Sequence[Orientation]:
+        if isinstance(frames := self._cameras.get(camera), EncodedFrames):
+            # One recorder wrote all of an episode's images, so the first stands for the rest.
+            return [frames.orientation(self._frame_range(episode, camera)[0])]
+        method = getattr(self._other_cameras.get(camera), "orientations", None)
+        return method(episode) if method else ()
 
     def _add_column(self, name: str, array: LazyArray) -> str | None:
         """Use an array as a column or as the task text, or return the reason to leave it out."""

@@ -17,7 +17,13 @@ from latentcache.errors import SourceError
 from latentcache.sources import names
 from latentcache.sources.base import PIECE_BYTES, FramesInfo, explain_read_errors
 from latentcache.sources.common import is_image
-from latentcache.sources.io.images import decode_image, is_encoded_image, probe_images
+from latentcache.sources.io.images import (
+    decode_image,
+    image_orientation,
+    is_encoded_image,
+    probe_images,
+)
+from latentcache.sources.orientation import Orientation
 
 _SCALE_SAMPLES = 4
 """How many frames are read to decide whether floating-point pixels span 0..1 or 0..255."""
@@ -209,6 +215,9 @@ class EncodedFrames:
     def frames(self, start: int, stop: int) -> Iterator[Array]:
         for frame in map(decode_image, self._images(start, stop)):
             yield frame if self.pixel_format == "rgb" else np.ascontiguousarray(frame[..., ::-1])
+
+    def orientation(self, row: int) -> Orientation:
+        return image_orientation(_unpad(self.array.row(row)[0]))
 
     def _images(self, start: int, stop: int) -> Iterator[bytes]:
         return (_unpad(row) for piece in self.array.pieces(start, stop) for row in piece)
