@@ -139,6 +139,13 @@ def test_ordinary_jpegs_keep_their_colours_and_get_no_rate(group, tmp_path):
         assert [e.splits for e in source.episodes] == [("train",), ("train",), ("val",)]
 
 
+def test_raw_frames_under_observations_keep_the_format_that_their_caches_record(tmp_path):
+    save(tmp_path / "ep5.h5", {"observations/rgb": MADE[0].frames, "actions": MADE[0].action})
+
+    with opened(tmp_path) as source:
+        assert (source.format, source.episodes[0].number, source.doubts) == ("aloha", 5, [])
+
+
 def test_aloha_in_a_subfolder_is_not_read_with_the_wrong_colours(tmp_path):
     write_aloha(tmp_path / "task", MADE, compress=True)
 

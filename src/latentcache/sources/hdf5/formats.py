@@ -40,7 +40,8 @@ def named_layout(file: Path) -> str | None:
             # A `data` group that has arrays or observations of its own is itself one episode.
             is_episode = len(data) and not any(_may_be_demo(n, data.get(n)) for n in data)
             return None if is_episode else "robomimic"
-        if reader.is_group(root.get("observations")) and _is_aloha(root, file):
+        marks = "observations/qpos" in root or "compress_len" in root or "compress" in root.attrs
+        if "observations/images" in root and marks:
             return "aloha"
     return None
 
@@ -108,7 +109,7 @@ def detect_aloha(
     are swapped in the JPEGs. By default they are taken to be, with a warning.
     """
     files = hdf5_files(path)
-    if _first_layout(files) != "aloha":
+    if _first_layout(files) != "aloha" and not (files and _is_like_aloha(files[0])):
         return None
     check_task(task)
     require_flag(bgr=True if bgr is None else bgr)
@@ -132,15 +133,18 @@ def _may_be_demo(name: str, node: Any) -> bool:
     return node is None or (reader.is_group(node) and not is_observations)
 
 
-def _is_aloha(root: Any, file: Path) -> bool:
-    """Return whether a file with a group `observations` is ALOHA's. Many other labs' have one."""
-    marks = "observations/qpos" in root or "compress_len" in root or "compress" in root.attrs
-    if "observations/images" in root and marks:
-        return True
-    # Without those marks, nothing suggests that the colours of encoded frames are swapped.
-    return "action" in root and not any(
-        map(EncodedFrames.fits, reader.arrays_in(root, file).values())
-    )
+def _is_like_aloha(file: Path) -> bool:
+    """Return whether a file without ALOHA's marks can be read as ALOHA's, and keep its colours.
+
+    It must have `observations` with raw frames, an action for each frame, and no frame rate.
+    """
+    with suppress(OSError), open_file(file) as root:
+        has_parts = reader.is_group(root.get("observations")) and {"action", "actions"} & set(root)
+        if has_parts and "fps" not in root and "fps" not in root.attrs:
+            length = reader.episode_length(root, file, "action")
+            cameras = camera_arrays(reader.arrays_in(root, file)).values()
+            return all(a.rows == length and not EncodedFrames.fits(a) for a in cameras)
+    return False
 
 
 def _lacks_frames(file: Path) -> bool:
