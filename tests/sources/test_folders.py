@@ -121,6 +121,7 @@ def test_a_stray_file_shifts_no_episode_of_a_stable_worldmodel_folder(name, tmp_
         ("ep{episode}.mp4", "ep{episode}.npy", "array"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*passes over")
 def test_an_episode_gets_its_own_arrays_and_no_others(videos, arrays, column, tmp_path, cache):
     made = episodes(3, 3, 3)
     source = with_actions(write_folder(tmp_path / "data", made, videos), made, arrays)
@@ -133,6 +134,7 @@ def test_an_episode_gets_its_own_arrays_and_no_others(videos, arrays, column, tm
         np.testing.assert_array_equal(lc.open(cache).read(column, number), each.action)
 
 
+@pytest.mark.filterwarnings("ignore:.*passes over")
 def test_arrays_of_one_name_are_told_apart_and_those_of_single_frames_ignored(tmp_path, cache):
     source = write_folder(tmp_path / "data", episodes(3), "ep{episode}/top.mp4")
     for at, arm in enumerate(("left", "right")):

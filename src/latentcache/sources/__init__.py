@@ -110,7 +110,8 @@ def open_source(path: Path, args: Mapping[str, Any] | None = None) -> Source:
     )
     source, options = detect_format(path, formats, given)
     known = {*options, "fps", *adjustments.OPTIONS}
-    if unknown := given.keys() - known:
+    # A cache of latentcache 0.1 gives `subtasks` to its source, whatever the format.
+    if unknown := given.keys() - known - {"subtasks"}:
         source.close()
         raise UsageError(_describe_unknown_options(source, unknown, known))
     if fps and "fps" not in options:

@@ -21,8 +21,8 @@ _ACCOUNTED_FOR = {
     "zarr": (".zarr",),
     "swm-lance": (".lance",),
     "swm-folder": (*_MEDIA, ".npz"),
-    "videos": (*_MEDIA, ".npy", ".npz"),
-    "images": (*_MEDIA, ".npy", ".npz"),
+    "videos": _MEDIA,
+    "images": _MEDIA,
 }
 """For some formats, the endings of the files that the source reads, or itself names if not."""
 _OWN_FOLDERS = {"lerobot": ("data/", "images/", "meta/", "videos/"), "zarr": ("data/", "meta/")}

@@ -22,7 +22,7 @@ SOURCE_DEFAULTS: Json = {
     "latents": ["latents"],
     "hub": "",
     "dimensions": {},
-    "defaults": {"upright": False},
+    "defaults": {"upright": False, "subtasks": False},
 }
 """The optional entries of `Manifest.source`, each with the value that applies if it is absent."""
 _QUALIFIERS = {"tile": "tiled ", "clip_step": "stepped "}

@@ -1,7 +1,7 @@
 """Read a plain folder of videos or numbered images, with the arrays and texts next to them."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,6 +20,7 @@ from latentcache.sources.folders.media import MediaIndex
 from latentcache.sources.folders.patterns import FolderLayout, MediaFile, find_layout
 from latentcache.sources.io.array_source import episode_source
 from latentcache.sources.io.arrays import LazyArrays
+from latentcache.sources.io.episode_columns import UsualRows
 from latentcache.sources.io.video import measure_video
 from latentcache.sources.orientation import Orientation
 
@@ -87,24 +88,24 @@ class FolderSource:
                 "spans more time in some. Encode them again at one rate."
             )
         self.doubts: Sequence[str] = doubts
-        self._shortfalls, left_out = self._find_columns()
-        self.left_out: Mapping[str, str] = {**left_out, **media.left_out}
+        self._usual = self._find_columns()
+        self.left_out: Mapping[str, str] = {**self._usual.left_out, **media.left_out}
 
     def locate(self, episode: Episode, camera: str | None) -> Location:
         if camera is not None:
             return self._media.cameras[camera].locate(episode)
         files = self._sidecar_files(episode)
-        selector = ([file.name for file in files], episode.length, self._task, self._shortfalls)
+        selector = (
+            [file.name for file in files],
+            episode.length,
+            self._task,
+            self._usual.shortfalls,
+        )
         return Location(files, selector)
 
     def rows(self, episode: Episode) -> EpisodeData:
         arrays = self._arrays(episode)
-        for name in sorted(arrays.keys() & self._shortfalls.keys()):
-            if arrays[name].rows != (expected := episode.length - self._shortfalls[name]):
-                raise SourceError(
-                    f"it has {episode.length} frames, so its {name} should have {expected} rows, "
-                    f"and has {arrays[name].rows}"
-                )
+        self._usual.check(arrays, episode.length)
         source = episode_source(self._root, arrays, episode.length)
         data = source.rows(source.episodes[0])
         task = self._task or sidecars.read_task(self._sidecar_files(episode))
@@ -163,31 +164,17 @@ class FolderSource:
                     return len(clock.seconds), clock.rate
         return None
 
-    def _find_columns(self) -> tuple[dict[str, int], dict[str, str]]:
-        """Decide from a few episodes which sidecar arrays are columns.
-
-        Return each column's usual shortfall, which is the episode's frames minus the column's
-        rows. Also return, for each other array, the reason why it is left out.
-        """
-        seen: dict[str, Counter[int]] = defaultdict(Counter)
-        reasons: dict[tuple[str, int], str | None] = {}
+    def _find_columns(self) -> UsualRows:
+        """Decide from a few episodes which sidecar arrays are columns."""
+        usual = UsualRows()
         for episode in sample_episodes(self.episodes):
             with suppress(SourceError), explain_read_errors():
                 arrays = self._arrays(episode)
                 source = episode_source(self._root, arrays, episode.length)
-                for name, array in arrays.items():
-                    shortfall = episode.length - array.rows
-                    seen[name][shortfall] += 1
-                    reasons[name, shortfall] = source.left_out.get(name)
-        shortfalls, left_out = {}, {}
-        for name, counts in sorted(seen.items()):
-            # In a tie, prefer a shortfall that a column is allowed to have.
-            usual = max(counts, key=lambda rows: (counts[rows], rows in (0, 1), rows))
-            if reason := reasons[name, usual]:
-                left_out[name] = reason
-            else:
-                shortfalls[name] = usual
-        return shortfalls, left_out
+                reason = "it holds frames; to encode those, move the videos and images away"
+                frames = dict.fromkeys(source.cameras, reason)
+                usual.add(arrays, episode.length, {**source.left_out, **frames})
+        return usual
 
     def _base_paths(self, episode: Episode) -> set[Path]:
         """Return the paths by which an episode's sidecar files are found."""

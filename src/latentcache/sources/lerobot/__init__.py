@@ -1,17 +1,20 @@
 """LeRobot datasets of the versions 2.0, 2.1 and 3.0.
 
 `dataset` has the source. It uses `meta` to read the metadata, `locations` and `templates` to find
-an episode's files, and `parquet` to read its rows.
+an episode's files, `parquet` to read its rows, and `language` to read its subtasks.
 """
 
 from pathlib import Path
 
-from latentcache.errors import SourceError
+from latentcache.errors import SourceError, require_flag
 from latentcache.sources.base import Source
 
 
-def detect(path: Path) -> Source | None:
-    """Open `path` if it is a folder with a `meta/info.json`."""
+def detect(path: Path, *, subtasks: bool = True) -> Source | None:
+    """Open `path` if it is a folder with a `meta/info.json`.
+
+    `subtasks` says whether the subtasks in `language_persistent` become segments.
+    """
     if not (path / "meta" / "info.json").is_file():
         return None
     if next(path.glob("*.lance"), None) and not (path / "data").exists():
@@ -22,4 +25,5 @@ def detect(path: Path) -> Source | None:
     # Imported here, so that pyarrow is not loaded for other formats.
     from latentcache.sources.lerobot.dataset import LeRobotSource
 
-    return LeRobotSource(path)
+    require_flag(subtasks=subtasks)
+    return LeRobotSource(path, subtasks=subtasks)

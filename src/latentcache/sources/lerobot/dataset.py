@@ -2,19 +2,30 @@
 
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from latentcache._util import text
 from latentcache._util.hashing import digest
-from latentcache._util.types import Array
+from latentcache._util.types import Array, Json
 from latentcache.errors import SourceError
 from latentcache.sources import Episode, EpisodeData, FramesInfo, Location, names
-from latentcache.sources.base import NO_VIDEO_FILES, FrameTimes, SourceTraits, count_mismatch
-from latentcache.sources.common import task_changes
+from latentcache.sources.base import (
+    NO_VIDEO_FILES,
+    FrameTimes,
+    SourceTraits,
+    count_mismatch,
+    explain_read_errors,
+)
+from latentcache.sources.common import sample_episodes, task_changes
 from latentcache.sources.io.arrays import LazyArray, RawFrames
 from latentcache.sources.io.images import decode_image, probe_images
 from latentcache.sources.io.video import VideoIndex, VideoReader
+from latentcache.sources.lerobot import language
 from latentcache.sources.lerobot.locations import FileLocator, count_frames, first_frame
 from latentcache.sources.lerobot.meta import LeRobotMeta, dimension_names, find_cameras
 from latentcache.sources.lerobot.parquet import ParquetDataFile
@@ -26,9 +37,8 @@ class LeRobotSource:
 
     format = "lerobot"
     unit = "episode"
-    doubts: Sequence[str] = ()
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, subtasks: bool = True) -> None:
         self.path = path
         self.meta = meta = LeRobotMeta(path)
         self.fps: float | None = meta.fps
@@ -45,7 +55,10 @@ class LeRobotSource:
         self._data_locator = FileLocator(meta, None)
         left_out |= {camera: NO_VIDEO_FILES for camera in videos if not self._has_videos(camera)}
         self.cameras: Sequence[str] = [name for name in self._feature_of if name not in left_out]
-        self.left_out: Mapping[str, str] = left_out
+        self.left_out: Mapping[str, str] = (
+            language.text_features(meta.features, subtasks=subtasks) | left_out
+        )
+        self._has_subtasks = subtasks and language.PERSISTENT in meta.features
         self.traits = SourceTraits(
             version=meta.version,
             notes=list(_wrong_totals(meta)),
@@ -54,6 +67,7 @@ class LeRobotSource:
         self._reader = VideoReader()
         self._data_files: dict[int, ParquetDataFile] = {}
         """The data file that each thread used last."""
+        self.doubts: Sequence[str] = self._annotation_warnings()
 
     def locate(self, episode: Episode, camera: str | None) -> Location:
         meta, record = self.meta, self.meta.records[episode.number]
@@ -66,7 +80,8 @@ class LeRobotSource:
         if camera is not None:
             return Location((file,), rows)
         files = (file, meta.tasks_file) if meta.tasks_file.exists() else (file,)
-        return Location(files, (rows, record.tasks, record.segments, sorted(self._image_features)))
+        selector = (rows, record.tasks, record.segments, sorted(self._image_features))
+        return Location(files, (selector, "subtasks") if self._has_subtasks else selector)
 
     def rows(self, episode: Episode) -> EpisodeData:
         data = self._data_file(episode)
@@ -79,7 +94,10 @@ class LeRobotSource:
         else:
             tasks = task_changes(record.tasks[:1])
         task = tasks[0][1] if tasks else ""
-        segments = [(a, b, task if text is None else text) for a, b, text in record.segments]
+        segments = [(a, b, task if words is None else words) for a, b, words in record.segments]
+        if self._has_subtasks and not segments:
+            times = columns.get("timestamp", np.arange(episode.length) / self.meta.fps).ravel()
+            segments = language.subtask_segments(self._annotations(episode), times, task)
         # One segment that covers the whole episode with the episode's own task adds nothing.
         is_trivial = segments == [(0, episode.length, task)]
         return EpisodeData(columns, tasks, () if is_trivial else segments)
@@ -166,6 +184,23 @@ class LeRobotSource:
         if len(video.frame_packets) != episode.length:
             raise count_mismatch(len(video.frame_packets), episode.length)
         return video, 0
+
+    def _annotations(self, episode: Episode) -> list[Json]:
+        """Return the entries of an episode's `language_persistent`."""
+        data = self._data_file(episode)
+        first_row = data.episode_rows(episode.number, episode.length).start
+        return list(data.cell(language.PERSISTENT, first_row) or ())
+
+    def _annotation_warnings(self) -> list[str]:
+        """Name the annotations that are not subtasks, as far as a few episodes show them."""
+        styles: set[str] = set()
+        for episode in sample_episodes(self.episodes) if self._has_subtasks else ():
+            with suppress(SourceError), explain_read_errors():
+                styles |= language.other_styles(self._annotations(episode))
+        left_out = (
+            f"Of {language.PERSISTENT}, only the subtasks are read. These styles are left out"
+        )
+        return [f"{left_out}: {text.listing(styles)}."] if styles else []
 
     def _embedded_images(self, episode: Episode, camera: str) -> Iterator[Any]:
         """Return the frames in an episode's data file, as encoded bytes or arrays of pixels."""
