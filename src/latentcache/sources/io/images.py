@@ -2,8 +2,9 @@
 
 import io
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from latentcache._util import limits
 from latentcache._util.hashing import Hasher, digest
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
-from latentcache.sources.base import FramesInfo
+from latentcache.sources.base import PIECE_BYTES, FramesInfo
 from latentcache.sources.orientation import Orientation
 
 _MAGIC_BYTES = (b"\xff\xd8\xff", b"\x89PNG")
@@ -47,7 +48,19 @@ def open_image(encoded: bytes, name: str = "a frame") -> Image.Image:
 
 def decode_image(encoded: bytes) -> Array:
     """Decode an image as uint8 RGB of shape `[1, height, width, 3]`."""
-    return np.array(open_image(encoded).convert("RGB"))[None]
+    return np.array(_as_rgb(encoded))[None]
+
+
+def decode_images(images: Iterable[bytes]) -> Iterator[Array]:
+    """Decode images of one size, and yield a few at a time as uint8 RGB `[n, height, width, 3]`."""
+    frames = (np.asarray(_as_rgb(encoded)) for encoded in images)
+    for first in frames:
+        yield np.stack([first, *islice(frames, PIECE_BYTES // first.nbytes)])
+
+
+def _as_rgb(encoded: bytes) -> Image.Image:
+    image = open_image(encoded)
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def image_orientation(encoded: bytes) -> Orientation:

@@ -58,6 +58,8 @@ class ValueList(NamedTuple):
     def integers(self, file: BinaryIO) -> Array:
         """Decode varints, which have seven bits in each byte, and a top bit if more follow."""
         content = np.frombuffer(self._packed(file, INTEGERS), np.uint8)
+        if content.max(initial=0) < 0x80:
+            return content.astype(np.int64)
         stops = np.flatnonzero(content < 0x80) + 1
         sizes = np.diff(stops, prepend=0)
         if sizes.sum() != len(content) or sizes.max(initial=0) > _LONGEST_VARINT:
@@ -136,6 +138,8 @@ def _fields(file: BinaryIO, message: Span) -> Iterator[tuple[int, Span]]:
 
 def _varint(content: bytes, start: int) -> tuple[int, int]:
     """Return the varint at `start`, and the position after it."""
+    if start < len(content) and content[start] < 0x80:
+        return content[start], start + 1
     value = 0
     for at, byte in enumerate(content[start : start + _LONGEST_VARINT]):
         value |= (byte & 0x7F) << 7 * at

@@ -1,23 +1,22 @@
 """An open RLDS dataset, in which each record of the TFRecord files is one episode."""
 
 import itertools
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
-
-import numpy as np
 
 from latentcache._util import limits, text
 from latentcache._util.hashing import stat_signature
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources import Episode, EpisodeData, FramesInfo, Location
-from latentcache.sources.base import PIECE_BYTES, SourceTraits, count_mismatch
+from latentcache.sources.base import SourceTraits, count_mismatch
 from latentcache.sources.common import collect_faults, task_changes
 from latentcache.sources.io.array_source import as_text
 from latentcache.sources.io.arrays import LazyArray, RawFrames
-from latentcache.sources.io.images import decode_image, probe_images
+from latentcache.sources.io.images import decode_images, probe_images
 from latentcache.sources.io.json_files import parsing, read_json
 from latentcache.sources.rlds.features import Feature, read_features
 from latentcache.sources.rlds.records import (
@@ -53,6 +52,8 @@ class RldsSource:
         self._places: list[tuple[Path, Span | None]] = []
         self._checked: set[tuple[int, str]] = set()
         """The episodes whose checksum has passed, each with the state of its file."""
+        self._last: dict[int, tuple[tuple[int, str], dict[str, ValueList]]] = {}
+        """The same pair for the record that each thread read last, and that record's features."""
         episodes: list[Episode] = []
         for split, files in _list_files(folder).items():
             found = (each for file, count in files.items() for each in self._measure(file, count))
@@ -86,9 +87,7 @@ class RldsSource:
         if self._features.cameras[camera].encoding != "image":
             yield from self._raw_frames(episode, camera).frames(0, episode.length)
             return
-        frames = map(decode_image, self._images(episode, camera))
-        for first in frames:
-            yield np.concatenate([first, *itertools.islice(frames, PIECE_BYTES // first.nbytes)])
+        yield from decode_images(self._images(episode, camera))
 
     def close(self) -> None:
         """No file stays open between calls, so there is nothing to close."""
@@ -137,7 +136,10 @@ class RldsSource:
             if state not in self._checked:
                 check_record(file, record)
                 self._checked.add(state)
-            yield file, dict(list_features(file, record))
+            thread = threading.get_ident()
+            if thread not in self._last or self._last[thread][0] != state:
+                self._last[thread] = state, dict(list_features(file, record))
+            yield file, self._last[thread][1]
 
     def _images(self, episode: Episode, camera: str) -> Iterator[bytes]:
         with self._open(episode) as (file, lists):
