@@ -3,8 +3,10 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from pathlib import Path
 
+import av
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
@@ -13,6 +15,7 @@ from tests import builders
 
 EPISODES, WIDTH = 18_685, 192
 """This is the size of PushT as encoded for a goal-conditioned world model: 2.34 million rows."""
+_TICK = Fraction(1, builders.FPS)
 
 os.environ.setdefault("SVT_LOG", "1")
 
@@ -65,6 +68,46 @@ def av1_dataset(
     for number, episode in enumerate(made):
         episode.frames = _Sized(length, number)
     return builders.write_lerobot(root, made, codec="libsvtav1", cameras=cameras)
+
+
+def joined_dataset(root: Path, episodes: Sequence[Sequence[Path]], *, one_file: bool) -> Path:
+    """Write a LeRobot dataset in which each episode has the packets of some videos, unchanged.
+
+    With `one_file`, all episodes share one video, as in v3.0.
+    """
+    made = []
+    for number, videos in enumerate(episodes):
+        made.append(builders.episode(number, sum(map(_count_frames, videos))))
+    builders.write_lerobot(root, made, "v3.0" if one_file else "v2.1")
+    contents = [[video for videos in episodes for video in videos]] if one_file else episodes
+    for file, videos in zip(sorted(root.glob("videos/**/*.mp4")), contents, strict=True):
+        _join_packets(file, videos)
+    return root
+
+
+def _count_frames(video: Path) -> int:
+    with av.open(str(video)) as container:
+        return container.streams.video[0].frames
+
+
+def _join_packets(file: Path, videos: Sequence[Path]) -> None:
+    """Write the videos' packets one after another, at the frame rate that the builders use."""
+    stream, shown = None, 0
+    with av.open(str(file), "w") as joined:
+        for video in videos:
+            with av.open(str(video)) as container:
+                original = container.streams.video[0]
+                if stream is None:
+                    stream = joined.add_stream_from_template(original, opaque=True)
+                    stream.time_base = _TICK
+                packets = [packet for packet in container.demux(original) if packet.size]
+                ranks = np.argsort(np.argsort([packet.pts for packet in packets])).tolist()
+                for index, (packet, rank) in enumerate(zip(packets, ranks, strict=True)):
+                    packet.stream, packet.time_base, packet.duration = stream, _TICK, 1
+                    # Decoding runs a few frames ahead, which allows for reordered frames.
+                    packet.pts, packet.dts = shown + rank, shown + index - 4
+                    joined.mux(packet)
+            shown += len(packets)
 
 
 class _Sized:
