@@ -10,6 +10,7 @@ from latentcache._util.hashing import digest
 from latentcache._util.types import Array
 from latentcache.errors import SourceError
 from latentcache.sources.base import Episode, FramesInfo, Location, Source
+from latentcache.sources.runs import FrameRun, runs_of
 
 
 class Orientation(IntFlag):
@@ -99,6 +100,13 @@ class UprightSource:
             else:
                 yield orientations[0].apply(frames) if orientations else frames
             count += len(frames)
+
+    def runs(self, episode: Episode, camera: str, length: int) -> Sequence[FrameRun]:
+        runs = runs_of(self.stored, episode, camera, length)
+        if runs and (orientations := orientations_of(self.stored, episode, camera)):
+            [orientation] = orientations  # Only videos have runs.
+            return [FrameRun(start, map(orientation.apply, frames)) for start, frames in runs]
+        return runs
 
 
 def stored_source(source: Source | None) -> Source | None:

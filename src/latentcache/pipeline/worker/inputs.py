@@ -12,6 +12,7 @@ from latentcache.encoders.kinds import PreparedSample, SampleEncoder
 from latentcache.encoders.preprocess import prepare_cameras, prepare_variants
 from latentcache.pipeline.plan import Task, TaskInputs
 from latentcache.pipeline.tiles import read_cameras
+from latentcache.pipeline.worker.long_episodes import read_in_threads
 from latentcache.scan.scanner import decode
 from latentcache.sources.base import PIECE_BYTES
 
@@ -37,8 +38,13 @@ class InputChunk(NamedTuple):
         return sum(image.nbytes for sample in samples for image in sample.images)
 
 
-def read_items(inputs: TaskInputs, task: Task, encoder: Encoder) -> Iterator[Items]:
-    """Yield a task's items in order, a few at a time. A bad episode raises `SourceError`."""
+def read_items(
+    inputs: TaskInputs, task: Task, encoder: Encoder, threads: int = 1
+) -> Iterator[Items]:
+    """Yield a task's items in order, a few at a time. A bad episode raises `SourceError`.
+
+    A long video is decoded by up to `threads` threads.
+    """
     stream, scanner, settings = task.stream, inputs.scanner, encoder.settings
 
     def prepare(*cameras: Array) -> Array:
@@ -59,6 +65,8 @@ def read_items(inputs: TaskInputs, task: Task, encoder: Encoder) -> Iterator[Ite
         images = [prepare(one)[0] for one in decode(scanner.source, task.episode, stream.input)]
         scanner.require_unchanged(task.episode, stream.input)
         yield [encoder.sample(images, task.labels or {})]
+    elif threads > 1 and len(stream.cameras) == 1 and stream.frame_size:
+        yield from read_in_threads(scanner, task, prepare, wanted_frames(task), threads)
     else:
         yield from read_cameras(scanner, task.episode, stream.cameras, prepare, wanted_frames(task))
 

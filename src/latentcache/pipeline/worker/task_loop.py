@@ -3,6 +3,7 @@
 A `Worker` uses this, and so do `verify --reencode` and `verify --repair`, through `run_tasks`.
 """
 
+import math
 import time
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
@@ -93,10 +94,13 @@ def run_tasks(
 
 def _run(batcher: Batcher, inputs: TaskInputs, tasks: list[Task], to: Destination) -> _Counts:
     """Run tasks of one kind. The calling thread only starts batches on the device."""
+    total = max(1, sum(task.items for task in tasks))
 
     def read(task: Task) -> Iterator[InputChunk | tuple[Task, Problem]]:
+        # A task that is more than one thread's share of the work gets several.
+        threads = math.ceil(inputs.scanner.threads * task.items / total)
         try:
-            for items in read_items(inputs, task, batcher.encoder):
+            for items in read_items(inputs, task, batcher.encoder, threads):
                 yield InputChunk(task, items)
         except SourceError as error:
             for camera in task.stream.cameras:

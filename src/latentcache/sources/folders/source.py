@@ -21,8 +21,10 @@ from latentcache.sources.folders.patterns import FolderLayout, MediaFile, find_l
 from latentcache.sources.io.array_source import episode_source
 from latentcache.sources.io.arrays import LazyArrays
 from latentcache.sources.io.episode_columns import UsualRows
+from latentcache.sources.io.cameras import VideoCamera
 from latentcache.sources.io.video import measure_video
 from latentcache.sources.orientation import Orientation
+from latentcache.sources.runs import FrameRun
 
 
 def detect(
@@ -116,6 +118,10 @@ class FolderSource:
 
     def frames(self, episode: Episode, camera: str) -> Iterator[Array]:
         return self._media.cameras[camera].frames(episode)
+
+    def runs(self, episode: Episode, camera: str, length: int) -> list[FrameRun]:
+        found = self._media.cameras[camera]
+        return found.runs(episode, length) if isinstance(found, VideoCamera) else []
 
     def times(self, episode: Episode, camera: str) -> FrameTimes | None:
         return self._media.cameras[camera].times(episode)

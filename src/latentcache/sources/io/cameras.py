@@ -19,6 +19,7 @@ from latentcache.sources.base import (
 from latentcache.sources.io.images import decode_image, image_orientation, probe_images, read_image
 from latentcache.sources.io.video import VideoIndex, VideoOpener, VideoReader
 from latentcache.sources.orientation import Orientation
+from latentcache.sources.runs import FrameRun
 
 ImageFiles = Sequence[tuple[int, str]]
 """The frame number and the relative path of each image in an episode, sorted by number."""
@@ -38,6 +39,9 @@ class VideoCamera:
 
     def frames(self, episode: Episode) -> Iterator[Array]:
         yield from self._reader.frames(self._name, self._video(episode), 0, episode.length)
+
+    def runs(self, episode: Episode, length: int) -> list[FrameRun]:
+        return self._reader.runs(self._name, self._video(episode), 0, episode.length, length)
 
     def times(self, episode: Episode) -> FrameTimes:
         video = self._reader.video(self._name, *self._find_video(episode))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import dropwhile, islice
+from itertools import dropwhile, islice, pairwise
 from pathlib import Path
 from typing import IO, Any
 from weakref import WeakValueDictionary
@@ -29,12 +29,15 @@ from latentcache.errors import SourceError
 from latentcache.sources.base import PIECE_BYTES, FramesInfo
 from latentcache.sources.io.avi import decode_order
 from latentcache.sources.orientation import Orientation
+from latentcache.sources.runs import FrameRun
 
 _AV_MAJOR = int(av.__version__.partition(".")[0])
 _NO_PTS = np.iinfo(np.int64).min
 """The value that stands for a missing timestamp."""
 _SIZE_LIMIT = {"max_pixels": str(2 * limits.PIXELS)}
 """The FFmpeg option that stops a decoder from allocating a huge frame before it is checked."""
+_DECODED_BYTES = 4 * PIECE_BYTES
+"""How much is decoded at a time. Each piece wakes other threads, which slows the decoders."""
 
 VideoOpener = Callable[[], IO[bytes]]
 """A function that opens a video which is not a file of its own, such as one in a table."""
@@ -246,11 +249,25 @@ class VideoReader:
         cursor = self._cursors[threading.get_ident(), camera]
         if cursor.next_frame != first:
             cursor.seek(first)
-        piece_frames = max(1, PIECE_BYTES // (video.height * video.width * 3))
+        piece_frames = max(1, _DECODED_BYTES // (video.height * video.width * 3))
         stop = first + count
         for start in range(first, stop, piece_frames):
             piece = [cursor.read(frame) for frame in range(start, min(start + piece_frames, stop))]
             yield np.stack(piece) if len(piece) > 1 else piece[0][None]
+
+    def runs(
+        self, camera: str, video: VideoIndex, first: int, count: int, length: int
+    ) -> list[FrameRun]:
+        """Divide what `frames` yields into runs of about `length`, which start at keyframes."""
+
+        def decode(start: int, stop: int) -> Iterator[Array]:
+            self.video(camera, video.path, video.opener)
+            yield from self.frames(camera, video, first + start, stop - start)
+
+        keys = np.flatnonzero(np.isin(video.frame_packets[first : first + count], video.keyframes))
+        earliest = keys[np.diff(keys // length, prepend=0) > 0]
+        bounds = pairwise([0, *earliest.tolist(), count])
+        return [FrameRun(start, decode(start, stop)) for start, stop in bounds]
 
     def close(self) -> None:
         while self._cursors:

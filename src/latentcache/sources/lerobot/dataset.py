@@ -30,6 +30,7 @@ from latentcache.sources.lerobot.locations import FileLocator, count_frames, fir
 from latentcache.sources.lerobot.meta import LeRobotMeta, dimension_names, find_cameras
 from latentcache.sources.lerobot.parquet import ParquetDataFile
 from latentcache.sources.orientation import Orientation
+from latentcache.sources.runs import FrameRun
 
 
 class LeRobotSource:
@@ -144,6 +145,12 @@ class LeRobotSource:
         if self.is_video(camera):
             return [self.find_frames(episode, camera)[0].orientation()]
         return []
+
+    def runs(self, episode: Episode, camera: str, length: int) -> list[FrameRun]:
+        if not self.is_video(camera):
+            return []
+        video, first = self.find_frames(episode, camera)
+        return self._reader.runs(camera, video, first, episode.length, length)
 
     def close(self) -> None:
         self._reader.close()
