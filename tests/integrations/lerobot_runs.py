@@ -72,14 +72,16 @@ def narrow_resnet(*, weights, norm_layer=torch.nn.BatchNorm2d, **_):
     return nn.Sequential(OrderedDict(layers))
 
 
-def write_dataset(root, kind="video", lengths=LENGTHS, seed=0):
+def write_dataset(root, kind="video", lengths=LENGTHS, seed=0, wrist_size=(48, 64)):
     """Record episodes in which every frame of every camera is another picture."""
     from lerobot.configs import RGBEncoderConfig
     from lerobot.datasets import LeRobotDataset
 
     camera = {"dtype": kind, "shape": (48, 64, 3), "names": ["height", "width", "channels"]}
     vector = {"dtype": "float32", "shape": (2,), "names": ["x", "y"]}
-    features = {TOP: camera, WRIST: dict(camera), "observation.state": vector, "action": vector}
+    height, width = wrist_size
+    wrist = camera | {"shape": (height, width, 3)}
+    features = {TOP: camera, WRIST: wrist, "observation.state": vector, "action": vector}
     dataset = LeRobotDataset.create(
         "lab/pick", 10, features, root=root, rgb_encoder=RGBEncoderConfig(vcodec="h264")
     )
@@ -89,7 +91,11 @@ def write_dataset(root, kind="video", lengths=LENGTHS, seed=0):
             blocks = random.integers(0, 256, (2, 6, 8, 3), np.uint8).repeat(8, 1).repeat(8, 2)
             state, action = random.normal(size=(2, 2)).astype(np.float32)
             task = ("push the cube", "lift it")[episode % 2]
-            frame = {TOP: blocks[0], WRIST: blocks[1] // 2, "observation.state": state}
+            frame = {
+                TOP: blocks[0],
+                WRIST: blocks[1, :height, :width] // 2,
+                "observation.state": state,
+            }
             dataset.add_frame(frame | {"action": action, "task": task})
         dataset.save_episode(parallel_encoding=False)
     dataset.finalize()

@@ -69,9 +69,9 @@ class RecipeOptions:
     stride: Annotated[int | None, CLIPS] = None
     """Put every Nth frame of the source into a clip. The default is 1."""
     clip_frames: Annotated[int | None, CLIPS] = None
-    """Divide each segment into clips of this many frames. By default, a segment is one clip. A
-    segment is a part of an episode with its own text, or the whole episode if it has no such parts.
-    """
+    """Divide each segment into clips of this many frames. By default, a segment is one clip,
+    except for V-JEPA 2, which takes the length that it was trained on. A segment is a part of an
+    episode with its own text, or the whole episode if it has no such parts."""
     clip_step: Annotated[int | None, CLIPS] = None
     """Start a clip at every Nth frame of the source, so that clips may overlap. This needs
     `clip_frames`. By default, each clip starts where the one before it ends."""

@@ -25,24 +25,32 @@ class DecodedFrames(Uint8Model):
         return frames
 
 
-class CameraEncoder(Uint8Model):
-    """Passes one camera's frames through the policy's own preprocessing and frozen method.
+class PolicyEncoder(Uint8Model):
+    """Passes pixels through the policy's own preprocessing and frozen method.
 
     Its parameters are only the weights that the method uses, so its recipe stays the same while
     the rest of the policy trains. Call it within `Step.trial`.
     """
 
-    def __init__(self, tracer: Tracer, camera: str, call: int, weights: list[Tensor]) -> None:
+    def __init__(self, weights: list[Tensor], example: Any) -> None:
+        """`example` is what the method returns for a real sample."""
         super().__init__()
-        self._tracer, self._camera, self._call = tracer, camera, call
         shared = (nn.Parameter(weight.detach(), requires_grad=False) for weight in weights)
         self.weights = nn.ParameterList(shared)
-        outputs = tensors_of(tracer.examples(True)[call])
+        outputs = tensors_of(example)
         dtypes = {output.dtype for output in outputs}
         stored = dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else torch.float32
         self.storage_type = str(stored).removeprefix("torch.")
         """The type that the method returns, so that storing its rows rounds nothing."""
         self.bytes_per_frame = sum(output[0].numel() for output in outputs) * stored.itemsize
+
+
+class CameraEncoder(PolicyEncoder):
+    """Encodes the frames of one camera, each on its own."""
+
+    def __init__(self, tracer: Tracer, camera: str, call: int, weights: list[Tensor]) -> None:
+        super().__init__(weights, tracer.examples(True)[call])
+        self._tracer, self._camera, self._call = tracer, camera, call
 
     def forward(self, frames: Tensor) -> Tensor | dict[str, Tensor]:
         tracer, camera, samples = self._tracer, self._camera, len(frames)
@@ -105,7 +113,7 @@ def _frozen_weights(tracer: Tracer, how_to_freeze: str) -> dict[int, list[Tensor
     def examine(call: Call) -> Any:
         if call.target in weights:
             return call.run()
-        first, used = method.run_and_list_weights(call)
+        first, used = call.run_and_list_weights(tracer.step.policy)
         if call.pixels.requires_grad or any(weight.requires_grad for weight in used):
             raise refusal(
                 f"Weights that {method.path} depends on are being trained, so its cached output "
@@ -139,7 +147,7 @@ def _frozen_weights(tracer: Tracer, how_to_freeze: str) -> dict[int, list[Tensor
 def _require_no_augmentation(tracer: Tracer) -> None:
     """Refuse a policy that gives the method other pixels when the random generators differ."""
     # A real frame may be of one colour, in which a crop would not show.
-    images = {camera: _noise_like(real) for camera, real in tracer.real_images().items()}
+    images = {camera: noise_like(real) for camera, real in tracer.real_images().items()}
 
     def pixels(seed: int) -> list[Tensor]:
         with tracer.step.trial(seed=seed):
@@ -155,6 +163,7 @@ def _require_no_augmentation(tracer: Tracer) -> None:
         )
 
 
-def _noise_like(image: Tensor) -> Tensor:
+def noise_like(image: Tensor) -> Tensor:
+    """Return fixed random pixels of the same shape and type."""
     noise = torch.rand(image.shape, generator=torch.Generator().manual_seed(0))
     return (noise if image.is_floating_point() else noise * 255).to(image.dtype)

@@ -20,7 +20,7 @@ from latentcache.integrations.lerobot.step import Step
 from latentcache.layouts import Imported
 from latentcache.pipeline.api import locate, make_build
 from latentcache.pipeline.options import EncodeOptions
-from latentcache.pipeline.request import Request
+from latentcache.pipeline.request import TILE, Request
 from latentcache.pipeline.result import BuildResult, free_bytes
 from latentcache.store.directory import CacheDir
 from latentcache.store.snapshot import Snapshot, StoredKey
@@ -47,13 +47,25 @@ class Contents:
     options: Json
     """Further options of `encode`."""
 
+    @property
+    def clip_frames(self) -> int:
+        """The number of frames of a sample's clip, or 0 if each frame is encoded on its own."""
+        return int(self.options.get("clip_frames", 0))
+
+    @property
+    def is_tiled(self) -> bool:
+        return bool(self.clip_frames) and len(self.cameras) > 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class Filled:
     keys: dict[str, list[StoredKey]]
-    """Each camera's cached tensors, in the order in which the model returns them."""
+    """Each camera's cached tensors, in the order in which the model returns them. Those of a tile
+    are listed under its first camera."""
     frames: int
-    """The number of frames that this process has encoded."""
+    """The number of frames, or of the frames' clips, that this process has encoded."""
+    unit: str
+    """What `frames` counts: "image" or "clip"."""
     seconds: float
 
 
@@ -86,15 +98,20 @@ def fill(
     for each, result in zip(contents, results, strict=True):
         assert result.version
         snapshot = Snapshot(folder, folder.manifest(result.version))
-        for camera in each.cameras:
-            stream = f"{each.name}/{camera.replace('/', '.')}"
+        for camera in each.cameras[:1] if each.is_tiled else each.cameras:
+            stream = f"{each.name}/{TILE if each.is_tiled else camera.replace('/', '.')}"
             names = snapshot.manifest.streams[stream].keys(stream)
             # Outputs are named by their numbers, so a shorter name comes first.
             keys[camera] = [
                 snapshot.stored_key(k) for k in sorted(names, key=lambda k: (len(k), k))
             ]
-    encoded = sum(result.frames for result in (*shared, *results))
-    return Filled(keys=keys, frames=encoded, seconds=time.perf_counter() - started)
+    clip_frames = contents[0].clip_frames
+    return Filled(
+        keys=keys,
+        frames=sum(result.frames for result in (*shared, *results)) // (clip_frames or 1),
+        unit="clip" if clip_frames else "image",
+        seconds=time.perf_counter() - started,
+    )
 
 
 def _require_disk_space(
@@ -124,9 +141,11 @@ def _build(
     decoder: StockDecoder,
     options: Options,
 ) -> BuildResult:
+    cameras = [camera.replace("/", ".") for camera in contents.cameras]
     given = EncodeOptions(
         name=contents.name,
-        cameras=[camera.replace("/", ".") for camera in contents.cameras],
+        cameras=None if contents.is_tiled else cameras,
+        tile=cameras if contents.is_tiled else None,
         episodes=list(decoder.lengths),
         shard=shard,
         replace=options.replace,
@@ -137,7 +156,8 @@ def _build(
     request = Request.parse(contents.model, given)
     # If it decodes any of the cameras, the decoder is part of the recipe.
     args = {"decoder": decoder.backend} if any(map(decoder.decodes, contents.cameras)) else {}
-    request = replace(request, spec=replace(request.spec, args=args, command="lerobot-train"))
+    spec = replace(request.spec, args=args, command="lerobot-train")
+    request = replace(request, spec=spec, padded=bool(contents.clip_frames))
     found = locate(decoder.root, folder, request)
 
     def open_dataset() -> Imported:

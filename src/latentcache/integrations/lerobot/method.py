@@ -26,13 +26,19 @@ class Call:
     function: Callable[..., Any]
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     pixels: Tensor
-    """The one tensor among the arguments. It has a row for each image."""
+    """The tensor of pixels among the arguments. It has a row for each image or clip."""
 
     def run(self, pixels: Tensor | None = None) -> Any:
         """Run the real method, on other pixels if they are given."""
-        given = self.pixels if pixels is None else pixels
-        args, kwargs = tree_map_only(Tensor, lambda _: given, self.arguments)
+        args, kwargs = self.arguments
+        if pixels is not None:
+            args, kwargs = tree_map_only(Tensor, lambda _: pixels, self.arguments)
         return self.function(*args, **kwargs)
+
+    def run_and_list_weights(self, module: nn.Module) -> tuple[Any, list[Tensor]]:
+        """Run the real method, and also return the module's parameters and buffers that it used."""
+        with _WeightRecorder(module) as recorder:
+            return self.run(), list(recorder.used.values())
 
 
 class FrozenMethod:
@@ -41,15 +47,16 @@ class FrozenMethod:
     Where the path leads through a list of modules and gives no number, it means each of them.
     """
 
-    def __init__(self, policy: nn.Module, path: str) -> None:
-        self.path, self._policy = path, policy
+    def __init__(self, policy: nn.Module, path: str, *, takes_clips: bool = False) -> None:
+        """A method that `takes_clips` may be given the whole batch, with each camera's clips."""
+        self.path, self._takes_clips = path, takes_clips
         self.handler: Callable[[Call], Any] | None = None
         """While this is set, it answers the calls in place of the real method."""
         self.unhandled_calls = 0
         self.modules: list[nn.Module] = []
         """The modules at the path. There are none if it names a method."""
         self._attributes: list[tuple[Any, str]] = []
-        for owner, name in _resolve(policy, path):
+        for owner, name in resolve(policy, path):
             if isinstance(found := getattr(owner, name), nn.Module):
                 self.modules.append(found)
                 owner, name = found, "forward"
@@ -77,16 +84,13 @@ class FrozenMethod:
             vars(module)["train"] = partial(_stay_in_eval_mode, module)
         return count
 
-    def run_and_list_weights(self, call: Call) -> tuple[Any, list[Tensor]]:
-        """Run the real method, and also return the parameters and buffers that it has used."""
-        with _WeightRecorder(self._policy) as recorder:
-            return call.run(), list(recorder.used.values())
-
     def _intercept(self, target: int, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.handler is None:
             self.unhandled_calls += 1
             return real(*args, **kwargs)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if self._takes_clips:
+            tensors = [tensor for tensor in tensors if tensor.ndim >= 4][:1]
         if len(tensors) != 1:
             raise refusal(
                 f"{self.path} is given {text.count(len(tensors), 'tensor')}, and only a method "
@@ -100,7 +104,7 @@ def _stay_in_eval_mode(module: nn.Module, mode: bool = True) -> nn.Module:
     return type(module).train(module, False)
 
 
-def _resolve(policy: nn.Module, path: str) -> list[tuple[Any, str]]:
+def resolve(policy: nn.Module, path: str) -> list[tuple[Any, str]]:
     """Return each object that holds the end of the path, with the name of that attribute."""
     found: list[Any] = [policy.get_base_model() if hasattr(policy, "peft_config") else policy]  # type: ignore[operator]
     holders: list[tuple[Any, str]] = []
@@ -122,11 +126,11 @@ def _resolve(policy: nn.Module, path: str) -> list[tuple[Any, str]]:
 
 
 class _WeightRecorder(TorchFunctionMode):
-    """Notes which of a policy's parameters and buffers go into a computation, in that order."""
+    """Notes which of a module's parameters and buffers go into a computation, in that order."""
 
-    def __init__(self, policy: nn.Module) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self._weights = {id(each) for each in (*policy.parameters(), *policy.buffers())}
+        self._weights = {id(each) for each in (*module.parameters(), *module.buffers())}
         self.used: dict[int, Tensor] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -57,7 +57,8 @@ class TrainResult:
     keys: list[str]
     """The keys of the cache that the run read."""
     encoded_frames: int
-    """The number of frames that this process added to the cache, summed over the cameras."""
+    """The number of frames that this process added to the cache, summed over the cameras. For a
+    policy that encodes clips, it is the number of clips."""
     fill_seconds: float
     comparison: Comparison | None
     """None with `--frames` for a compiled or sharded policy, where only samples are compared."""

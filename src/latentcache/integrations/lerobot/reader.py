@@ -51,16 +51,17 @@ class CachedReader(DatasetReader):  # type: ignore[misc]
     """LeRobot's reader, with cached rows in place of the cameras.
 
     With `as_frames`, a sample has the same keys and values as LeRobot's own. Otherwise it has no
-    images, and holds each camera's latents under `rows_key`. Once no video is decoded, gathering
-    the actions one by one would take most of the time, so this class does that with arrays.
+    images, and holds each camera's latents under `rows_key`. With `as_clips`, one row holds the
+    latents of the sample's whole window. Once no video is decoded, gathering the actions one by one
+    would take most of the time, so this class does that with arrays.
     """
 
     def __init__(
-        self, stock: Any, rows: Mapping[str, list[CachedRows]], *, as_frames: bool
+        self, stock: Any, rows: Mapping[str, list[CachedRows]], *, as_frames: bool, as_clips: bool
     ) -> None:
         self.__dict__.update(vars(stock))
         meta = stock._meta
-        self._rows, self._as_frames = rows, as_frames
+        self._rows, self._as_frames, self._as_clips = rows, as_frames, as_clips
         self._transforms, self._image_transforms = stock._image_transforms, None
         self._replaced = set(rows if as_frames else meta.camera_keys)
         self._videos = set(meta.video_keys)
@@ -77,7 +78,7 @@ class CachedReader(DatasetReader):  # type: ignore[misc]
             episode, index = int(item["episode_index"]), int(item["index"])
             start, end = self._bounds[episode]
             for camera, outputs in self._rows.items():
-                deltas = (self.delta_indices or {}).get(camera)
+                deltas = None if self._as_clips else (self.delta_indices or {}).get(camera)
                 frames = [
                     min(max(index + delta, start), end - 1) - start for delta in deltas or [0]
                 ]

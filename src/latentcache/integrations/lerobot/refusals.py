@@ -7,10 +7,22 @@ from latentcache.errors import UsageError
 from latentcache.integrations.lerobot.options import Options
 
 
+class VideoModel(NamedTuple):
+    """The paths from a world-action policy to the frozen models that it keeps apart."""
+
+    vae: str
+    text: str
+    """The method that embeds the task texts."""
+    load: str | None = None
+    """The method that loads both, for a policy that loads them only when it first needs them."""
+
+
 class KnownPolicy(NamedTuple):
     path: str
     """The path from the policy to the method or module whose output is cached."""
-    how_to_freeze: str
+    how_to_freeze: str = "--freeze"
+    video: VideoModel | None = None
+    """This is set if the method encodes a clip for each sample, and not single frames."""
 
 
 _EXPERT_ONLY = "--policy.train_expert_only=true"
@@ -18,8 +30,15 @@ KNOWN_POLICIES = {
     "smolvla": KnownPolicy("model.vlm_with_expert.embed_image", _EXPERT_ONLY),
     "pi0": KnownPolicy("model.paligemma_with_expert.embed_image", _EXPERT_ONLY),
     "pi05": KnownPolicy("model.paligemma_with_expert.embed_image", _EXPERT_ONLY),
-    "act": KnownPolicy("model.backbone", "--freeze"),
-    "diffusion": KnownPolicy("diffusion.rgb_encoder.backbone", "--freeze"),
+    "act": KnownPolicy("model.backbone"),
+    "diffusion": KnownPolicy("diffusion.rgb_encoder.backbone"),
+    "fastwam": KnownPolicy(
+        "model._encode_video_latents", video=VideoModel("model.vae", "model.encode_prompt")
+    ),
+    "lingbot_va": KnownPolicy(
+        "_encode_training_latents",
+        video=VideoModel("_vae", "_get_t5_prompt_embeds", "_ensure_frozen_modules"),
+    ),
 }
 
 

@@ -9,8 +9,9 @@ from latentcache._util import text
 from latentcache._util.user_code import explain_failure
 from latentcache.errors import UsageError
 from latentcache.integrations.lerobot import check
+from latentcache.integrations.lerobot.clips import ClipTracer, TileEncoder, clip_options
 from latentcache.integrations.lerobot.decoding import StockDecoder
-from latentcache.integrations.lerobot.encoders import DecodedFrames, camera_encoders
+from latentcache.integrations.lerobot.encoders import DecodedFrames, PolicyEncoder, camera_encoders
 from latentcache.integrations.lerobot.fill import Contents, Filled, fill
 from latentcache.integrations.lerobot.lookup import Lookup
 from latentcache.integrations.lerobot.method import FrozenMethod
@@ -38,7 +39,8 @@ def use_cache(
         if not set(meta.camera_keys) - set(meta.depth_keys):
             raise UsageError("The dataset has no RGB camera to cache. Train with lerobot-train.")
         tracer = None if options.frames else _make_tracer(cfg, step, datasets[0], options, say)
-        contents = _latents(cfg, tracer, meta, options) if tracer else [_frames(meta, options)]
+        as_clips = isinstance(tracer, ClipTracer)
+        contents = _latents(cfg, tracer, datasets[0], options) if tracer else _frames(meta, options)
         filled = fill(contents, decoder, step, options, say)
         say(_describe_fill(filled, step.accelerator.num_processes))
         rows = {
@@ -49,7 +51,9 @@ def use_cache(
         for dataset in datasets:
             training = dataset is datasets[0]
             stock = check.load(step, dataset.reader, cfg.batch_size)
-            dataset.reader = CachedReader(dataset.reader, rows, as_frames=options.frames)
+            dataset.reader = CachedReader(
+                dataset.reader, rows, as_frames=options.frames, as_clips=as_clips
+            )
             cached = check.load(step, dataset.reader, cfg.batch_size)
             check.require_same_samples(
                 stock.batch, cached.batch, meta.camera_keys if lookup else []
@@ -71,7 +75,10 @@ def use_cache(
 
 
 def _make_tracer(cfg: Any, step: Step, dataset: Any, options: Options, say: Say) -> Tracer:
-    method = FrozenMethod(step.policy, options.frozen or KNOWN_POLICIES[cfg.policy.type].path)
+    path = options.frozen or KNOWN_POLICIES[cfg.policy.type].path
+    known = KNOWN_POLICIES.get(cfg.policy.type)
+    video = known.video if known and known.path == path else None
+    method = FrozenMethod(step.policy, path, takes_clips=bool(video))
     # The optimizer exists by now and still lists these weights, as it does in a stock run. That
     # is what lets either trainer resume the other's checkpoint.
     if options.freeze and (count := method.freeze()):
@@ -80,42 +87,51 @@ def _make_tracer(cfg: Any, step: Step, dataset: Any, options: Options, say: Say)
             "present values, where lerobot-train would train them."
         )
     method.install()
-    return Tracer(step, method, dataset[len(dataset) // 3], list(dataset.meta.camera_keys))
+    common = step, method, dataset[len(dataset) // 3], list(dataset.meta.camera_keys)
+    return ClipTracer(*common, video) if video else Tracer(*common)
 
 
-def _frames(meta: Any, options: Options) -> Contents:
+def _frames(meta: Any, options: Options) -> list[Contents]:
     cameras = [camera for camera in meta.camera_keys if camera not in meta.depth_keys]
-    return Contents(
+    contents = Contents(
         name=options.name or "frames",
         model=DecodedFrames(),
         cameras=cameras,
         bytes_per_frame=sum(math.prod(meta.features[camera]["shape"]) for camera in cameras),
         options={"device": "cpu", "batch_size": 8},
     )
+    return [contents]
 
 
-def _latents(cfg: Any, tracer: Tracer, meta: Any, options: Options) -> list[Contents]:
-    """Give each camera an encoder of its own, since its statistics and weights may be its own."""
-    encoders = camera_encoders(tracer, _how_to_freeze(cfg, tracer.method, options))
-    if depth := encoders.keys() & set(meta.depth_keys):
-        raise refusal(
-            f"The policy reads depth maps ({text.listing(depth)}), which cannot be cached.",
-            "Leave them out of --policy.input_features",
-        )
+def _latents(cfg: Any, tracer: Tracer, dataset: Any, options: Options) -> list[Contents]:
+    """Return what to cache of the frozen method's output: a tile's clips, or each camera's rows."""
+    meta, name = dataset.meta, options.name or cfg.policy.type
     precision = _PRECISIONS.get(tracer.step.accelerator.mixed_precision, "float32")
     # A stock step runs the method on as many frames, so they are known to fit in memory.
     common = {"device": tracer.step.device, "batch_size": cfg.batch_size, "precision": precision}
-    names = _short_names(meta.camera_keys)
-    return [
-        Contents(
-            name=f"{options.name or cfg.policy.type}-{names[camera]}",
+
+    def contents(name: str, encoder: PolicyEncoder, cameras: list[str], **more: Any) -> Contents:
+        if depth := set(cameras) & set(meta.depth_keys):
+            raise refusal(
+                f"The policy reads depth maps ({text.listing(depth)}), which cannot be cached.",
+                "Leave them out of --policy.input_features",
+            )
+        return Contents(
+            name=name,
             model=encoder,
-            cameras=[camera],
+            cameras=cameras,
             bytes_per_frame=encoder.bytes_per_frame,
-            options=common | {"dtype": encoder.storage_type},
+            options=common | more | {"dtype": encoder.storage_type},
         )
-        for camera, encoder in encoders.items()
-    ]
+
+    if isinstance(tracer, ClipTracer):
+        clips = clip_options(dataset.reader.delta_indices or {}, tracer.cameras)
+        tracer.shrink_placeholders()
+        return [contents(name, TileEncoder(tracer), tracer.cameras, **clips)]
+    # Each camera has an encoder of its own, since its statistics and weights may be its own.
+    encoders = camera_encoders(tracer, _how_to_freeze(cfg, tracer.method, options))
+    names = _short_names(meta.camera_keys)
+    return [contents(f"{name}-{names[c]}", encoder, [c]) for c, encoder in encoders.items()]
 
 
 def _how_to_freeze(cfg: Any, method: FrozenMethod, options: Options) -> str:
@@ -139,7 +155,7 @@ def _describe_fill(filled: Filled, processes: int) -> str:
     if not filled.frames:
         return f"The cache is up to date: {keys}"
     share = f", as one of {processes} processes" if processes > 1 else ""
-    images, seconds = text.count(filled.frames, "image"), text.duration(filled.seconds)
+    images, seconds = text.count(filled.frames, filled.unit), text.duration(filled.seconds)
     return f"Cached {images} in {seconds}{share}: {keys}"
 
 

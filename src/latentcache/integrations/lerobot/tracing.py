@@ -36,7 +36,7 @@ class Route:
     """The number of each row's image, or `CONSTANT`."""
 
 
-class _Enough(BaseException):
+class Enough(BaseException):
     """Ends a forward pass early. It is no `Exception`, so that the policy cannot catch it."""
 
 
@@ -93,13 +93,13 @@ class Tracer:
         def record(call: Call) -> Any:
             calls.append(call)
             if len(calls) == (count or len(examples)):
-                raise _Enough
+                raise Enough
             rows = len(call.pixels)
             return tree_map_only(
                 Tensor, lambda x: x.new_zeros((rows, *x.shape[1:])), examples[len(calls) - 1]
             )
 
-        with suppress(_Enough), torch.no_grad():
+        with suppress(Enough), torch.no_grad():
             self.run(images, record)
         return calls
 
