@@ -117,7 +117,7 @@ def test_only_the_cameras_that_reach_the_vae_are_cached(stock, cached, cache, li
 
     assert_same_training(cached(*flags), stock(*flags), tolerance=2e-3)
 
-    assert [key for key in lc.open(cache).keys if "/" in key] == [f"lingbot_va/{WRIST}"]
+    assert [key for key in lc.open(cache).keys() if "/" in key] == [f"lingbot_va/{WRIST}"]
 
 
 def test_a_rerun_reuses_the_clips_unless_the_vae_differs(cached, fastwam, tmp_path, capsys):
@@ -130,3 +130,29 @@ def test_a_rerun_reuses_the_clips_unless_the_vae_differs(cached, fastwam, tmp_pa
     with mock.patch("lerobot.policies.fastwam.wan.components.WAN22_DIFFUSERS_MODEL_ID", other):
         assert cached(*flags).code != 0
     assert "weights: " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        f"--policy.obs_cam_keys=[{TOP},{WRIST}]",
+        "--policy.width=64",
+        "--policy.action_per_frame=8",
+    ],
+    ids=["order of the cameras", "size", "stride"],
+)
+def test_clips_that_were_made_otherwise_are_not_reused(cached, lingbot_va, change, capsys):
+    flags = [*lingbot_va, "--steps=1", "--batch_size=1", "--dataset.episodes=[0]"]
+    assert cached(*flags).code == 0
+
+    assert cached(*flags, change).code != 0
+
+    assert "--replace" in capsys.readouterr().err
+
+
+def test_embedded_images_held_out_episodes_and_workers(stock, cached, fastwam, tmp_path):
+    images = write_dataset(tmp_path / "images", "image", lengths=(4, 3, 3, 4))
+    flags = [*fastwam, f"--dataset.root={images}", "--steps=2", "--num_workers=1"]
+    flags += ["--dataset.eval_split=0.5", "--eval_steps=2", "--max_eval_samples=3"]
+
+    assert_same_training(cached(*flags), stock(*flags))
