@@ -20,8 +20,8 @@ from latentcache.sources.folders.media import MediaIndex
 from latentcache.sources.folders.patterns import FolderLayout, MediaFile, find_layout
 from latentcache.sources.io.array_source import episode_source
 from latentcache.sources.io.arrays import LazyArrays
-from latentcache.sources.io.episode_columns import UsualRows
 from latentcache.sources.io.cameras import VideoCamera
+from latentcache.sources.io.episode_columns import UsualRows
 from latentcache.sources.io.video import measure_video
 from latentcache.sources.orientation import Orientation
 from latentcache.sources.runs import FrameRun
