@@ -155,13 +155,16 @@ def test_a_docstrings_example_runs(name, in_workspace):
     assert "lc." in EXAMPLES[name] or "latentcache" in EXAMPLES[name]
 
 
-TESTED_ELSEWHERE = {"latentcache demo", "latentcache lerobot-train"}
+TESTED_ELSEWHERE = {"latentcache demo", "latentcache lerobot-train", "latentcache serve"}
 
 
 @pytest.mark.parametrize("name", sorted(COMMANDS.keys() - TESTED_ELSEWHERE))
 def test_a_commands_example_runs(name, in_workspace, cli):
     example = COMMANDS[name].help_epilogue.splitlines()[-1]
-    if " encode " in example:
+    example = example.replace("hf://me/pick-latents", shared := Path("shared").absolute().as_uri())
+    if " pull " in example:
+        lc.push("cache", shared)
+    if " encode " in example or " pull " in example:
         shutil.rmtree("cache")
 
     result = cli(*shlex.split(example)[1:])

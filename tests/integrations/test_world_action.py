@@ -117,7 +117,7 @@ def test_only_the_cameras_that_reach_the_vae_are_cached(stock, cached, cache, li
 
     assert_same_training(cached(*flags), stock(*flags), tolerance=2e-3)
 
-    assert [key for key in lc.open(cache).keys() if "/" in key] == [f"lingbot_va/{WRIST}"]
+    assert [key for key in lc.open(cache).keys() if "/" in key] == [f"lingbot_va/{WRIST}"]  # noqa: SIM118
 
 
 def test_a_rerun_reuses_the_clips_unless_the_vae_differs(cached, fastwam, tmp_path, capsys):
