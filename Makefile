@@ -9,7 +9,7 @@ pytest_in = OMP_NUM_THREADS=1 $(1)/pytest --numprocesses 2 --dist worksteal
 PYTEST := $(call pytest_in,$(BIN))
 
 .PHONY: setup test test-quick test-slow test-lerobot test-lowest soak lint docs demo peers bench
-.PHONY: test-openpi gpu-check clean micromamba
+.PHONY: test-openpi test-stores gpu-check clean micromamba
 
 setup: .venv/.ready
 
@@ -103,10 +103,17 @@ demo: setup
 test-openpi: setup .venv-openpi/.ready
 	$(BIN)/pytest -m peers tests/serving
 
-peers: setup .venv-peers/.ready .venv-lingbot/.ready .venv-openpi/.ready
+.venv-stores/.ready: | micromamba
+	$(conda_environment) seaweedfs rclone
+	touch $@
+
+test-stores: setup .venv-stores/.ready
+	$(PYTEST) -m peers tests/remote
+
+peers: setup .venv-peers/.ready .venv-lingbot/.ready .venv-openpi/.ready .venv-stores/.ready
 	$(BIN)/pytest -m peers
 
-bench: setup .venv-peers/.ready
+bench: setup .venv-peers/.ready .venv-stores/.ready
 	$(PEERS)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.sampling_options
 	$(BIN)/python -m benchmarks.large
@@ -114,14 +121,16 @@ bench: setup .venv-peers/.ready
 	$(BIN)/python -m benchmarks.appends
 	$(BIN)/python -m benchmarks.staleness
 	$(BIN)/python -m benchmarks.encoding
+	$(BIN)/python -m benchmarks.rlds
 	$(BIN)/python -m benchmarks.clips
 	$(BIN)/python -m benchmarks.stepping
 	PYTHONPATH=tests $(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m tests.clusters $(BIN)/python -m benchmarks.workers
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.transfers
 	$(BIN)/python -m benchmarks.episodes
 	PYTHONPATH=tests $(BIN)/python -m benchmarks.inspecting
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.startup
 
 clean:
-	rm -rf .venv .venv-peers .venv-lingbot .venv-lerobot .venv-lowest .venv-openpi latentcache-demo
+	rm -rf .venv .venv-* latentcache-demo

@@ -18,6 +18,7 @@ SECTIONS = {
     "Reading a cache": "open Cache ClipInfo LiveEncoder export ExportResult",
     "Sampling": "Window Goal Clip Text Task Label Samples mix Mixture Batches SampleDataset Stats",
     "Keeping a cache": "status Status verify Verification drop gc GcResult",
+    "Sharing a cache": "push pull TransferResult",
     "Bundles": "save_bundle load_bundle Runner Finding check_bundle build_bundle BundleReport",
     "Errors": "LatentCacheError UsageError NotFoundError SourceError EncoderError CacheError "
     "MismatchError BundleError LatentCacheWarning",

@@ -37,6 +37,9 @@ if TYPE_CHECKING:
     from latentcache.mixing import mix
     from latentcache.pipeline.api import encode, import_latents
     from latentcache.pipeline.result import BuildResult
+    from latentcache.remote.pulling import pull
+    from latentcache.remote.pushing import push
+    from latentcache.remote.result import TransferResult
     from latentcache.reporting import Report, report
     from latentcache.sampling.batches import Batches
     from latentcache.sampling.dataset import SampleDataset
@@ -79,6 +82,7 @@ __all__ = [
     "Status",
     "Task",
     "Text",
+    "TransferResult",
     "UsageError",
     "Verification",
     "Window",
@@ -93,6 +97,8 @@ __all__ = [
     "load_bundle",
     "mix",
     "open",
+    "pull",
+    "push",
     "report",
     "save_bundle",
     "status",
@@ -117,6 +123,9 @@ _NAMES_BY_MODULE = {
     "mixing": ["mix"],
     "pipeline.api": ["encode", "import_latents"],
     "pipeline.result": ["BuildResult"],
+    "remote.pulling": ["pull"],
+    "remote.pushing": ["push"],
+    "remote.result": ["TransferResult"],
     "reporting": ["Report", "report"],
     "sampling.batches": ["Batches"],
     "sampling.dataset": ["SampleDataset"],

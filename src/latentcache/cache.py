@@ -18,6 +18,7 @@ from latentcache.errors import (
     require_flag,
     require_whole,
 )
+from latentcache.remote import find_folder
 from latentcache.sampling.compute_stats import compute_stats
 from latentcache.sampling.fields import Field
 from latentcache.sampling.indexing import episode_mask, find_episodes, row_numbers
@@ -28,7 +29,6 @@ from latentcache.sampling.samples import Samples
 from latentcache.sampling.splits import validation_mask, warn_of_copies
 from latentcache.sampling.stats import Method, Stats
 from latentcache.sampling.weights import PerEpisode
-from latentcache.store.directory import CacheDir
 from latentcache.store.snapshot import Snapshot
 from latentcache.store.tables import ClipInfo, split_lists, task_at
 
@@ -48,7 +48,8 @@ def open(
     opened, even if another process adds to the cache.
 
     Args:
-        cache: The folder that `encode` or `import_latents` wrote.
+        cache: The folder that `encode`, `import_latents` or `pull` wrote, or the URL of a cache
+            that was pushed. Of that, each stream is downloaded when it is first read.
         version: The number of the version to open, counted from 1. The default is the latest. An
             earlier version can be opened until `gc` removes it.
         verify: Whether rows must pass their checksum before they are first used, and whether
@@ -69,7 +70,7 @@ def open(
     """
     require_whole(1, version=version)
     require_flag(verify=verify)
-    folder = CacheDir(cache)
+    folder = find_folder(cache, version)
     with explain_disk_errors(folder.path):
         snapshot = Snapshot(folder, folder.published(version), verify)
     return whole_cache(snapshot)

@@ -157,6 +157,20 @@ def test_a_new_run_reuses_the_cache_and_encodes_only_what_changed(
     assert "Cached 10 images" in capsys.readouterr().err
 
 
+def test_a_pushed_cache_is_trained_on_by_its_url(
+    stock, cached, cache, smolvla, videos, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("LATENTCACHE_HOME", str(tmp_path / "home"))
+    expected = cached(*smolvla)
+    url = lc.push(cache, (tmp_path / "store").as_uri()).url
+    shutil.rmtree(cache)
+    own_copy = f"--dataset.root={shutil.copytree(videos, tmp_path / 'own copy')}"
+    capsys.readouterr()
+
+    assert_same_training(cached(*smolvla, own_copy, cache=url), expected)
+    assert "The cache is up to date" in capsys.readouterr().err
+
+
 def test_the_manuals_commands(stock, cached, smolvla, tmp_path, monkeypatch):
     pages = [Path(__file__).parents[2] / page for page in ("README.md", "docs/lerobot.md")]
     texts = [*(page.read_text() for page in pages), app["lerobot-train"].help_epilogue]

@@ -2,7 +2,6 @@
 
 import shlex
 import shutil
-import threading
 
 import pytest
 from huggingface_hub import constants
@@ -10,7 +9,7 @@ from huggingface_hub import constants
 import builders
 import latentcache as lc
 from builders import TOP, WRIST, episodes
-from hub import NAME, Hub
+from hub import NAME, Hub, point_client_at, serving
 from support import DATA, encode, stamps
 from writers import with_actions, write_aloha, write_folder
 
@@ -19,16 +18,10 @@ ADDRESS = f"hf://{NAME}"
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with Hub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    with serving(Hub()) as server:
+        point_client_at(server.url, monkeypatch)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         yield server
-        server.shutdown()
 
 
 def write(root, made):

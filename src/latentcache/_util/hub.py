@@ -19,29 +19,12 @@ def current_commit(repository: str, repo_type: str, revision: str | None) -> str
     The result is None in offline mode, and with a warning if there is no connection. If the Hub
     answers with an error that retrying does not cure, this raises the library's exception.
     """
-    from huggingface_hub import constants
-    from huggingface_hub.errors import HfHubHTTPError
-    from huggingface_hub.utils import (  # type: ignore[attr-defined]
-        build_hf_headers,
-        hf_raise_for_status,
-        http_backoff,
-    )
+    from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 
-    if re.fullmatch("[0-9a-f]{40}", revision := revision or "main"):
-        return revision
-    if constants.HF_HUB_OFFLINE:
-        return None
-    url = f"{constants.ENDPOINT}/api/{repo_type}s/{repository}/revision/{quote(revision, safe='')}"
     try:
-        response = http_backoff(
-            "GET",
-            url,
-            params={"expand": "sha"},
-            headers=build_hf_headers(),
-            timeout=constants.HF_HUB_ETAG_TIMEOUT,
-            retry_on_exceptions=(),
-            retry_on_status_codes=_TEMPORARY_FAILURES,
-        )
+        return ask_for_commit(repository, repo_type, revision)
+    except OfflineModeIsEnabled:
+        return None
     except HfHubHTTPError:
         raise
     except Exception as error:  # The classes of network errors differ between the Hub's versions.
@@ -51,5 +34,30 @@ def current_commit(repository: str, repo_type: str, revision: str | None) -> str
             "without this warning, set HF_HUB_OFFLINE=1."
         )
         return None
+
+
+def ask_for_commit(repository: str, repo_type: str, revision: str | None) -> str:
+    """Return the commit as `current_commit` does, but raise the library's every exception."""
+    from huggingface_hub import constants
+    from huggingface_hub.errors import OfflineModeIsEnabled
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]
+        build_hf_headers,
+        hf_raise_for_status,
+        http_backoff,
+    )
+
+    if re.fullmatch("[0-9a-f]{40}", revision := revision or "main"):
+        return revision
+    if constants.HF_HUB_OFFLINE:
+        raise OfflineModeIsEnabled("HF_HUB_OFFLINE is set")
+    response = http_backoff(
+        "GET",
+        f"{constants.ENDPOINT}/api/{repo_type}s/{repository}/revision/{quote(revision, safe='')}",
+        params={"expand": "sha"},
+        headers=build_hf_headers(),
+        timeout=constants.HF_HUB_ETAG_TIMEOUT,
+        retry_on_exceptions=(),
+        retry_on_status_codes=_TEMPORARY_FAILURES,
+    )
     hf_raise_for_status(response)
     return str(response.json()["sha"])

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -76,6 +77,21 @@ def track(
             updates.append(every(_SECONDS_BETWEEN_PRINTS, say))
         yield advance
     _log.info("%s: took %s", label, text.duration(time.monotonic() - started))
+
+
+@contextmanager
+def track_bytes(label: str, total: int, progress: bool) -> Iterator[Advance]:
+    """Track a transfer in megabytes. The function that this yields takes bytes, from any thread."""
+    done, lock = 0, threading.Lock()
+    with track(label, total // 10**6, "MB", progress=progress) as advance:
+
+        def add(nbytes: int) -> None:
+            nonlocal done
+            with lock:
+                advance((done + nbytes) // 10**6 - done // 10**6)
+                done += nbytes
+
+        yield add
 
 
 def delayed_bar_class() -> Any:

@@ -54,8 +54,8 @@ def nested(labels: Mapping[str, Any], name: str) -> Any:
 
 
 def listing(names: Iterable[str]) -> str:
-    """Sort the names and join them with commas."""
-    return ", ".join(sorted(names)) or "(none)"
+    """Sort the names and join them with commas. Control characters are escaped."""
+    return one_line(", ".join(sorted(names))) or "(none)"
 
 
 def count(number: int, noun: str) -> str:
@@ -128,7 +128,7 @@ def recipe(entries: Mapping[str, Any]) -> str:
         *(f"{name.replace('_', ' ')} {entries[name]}" for name in _SUMMARY if entries.get(name)),
         f"computed in {entries['precision']}",
     ]
-    return ", ".join(filter(None, parts))
+    return one_line(", ".join(filter(None, parts)))
 
 
 def size(nbytes: float) -> str:

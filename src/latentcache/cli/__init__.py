@@ -19,6 +19,7 @@ from latentcache.cli import (  # noqa: F401  (These register their commands.)
     inspect,
     lerobot,
     maintenance,
+    remote,
     serve,
 )
 from latentcache.cli.app import app

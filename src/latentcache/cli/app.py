@@ -13,8 +13,9 @@ from cyclopts import App, Group, Parameter
 import latentcache as lc
 from latentcache.cli import output
 
-START, FILL, CHECK, SHIP = map(
-    Group.create_ordered, ["Getting started", "Making a cache", "Keeping a cache", "On the robot"]
+START, FILL, CHECK, SHARE, SHIP = map(
+    Group.create_ordered,
+    ["Getting started", "Making a cache", "Keeping a cache", "Sharing a cache", "On the robot"],
 )
 """The groups of commands."""
 _ARGUMENTS, _OPTIONS, _OUTPUT = (

@@ -1,7 +1,6 @@
 """The command `lerobot-train`, which runs LeRobot's trainer on a cache."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
@@ -18,7 +17,7 @@ def _describe(result: Any) -> Iterator[str]:
 @command(_describe, START)
 def lerobot_train(
     *flags: Annotated[str, Parameter(allow_leading_hyphen=True)],
-    cache: Path,
+    cache: str,
     frames: bool = False,
     freeze: bool = False,
     frozen: str | None = None,
@@ -35,7 +34,8 @@ def lerobot_train(
     Args:
         flags: Any flags of lerobot-train, which are passed on unchanged. `lerobot-train --help`
             lists them.
-        cache: The cache's folder, which is created if it does not exist.
+        cache: The cache's folder, which is created if it does not exist. The rows of a cache that
+            was pushed are fetched if you give its URL.
         frames: Cache decoded frames in place of latents. This works for any policy, also if it
             trains its vision or augments its images, and takes far more disk space.
         freeze: Freeze the ResNet of ACT or Diffusion, or the module that --frozen names. This

@@ -20,7 +20,7 @@ _CHECKS, _RUNNING, _NO_CACHE = (
 
 @command(output.status, CHECK)
 def status(
-    cache: Path,
+    cache: str,
     /,
     *,
     source: str | None = None,
@@ -32,7 +32,7 @@ def status(
     No model is loaded. The exit status is 1 if anything is partial or stale.
 
     Args:
-        cache: The cache's folder.
+        cache: The cache's folder, or the URL of a cache that was pushed.
         source: The dataset's present path, if it has moved.
         encoder: The encoder's present path, if it has moved.
         name: Check the files of only the encoder with this name.

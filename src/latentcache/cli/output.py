@@ -111,7 +111,7 @@ def status(report: "lc.Status") -> Iterator[str]:
         frames = f", {text.count(report.frames, 'frame')}" if unit == "episode" else ""
         episodes = text.count(report.episodes, unit)
         yield f"{report.path}: version {report.version}, {episodes}{frames}"
-        place = report.source.get("hub") or report.source["path"]
+        place = text.one_line(report.source.get("hub") or report.source["path"])
         yield f"Source: {place} ({report.source['format']}{fps})"
         yield from (
             f"Encoder {name}: {text.recipe(each)}" for name, each in report.encoders.items()

@@ -11,19 +11,23 @@ from latentcache._util import text
 from latentcache._util.progress import delayed_bar_class
 from latentcache.encoders.checkpoint import TOKENIZER_FILES, WEIGHTS, Checkpoint
 from latentcache.encoders.families import family_of
+from latentcache.encoders.foreign import require_no_code
 from latentcache.errors import EncoderError
 
 _log = logging.getLogger(__name__)
 _SNAPSHOT = re.compile(r"(.*)/models--([^/]+)/snapshots/([0-9a-f]{40})")
 
 
-def download(name: str, revision: str | None = None) -> Checkpoint:
+def download(name: str, revision: str | None = None, *, trusted: bool = True) -> Checkpoint:
     """Download a model, or find it in the Hub's local cache.
 
-    Only the first format in `WEIGHTS` that the repository offers is downloaded.
+    Only the first format in `WEIGHTS` that the repository offers is downloaded. A model that is
+    not `trusted` is refused if loading it may run other code than latentcache's.
     """
     configs = "config.json", "vae/config.json", "text_encoder/config.json"
     checkpoint = Checkpoint(_fetch(name, revision, *configs, "*processor_config.json"))
+    if not trusted:
+        require_no_code(checkpoint, name)
     family = family_of(checkpoint)  # An unknown model is refused before its weights are fetched.
     revision = checkpoint.folder.name  # The Hub's cache names a snapshot after its commit.
     _log.info("Using revision %s of %s from the Hugging Face Hub", revision, name)
@@ -41,6 +45,8 @@ def download(name: str, revision: str | None = None) -> Checkpoint:
                 break
         else:
             require_fetched(checkpoint, files.with_name("*.safetensors").as_posix())
+    if not trusted:  # Only now is the format of the weights known.
+        require_no_code(checkpoint, name)
     return checkpoint
 
 

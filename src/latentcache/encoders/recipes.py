@@ -3,6 +3,7 @@
 import json
 import re
 
+from latentcache._util.private_text import WITHHELD
 from latentcache._util.types import Json
 
 HELD = "held_weights"
@@ -13,13 +14,28 @@ _MOST_LINES = 12
 def recipe_differences(old: Json, new: Json) -> list[str]:
     """Return a line such as `pool: "4x4" -> "cls"` for each difference, up to about a dozen."""
     before, after = _flatten(_comparable(old, new)), _flatten(_comparable(new, old))
+    withheld = (*_withheld(before), *_withheld(after))
     lines = [
         f"{key}: {_show(before.get(key))} -> {_show(after.get(key))}"
         for key in sorted(before.keys() | after.keys(), key=lambda key: ("." in key, key))
-        if before.get(key) != after.get(key)
+        if before.get(key) != after.get(key) and not f"{key}.".startswith(withheld)
     ]
     more = len(lines) - _MOST_LINES
     return [*lines[:_MOST_LINES], f"and {more} more"] if more > 1 else lines
+
+
+def has_withheld_args(recipe: Json) -> bool:
+    """Return whether a push has withheld one of the factory's arguments."""
+    return any(key.startswith("args.") for key in _withheld(_flatten(recipe)))
+
+
+def _withheld(flat: dict[str, str]) -> list[str]:
+    """Return the names, each with a final dot, of the arguments and config entries withheld.
+
+    Each held a path or a secret of another machine, so it matches any value, and also none. The
+    weights and the canary are still compared.
+    """
+    return [f"{key}." for key, value in flat.items() if "." in key and value == f'"{WITHHELD}"']
 
 
 def _comparable(recipe: Json, other: Json) -> Json:

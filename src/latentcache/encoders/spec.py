@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from latentcache._util import text
 from latentcache._util.hashing import DigestCache, digest, files_under
 from latentcache._util.kinds import Kind
 from latentcache._util.paths import absolute, find_location, location_of
@@ -18,6 +19,7 @@ from latentcache._util.user_code import parse_reference
 from latentcache.encoders import Family, Geometry, families
 from latentcache.encoders.checkpoint import Checkpoint
 from latentcache.encoders.code_files import imported_files, with_files
+from latentcache.encoders.foreign import known_args
 from latentcache.encoders.hub import download
 from latentcache.errors import EncoderError, UsageError
 
@@ -89,20 +91,24 @@ class EncoderSpec:
         )
 
     @classmethod
-    def from_location(cls, location: Json, cache: Path, *, fetch: bool) -> "EncoderSpec | None":
+    def from_location(
+        cls, location: Json, cache: Path, *, fetch: bool, trust_code: bool = False
+    ) -> "EncoderSpec | None":
         """Find an encoder again from what its `location` method returned.
 
         Returns None if it was an object, or is no longer where it was. With `fetch`, a missing
-        model from the Hub is downloaded again.
+        model from the Hub is downloaded again. Of a pulled cache's encoders, only such a model or
+        a factory in an installed module is found, and `trust_code` says whether it may name code.
         """
+        trusted = trust_code or not location.get("foreign")
         if "folder" in location:
             checkpoint = Checkpoint(find_location(location["folder"], cache))
             if not checkpoint.weight_files():
                 if not (fetch and location["hub_name"]):
                     return None
-                checkpoint = download(location["hub_name"], revision=checkpoint.folder.name)
+                checkpoint = download(location["hub_name"], checkpoint.folder.name, trusted=trusted)
             return cls(checkpoint=checkpoint, hub_name=location["hub_name"])
-        if "factory" not in location:
+        if "factory" not in location or not trusted:
             return None
         file = location.get("file")
         module = find_location(file, cache) if file else location["module"]
@@ -206,6 +212,14 @@ class EncoderSpec:
         return self.factory or Path(self.label).name
 
 
+def describe_encoder(hint: Json) -> str:
+    """Name the encoder that a hint describes, without the folders that it was in."""
+    on_disk = hint.get("folder") or hint.get("file") or {}
+    module = hint.get("module") or Path(on_disk.get("path", "")).name
+    local_name = ":".join(filter(None, (module, hint.get("factory"))))
+    return text.one_line(hint.get("hub_name") or hint.get("object") or local_name)
+
+
 def read_value(written: str) -> Any:
     """Parse an `--arg` value as JSON, `True`, `False` or `None`, or else keep it as text."""
     try:
@@ -224,6 +238,8 @@ def write_value(value: object) -> str:
 def _stored_args(location: Json, cache: Path) -> Json:
     """Return a factory's stored arguments, with each path updated to where its file is now."""
     stored, paths = location.get("args", {}), location.get("path_args", {})
+    if location.get("foreign"):
+        return known_args(stored)
     return {**stored, **{key: str(find_location(path, cache)) for key, path in paths.items()}}
 
 

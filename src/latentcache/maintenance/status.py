@@ -1,6 +1,6 @@
 """`status` lists what a cache holds, and checks that it is complete and current.
 
-Nothing here loads a model, imports torch or writes a file.
+Nothing here loads a model, imports torch or writes to a local cache.
 """
 
 import logging
@@ -13,13 +13,15 @@ import numpy as np
 
 from latentcache._util import text
 from latentcache._util.hashing import DigestCache
+from latentcache._util.paths import url_scheme
 from latentcache._util.types import Json
 from latentcache.encoders.code_files import edited_files
-from latentcache.encoders.spec import EncoderLike, EncoderSpec
+from latentcache.encoders.spec import EncoderLike, EncoderSpec, describe_encoder
 from latentcache.errors import CacheError, LatentCacheError, UsageError, explain_disk_errors
 from latentcache.maintenance.garbage import describe_garbage
 from latentcache.pipeline import partitions
 from latentcache.pipeline.update_commands import update_commands
+from latentcache.remote import find_folder
 from latentcache.scan import encoder_files, freshness
 from latentcache.scan.diff import diff_source
 from latentcache.scan.freshness import SourceChanges
@@ -44,7 +46,7 @@ class Status:
     """
 
     path: str
-    """The absolute path of the cache's folder."""
+    """The absolute path of the cache's folder, or the URL that was given."""
     version: int | None = None
     """The number of the latest version, or None until the first job has finished."""
     source: Json = field(default_factory=dict)
@@ -94,7 +96,7 @@ def status(
     what an encoder's code computes. What is wrong is reported in the result, and is not raised.
 
     Args:
-        cache: The cache's folder.
+        cache: The cache's folder, or the URL of a cache that was pushed.
         source: The dataset's path or Hub address, if it has moved. By default, the path that the
             cache remembers is used.
         encoder: The encoder's folder, Hub name or `file.py:factory`, if it has moved. By default,
@@ -117,8 +119,8 @@ def status(
         if not status.ok:
             print(status.problems)
     """
-    folder = CacheDir(cache)
-    result = Status(path=str(folder.path))
+    folder, is_remote = find_folder(cache), bool(url_scheme(cache))
+    result = Status(path=os.fspath(cache) if is_remote else str(folder.path))
     with explain_disk_errors(folder.path):
         folder.require()
         _check_jobs(result, folder)
@@ -130,7 +132,9 @@ def status(
         is_unchanged = path.exists() and source_unchanged(folder, manifest, path)
         snapshot = Snapshot(folder, manifest)
         partial = _describe_version(result, snapshot)
-        result.notes += describe_garbage(folder)
+        result.notes += (
+            _describe_mirror(folder, manifest) if is_remote else describe_garbage(folder)
+        )
         names = select_encoders(manifest, name, exactly_one=encoder is not None)
         if (hub := manifest.about("hub")) and source is None:
             result.unchecked.append(f"Later commits on the Hub: give --source {hub}.")
@@ -143,7 +147,7 @@ def status(
         result.unchecked += changes.unchecked
         result.notes += changes.repaired
         stale = list(manifest.encoders) if changes.needs_encoding or changes.repaired else partial
-        if stale or replaced or departed or changes.stale or changes.gained:
+        if not is_remote and (stale or replaced or departed or changes.stale or changes.gained):
             result.commands = update_commands(
                 snapshot,
                 path,
@@ -219,19 +223,28 @@ def _describe_version(result: Status, snapshot: Snapshot) -> list[str]:
                 )
         for shard in stream.shards:
             try:
-                folder.open_shard(stream, shard)
+                if folder.is_fetched(stream, shard):
+                    folder.open_shard(stream, shard)
             except CacheError as error:
                 result.problems.append(str(error))
     if skipped := {skip["episode"] for skip in manifest.skipped}:
         result.notes.append(
             f"--skip-bad left out {text.episode_list(skipped, manifest.unit)}; the first because "
-            f"{manifest.skipped[0]['reason']}."
+            f"{text.one_line(manifest.skipped[0]['reason'])}."
         )
     if unselected := len(folder.unselected_names(manifest)):
         by_trainer = any("command" in entry.hint for entry in manifest.encoders.values())
         cause = "The training runs" if by_trainer else "--episodes"
         result.notes.append(f"{cause} left out {text.count(unselected, manifest.unit)}.")
     return partial
+
+
+def _describe_mirror(folder: CacheDir, manifest: Manifest) -> list[str]:
+    """Return a sentence on how much of a remote cache is on this machine."""
+    shards = [(stream, shard) for stream in manifest.streams.values() for shard in stream.shards]
+    fetched = text.size(sum(s.nbytes for stream, s in shards if folder.is_fetched(stream, s)))
+    total = text.size(sum(shard.nbytes for _, shard in shards))
+    return [f"{fetched} of its {total} have been downloaded to {folder.path}."]
 
 
 def _check_encoder(
@@ -253,6 +266,9 @@ def _check_encoder(
         spec = EncoderSpec.parse_with_stored_args(entry.hint, folder.path, given)
     if spec is None or spec.lacks_files(entry.hint):
         reason = "was a Python object" if "object" in entry.hint else "is not where it was"
+        if entry.is_foreign:
+            reason = f"was {describe_encoder(entry.hint)} on another machine. "
+            reason += "`latentcache verify --reencode 1` tests your copy"
         if command := entry.hint.get("command"):
             reason = f"belongs to a training run, and `latentcache {command}` checks it each time"
         result.unchecked.append(f"The encoder of {name}{edits}: it {reason}.")
@@ -273,7 +289,10 @@ def _check_source(snapshot: Snapshot, path: Path, *, progress: bool) -> SourceCh
     """Find out how the dataset at `path` differs from what was encoded."""
     folder, manifest = snapshot.folder, snapshot.manifest
     if not path.exists():
-        return SourceChanges(unchecked=[f"The source: it is not at {path}. Give --source."])
+        cause = (
+            "it was on another machine" if manifest.has_foreign_source else f"it is not at {path}"
+        )
+        return SourceChanges(unchecked=[f"The source: {cause}. Give --source."])
     _log.info("The files of %s may have changed, so its episodes are scanned", path)
     digests = DigestCache(folder.read_note("digests"))
     try:

@@ -17,7 +17,7 @@ from latentcache._util import text
 from latentcache._util.kinds import StreamKind
 from latentcache._util.types import Array
 from latentcache.encoders.code_files import has_other_code, has_unrecorded_code
-from latentcache.encoders.recipes import HELD
+from latentcache.encoders.recipes import HELD, has_withheld_args
 from latentcache.errors import warn
 from latentcache.pipeline.plan import Binding, Task
 from latentcache.pipeline.worker.comparer import RowComparer
@@ -91,7 +91,9 @@ class CodeCheck:
 
 
 def _may_differ(recorded: EncoderEntry, present: EncoderEntry) -> bool:
-    """Return whether the code has changed, or the record does not cover all code and weights."""
+    """Return whether the code has changed, or the record does not cover all that counts."""
+    if has_withheld_args(recorded.recipe):
+        return True
     old, new = recorded.hint, present.hint
     has_new_weights = present.recipe.get(HELD, {}).keys() - recorded.recipe.get(HELD, {}).keys()
     # An object outlives a job, and so gains whatever it has cached during that job.

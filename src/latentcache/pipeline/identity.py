@@ -12,11 +12,12 @@ from latentcache._util.types import Json
 from latentcache.encoders.base import COUNTS
 from latentcache.encoders.canary import CanaryOutput
 from latentcache.encoders.code_files import has_other_code, with_files
+from latentcache.encoders.foreign import require_usable_args
 from latentcache.encoders.kinds import ClipEncoder
 from latentcache.encoders.loaded import LoadedEncoder
-from latentcache.encoders.recipes import HELD, recipe_differences
+from latentcache.encoders.recipes import HELD, has_withheld_args, recipe_differences
 from latentcache.encoders.settings import Settings, Size
-from latentcache.encoders.spec import EncoderLike, EncoderSpec
+from latentcache.encoders.spec import EncoderLike, EncoderSpec, describe_encoder
 from latentcache.errors import CacheError, EncoderError, MismatchError, SourceError
 from latentcache.pipeline import edited_code
 from latentcache.pipeline.plan import Binding, Task
@@ -245,7 +246,13 @@ def load_verified_encoder(
             entry.hint, folder.path, encoder
         )
     else:
-        spec = EncoderSpec.from_location(entry.hint, folder.path, fetch=True)
+        spec = EncoderSpec.from_location(entry.hint, folder.path, fetch=True, trust_code=trust_code)
+    if spec is None and entry.is_foreign:
+        may_import = ", or pass --trust-code to import it" if "module" in entry.hint else ""
+        raise EncoderError(
+            f"The encoder of {name!r} was {describe_encoder(entry.hint)} on another machine. Give "
+            f"your own copy with --encoder (in Python, encoder=){may_import}."
+        )
     if spec is None:
         raise EncoderError(
             f"The encoder of {name!r} was a Python object, or is no longer where it was. "
@@ -257,13 +264,16 @@ def load_verified_encoder(
             f"The cache says that {name!r} was made by the code in {spec.label}. To run that "
             "code, pass --trust-code (in Python, trust_code=True), or name it with --encoder."
         )
+    if spec.factory and entry.is_foreign:
+        require_usable_args(name, entry.hint, args or {}, trust_code)
     spec = replace(spec, args={**spec.args, **(args or {})})
     digest_cache = DigestCache(folder.read_note("digests"))
     where = spec.location(folder.path, digest_cache)
     loaded = LoadedEncoder(spec, Settings.from_recipe(entry.recipe), device, digest_cache)
     verifier = EncoderVerifier(folder, name, loaded, where)
     differences = verifier.differences(manifest, {})
-    if not differences and has_other_code(entry.hint, verifier.hint):
+    may_differ = has_other_code(entry.hint, verifier.hint) or has_withheld_args(entry.recipe)
+    if may_differ and not differences:
         differences = _row_differences(folder, manifest, name, loaded, source)
     if differences:
         raise MismatchError(

@@ -64,6 +64,8 @@ def _command(snapshot: Snapshot, source: Path, name: str, options: EncodeOptions
     spec = EncoderSpec.from_location(hint, cache, fetch=False)
     if spec is None and hint.get("hub_name"):  # The command downloads it.
         spec = EncoderSpec(checkpoint=Checkpoint(Path()), hub_name=hint["hub_name"])
+    if spec is None and manifest.encoders[name].is_foreign:
+        return f"`latentcache encode` with your own copy of the encoder, and --as {name}"
     if spec is None and "object" in hint:
         keywords = "".join(f", with {key}=True" for key, value in changes.items() if value)
         return f"the lc.encode call that made {name}{keywords}"

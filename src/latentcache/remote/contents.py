@@ -1,17 +1,23 @@
 """One version of a cache with its tables read, which is what `push` and `pull` compare."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
+from latentcache._util.hashing import Hasher, digest
+from latentcache.store import tables
 from latentcache.store.directory import CacheDir
-from latentcache.store.manifest import Manifest
-from latentcache.store.tables import (
-    CachedEpisode,
-    IndexEntry,
-    episodes_to_table,
-    index_to_table,
-    pack_json,
-    table_to_episodes,
-)
+from latentcache.store.manifest import Manifest, Shard, Stream
+from latentcache.store.shards import Block
+from latentcache.store.tables import CachedEpisode, IndexEntry
+
+
+class Placed(NamedTuple):
+    """A block, and the shard that holds it."""
+
+    shard: Shard
+    block: Block
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,28 +28,86 @@ class Contents:
     episodes: list[CachedEpisode]
     unselected: list[str]
     """The names of the source's episodes that the cache does not hold."""
-    indexes: dict[str, dict[int, IndexEntry]]
-    """Each stream's index, by the stream's name and then by uid."""
+    blocks: dict[str, dict[int, Placed]]
+    """Each stream's blocks, by the stream's name and then by uid."""
 
     @classmethod
     def read(cls, folder: CacheDir, manifest: Manifest) -> "Contents":
         """Read a version's tables. Raises `CacheError` if one is missing or damaged."""
+
+        def blocks(stream: Stream) -> dict[int, Placed]:
+            index = folder.read_index(stream).items()
+            return {uid: Placed(stream.shards[shard], block) for uid, (shard, block) in index}
+
         return cls(
             manifest=manifest,
-            episodes=table_to_episodes(folder.read_table(manifest.episodes)),
+            episodes=tables.table_to_episodes(folder.read_table(manifest.episodes)),
             unselected=folder.unselected_names(manifest),
-            indexes={name: folder.read_index(stream) for name, stream in manifest.streams.items()},
+            blocks={name: blocks(stream) for name, stream in manifest.streams.items()},
         )
+
+    @cached_property
+    def uids(self) -> set[int]:
+        return {episode.uid for episode in self.episodes}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the episodes and the rows, whichever machine and files hold them."""
+        hasher = Hasher()
+        for column in tables.episodes_to_table(list(map(as_pushed, self.episodes))).values():
+            hasher.update(column.tobytes())
+        for name, stream in sorted(self.manifest.streams.items()):
+            lines = sorted(
+                (uid, p.block.input, p.block.checksum) for uid, p in self.blocks[name].items()
+            )
+            hasher.update(digest(name, stream.lineage, lines).encode())
+        return hasher.hexdigest()
+
+    def select(self, streams: Collection[str], uids: Collection[int]) -> "Contents":
+        """Return what a cache would hold if only these streams and episodes had been encoded."""
+        episodes = [episode for episode in self.episodes if episode.uid in uids]
+        omitted = [e.name for e in self.episodes if e.uid not in uids and not e.departed]
+        texts = {"", *(text for e in episodes for text in tables.texts_of(e.tasks, e.segments))}
+        text_uids = set(map(tables.text_uid, texts))
+        kept, blocks = {}, {}
+        for name, stream in self.manifest.streams.items():
+            wanted = text_uids if stream.kind == "texts" else uids
+            found = {uid: placed for uid, placed in self.blocks[name].items() if uid in wanted}
+            if name in streams and (found or stream.encoder):
+                kept[name], blocks[name] = stream, found
+        in_use = {None, *(stream.encoder for stream in kept.values())}
+        manifest = replace(
+            self.manifest,
+            streams=kept,
+            encoders={n: entry for n, entry in self.manifest.encoders.items() if n in in_use},
+            skipped=[skip for skip in self.manifest.skipped if skip["encoder"] in in_use],
+        )
+        unselected = [*self.unselected, *omitted]
+        return Contents(manifest=manifest, episodes=episodes, unselected=unselected, blocks=blocks)
 
     def write_tables(self, folder: CacheDir) -> Manifest:
         """Save the episode table and the indexes, and return the manifest that names them."""
-        streams = {
-            name: replace(stream, index=folder.write_table(index_to_table(self.indexes[name])))
-            for name, stream in self.manifest.streams.items()
-        }
+        streams = {}
+        for name, stream in self.manifest.streams.items():
+            used = dict.fromkeys(placed.shard for placed in self.blocks[name].values())
+            # The order is kept, so that the index of an unchanged stream is the same file.
+            shards = tuple(dict.fromkeys([*filter(used.__contains__, stream.shards), *used]))
+            positions = {shard: position for position, shard in enumerate(shards)}
+            index = {
+                u: IndexEntry(positions[p.shard], p.block) for u, p in self.blocks[name].items()
+            }
+            written = folder.write_table(tables.index_to_table(index))
+            streams[name] = replace(stream, shards=shards, index=written)
         return replace(
             self.manifest,
-            episodes=folder.write_table(episodes_to_table(self.episodes)),
-            unselected=folder.write_table({"names": pack_json(self.unselected)}),
+            episodes=folder.write_table(tables.episodes_to_table(self.episodes)),
+            unselected=folder.write_table({"names": tables.pack_json(self.unselected)}),
             streams=streams,
         )
+
+
+def as_pushed(episode: CachedEpisode) -> CachedEpisode:
+    """Return an episode without the paths in its labels, which a push withholds."""
+    return (
+        replace(episode, labels=tables.redact_labels(episode.labels)) if episode.labels else episode
+    )

@@ -12,6 +12,7 @@ from PIL import Image
 
 from latentcache._util import text
 from latentcache._util.types import Array
+from latentcache.encoders.spec import describe_encoder
 from latentcache.reporting.previews import FramePreview
 from latentcache.reporting.probes import SPLITS, TIE_MARGIN, ProbeSuite
 from latentcache.reporting.subsample import MAX_PCA_ROWS, MAX_ROWS, MAX_WIDTH
@@ -160,13 +161,9 @@ def _encoder_facts(stored: StoredKey) -> Iterator[tuple[str, str]]:
     if (entry := manifest.encoders.get(stored.stream.encoder or "")) is None:
         yield "Encoder", f"imported from {manifest.source['format']}"
         return
-    location = entry.hint
-    on_disk = location.get("folder") or location.get("file") or {}
-    module = location.get("module") or on_disk.get("path", "").rpartition("/")[2]
-    local_name = ":".join(filter(None, (module, location.get("factory"))))
-    yield "Encoder", location.get("hub_name") or location.get("object") or local_name
+    yield "Encoder", describe_encoder(entry.hint)
     yield "Recipe", text.recipe(entry.recipe)
-    if args := location.get("args"):
+    if args := entry.hint.get("args"):
         yield "Arguments", ", ".join(f"{key}={value}" for key, value in args.items())
     if prompt := entry.recipe.get("prompt"):
         yield "Prompt", prompt

@@ -106,7 +106,8 @@ class SourceDiff:
         if cached is None or cached.length != scan.episode.length:
             return False
         resegmented = [s[:2] for s in scan.segments] != [s[:2] for s in cached.segments]
-        if scan.content and kind != "frames" and (resegmented or scan.labels != cached.labels):
+        relabelled = scan.labels_like(cached.labels) != cached.labels
+        if scan.content and kind != "frames" and (resegmented or relabelled):
             return False
         cameras: list[bool] = []
         columns: list[bool] = []

@@ -11,7 +11,7 @@ from latentcache._util.hashing import DigestCache
 from latentcache._util.types import Array, Json
 from latentcache.errors import SourceError
 from latentcache.scan.diff import SourceDiff, diff_source
-from latentcache.scan.location import reopen
+from latentcache.scan.location import describe_absent_source, reopen
 from latentcache.scan.scanner import (
     Problem,
     SourceScanner,
@@ -63,7 +63,9 @@ def diff_against_source(
 ) -> Iterator[SourceDiff]:
     """Compare a version with its source, and keep the source open so that episodes can be read."""
     if not path.exists():
-        raise SourceError(f"The source is no longer at {path}. Say where it is with --source.")
+        raise SourceError(
+            f"{describe_absent_source(manifest, path)} Say where it is with --source."
+        )
     with closing(reopen(manifest, path).source) as source:
         digest_cache = DigestCache(folder.read_note("digests"))
         yield diff_source(folder, manifest, source, digest_cache, progress=progress)
@@ -175,7 +177,7 @@ def _changes(diff: SourceDiff) -> dict[int, str]:
             ("the task text", cached.tasks, scan.tasks),
             ("the splits", cached.splits, scan.episode.splits),
             ("the segments", cached.segments, scan.segments),
-            ("the labels or image names", cached.labels, scan.labels),
+            ("the labels or image names", cached.labels, scan.labels_like(cached.labels)),
         ):
             if scan.content and old_value != new_value:
                 changed.setdefault(number, []).append(what)

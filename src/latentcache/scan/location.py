@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from latentcache._util import text
 from latentcache._util.paths import absolute, find_location
+from latentcache._util.private_text import WITHHELD, texts_in
 from latentcache._util.types import Json
 from latentcache.errors import LatentCacheError, NotFoundError, UsageError, warn
 from latentcache.layouts import Imported, read_layout
@@ -19,6 +20,18 @@ from latentcache.store.manifest import Manifest
 from latentcache.store.snapshot import Snapshot
 
 SourceLike = str | os.PathLike[str]
+TEXT_OPTIONS = {
+    "align",
+    "pattern",
+    "task",
+    "samples",
+    "images",
+    "video",
+    "frames",
+    "metadata",
+    "root",
+}
+"""The options of the built-in readers that take a text. None of them can name code."""
 
 
 class SourceLocation(NamedTuple):
@@ -73,6 +86,14 @@ def source_path(
     return path
 
 
+def describe_absent_source(manifest: Manifest, path: Path) -> str:
+    """Say in a sentence why there is no dataset at `path`, where the cache recorded it."""
+    if not manifest.has_foreign_source:
+        return f"The source is no longer at {path}."
+    name = text.one_line(manifest.about("hub") or path.name)
+    return f"The cache was pulled, so it does not know where its source, {name}, is."
+
+
 def portable_source(source: SourceLike) -> str:
     """Write a source's address or path so that a command with it works in any folder."""
     return str(HubAddress.parse(source) or absolute(source))
@@ -98,7 +119,7 @@ def source_options(
 
     Giving the value None forgets an option. A source in another format inherits none.
     """
-    kept = {k: v for k, v in base.about("args").items() if k not in given} if base else {}
+    kept = remembered_args(base, without=given) if base else {}
     given = {key: value for key, value in given.items() if value is not None}
     new = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
     if base and kept and find_location(base.source, folder.path) != path:
@@ -110,6 +131,26 @@ def source_options(
                 "another dataset, give each a value, or forget it with --source-arg KEY=null."
             )
     return dict(sorted((kept | new).items()))
+
+
+def remembered_args(manifest: Manifest, without: Collection[str] = ()) -> Json:
+    """Return the reader's options that a cache remembers, except for the keys in `without`.
+
+    Of a pulled cache's options, those that were withheld are left out with a warning. So is a text
+    for a plugin's reader, since that may name code.
+    """
+    args = {key: value for key, value in manifest.about("args").items() if key not in without}
+    if not manifest.has_foreign_source:
+        return args
+    texts = {key: list(texts_in(value)) for key, value in args.items()}
+    unknown = [k for k in args if WITHHELD in texts[k] or (texts[k] and k not in TEXT_OPTIONS)]
+    if unknown:
+        warn(
+            f"The dataset is read without the pulled cache's {text.listing(unknown)}, as a path, a "
+            "secret or a text for a plugin is not taken from another machine. To set each, run "
+            "`encode` once with --source-arg KEY=VALUE."
+        )
+    return {key: value for key, value in args.items() if key not in unknown}
 
 
 def reader_defaults(base: Manifest | None, name: str, *, turns: bool, replace: bool) -> Json:
@@ -140,4 +181,4 @@ def reopen(manifest: Manifest, path: Path) -> Imported:
     """Open the source at `path` in the same way as the build that published `manifest` did."""
     if manifest.source["imported"]:
         return read_layout(manifest.source["format"], path)
-    return open_dataset(path, manifest.about("defaults") | manifest.about("args"))
+    return open_dataset(path, manifest.about("defaults") | remembered_args(manifest))

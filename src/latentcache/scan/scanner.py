@@ -37,7 +37,7 @@ from latentcache.sources.clocks import time_columns
 from latentcache.sources.io import lfs
 from latentcache.store.manifest import Stream
 from latentcache.store.shards import RowSpec
-from latentcache.store.tables import SampleLabels, Segments, Tasks, parse_labels
+from latentcache.store.tables import SampleLabels, Segments, Tasks, parse_labels, redact_labels
 
 NUMBERING = {"index", "episode_index", "task_index", "ep_idx", "episode_idx"}
 """The columns that only number things, and so change whenever a dataset is renumbered."""
@@ -130,6 +130,10 @@ class EpisodeScan:
         """Return the digest of each camera, and under "" `content`. Unreadable ones are None."""
         found = {camera: frames_info.digest for camera, frames_info in self.cameras.items()}
         return {"": self.content} | {camera: found.get(camera) for camera in cameras}
+
+    def labels_like(self, stored: str) -> str:
+        """Return `labels` to compare with `stored`, from which a push may have withheld paths."""
+        return self.labels if stored == self.labels else redact_labels(self.labels)
 
     def visible_labels(self, reads: Reads) -> Json:
         """Return those of a sample's labels that the encoder is given."""

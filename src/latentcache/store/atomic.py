@@ -87,6 +87,16 @@ def write(target: Path, content: bytes, *, new: bool = False) -> None:
             temporary.save_as(target)
 
 
+def adopt(finished: Path, target: Path) -> Path:
+    """Sync a complete temporary file to disk, make it read-only, and rename it to `target`."""
+    with finished.open("rb+") as file:
+        os.fsync(file.fileno())
+    _make_read_only(finished)
+    finished.replace(target)
+    sync_folder(target.parent)
+    return target
+
+
 def is_intact(path: Path) -> bool:
     """Return whether a file exists, and its bytes still have the digest that it is named after."""
     return path.is_file() and file_digest(path) == path.stem

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from latentcache._util.hashing import digest, stat_signature
+from latentcache._util.paths import user_cache_folder
 from latentcache._util.types import Array
 
 MIN_BYTES = 1 << 20
@@ -76,7 +77,6 @@ def _log_name(shard: Path, stat: os.stat_result) -> str:
 
 
 def _log_path(name: str) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    if not Path(home).is_absolute():  # A container's user may have no home folder.
-        home = os.devnull
-    return Path(home, "latentcache", "checks", name)
+    if not (home := user_cache_folder()).is_absolute():  # A container's user may have no home.
+        home = Path(os.devnull)
+    return home / "checks" / name

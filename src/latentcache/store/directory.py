@@ -12,7 +12,7 @@ from pathlib import Path
 
 from latentcache._util import text
 from latentcache._util.hashing import CACHE_MARKER, Hasher
-from latentcache._util.paths import absolute
+from latentcache._util.paths import absolute, url_scheme
 from latentcache._util.types import Json
 from latentcache.errors import CacheError, UsageError
 from latentcache.store import atomic, jobs, notes, tensorfile
@@ -37,6 +37,11 @@ class CacheDir:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not os.fspath(path):
             raise UsageError("The cache's path is empty. Name a folder.")
+        if url_scheme(path):
+            raise UsageError(
+                f"{os.fspath(path)} is a URL, and a folder is needed here. Make a local copy with "
+                "`latentcache pull URL FOLDER`, or upload one with `latentcache push FOLDER URL`."
+            )
         self.path = absolute(path)
         self.versions = self.path / "versions"
         self.tables = self.path / "tables"
@@ -248,6 +253,10 @@ class CacheDir:
 
     def shard_paths(self, stream: Stream) -> list[Path]:
         return [self.shard_path(stream.lineage, shard.digest) for shard in stream.shards]
+
+    def is_fetched(self, stream: Stream, shard: Shard) -> bool:
+        """Return whether `open_shard` needs no download, which only a remote cache's folder may."""
+        return True
 
     def open_shard(self, stream: Stream, shard: Shard) -> TensorFile:
         """Open a shard, and check its size and tensors against the manifest.

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, cast
 
 from latentcache._util.kinds import Parent, Reads, StreamKind
+from latentcache._util.private_text import is_withheld
 from latentcache._util.types import Json
 from latentcache.store.manifest_checks import add_checksum, passes_checksum, require_consistent
 from latentcache.store.shards import ROWS, RowSpec
@@ -105,6 +106,11 @@ class EncoderEntry:
     hint: Json
     """Where the encoder was loaded from. A change here never makes a latent stale."""
 
+    @property
+    def is_foreign(self) -> bool:
+        """Whether the entry came with a pull, and no job on this machine has run the encoder."""
+        return bool(self.hint.get("foreign"))
+
 
 Encoder = EncoderEntry
 """The pickles of `Cache` and `Samples` that latentcache 0.1 wrote use this name."""
@@ -132,6 +138,11 @@ class Manifest:
     def unit(self) -> str:
         """The word that messages use for one episode: "episode" or "sample"."""
         return str(self.about("unit"))
+
+    @property
+    def has_foreign_source(self) -> bool:
+        """Whether `source` came with a pull, and no job on this machine has read the dataset."""
+        return is_withheld(self.source["path"])
 
     def about(self, name: str) -> Any:
         """Return an optional entry of `source`, or its default."""

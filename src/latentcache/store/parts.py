@@ -27,7 +27,7 @@ SHARD_BYTES = 1 << 30
 """A shard is full once its rows take this many bytes. A block is never split between shards."""
 MERGE_COUNT = 32
 """Once a stream has this many small shards of similar size, its next append merges them."""
-_SMALL_BYTES = 32 << 20
+SMALL_BYTES = 32 << 20
 """Only smaller shards are merged, so that one merge copies at most about a full shard."""
 _OWNER_FILE = "label.json"
 _log = logging.getLogger(__name__)
@@ -183,7 +183,7 @@ class BlockCatalog:
         """
         classes: dict[int, list[Shard]] = {}
         for shard in self._stream.shards:
-            if shard.nbytes < min(_SMALL_BYTES, SHARD_BYTES):
+            if shard.nbytes < min(SMALL_BYTES, SHARD_BYTES):
                 classes.setdefault(int(math.log(shard.nbytes + 1, MERGE_COUNT)), []).append(shard)
         return [shard for alike in classes.values() if len(alike) >= MERGE_COUNT for shard in alike]
 

@@ -240,8 +240,7 @@ class ShardWriter:
         self._temporary = self._cleanup.enter_context(AtomicFile(folder))
         # The header is written last, and the first tensor directly after its space. The offsets of
         # the other tensors depend on that one's final size, so they wait in side files.
-        self._header_bytes = _header_bytes(self._lineage, specs)
-        self._temporary.file.seek(self._header_bytes)
+        self._temporary.file.seek(_header_bytes(self._lineage, specs))
         first, *others = self._specs
         self._side_files: dict[str, IO[bytes]] = {
             name: self._cleanup.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
@@ -272,12 +271,18 @@ class ShardWriter:
             for side_file in self._side_files.values():
                 side_file.seek(0)
                 shutil.copyfileobj(side_file, file)
-            for column in blocks_to_table(self._blocks).values():
-                file.write(array_bytes(column))
-            file.seek(0)
-            blocks = len(self._blocks)
-            file.write(_header(self._lineage, self._specs, self._rows, blocks, self._header_bytes))
+            for position, content in framing(self._lineage, self._specs, self._blocks):
+                file.seek(position)
+                file.write(content)
             return self._temporary.save_by_digest()
+
+
+def framing(lineage: str, specs: Specs, blocks: list[Block]) -> list[tuple[int, bytes]]:
+    """Return the header and the receipt of a shard of these blocks, each after its position."""
+    rows, header_bytes = sum(block.rows for block in blocks), _header_bytes(lineage, specs)
+    receipt = b"".join(map(array_bytes, blocks_to_table(blocks).values()))
+    header = _header(lineage, specs, rows, len(blocks), header_bytes)
+    return [(0, header), (header_bytes + rows * row_bytes(specs), receipt)]
 
 
 def tensor_offsets(lineage: str, specs: Specs, rows: int) -> dict[str, int]:

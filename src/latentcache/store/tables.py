@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latentcache._util.hashing import digest
+from latentcache._util.private_text import labels_without_addresses
 from latentcache._util.types import Array
 from latentcache.store import shards
 from latentcache.store.shards import RowSpec
@@ -62,6 +63,13 @@ class SampleLabels(NamedTuple):
 def parse_labels(line: str) -> SampleLabels:
     """Parse the result of `SampleLabels.line`. An ordinary episode's empty line gives no labels."""
     return SampleLabels(**json.loads(line)) if line else SampleLabels({}, (), None)
+
+
+def redact_labels(line: str) -> str:
+    """Return a sample's line as a push uploads it, with each path cut to its last component."""
+    if not ("/" in line or "\\" in line):
+        return line
+    return SampleLabels(*labels_without_addresses(parse_labels(line))).line()
 
 
 RECORD = "frames"

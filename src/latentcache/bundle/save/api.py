@@ -39,6 +39,7 @@ def save_bundle(
     files: Sequence[str | Path] = (),
     ignore: Sequence[str] = (),
     encoder: EncoderLike | Mapping[str, EncoderLike] | None = None,
+    encoder_args: Mapping[str, Any] | None = None,
     encoder_build: str | Mapping[str, str] | None = None,
     source: str | os.PathLike[str] | None = None,
     trust_code: bool = False,
@@ -93,6 +94,9 @@ def save_bundle(
             nor checked. `*` is a wildcard.
         encoder: Where the encoder is now, in any form that `encode` takes. For several encoders,
             give a dict by their names. By default each is looked for where the cache recorded it.
+        encoder_args: Arguments for the encoder's factory, which replace the recorded ones of the
+            same names. Use this for a file that has moved, or that a pulled cache's encoder read.
+            For several encoders, give a dict of such dicts by the encoders' names.
         encoder_build: For an encoder of your own, a function without arguments that builds the same
             architecture, named in the same way as `build`. It is shipped in place of the encoder's
             factory, and gets the encoder's weights. Give it if that factory downloads or reads
@@ -142,6 +146,7 @@ def save_bundle(
         exec_n=exec_n,
         action_hz=action_hz,
         encoder=to_builtin(encoder),
+        encoder_args=to_builtin(encoder_args or {}),
         encoder_build=to_builtin(encoder_build),
         source=source,
         trust_code=trust_code,

@@ -32,10 +32,23 @@ class EncoderStore:
         names = sorted({key.encoder for key in data.keys.values() if key.encoder})
         moved = _by_encoder("encoder", options.encoder, names)
         builds = _by_encoder("encoder_build", options.encoder_build, names)
-        return {n: self._add(data.snapshot, n, moved.get(n), builds.get(n), options) for n in names}
+        args = options.encoder_args
+        if len(names) == 1 and not isinstance(args.get(names[0]), Mapping):
+            args = {names[0]: args}
+        args = _by_encoder("encoder_args", args, names)
+        return {
+            n: self._add(data.snapshot, n, moved.get(n), args.get(n), builds.get(n), options)
+            for n in names
+        }
 
     def _add(
-        self, snapshot: Snapshot, name: str, moved: Any, build: str | None, options: SaveOptions
+        self,
+        snapshot: Snapshot,
+        name: str,
+        moved: Any,
+        args: Json | None,
+        build: str | None,
+        options: SaveOptions,
     ) -> Json:
         """Verify and copy one encoder, unless an earlier policy of the set has done so.
 
@@ -53,7 +66,7 @@ class EncoderStore:
                 manifest,
                 name,
                 encoder=moved,
-                args=None,
+                args=args,
                 device="auto",
                 trust_code=trusted,
                 source=source_path(cache, manifest, options.source or None),

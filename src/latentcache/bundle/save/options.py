@@ -28,6 +28,7 @@ class SaveOptions:
     exec_n: int
     action_hz: float | None
     encoder: EncoderLike | Mapping[str, EncoderLike] | None = None
+    encoder_args: Mapping[str, Any] = field(default_factory=dict)
     encoder_build: str | Mapping[str, str] | None
     source: str | os.PathLike[str] | None
     trust_code: bool
@@ -44,6 +45,8 @@ class SaveOptions:
             raise UsageError(f"action_hz cannot be {hz!r}. Give a rate above 0.")
         if not isinstance(self.args, Mapping):
             raise UsageError(f"args cannot be {self.args!r}. Give a dict of `build`'s arguments.")
+        if not isinstance(self.encoder_args, Mapping):
+            raise UsageError(f"encoder_args cannot be {self.encoder_args!r}. Give a dict.")
         for name in ("files", "ignore"):  # One item may be given without a list.
             if isinstance(value := getattr(self, name), str | os.PathLike):
                 setattr(self, name, [value])

@@ -38,7 +38,7 @@ from latentcache.errors import SourceError
 from latentcache.sampling.backend import Batch
 from latentcache.sampling.fields import Goal
 from latentcache.scan.freshness import scan_if_unchanged
-from latentcache.scan.location import reopen
+from latentcache.scan.location import describe_absent_source, reopen
 from latentcache.sources import Episode, Source
 from latentcache.sources.base import explain_read_errors
 from latentcache.store.tables import task_at
@@ -51,9 +51,10 @@ def record(data: TrainingData, policy: PolicyCaller, dataset: Path) -> Json:
     """Return the recording. Its frames are read from `dataset`, since a cache holds none."""
     snapshot = data.snapshot
     if not dataset.exists():
+        absence = describe_absent_source(snapshot.manifest, dataset)
         raise SourceError(
-            f"A bundle holds real frames, and the dataset is no longer at {dataset}. Say where it "
-            "is with source=. One training episode is enough."
+            f"A bundle holds real frames. {absence} Say where it is with source=. One training "
+            "episode is enough."
         )
     with closing(reopen(snapshot.manifest, dataset).source) as source:
         episodes = {episode.number: episode for episode in source.episodes}

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from latentcache._util import text
+from latentcache._util.paths import url_scheme
 from latentcache._util.types import Json
 from latentcache.encoders.base import Uint8Model
 from latentcache.errors import CacheError, LatentCacheError, MismatchError, explain_disk_errors
@@ -22,6 +23,7 @@ from latentcache.pipeline.api import locate, make_build
 from latentcache.pipeline.options import EncodeOptions
 from latentcache.pipeline.request import TILE, Request
 from latentcache.pipeline.result import BuildResult, free_bytes
+from latentcache.remote.mirror import working_copy
 from latentcache.store.directory import CacheDir
 from latentcache.store.snapshot import Snapshot, StoredKey
 
@@ -77,7 +79,11 @@ def fill(
     say: Callable[[str], None],
 ) -> Filled:
     """Bring the cache up to date. All processes of a run call this, and share the work."""
-    folder, accelerator = CacheDir(options.cache), step.accelerator
+    path, encoders = options.cache, [each.name for each in contents]
+    if url_scheme(path):
+        say(f"Fetching the rows of {text.listing(encoders)} from {path}.")
+        path = working_copy(path, encoders)
+    folder, accelerator = CacheDir(path), step.accelerator
     frames = sum(decoder.lengths.values())
     with explain_disk_errors(folder.path):
         _require_disk_space(folder, frames, sum(each.bytes_per_frame for each in contents), say)

@@ -12,7 +12,7 @@ from latentcache.errors import UsageError
 class Options:
     """The command's arguments. Its `--help` explains each."""
 
-    cache: Path
+    cache: str | Path
     flags: Sequence[str]
     frames: bool = False
     freeze: bool = False

@@ -1,0 +1,17 @@
+"""Runs one push or pull in a process that a test can kill. Without torch, it starts fast."""
+
+import os
+
+import pytest
+
+import latentcache as lc
+from hub import point_client_at
+
+PRELOADED = ["boto3", "huggingface_hub.hf_api", "latentcache.remote.pushing", "pytest"]
+
+
+def run(environment, server, name, *arguments):
+    os.environ.clear()
+    os.environ.update(environment)
+    point_client_at(server, pytest.MonkeyPatch())
+    getattr(lc, name)(*arguments, progress=False)
