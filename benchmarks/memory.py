@@ -29,12 +29,16 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 ENCODER = "def wide(): return lambda x: x.flatten(1)[:, : 256 * 384].reshape(-1, 256, 384)"
 
 
-def peak_megabytes(dataset: Path, cache: Path, encoder: str, size: str) -> float:
-    """Run `latentcache encode` in a new process, and return its peak resident memory."""
-    shutil.rmtree(cache, ignore_errors=True)
-    words = ["encode", dataset, cache, "--encoder", encoder, "--size", size]
+def command_megabytes(*words: str | Path) -> float:
+    """Run a latentcache command in a new process, and return its peak resident memory."""
     output = subprocess.run([sys.executable, "-c", CHILD, *words], check=True, capture_output=True)
     return int(output.stdout.split()[-1]) * 1024 / 1e6
+
+
+def peak_megabytes(dataset: Path, cache: Path, encoder: str, size: str) -> float:
+    """Return the peak resident memory of encoding a dataset into an empty cache."""
+    shutil.rmtree(cache, ignore_errors=True)
+    return command_megabytes("encode", dataset, cache, "--encoder", encoder, "--size", size)
 
 
 def measure(scratch: Path, shapes: dict[str, tuple[int, int]], *options: str) -> None:
