@@ -11,7 +11,7 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -65,14 +65,18 @@ def speed(cache: Path, copy: Path, rounds: int) -> None:
     """Compare whole commands, so that each time includes starting the program."""
     numbers, size = itertools.count(), megabytes(cache)
 
-    def upload(send: partial, scheme: str) -> float:
+    def upload(send: Callable, scheme: str) -> float:
         place = f"{_BUCKET}/{next(numbers)}"
         os.sync()
         seconds = timed(lambda: send(cache, scheme + place))
         rclone("purge", f"store:{place}")
         return size / seconds
 
-    def download(fetch: partial, scheme: str) -> float:
+    def copy_and_sync(*places: object) -> None:
+        rclone("copy", *places)
+        os.sync()
+
+    def download(fetch: Callable, scheme: str) -> float:
         shutil.rmtree(copy, ignore_errors=True)
         os.sync()
         return size / timed(lambda: fetch(f"{scheme}{_BUCKET}/pushed", copy))
@@ -89,6 +93,7 @@ def speed(cache: Path, copy: Path, rounds: int) -> None:
         pulls = {
             "`latentcache pull`": partial(download, partial(command_megabytes, "pull"), "s3://"),
             "`rclone copy`": partial(download, rclone_copy, "store:"),
+            "`rclone copy`, and `sync`": partial(download, copy_and_sync, "store:"),
         }
         print_table(take_turns(pulls, rounds), "`latentcache pull`", "MB/s")
 

@@ -10,6 +10,7 @@ import builders
 import latentcache as lc
 from builders import episodes
 from latentcache.remote import download
+from latentcache.remote.stores import folder
 from support import DATA, contents, encode, expected_stamps, stamps, tree
 
 MADE = episodes(5, 8, 6, 7, 9, 4)
@@ -46,6 +47,7 @@ def test_pulled_batches_equal_the_originals_whole_and_in_part(any_store, record,
 @pytest.mark.parametrize("released", RELEASED, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_every_kind_of_cache_is_pulled_one_episode_at_a_time(released, url, tmp_path, monkeypatch):
     monkeypatch.setattr(download, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(folder, "CHUNK_BYTES", 77)
     original = lc.open(shutil.copytree(released, tmp_path / "original"))
     lc.push(original.path, url)
     expected = lc.status(original.path).streams

@@ -4,7 +4,8 @@ A file grows under a temporary name, beside a log with a byte for each piece tha
 download that was killed therefore fetches only the other pieces.
 """
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +37,16 @@ class _Piece:
     end: int
     spans: list[_Span] = field(default_factory=list)
 
+    def place(self, chunks: Iterable[bytes]) -> Iterator[tuple[int, memoryview]]:
+        """Yield the wanted parts of the piece's bytes, each with its position in the copy."""
+        first = self.start
+        for chunk in map(memoryview, chunks):
+            for start, size, target in self.spans:
+                low, high = max(start, first), min(start + size, first + len(chunk))
+                if low < high:
+                    yield target + low - start, chunk[low - first : high - first]
+            first += len(chunk)
+
 
 class _Download:
     """A file in `folder` that is made of spans of the store's file `name`."""
@@ -57,10 +68,11 @@ class _Download:
         piece = self.pieces[number]
         if self._arrived[number : number + 1] == b"\1":
             return 0
-        content = memoryview(self._store.read(self.name, piece.start, piece.end - piece.start))
-        _write(self.path, [(at, content[s - piece.start :][:size]) for s, size, at in piece.spans])
+        chunks = self._store.chunks(self.name, piece.start, piece.end - piece.start)
+        # Syncing each piece lets the disk work while the next pieces arrive.
+        _write(self.path, piece.place(chunks), sync=True)
         _write(self._log, [(number, b"\1")])
-        return len(content)
+        return piece.end - piece.start
 
     def finish(self, *, is_intact: bool, new_digest: str) -> Path:
         """Name the file after its digest, or else delete it and raise `CacheError`."""
@@ -160,9 +172,14 @@ def _cut_into_pieces(spans: list[_Span]) -> list[_Piece]:
     return pieces
 
 
-def _write(path: Path, contents: Sequence[tuple[int, bytes | memoryview]]) -> None:
+def _write(
+    path: Path, contents: Iterable[tuple[int, bytes | memoryview]], *, sync: bool = False
+) -> None:
     """Write bytes at positions in an existing file."""
     with path.open("r+b") as file:
         for position, content in contents:
             file.seek(position)
             file.write(content)
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())

@@ -18,6 +18,8 @@ from latentcache.store.manifest import Manifest
 
 THREADS = 8
 """The number of requests that run at once."""
+CHUNK_BYTES = 1 << 20
+"""Larger reads are slower, because each gets new pages of memory from the operating system."""
 MOST_FILES = 1_000_000
 KEPT = "What has been transferred is kept."
 _MANIFEST_NAME = re.compile(r"versions/([0-9]{8})\.json")
@@ -77,15 +79,22 @@ class Store(ABC):
         return files
 
     def read(self, name: str, start: int, size: int) -> bytes:
-        """Return `size` bytes of a file. Several threads may call this at once."""
+        """Return `size` bytes of a file."""
+        return b"".join(self.chunks(name, start, size))
+
+    def chunks(self, name: str, start: int, size: int) -> Iterator[bytes]:
+        """Yield `size` bytes of a file, a part at a time. Several threads may do this at once."""
+        received = 0
         with self._explaining():
-            content = self._read(name, start, size) if size else b""
-        if len(content) != size:
+            for chunk in self._chunks(name, start, size) if size else ():
+                if (received := received + len(chunk)) > size:
+                    break
+                yield chunk
+        if received != size:
             raise CacheError(
-                f"{self.url} gave {len(content):,} bytes of {name} in place of {size:,}. Run the "
+                f"{self.url} gave {received:,} bytes of {name} in place of {size:,}. Run the "
                 "command again. If that does not help, ask its owner to push it with --replace."
             )
-        return content
 
     def upload(self, files: Mapping[str, Path], advance: Advance) -> None:
         """Copy files to these names. Each appears whole or not at all. `advance` counts bytes."""
@@ -113,7 +122,7 @@ class Store(ABC):
     def _list(self) -> Iterable[tuple[str, int]]: ...
 
     @abstractmethod
-    def _read(self, name: str, start: int, size: int) -> bytes: ...
+    def _chunks(self, name: str, start: int, size: int) -> Iterator[bytes]: ...
 
     @abstractmethod
     def _upload(self, files: Mapping[str, Path], advance: Advance) -> None: ...

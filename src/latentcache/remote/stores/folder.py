@@ -11,7 +11,7 @@ from urllib.request import url2pathname
 from latentcache._util.paths import absolute
 from latentcache._util.progress import Advance
 from latentcache.errors import DISK_FULL, CacheError, UsageError
-from latentcache.remote.stores.base import KEPT, THREADS, Store, manifest_name
+from latentcache.remote.stores.base import CHUNK_BYTES, KEPT, THREADS, Store, manifest_name
 from latentcache.store import atomic
 from latentcache.store.manifest import Manifest
 
@@ -55,10 +55,11 @@ class FolderStore(Store):
                 if not entry.name.startswith("."):  # It is another writer's temporary file.
                     yield from self._walk(entry)
 
-    def _read(self, name: str, start: int, size: int) -> bytes:
+    def _chunks(self, name: str, start: int, size: int) -> Iterator[bytes]:
         with (self._path / name).open("rb") as file:
             file.seek(start)
-            return file.read(size)
+            for done in range(0, size, CHUNK_BYTES):
+                yield file.read(min(CHUNK_BYTES, size - done))
 
     def _upload(self, files: Mapping[str, Path], advance: Advance) -> None:
         def copy(name: str) -> None:

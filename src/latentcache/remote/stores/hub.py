@@ -80,7 +80,7 @@ class HubStore(Store):
                 if isinstance(entry, RepoFile) and entry.path != ".gitattributes":
                     yield entry.path.removeprefix(self._prefix), entry.size
 
-    def _read(self, name: str, start: int, size: int) -> bytes:
+    def _chunks(self, name: str, start: int, size: int) -> Iterator[bytes]:
         from huggingface_hub import constants, hf_hub_url, utils
 
         library: Any = utils
@@ -91,7 +91,7 @@ class HubStore(Store):
             timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
         )
         library.hf_raise_for_status(response)
-        return bytes(response.content)
+        yield response.content
 
     def _upload(self, files: Mapping[str, Path], advance: Advance) -> None:
         if not self._exists:
@@ -111,7 +111,7 @@ class HubStore(Store):
             if max(versions, default=0) >= manifest.version or not needed <= files.keys():
                 return False
             added = {name: manifest.to_json()}
-            if not files.get(_CARD) or IS_GENERATED in self._read(_CARD, 0, files[_CARD]):
+            if not files.get(_CARD) or IS_GENERATED in self.read(_CARD, 0, files[_CARD]):
                 added[_CARD] = card.encode()
             outdated = [*map(base.manifest_name, versions)]
             try:

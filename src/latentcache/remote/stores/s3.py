@@ -9,7 +9,14 @@ from latentcache._util import text
 from latentcache._util.plugins import import_extra
 from latentcache._util.progress import Advance
 from latentcache.errors import CacheError, UsageError
-from latentcache.remote.stores.base import KEPT, THREADS, Store, Unreachable, manifest_name
+from latentcache.remote.stores.base import (
+    CHUNK_BYTES,
+    KEPT,
+    THREADS,
+    Store,
+    Unreachable,
+    manifest_name,
+)
 from latentcache.store.manifest import Manifest
 
 _PART_BYTES = 32 << 20
@@ -41,25 +48,25 @@ class S3Store(Store):
                 if not file["Key"].endswith("/"):  # Consoles make such a key for each folder.
                     yield file["Key"].removeprefix(self._prefix), file["Size"]
 
-    def _read(self, name: str, start: int, size: int) -> bytes:
+    def _chunks(self, name: str, start: int, size: int) -> Iterator[bytes]:
         from botocore.exceptions import (
             IncompleteReadError,
             ReadTimeoutError,
             ResponseStreamingError,
         )
 
-        def request() -> bytes:
-            span = f"bytes={start}-{start + size - 1}"
-            answer = self._client.get_object(
-                Bucket=self._bucket, Key=self._prefix + name, Range=span
-            )
-            return bytes(answer["Body"].read())
-
+        where, end = {"Bucket": self._bucket, "Key": self._prefix + name}, start + size
         # boto3 repeats a request that fails, but not one whose answer breaks off.
-        for _ in range(_READ_ATTEMPTS - 1):
-            with suppress(IncompleteReadError, ReadTimeoutError, ResponseStreamingError):
-                return request()
-        return request()
+        for attempts_left in reversed(range(_READ_ATTEMPTS)):
+            try:
+                answer = self._client.get_object(**where, Range=f"bytes={start}-{end - 1}")
+                for chunk in answer["Body"].iter_chunks(CHUNK_BYTES):
+                    start += len(chunk)
+                    yield chunk
+                return
+            except (IncompleteReadError, ReadTimeoutError, ResponseStreamingError):
+                if not attempts_left:
+                    raise
 
     def _upload(self, files: Mapping[str, Path], advance: Advance) -> None:
         from boto3.s3 import transfer
