@@ -12,14 +12,20 @@ from latentcache.store import parts
 from support import blocks, encode
 
 # Children are forked from a server that has already imported torch, so they start in milliseconds.
+# A process has only one such server, so this list serves all tests.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
     [
+        "boto3",
         "builders",
         "h5py",
+        "huggingface_hub.hf_api",
         "pytest",
+        "latentcache.pipeline.api",
         "latentcache.pipeline.identity",
         "latentcache.pipeline.worker.task_loop",
+        "latentcache.remote.pulling",
+        "latentcache.remote.pushing",
     ]
 )
 REFUSED = 3

@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -17,6 +18,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 import builders
+import hub
 import latentcache as lc
 from builders import TOP, WRIST, episodes
 from latentcache.bundle import check
@@ -105,6 +107,15 @@ def for_preflight(request):
     samples = lc.open("cache").samples(fields)
     lc.save_bundle("ship", scope["policy"], samples=samples, args={"width": 64}, **options)
     return scope
+
+
+def for_sharing(request):
+    patch, server = request.getfixturevalue("monkeypatch"), ExitStack()
+    request.addfinalizer(server.close)
+    patch.setattr(hub, "NAME", "me/pick-latents")
+    patch.setenv("LATENTCACHE_HOME", str(Path("home").absolute()))
+    hub.point_client_at(server.enter_context(hub.serving(hub.Hub())).url, patch)
+    return with_a_cache(request)
 
 
 def for_sets(request):

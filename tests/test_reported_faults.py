@@ -315,6 +315,7 @@ def shrunk(frame):
     return np.asarray(small).transpose(2, 0, 1).ravel()
 
 
+@pytest.mark.filterwarnings("ignore:Preflight. action")  # The policy returns its latent.
 def test_a_720p_frame_gets_the_same_latent_from_the_cache_and_the_bundle(lab):
     frames = patches(720, 1280)
     cached = ship_latents(lab, frames)
@@ -325,6 +326,7 @@ def test_a_720p_frame_gets_the_same_latent_from_the_cache_and_the_bundle(lab):
     np.testing.assert_allclose(live, shrunk(frames[1]), atol=1.01)
 
 
+@pytest.mark.filterwarnings("ignore:Preflight. action")  # The policy returns its latent.
 def test_a_frame_of_twice_the_trained_size_is_refused_or_gets_the_recorded_resize(lab):
     ship_latents(lab, patches(360, 480))
     large = patches(720, 960)[0]

@@ -1,4 +1,4 @@
-"""Runs one push or pull in a process that a test can kill. Without torch, it starts fast."""
+"""Runs one push or pull in a process that a test can kill."""
 
 import os
 
@@ -6,8 +6,6 @@ import pytest
 
 import latentcache as lc
 from hub import point_client_at
-
-PRELOADED = ["boto3", "huggingface_hub.hf_api", "latentcache.remote.pushing", "pytest"]
 
 
 def run(environment, server, name, *arguments):

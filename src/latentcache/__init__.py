@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from latentcache.sampling.stats import Stats
     from latentcache.store.tables import ClipInfo
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Batches",

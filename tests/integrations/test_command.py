@@ -1,7 +1,6 @@
 """What `latentcache lerobot-train` does before it needs LeRobot."""
 
 import sys
-from pathlib import Path
 from types import ModuleType
 
 import pytest
@@ -48,7 +47,7 @@ def test_lerobots_flags_pass_through_in_their_order(cli, monkeypatch):
 
     [options] = given
     assert list(options.flags) == [*before, *after]
-    assert (options.cache, options.frozen, options.name) == (Path("c"), "a.b", "x")
+    assert (options.cache, options.frozen, options.name) == ("c", "a.b", "x")
     assert (options.freeze, options.frames) == (True, False)
 
 

@@ -2,7 +2,6 @@
 
 import errno
 import itertools
-import multiprocessing
 import os
 import shutil
 import signal
@@ -16,6 +15,7 @@ import pytest
 import builders
 import latentcache as lc
 import transfer_process
+from faults import PROCESSES
 from latentcache.remote import download, pulling
 from support import contents, tree
 
@@ -52,13 +52,9 @@ def at_request(proxy, number, fault):
 
 def kill_at(server, number, *call):
     """Run a transfer in a process, and kill it once it has sent this request."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(transfer_process.PRELOADED)
     arguments = dict(os.environ), server.proxy.url, *map(str, call)
-    process, started = (
-        context.Process(target=transfer_process.run, args=arguments),
-        threading.Event(),
-    )
+    process = PROCESSES.Process(target=transfer_process.run, args=arguments)
+    started = threading.Event()
 
     def kill():
         started.wait()

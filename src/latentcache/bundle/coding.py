@@ -13,7 +13,7 @@ import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
 from latentcache._util.types import Array
-from latentcache.sources.io.video import _to_rgb, open_video
+from latentcache.sources.io.video import frame_to_rgb, open_video
 
 _ENCODERS = {
     # These are the encoders that LeRobot uses, and for AV1 also its preset.
@@ -55,7 +55,7 @@ class Coding:
         )
         decoder.thread_count = 1
         [decoded] = [each for packet in (*packets, None) for each in decoder.decode(packet)]
-        return _to_rgb(decoded, VideoReformatter())[:height, :width]
+        return frame_to_rgb(decoded, VideoReformatter())[:height, :width]
 
     def _compress(self, picture: av.VideoFrame) -> list[Any]:
         os.environ.setdefault("SVT_LOG", "1")  # Otherwise it prints twenty lines for each frame.

@@ -40,11 +40,11 @@ class _Piece:
     def place(self, chunks: Iterable[bytes]) -> Iterator[tuple[int, memoryview]]:
         """Yield the wanted parts of the piece's bytes, each with its position in the copy."""
         first = self.start
-        for chunk in map(memoryview, chunks):
+        for chunk in chunks:
             for start, size, target in self.spans:
                 low, high = max(start, first), min(start + size, first + len(chunk))
                 if low < high:
-                    yield target + low - start, chunk[low - first : high - first]
+                    yield target + low - start, memoryview(chunk)[low - first : high - first]
             first += len(chunk)
 
 

@@ -33,6 +33,7 @@ class TransferResult:
     bytes: int
     """The number of bytes of tables and shards that were sent or received."""
     seconds: float
+    """The time that the transfer took."""
 
 
 def keys_of(contents: Contents | None) -> set[str]:

@@ -303,7 +303,7 @@ class _DecodeCursor:
         self.next_frame = None  # If decoding fails, the decoder cannot be used again.
         decoded = next(islice(self._frames, skipped, None))
         self.next_frame = frame + 1
-        return _to_rgb(decoded, self._converter)
+        return frame_to_rgb(decoded, self._converter)
 
     def close(self) -> None:
         if self._frames is not None:
@@ -322,7 +322,7 @@ def _stated_orientation(frame: av.VideoFrame) -> Orientation:
     return Orientation.from_matrix(np.frombuffer(bytes(matrix), np.int32).tolist())
 
 
-def _to_rgb(frame: av.VideoFrame, converter: VideoReformatter) -> Array:
+def frame_to_rgb(frame: av.VideoFrame, converter: VideoReformatter) -> Array:
     """Convert a frame to uint8 RGB by its own colour range and matrix."""
     if _AV_MAJOR >= 17:
         # Episodes are converted in parallel, so more threads for each would only add work.
