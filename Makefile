@@ -9,7 +9,7 @@ pytest_in = OMP_NUM_THREADS=1 $(1)/pytest --numprocesses 2 --dist worksteal
 PYTEST := $(call pytest_in,$(BIN))
 
 .PHONY: setup test test-quick test-slow test-lerobot test-lowest soak lint docs demo peers bench
-.PHONY: test-openpi test-stores gpu-check clean micromamba
+.PHONY: test-processes test-openpi test-stores gpu-check clean micromamba
 
 setup: .venv/.ready
 
@@ -23,7 +23,10 @@ test: setup
 
 # Where there is a file system in memory, the tests do not wait for the disk.
 test-quick: setup
-	$(if $(wildcard /dev/shm),TMPDIR=/dev/shm) $(PYTEST) -m 'not (heavy or slow or peers or lerobot)'
+	$(if $(wildcard /dev/shm),TMPDIR=/dev/shm) $(PYTEST) -m 'not (heavy or processes or slow or peers or lerobot)'
+
+test-processes: setup
+	$(PYTEST) -m 'processes and not (slow or peers)'
 
 test-slow: setup
 	$(BIN)/pytest -m slow
@@ -62,7 +65,8 @@ test-lerobot: .venv-lerobot/.ready
 # The release's pickled encoders hold classes of the newer transformers that wrote them.
 test-lowest: .venv-lowest/.ready
 	$(LOWEST)/pip check
-	$(call pytest_in,$(LOWEST)) -k 'not test_a_pickled_encoder_gives_the_same_latents'
+	$(call pytest_in,$(LOWEST)) -m 'not (slow or peers or lerobot)' \
+		-k 'not test_a_pickled_encoder_gives_the_same_latents'
 
 # This installs nothing, because a GPU machine may be offline and has a torch of its own.
 gpu-check:

@@ -12,21 +12,13 @@ from latentcache.store import parts
 from support import blocks, encode
 
 # Children are forked from a server that has already imported torch, so they start in milliseconds.
-# A process has only one such server, so this list serves all tests.
+# A process has only one such server, so its list serves all tests. It cannot import from `tests/`.
 PROCESSES = multiprocessing.get_context("forkserver")
+_LIBRARIES = "av boto3 filelock h5py hdf5plugin huggingface_hub.hf_api pyarrow.parquet pytest zarr"
+_MODULES = "pipeline.api pipeline.executors.pool pipeline.identity pipeline.worker.task_loop"
+_MODULES += " remote.pulling remote.pushing sources.hdf5.formats sources.lerobot"
 PROCESSES.set_forkserver_preload(
-    [
-        "boto3",
-        "builders",
-        "h5py",
-        "huggingface_hub.hf_api",
-        "pytest",
-        "latentcache.pipeline.api",
-        "latentcache.pipeline.identity",
-        "latentcache.pipeline.worker.task_loop",
-        "latentcache.remote.pulling",
-        "latentcache.remote.pushing",
-    ]
+    [*_LIBRARIES.split(), *(f"latentcache.{name}" for name in _MODULES.split())]
 )
 REFUSED = 3
 

@@ -55,7 +55,7 @@ def replay_with(environment, bundle):
     return report["ok"] and report["replayed"]
 
 
-@pytest.mark.heavy
+@pytest.mark.processes
 def test_an_installed_copy_encodes_and_replays(requirement, tmp_path, dataset, factory):
     """Dependencies are borrowed from this environment, which keeps the test quick."""
     fresh = tmp_path / "venv"

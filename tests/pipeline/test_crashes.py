@@ -19,7 +19,7 @@ from faults import PROCESSES, REFUSED, build, build_until_step, exit_code, start
 from latentcache.pipeline.worker import writer
 from support import blocks, contents, encode, expected_stamps, stamps, wait_for
 
-pytestmark = pytest.mark.heavy
+pytestmark = pytest.mark.processes
 
 
 def slow_blocks(pixels):

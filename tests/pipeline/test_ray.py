@@ -14,7 +14,7 @@ import clusters
 import latentcache as lc
 from support import AT_SCALE, MADE, contents, encode, logged
 
-pytestmark = pytest.mark.heavy
+pytestmark = pytest.mark.processes
 
 TESTS = Path(__file__).parents[1]
 

@@ -27,7 +27,7 @@ from support import (
     wait_for,
 )
 
-pytestmark = pytest.mark.heavy
+pytestmark = pytest.mark.processes
 
 
 def test_two_workers_load_once_and_give_one_processs_bytes_each_episode_once(

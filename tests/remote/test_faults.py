@@ -76,7 +76,7 @@ def remote_contents(url, tmp_path):
     return contents(tmp_path / "look")
 
 
-@pytest.mark.heavy
+@pytest.mark.processes
 def test_a_push_that_is_killed_at_any_request_shows_one_version_and_resumes(
     server, versions, tmp_path
 ):
@@ -92,7 +92,7 @@ def test_a_push_that_is_killed_at_any_request_shows_one_version_and_resumes(
     assert number > 6
 
 
-@pytest.mark.heavy
+@pytest.mark.processes
 def test_a_pull_that_is_killed_at_any_request_opens_nothing_and_resumes(server, versions, tmp_path):
     lc.push(versions[1], server.url)
     for number in itertools.count():
@@ -125,7 +125,7 @@ def test_a_pull_resumes_within_a_file(make_store, versions, cache, monkeypatch):
     assert contents(cache) == contents(versions[0])
 
 
-@pytest.mark.heavy
+@pytest.mark.processes
 @pytest.mark.parametrize("fault", [503, "drop", "lose", "cut", "flip"])
 def test_a_fault_in_any_request_of_a_pull_gives_the_right_rows_or_none(
     server, versions, tmp_path, fault
@@ -149,7 +149,7 @@ def test_a_fault_in_any_request_of_a_pull_gives_the_right_rows_or_none(
     assert failures >= 5 if fault == "flip" else failures <= 2
 
 
-@pytest.mark.heavy
+@pytest.mark.processes
 @pytest.mark.parametrize("fault", [503, "lose", "flip request"])
 def test_a_fault_in_any_request_of_a_push_gives_one_version_or_a_refusal(
     server, versions, tmp_path, fault
