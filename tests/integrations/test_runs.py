@@ -182,6 +182,7 @@ def test_the_manuals_commands(stock, cached, smolvla, tmp_path, monkeypatch):
     shutil.copytree(base, "lerobot/smolvla_base")
     shutil.copy(base / "train_config.json", ".")
 
+    commands = {each for each in commands if "fastwam" not in each}  # It has its own tests.
     assert len(commands) == 4
     for command in commands:
         narrow = {"type=act": ACT[1:], "type=diffusion": DIFFUSION[1:]}
