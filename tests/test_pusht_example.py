@@ -1,4 +1,4 @@
-"""`examples/pusht`, with a narrow random encoder, random demonstrations and a stand-in simulator."""
+"""`examples/pusht`, with a narrow random encoder, random data and a stand-in simulator."""
 
 import importlib
 import sys

@@ -12,6 +12,7 @@ import builders
 import latentcache as lc
 import shipping
 from latentcache.bundle.policy import PolicyCaller
+from latentcache.bundle.run.preflight import cameras
 from support import DATA
 
 HEIGHT, WIDTH = shipping.SIZE
@@ -72,6 +73,19 @@ def unseen(lab, frame=0, **changes):
 
 def named(findings):
     return sorted((finding.input, finding.cause) for finding in findings)
+
+
+def test_a_frame_with_trainings_colours_is_not_bgr_whatever_its_latent_says(lab, runner):
+    def favouring_bgr(rows, reference):
+        return np.where(np.arange(len(rows)) == 1, 0.0, 1.0)
+
+    reversed_top = unseen(lab, top=lab.data["top"][0, ..., ::-1])
+    with (
+        mock.patch.object(cameras, "_distances", favouring_bgr),
+        mock.patch.object(cameras.CameraCheck, "_is_visible", lambda _, name, __: name == "top"),
+    ):
+        assert runner.preflight(unseen(lab)) == []
+        assert named(runner.preflight(reversed_top)) == [("top", "bgr")]
 
 
 def test_correct_frames_of_an_unseen_episode_give_no_finding(lab, runner):

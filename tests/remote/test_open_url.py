@@ -94,6 +94,16 @@ def test_what_was_fetched_works_offline(server, pushed):
             unfetched()
 
 
+def test_what_was_fetched_works_while_a_shared_disk_is_away(url, record, cache, tmp_path):
+    record(cache, MADE)
+    lc.push(cache, url)
+    stamps(lc.open(url))
+    (tmp_path / "a store").rename(tmp_path / "away")
+
+    with pytest.warns(lc.LatentCacheWarning, match="may be out of date"):
+        assert stamps(lc.open(url)) == expected_stamps(MADE)
+
+
 def test_the_hub_is_not_asked_about_a_commit_or_in_offline_mode(
     make_store, record, cache, monkeypatch
 ):

@@ -11,7 +11,7 @@ import latentcache as lc
 from builders import episodes
 from latentcache.remote import download
 from latentcache.remote.stores import folder
-from support import DATA, contents, encode, expected_stamps, stamps, tree
+from support import DATA, contents, encode, expected_stamps, first_and_last, stamps, tree
 
 MADE = episodes(5, 8, 6, 7, 9, 4)
 FIELDS = {"z": lc.Window("blocks/top", [-1, 0]), "a": lc.Window("action", normalize="zscore")}
@@ -153,6 +153,53 @@ def test_two_labs_add_encoders_in_turn_and_neither_loses_anything(url, record, c
     latents = {key.partition("/")[0] + key[-4:] for key in lc.open(cache).keys() if "/" in key}  # noqa: SIM118
     assert latents == {"blocks.top", "mine.top", "theirs.top"}
     assert contents(mine) == contents(cache)
+
+
+def test_pushing_a_part_twice_keeps_the_rows_that_it_lacks(url, record, cache, tmp_path):
+    data = record(cache, MADE)
+    lc.push(cache, url)
+    lc.pull(url, part := tmp_path / "part", episodes="0:3")
+    encode(data, part, name="mine")
+    lc.push(part, url)
+
+    assert not lc.push(part, url).published
+    assert stamps(lc.open(url)) == expected_stamps(MADE)
+
+
+def test_a_pull_keeps_a_stream_that_was_added_to_and_an_older_version_removes_nothing(
+    url, record, cache, tmp_path
+):
+    data = builders.write_lerobot(tmp_path / "all", MADE, cameras=(builders.TOP, builders.WRIST))
+    for count in (2, 4):
+        encode(data, cache, episodes=range(count))
+        lc.push(cache, url)
+    lc.pull(url, mine := tmp_path / "mine")
+    encode(data, mine)
+    lc.drop(cache, "blocks/wrist")
+    lc.push(cache, url)
+    before = contents(mine)
+
+    for version in (1, None):
+        lc.pull(url, mine, version=version)
+        assert contents(mine) == before
+
+
+def test_a_pull_of_nothing_new_keeps_what_was_encoded_again(url, record, cache, tmp_path):
+    data = record(cache, MADE)
+    lc.push(cache, url)
+    lc.pull(url, mine := tmp_path / "mine")
+    encode(data, mine, size=16, replace=True)
+
+    assert not lc.pull(url, mine).published
+    assert lc.push(mine, url).published
+
+
+def test_a_pull_keeps_the_paths_in_the_owners_labels(url, cache, tmp_path):
+    samples = [{"images": [n], "metadata": {"log": f"/mnt/logs/{n}.txt"}} for n in range(2)]
+    encode(builders.write_labels(tmp_path / "labels/train.json", samples), cache, first_and_last)
+    lc.push(cache, url)
+
+    assert not lc.pull(url, cache).published
 
 
 def changed_video(episode):

@@ -56,12 +56,18 @@ class Contents:
         hasher = Hasher()
         for column in tables.episodes_to_table(list(map(as_pushed, self.episodes))).values():
             hasher.update(column.tobytes())
-        for name, stream in sorted(self.manifest.streams.items()):
-            lines = sorted(
-                (uid, p.block.input, p.block.checksum) for uid, p in self.blocks[name].items()
-            )
-            hasher.update(digest(name, stream.lineage, lines).encode())
+        hasher.update(digest(self.stream_digests).encode())
         return hasher.hexdigest()
+
+    @cached_property
+    def stream_digests(self) -> dict[str, str]:
+        """A digest of each stream's rows, in order of the names."""
+        digests = {}
+        for name, stream in sorted(self.manifest.streams.items()):
+            blocks = self.blocks[name].items()
+            lines = sorted((uid, p.block.input, p.block.checksum) for uid, p in blocks)
+            digests[name] = digest(stream.lineage, lines)
+        return digests
 
     def select(self, streams: Collection[str], uids: Collection[int]) -> "Contents":
         """Return what a cache would hold if only these streams and episodes had been encoded."""

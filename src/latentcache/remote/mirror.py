@@ -14,7 +14,7 @@ from latentcache._util import text
 from latentcache._util.hashing import Hasher, digest
 from latentcache._util.paths import absolute, user_cache_folder
 from latentcache._util.progress import track_bytes
-from latentcache.errors import CacheError, NotFoundError, explain_disk_errors, warn
+from latentcache.errors import CacheError, MismatchError, NotFoundError, explain_disk_errors, warn
 from latentcache.remote import versions
 from latentcache.remote.download import Downloader
 from latentcache.remote.placement import ShardCopy
@@ -76,8 +76,8 @@ def open_mirror(url: str | os.PathLike[str], version: int | None) -> Mirror:
     last = notes.read(note, needs_checksum=True)
     known = Mirror(home / last["mirror"], last["url"]) if last else None
     known = known if known and known.newest_number() else None
-    if known and re.fullmatch("[0-9a-f]{40}", store.revision or ""):
-        return known  # A commit never changes.
+    if known and store.is_pinned:
+        return known
     try:
         manifest = versions.read_manifest(store, version)
     except Unreachable as error:
@@ -109,6 +109,11 @@ def working_copy(url: str | os.PathLike[str], encoders: Collection[str]) -> Path
         raise CacheError(
             f"{store.url} does not hold the rows of this run. {error} If they are there under "
             "another name, give it with --as. Otherwise, give --cache a folder."
+        ) from error
+    except MismatchError as error:
+        raise MismatchError(
+            f"An earlier run has changed this machine's copy of {store.url}, and the two can no "
+            f"longer be joined. To fetch it anew, run: rm -r {shlex.quote(str(folder.path))}"
         ) from error
     except Unreachable as error:
         if not folder.newest_number():

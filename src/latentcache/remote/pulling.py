@@ -4,21 +4,23 @@ import os
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from dataclasses import replace as changed
+from pathlib import Path
 
 from latentcache._util import text
 from latentcache._util.progress import track_bytes
 from latentcache.errors import CacheError, explain_disk_errors, require_flag, require_whole
 from latentcache.pipeline.result import free_bytes
 from latentcache.remote import history, merging, untrusted, versions
-from latentcache.remote.contents import Contents
+from latentcache.remote.contents import Contents, as_pushed
 from latentcache.remote.download import Downloader
 from latentcache.remote.local_blocks import intact_blocks
 from latentcache.remote.placement import Placement
 from latentcache.remote.result import TransferResult, keys_of
 from latentcache.remote.stores import open_store
-from latentcache.remote.stores.base import Store
+from latentcache.remote.stores.base import Store, version_numbers
 from latentcache.scan.selection import EpisodesLike, Selection
 from latentcache.sources import Episode
 from latentcache.store import atomic, jobs
@@ -95,7 +97,7 @@ def pull(
             plan = _plan(folder, store, theirs, *asked, replace=replace)
             folder.create()
             with atomic.lock(folder.path / "pull.lock"), jobs.running(folder.path, "", command):
-                if folder.latest() != plan.base:
+                if folder.latest() != plan.base or not all(map(Path.exists, plan.held)):
                     continue
                 _download(plan.placement, downloader, store, progress)
                 if latest := _publish(plan, folder, staging):
@@ -142,6 +144,8 @@ class _Plan:
     """The local version that the plan was made for."""
     old_keys: set[str]
     placement: Placement
+    held: set[Path]
+    """The local shards that the plan needs. Until the job is registered, `gc` may delete some."""
     has_own_rows: bool
     """Whether the next version will hold anything that the store lacks."""
 
@@ -162,32 +166,52 @@ def _plan(
     if ours and not replace:
         merging.require_same_dataset(ours, theirs, str(folder.path))
         offered = theirs.select(streams | ours.blocks.keys(), uids | ours.uids)
-        wanted = changed(
-            offered, manifest=untrusted.keep_locations(offered.manifest, ours.manifest)
-        )
         last = history.LastTransfer.read(folder, store)
-        if last.local != ours.fingerprint:
-            # What the store once had and has no longer was removed on purpose.
-            own = ours.select(
-                ours.blocks.keys() - (set(last.streams) - theirs.blocks.keys()),
-                ours.uids - (set(last.uids) - theirs.uids),
-            )
+        if last.local == ours.fingerprint:
+            wanted = _with_local_paths(offered, ours)
+        elif last.remote == theirs.fingerprint and not merging.lacks(ours, offered):
+            wanted = ours
+        else:
+            # What an earlier version lacks has not been removed.
+            is_newest = theirs.manifest.version == max(version_numbers(store.files))
+            own = last.without_removals(ours, theirs) if is_newest else ours
             wanted = merging.merge(own, offered, str(folder.path))
     held = {
         stream.lineage: intact_blocks(folder, base, stream, wanted.blocks[name].values())
         for name, stream in wanted.manifest.streams.items()
     }
     placement = Placement(wanted, theirs, held)
-    begun = sum(
-        file.stat().st_size for file in folder.shards.glob(f"*/.*{atomic.TEMPORARY_SUFFIX}")
+    _require_disk_space(folder, placement.nbytes)
+    return _Plan(
+        base=base,
+        old_keys=keys_of(ours),
+        placement=placement,
+        held={
+            folder.shard_path(lineage, p.shard.digest) for lineage in held for p in held[lineage]
+        },
+        has_own_rows=wanted.fingerprint != offered.fingerprint,
     )
-    if (needed := placement.nbytes - begun) > (free := free_bytes(folder.path)):
+
+
+def _with_local_paths(pulled: Contents, local: Contents) -> Contents:
+    """Return `pulled` with the paths that a push has withheld, as far as `local` knows them."""
+    known = {as_pushed(episode): episode for episode in local.episodes}
+    return changed(
+        pulled,
+        manifest=untrusted.keep_locations(pulled.manifest, local.manifest),
+        episodes=[known.get(episode, episode) for episode in pulled.episodes],
+    )
+
+
+def _require_disk_space(folder: CacheDir, needed: int) -> None:
+    for begun in folder.shards.glob(f"*/.*{atomic.TEMPORARY_SUFFIX}"):
+        with suppress(FileNotFoundError):  # Another pull may have finished it.
+            needed -= begun.stat().st_size
+    if needed > (free := free_bytes(folder.path)):
         raise CacheError(
             f"{folder.path} needs {text.size(needed)} of disk space, and {text.size(free)} is "
             "free. Free some space, or fetch less with --stream or --episodes."
         )
-    has_own_rows = wanted.fingerprint != offered.fingerprint
-    return _Plan(base=base, old_keys=keys_of(ours), placement=placement, has_own_rows=has_own_rows)
 
 
 def _download(placement: Placement, downloader: Downloader, store: Store, progress: bool) -> None:

@@ -92,7 +92,11 @@ def keep_locations(pulled: Manifest, local: Manifest) -> Manifest:
             entry.is_foreign or recipe_differences(encoders[name].recipe, entry.recipe)
         ):
             encoders[name] = entry
-    return replace(pulled, source=source, encoders=encoders)
+    streams = pulled.streams | {
+        name: replace(pulled.streams[name], reads=local.streams[name].reads)
+        for name in shared - changed
+    }
+    return replace(pulled, source=source, encoders=encoders, streams=streams)
 
 
 def check_tables(folder: CacheDir, manifest: Manifest, url: str) -> None:
@@ -144,7 +148,7 @@ def _refusing(url: str, part: str) -> Iterator[None]:
         cause = limits.too_deep() if isinstance(error, RecursionError) else error
         raise CacheError(
             f"{url} is refused, because of {part}: {text.one_line(str(cause))}. Ask its owner "
-            "to run `latentcache verify`, and to push it again with `latentcache push`."
+            "to run `latentcache verify`, and to push it again with --replace."
         ) from error
 
 

@@ -8,6 +8,7 @@ from latentcache.remote import untrusted
 from latentcache.remote.download import Downloader
 from latentcache.remote.stores.base import (
     Store,
+    Unreachable,
     manifest_name,
     shard_name,
     table_name,
@@ -22,7 +23,7 @@ def read_manifest(store: Store, version: int | None = None) -> Manifest:
     """Return a version's checked manifest, by default the newest, or raise `CacheError`."""
     versions = version_numbers(store.files)
     if not versions:
-        raise CacheError(
+        raise Unreachable(
             f"There is no cache at {store.url}, or its first push has not finished. Check the URL. "
             "If it is a private repository on the Hub, run `hf auth login`."
         )

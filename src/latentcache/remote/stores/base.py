@@ -26,7 +26,7 @@ _MANIFEST_NAME = re.compile(r"versions/([0-9]{8})\.json")
 
 
 class Unreachable(CacheError):
-    """A store does not answer, or is out of order. A copy on this machine may stand in for it."""
+    """A store does not answer, is out of order or is empty. A local copy may stand in for it."""
 
 
 def manifest_name(version: int) -> str:
@@ -60,6 +60,11 @@ class Store(ABC):
     """The server that the URL refers to, which the environment chooses."""
     revision: str | None = None
     """The branch, tag or commit that the user asked for."""
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether the revision is a commit, which never changes."""
+        return bool(re.fullmatch("[0-9a-f]{40}", self.revision or ""))
 
     @property
     def pinned_url(self) -> str:

@@ -23,6 +23,7 @@ _RIDGE = 0.003
 """A direction is discounted if it holds more than this fraction of the variance of the rows."""
 _CLEARNESS = 1.5
 """The least ratio of mean to standard deviation in a mistake's effect on the recorded frames."""
+_COLOUR_DEVIATIONS = 3
 _FEWEST_FRAMES, _FEW_EPISODES = 5, 8
 _NEARER = 0.995
 """A correction must leave less than this fraction of the distance, which rounding does not."""
@@ -112,10 +113,21 @@ class CameraCheck:
     def _likeliest(self, frames: Frames, camera: str) -> tuple[_Mistake, ...]:
         """Return the mistakes whose correction brings a frame nearest to training, if any does."""
         candidates = [*_COMBINATIONS, *((swap,) for swap in self._swaps(frames, camera))]
+        if self._has_usual_colours(frames[camera], camera):
+            candidates = [mistakes for mistakes in candidates if _BGR not in mistakes]
         copies = [_with_mistakes(frames, camera, mistakes) for mistakes in [(), *candidates]]
         own, *corrected = _distances(self._encode(camera, copies), self._reference[camera]["rows"])
         better = (candidates[at] for at in np.argsort(corrected) if corrected[at] < _NEARER * own)
         return next((each for each in better if all(self._is_visible(camera, m) for m in each)), ())
+
+    def _has_usual_colours(self, frame: Array, camera: str) -> bool:
+        """Return whether a frame is as red or as blue as all the recorded frames are.
+
+        Latents of single patches change so much when an object moves that they can miss this.
+        """
+        recorded = [_redness(frames[camera]) for frames in self._recorded]
+        mean, margin = np.mean(recorded), _COLOUR_DEVIATIONS * np.std(recorded)
+        return bool(abs(mean) > margin and _redness(frame) / mean > 0.5)
 
     def _is_visible(self, camera: str, mistake: _Mistake) -> bool:
         """Return whether a mistake clearly moves the recorded frames away from training's rows."""
@@ -146,6 +158,11 @@ class CameraCheck:
         key, positions = (self._reference[camera][name] for name in ("key", "positions"))
         encoded = self._encoder.encode([RawFrame({camera: frame}, [key]) for frame in frames])
         return np.stack([rows[key].cpu().double().numpy().ravel()[positions] for rows in encoded])
+
+
+def _redness(frame: Array) -> float:
+    """Return the mean of red minus blue, which has the opposite sign in a BGR frame."""
+    return float(frame[..., 0].mean() - frame[..., -1].mean())
 
 
 def _with_mistakes(frames: Frames, camera: str, mistakes: Sequence[_Mistake]) -> Array:
