@@ -37,7 +37,7 @@ def divided(files: Path, root: Path, count: int) -> list[lc.Cache]:
     caches, start = [], 0
     for part, lengths in enumerate(np.array_split(np.load(files / "ep_len.npy"), count)):
         rows = slice(start, start := start + lengths.sum())
-        own = builders.write_flat_npy(root / "flat", latents[rows], actions[rows], lengths)
+        own = builders.write_flat_npy(root / f"flat-{part}", latents[rows], actions[rows], lengths)
         caches.append(imported(own, root / str(part)))
     return caches
 

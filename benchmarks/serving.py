@@ -6,8 +6,11 @@ The encoder and the policy cost almost nothing, so that the server's own work sh
 
 import argparse
 import statistics
+import subprocess
+import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -30,6 +33,33 @@ def encoder():
 def policy():
     return nn.Sequential(nn.Flatten(), nn.Linear(96, 16), nn.Unflatten(1, (8, 2)))
 """
+BARE_SERVER = """
+import asyncio
+from websockets.asyncio.server import serve
+
+async def answer(connection):
+    await connection.send(b"\\x80")  # This is an empty map in msgpack.
+    async for _ in connection:
+        await connection.send(b"\\x80")
+
+async def main():
+    server = await serve(answer, "127.0.0.1", 0, compression=None, max_size=None)
+    print(server.sockets[0].getsockname()[1], flush=True)
+    await server.serve_forever()
+
+asyncio.run(main())
+"""
+
+
+@contextmanager
+def bare_server() -> Iterator[str]:
+    """Run a server that only receives each request and answers, and yield its `HOST:PORT`."""
+    command = [sys.executable, "-c", BARE_SERVER]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield f"127.0.0.1:{int(process.stdout.readline())}"
+        finally:
+            process.terminate()
 
 
 def ship(root: Path, frames: np.ndarray) -> Path:
@@ -43,7 +73,7 @@ def ship(root: Path, frames: np.ndarray) -> Path:
     exec(CODE, source := {})
     samples = lc.open(root / "cache").samples(fields)
     names = {"inputs": ["view"], "target": "act", "build": f"{code}:policy"}
-    lc.save_bundle(root / "ship", source["policy"](), samples=samples, **names)
+    lc.save_bundle(root / "ship", source["policy"](), samples=samples, action_hz=30, **names)
     return root / "ship"
 
 
@@ -79,8 +109,14 @@ def main() -> None:
 
 def latency(bundle: Path, frames: np.ndarray, rounds: int) -> None:
     runner = lc.load_bundle(bundle, trust_code=True, device="cpu")
-    with serving_process(bundle) as (_, address), client(address) as robot:
+    with (
+        serving_process(bundle) as (_, address),
+        client(address) as robot,
+        bare_server() as bare_address,
+        client(bare_address) as bare,
+    ):
         calls = {"served": robot.infer, "in process": runner.predict}
+        calls["limit: only the client and a WebSocket"] = bare.infer
         times = take_turns({n: milliseconds(f, frames, 60) for n, f in calls.items()}, rounds)
     times["added"] = [a - b for a, b in zip(times["served"], times["in process"], strict=True)]
     for name, values in times.items():

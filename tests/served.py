@@ -72,6 +72,7 @@ class Refused(Exception):
 class Client:
     def __init__(self, socket):
         self.socket, self.metadata = socket, msgpack.unpackb(socket.recv())
+        self.packer = msgpack.Packer(default=array_entries)
 
     def send(self, content):
         self.socket.send(content)
@@ -80,7 +81,7 @@ class Client:
         return msgpack.unpackb(reply, object_hook=_array)
 
     def infer(self, observation):
-        return self.send(msgpack.packb(observation, default=array_entries))
+        return self.send(self.packer.pack(observation))
 
 
 @contextmanager

@@ -79,10 +79,13 @@ def test_a_frame_with_trainings_colours_is_not_bgr_whatever_its_latent_says(lab,
     def favouring_bgr(rows, reference):
         return np.where(np.arange(len(rows)) == 1, 0.0, 1.0)
 
+    def only_bgr_on_top(_, camera, mistake):
+        return (camera, mistake.cause) == ("top", "bgr")
+
     reversed_top = unseen(lab, top=lab.data["top"][0, ..., ::-1])
     with (
         mock.patch.object(cameras, "_distances", favouring_bgr),
-        mock.patch.object(cameras.CameraCheck, "_is_visible", lambda _, name, __: name == "top"),
+        mock.patch.object(cameras.CameraCheck, "_is_visible", only_bgr_on_top),
     ):
         assert runner.preflight(unseen(lab)) == []
         assert named(runner.preflight(reversed_top)) == [("top", "bgr")]
