@@ -31,6 +31,9 @@ _log = logging.getLogger(__name__)
 
 _BATCHES_AFTER_FAULT = 16
 """Requests go on for this long after a page fault, as some file systems report no other reads."""
+_REQUESTS_PER_FAULT = 200
+"""This many requests cost as much as a page fault, so a few stray faults do not start them."""
+_BLOCKS_PER_PAGE = 8
 _BATCHES_BEFORE_PRELOAD = 8
 """Preloading waits this long, so that a look at a batch or two does not read the whole cache."""
 _PRELOAD_CHUNK_BYTES = 4 << 20
@@ -49,6 +52,8 @@ class Readahead:
         """Requests stop after this many more batches that do not need the disk."""
         self._disk_batches = 0
         """The number of batches that have needed the disk."""
+        self._rows = 0
+        """The number of rows that the current batch has copied."""
 
     @property
     def is_requesting(self) -> bool:
@@ -56,14 +61,16 @@ class Readahead:
         return self._batches_left > 0
 
     def __enter__(self) -> None:
-        self._faults, self._reads = _disk_use()
+        self._use, self._rows = _disk_use(), 0
 
     def __exit__(self, *_: object) -> None:
-        faults, reads = _disk_use()
-        if faults > self._faults:
+        faults, reads = (now - then for now, then in zip(_disk_use(), self._use, strict=True))
+        tolerated = self._rows // _REQUESTS_PER_FAULT
+        if faults > tolerated:
             self._batches_left = _BATCHES_AFTER_FAULT
-        elif reads == self._reads:
+        elif reads <= tolerated * _BLOCKS_PER_PAGE:
             self._batches_left = max(0, self._batches_left - 1)
+        if not (faults or reads):
             return
         self._disk_batches += 1
         if self._disk_batches == _BATCHES_BEFORE_PRELOAD:
@@ -75,6 +82,7 @@ class Readahead:
 
     def request(self, view: ShardView, starts: Array, run: int) -> None:
         """Start reading `run` consecutive rows from each of the units `starts`."""
+        self._rows += len(starts)
         if not self.is_requesting:
             return
         unit_bytes = view.units.shape[1]
