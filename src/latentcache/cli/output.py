@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 
 def show_json(value: object) -> None:
-    print(json.dumps(value, default=str))
+    # One write keeps the line whole when several ranks share an unbuffered stdout.
+    print(json.dumps(value, default=str) + "\n", end="", flush=True)
 
 
 class _StderrHandler(logging.Handler):
