@@ -155,10 +155,11 @@ def _take(values: Any, dims: list[int]) -> Any:
     """Return `values[..., dims]` as a contiguous array or tensor."""
     if isinstance(values, np.ndarray):
         return values.take(dims, -1)
-    index = sys.modules["torch"].tensor(dims, device=values.device)
-    if not values.is_floating_point():  # `gather` is faster, but lacks some unsigned types.
-        return values[..., index]
-    return values.gather(-1, index.expand(*values.shape[:-1], -1))
+    torch = sys.modules["torch"]
+    index = torch.tensor(dims, device=values.device).expand(*values.shape[:-1], -1)
+    # `gather` lacks some unsigned types, so it moves those as signed ones.
+    signed = getattr(torch, str(values.dtype).removeprefix("torch.").removeprefix("u"))
+    return values.view(signed).gather(-1, index).view(values.dtype)
 
 
 def _concatenate(parts: Sequence[Any], axis: int) -> Any:
