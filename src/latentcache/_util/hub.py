@@ -36,6 +36,11 @@ def current_commit(repository: str, repo_type: str, revision: str | None) -> str
         return None
 
 
+def is_commit(revision: str | None) -> bool:
+    """Return whether a revision is a commit's full hash, which never changes its meaning."""
+    return bool(re.fullmatch("[0-9a-f]{40}", revision or ""))
+
+
 def ask_for_commit(repository: str, repo_type: str, revision: str | None) -> str:
     """Return the commit as `current_commit` does, but raise the library's every exception."""
     from huggingface_hub import constants
@@ -46,7 +51,7 @@ def ask_for_commit(repository: str, repo_type: str, revision: str | None) -> str
         http_backoff,
     )
 
-    if re.fullmatch("[0-9a-f]{40}", revision := revision or "main"):
+    if is_commit(revision := revision or "main"):
         return revision
     if constants.HF_HUB_OFFLINE:
         raise OfflineModeIsEnabled("HF_HUB_OFFLINE is set")

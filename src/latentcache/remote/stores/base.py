@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
+from latentcache._util.hub import is_commit
 from latentcache._util.progress import Advance
 from latentcache.errors import CacheError, LatentCacheError
 from latentcache.store.atomic import DATA_SUFFIX
@@ -64,7 +65,7 @@ class Store(ABC):
     @property
     def is_pinned(self) -> bool:
         """Whether the revision is a commit, which never changes."""
-        return bool(re.fullmatch("[0-9a-f]{40}", self.revision or ""))
+        return is_commit(self.revision)
 
     @property
     def pinned_url(self) -> str:

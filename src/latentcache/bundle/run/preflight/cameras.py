@@ -24,6 +24,7 @@ _RIDGE = 0.003
 _CLEARNESS = 1.5
 """The least ratio of mean to standard deviation in a mistake's effect on the recorded frames."""
 _COLOUR_DEVIATIONS = 3
+"""Recorded frames are clearly red or blue if their mean redness is this many deviations from 0."""
 _FEWEST_FRAMES, _FEW_EPISODES = 5, 8
 _NEARER = 0.995
 """A correction must leave less than this fraction of the distance, which rounding does not."""
@@ -83,6 +84,7 @@ class CameraCheck:
         self.without_rows = [camera for camera in self.cameras if camera not in reference]
         """Those that can only be checked for being blank, as in a bundle of latentcache 0.1."""
         self._encoded: dict[tuple[str, ...], Array] = {}
+        self._redness: dict[str, list[float]] = {}
 
     def find(self, frames: Frames) -> list[Finding]:
         """Return the mistakes in the frames of one observation."""
@@ -125,7 +127,9 @@ class CameraCheck:
 
         Latents of single patches change so much when an object moves that they can miss this.
         """
-        recorded = [_redness(frames[camera]) for frames in self._recorded]
+        if camera not in self._redness:
+            self._redness[camera] = [_redness(frames[camera]) for frames in self._recorded]
+        recorded = self._redness[camera]
         mean, margin = np.mean(recorded), _COLOUR_DEVIATIONS * np.std(recorded)
         return bool(abs(mean) > margin and _redness(frame) / mean > 0.5)
 
